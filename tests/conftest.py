@@ -1,0 +1,184 @@
+"""Fixtures for real services and processes. docs/development.md describes them."""
+
+import contextlib
+import os
+import uuid
+
+import dj_database_url
+import pytest
+from django.db import connections
+
+from tests.processes import Process
+from tests.services import Kafka, Nats, Postgres, Redis, Unavailable
+from tests.services.sharing import Borrower, Owner
+
+SHARED = pytest.StashKey()
+PROCESSES = pytest.StashKey()
+SKIPPING_FORBIDDEN = os.environ.get("EVENTBUS_REQUIRE_SERVICES") == "1"
+ON_SQLITE = os.environ.get("EVENTBUS_TEST_DATABASE") == "sqlite"
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "postgres: Django's test database must be PostgreSQL")
+    if hasattr(config, "workerinput"):
+        config.stash[SHARED] = Borrower(config.workerinput["services"])
+    else:
+        config.stash[SHARED] = owner = Owner()
+        config.add_cleanup(owner.close)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["services"] = node.config.stash[SHARED].serve()
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    report = _forbid_skipping((yield))
+    if report.failed:
+        for process in item.stash.get(PROCESSES, []):
+            with contextlib.suppress(FileNotFoundError):
+                report.sections.append((f"Process {process.pid}", process.describe()))
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _forbid_skipping((yield))
+
+
+def _forbid_skipping(report):
+    if SKIPPING_FORBIDDEN and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"{report.longrepr[2]}. EVENTBUS_REQUIRE_SERVICES=1 forbids skipping."
+    return report
+
+
+@contextlib.contextmanager
+def _skip_if_missing(kind):
+    try:
+        yield
+    except Unavailable as error:
+        pytest.skip(f"needs {kind.name}: {error}")
+
+
+def _shared(kind, config):
+    with _skip_if_missing(kind):
+        return kind.running_at(config.stash[SHARED].url(kind.name))
+
+
+@pytest.fixture(scope="session")
+def kafka(pytestconfig):
+    return _shared(Kafka, pytestconfig)
+
+
+@pytest.fixture(scope="session")
+def redis_server(pytestconfig):
+    return _shared(Redis, pytestconfig)
+
+
+@pytest.fixture(scope="session")
+def postgres(pytestconfig):
+    return _shared(Postgres, pytestconfig)
+
+
+@pytest.fixture(scope="session")
+def nats(pytestconfig):
+    return _shared(Nats, pytestconfig)
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    """A new, empty database on the shared server."""
+    url = postgres.create_database()
+    yield url
+    postgres.drop_database(url)
+
+
+@contextlib.contextmanager
+def _service_starter():
+    def start(service):
+        with _skip_if_missing(service):
+            return stack.enter_context(service)
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def start_service():
+    """`start_service(Kafka(properties=...))` gives the test a server of its own."""
+    with _service_starter() as start:
+        yield start
+
+
+@pytest.fixture(scope="module")
+def start_module_service():
+    """Like `start_service`, for a fixture that a module's tests share."""
+    with _service_starter() as start:
+        yield start
+
+
+@pytest.fixture
+def private_kafka(start_service):
+    return start_service(Kafka())
+
+
+@pytest.fixture
+def private_redis(start_service):
+    return start_service(Redis())
+
+
+@pytest.fixture
+def private_postgres(start_service):
+    return start_service(Postgres())
+
+
+@pytest.fixture
+def private_nats(start_service):
+    return start_service(Nats())
+
+
+@pytest.fixture
+def spawn(request, tmp_path):
+    """`spawn(command, env=..., cwd=...)` starts a Process, whose output a failing test shows."""
+    processes = request.node.stash.setdefault(PROCESSES, [])
+
+    def start(command, **options):
+        processes.append(Process(command, tmp_path / f"process-{len(processes)}.log", **options))
+        return processes[-1]
+
+    yield start
+    for process in reversed(processes):
+        process.close()
+
+
+@pytest.fixture(autouse=True)
+def _postgres_marker(request):
+    if request.node.get_closest_marker("postgres"):
+        if ON_SQLITE:
+            pytest.skip("needs postgres: EVENTBUS_TEST_DATABASE is sqlite")
+        request.getfixturevalue("postgres")
+
+
+@pytest.fixture(scope="session")
+def django_db_modify_db_settings(pytestconfig, tmp_path_factory):
+    """Each pytest process has its own databases: on PostgreSQL if there is one, else SQLite."""
+    server = None
+    if not ON_SQLITE:
+        with contextlib.nullcontext() if SKIPPING_FORBIDDEN else contextlib.suppress(Unavailable):
+            server = Postgres.running_at(pytestconfig.stash[SHARED].url("postgres"))
+    with contextlib.ExitStack() as stack:
+        for alias, database in connections.settings.items():
+            name = f"test_{alias}_{uuid.uuid4().hex[:12]}"
+            if server is None:
+                database["TEST"]["NAME"] = str(tmp_path_factory.getbasetemp() / f"{name}.sqlite3")
+                continue
+            database.update({"OPTIONS": {}, **dj_database_url.parse(server.url)})
+            database["TEST"]["NAME"] = name
+            # Importing models has already made a connection object for SQLite.
+            with contextlib.suppress(AttributeError):
+                del connections[alias]
+            # Django cannot drop a database that a stray thread still has open.
+            stack.callback(server.drop_database, server.database_url(name))
+        yield

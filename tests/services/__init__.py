@@ -1,0 +1,11 @@
+"""Real servers for the tests, each on a free loopback port and in a temporary folder."""
+
+from tests.services.kafka import Kafka
+from tests.services.nats import Nats
+from tests.services.postgres import Postgres
+from tests.services.redis import Redis
+from tests.services.service import Service, Unavailable, free_port
+
+SERVICES = {kind.name: kind for kind in (Kafka, Redis, Postgres, Nats)}
+
+__all__ = ["SERVICES", "Kafka", "Nats", "Postgres", "Redis", "Service", "Unavailable", "free_port"]
