@@ -121,7 +121,9 @@ def start_module_service():
 
 @pytest.fixture
 def private_kafka(start_service):
-    return start_service(Kafka())
+    # After kill -9, the broker cannot register again until its old session has lapsed.
+    quick_return = {"broker.session.timeout.ms": 3000, "broker.heartbeat.interval.ms": 300}
+    return start_service(Kafka(properties=quick_return))
 
 
 @pytest.fixture
