@@ -1,0 +1,150 @@
+"""`settings.EVENTBUS`, typed. A field `commit_interval` is the setting `COMMIT_INTERVAL`."""
+
+import functools
+import typing
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from django.conf import settings
+from django.core.signals import setting_changed
+from django.dispatch import receiver
+
+from eventbus.declare.errors import Mistake, suggest
+from eventbus.declare.options import NAME
+
+Name = Annotated[str, msgspec.Meta(pattern=rf"^{NAME.pattern}\Z")]
+Seconds = Annotated[float, msgspec.Meta(gt=0)]
+
+_EXAMPLE = 'EVENTBUS = {"default": {"URL": "kafka://localhost:9092", "SERVICE": "shop"}}'
+
+
+class Section(msgspec.Struct, frozen=True, rename="upper", eq=False):
+    """A dictionary in the settings. Its repr is bare, since settings hold secrets."""
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} settings>"
+
+
+class Aggregate(Section, frozen=True, kw_only=True):
+    topic: Name | None = None
+    format: str | None = None
+
+
+class Connection(Section, frozen=True, kw_only=True):
+    alias: str
+    url: str
+    service: Name
+    options: dict[str, Any] = {}
+    aggregates: dict[str, Aggregate] = {}
+    namespace: Name | None = None
+    database: str = "default"
+    redis_url: str | None = None
+    middleware: tuple[str, ...] = ()
+    commit_interval: Seconds = 1.0
+    drain_timeout: Seconds = 10.0
+    """How long a revoke or a shutdown waits for what is running."""
+
+    @property
+    def scheme(self) -> str:
+        return self.url.partition("://")[0]
+
+    @property
+    def address(self) -> str:
+        """The hosts of the URL, without credentials: safe to show."""
+        return self.url.partition("://")[2].rpartition("@")[2].rstrip("/")
+
+    def prefixed(self, name: str) -> str:
+        return f"{self.namespace}.{name}" if self.namespace else name
+
+    def aggregate(self, aggregate_type: str) -> Aggregate:
+        return self.aggregates.get(aggregate_type, _UNCONFIGURED)
+
+    def topic_of(self, aggregate_type: str) -> str:
+        topic = self.aggregate(aggregate_type).topic or aggregate_type
+        if not NAME.fullmatch(topic):
+            raise Mistake(
+                "E004",
+                f"The aggregate type {aggregate_type!r} cannot be the name of a topic.",
+                f'Give it a "TOPIC" in EVENTBUS["{self.alias}"]["AGGREGATES"].',
+            )
+        return self.prefixed(topic)
+
+
+_UNCONFIGURED = Aggregate()
+
+
+def aliases() -> list[str]:
+    return list(_configured())
+
+
+@functools.cache
+def get_connection(alias: str = "default") -> Connection:
+    """The same object until the settings change, so it can key a cache of clients."""
+    configured = _configured()
+    if alias not in configured:
+        raise Mistake("E001", f'EVENTBUS has no connection "{alias}".', suggest(alias, configured))
+    path, given = f'EVENTBUS["{alias}"]', configured[alias]
+    if not isinstance(given, Mapping):
+        raise Mistake("E001", f"{path} is not a dictionary.", f"Write it as {_EXAMPLE}.")
+    _check(Connection, given, path)
+    connection = msgspec.convert({**given, "ALIAS": alias}, Connection, strict=False)
+    if "://" not in connection.url:
+        raise Mistake("E003", f'{path}["URL"] has no scheme.', 'Write it as "kafka://host:9092".')
+    if connection.database not in settings.DATABASES:
+        raise Mistake(
+            "E003",
+            f'{path}["DATABASE"] is "{connection.database}", which is not in DATABASES.',
+            suggest(connection.database, settings.DATABASES),
+        )
+    return connection
+
+
+@receiver(setting_changed)
+def _forget(*, setting: str, **kwargs: Any) -> None:
+    if setting == "EVENTBUS":
+        get_connection.cache_clear()
+
+
+def _configured() -> Mapping[str, Any]:
+    configured = getattr(settings, "EVENTBUS", None)
+    if not (isinstance(configured, Mapping) and configured):
+        raise Mistake("E001", "The EVENTBUS setting is missing or empty.", f"Add {_EXAMPLE}.")
+    if "URL" in configured:
+        raise Mistake("E001", "EVENTBUS names no connection.", f"Write it as {_EXAMPLE}.")
+    return configured
+
+
+def _check(kind: Any, given: Any, path: str) -> None:
+    """Raises for the innermost wrong setting, by its path and never with its value."""
+    if isinstance(given, Mapping) and typing.get_origin(kind) is dict:
+        for name, value in given.items():
+            _check(typing.get_args(kind)[1], value, f'{path}["{name}"]')
+    elif isinstance(given, Mapping) and (section := _section_in(kind)):
+        _check_section(section, given, path)
+        return
+    try:
+        msgspec.convert(given, kind, strict=False)
+    except msgspec.ValidationError as error:
+        fix = f"{error}."
+        if NAME.pattern in fix.replace("\\\\", "\\"):
+            fix = "Use up to 200 letters, digits, dots, dashes and underscores."
+        raise Mistake("E003", f"{path} has a wrong value.", fix) from None
+
+
+def _section_in(kind: Any) -> type[Section] | None:
+    for option in (kind, *typing.get_args(kind)):
+        if isinstance(option, type) and issubclass(option, Section):
+            return option
+    return None
+
+
+def _check_section(section: type[Section], given: Mapping[str, Any], path: str) -> None:
+    fields = {f.encode_name: f for f in msgspec.structs.fields(section) if f.name != "alias"}
+    for name, value in given.items():
+        if name not in fields:
+            raise Mistake("E002", f'{path} has no setting "{name}".', suggest(str(name), fields))
+        _check(fields[name].type, value, f'{path}["{name}"]')
+    for name, field in fields.items():
+        if field.required and name not in given:
+            raise Mistake("E002", f'{path} lacks "{name}".', "Add it: it has no default.")

@@ -1,0 +1,60 @@
+"""When a failed delivery is tried again."""
+
+import math
+from dataclasses import dataclass
+from random import Random
+
+
+class GiveUp(Exception):
+    """Raised by a handler to skip its remaining retries."""
+
+
+class RetryAfter(Exception):
+    """Raised by a handler to set the wait before its next attempt."""
+
+    def __init__(self, seconds: float) -> None:
+        if not _is_duration(seconds):
+            raise ValueError(
+                f"RetryAfter takes a number of seconds, zero or more, not {seconds!r}."
+            )
+        super().__init__(seconds)
+        self.seconds = seconds
+
+
+@dataclass(frozen=True, kw_only=True)
+class RetryPolicy:
+    """`attempts` tries in all, with waits that double from `delay` to `max_delay` seconds.
+
+    Exceptions outside `on` are not retried. With `detect_outages`, failures that hit every
+    aggregate alike use up no attempts.
+    """
+
+    attempts: int = 10
+    delay: float = 1
+    max_delay: float = 60
+    on: type[BaseException] | tuple[type[BaseException], ...] = BaseException
+    detect_outages: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.attempts, int) or self.attempts < 1:
+            raise ValueError(
+                f"RetryPolicy(attempts={self.attempts!r}) must be 1 or more: the first try counts."
+            )
+        for name in ("delay", "max_delay"):
+            if not _is_duration(value := getattr(self, name)):
+                raise ValueError(f"RetryPolicy({name}={value!r}) must be seconds, zero or more.")
+        kinds = tuple(self.on) if isinstance(self.on, tuple | list) else (self.on,)
+        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+            raise ValueError(
+                f"RetryPolicy(on={self.on!r}) must be an exception class, or a tuple of them."
+            )
+        object.__setattr__(self, "on", kinds)
+
+    def wait(self, failures: int, random: Random) -> float:
+        """Seconds to wait after a delivery's `failures`-th failure, less up to a fifth."""
+        doubled = self.delay * 2.0 ** min(failures - 1, 64)
+        return min(doubled, self.max_delay) * random.uniform(0.8, 1.0)
+
+
+def _is_duration(value: object) -> bool:
+    return isinstance(value, int | float) and 0 <= value < math.inf

@@ -1,0 +1,140 @@
+"""Reads from a handler's annotation what it wants to be given."""
+
+import inspect
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from eventbus.core.records import Record
+from eventbus.declare.envelope import Envelope
+from eventbus.declare.errors import Mistake
+from eventbus.declare.events import Event, dotted_name, named_events, validate_event
+
+_CHOICES = "an event class, a union of them, Envelope[...], or Record"
+
+
+@dataclass(frozen=True)
+class Wants:
+    shape: Literal["event", "envelope", "record"]
+    events: Mapping[str, type[Event]] | None = None
+    """Classes by wire name and alias; None for every event of the aggregate, without classes."""
+
+
+def read_wants(function: Callable[..., Any], aggregate: str, *, batch: bool) -> Wants:
+    who = dotted_name(function)
+    wanted = _hint(function, _only_parameter(function).annotation)
+    is_list = typing.get_origin(wanted) in (list, Sequence)
+    if is_list and not batch:
+        raise Mistake(
+            "E111",
+            f"{who} takes a list, but has no batch size.",
+            f'Change the decorator to @handler("{aggregate}", batch=100), or take one event.',
+        )
+    if batch and not is_list:
+        raise Mistake(
+            "E111",
+            f"{who} has batch=, but its argument is not annotated as a list.",
+            "Annotate it list[...], or remove batch=.",
+        )
+    if is_list:
+        (wanted,) = typing.get_args(wanted)
+    if wanted is Record:
+        return Wants("record")
+    if typing.get_origin(wanted) is not Envelope:
+        return Wants("event", _events(who, aggregate, wanted))
+    (wanted,) = typing.get_args(wanted)
+    if dict in (wanted, typing.get_origin(wanted)):
+        return Wants("envelope")
+    return Wants("envelope", _events(who, aggregate, wanted))
+
+
+def returned_type(function: Callable[..., Any]) -> Any:
+    """The class that `function` says it returns, or None if that cannot be told."""
+    try:
+        hint = _hint(function, inspect.signature(function).return_annotation)
+    except Mistake:
+        return None
+    return typing.get_origin(hint) or hint
+
+
+def _only_parameter(function: Callable[..., Any]) -> inspect.Parameter:
+    signature = inspect.signature(function)
+    try:
+        (name,) = signature.bind(None).arguments
+    except TypeError:
+        raise Mistake(
+            "E110",
+            f"{dotted_name(function)} cannot be called with one argument.",
+            "Make the event its first argument, and give any others defaults.",
+        ) from None
+    parameter = signature.parameters[name]
+    if parameter.annotation is parameter.empty:
+        raise Mistake(
+            "E110",
+            f'{dotted_name(function)} does not say what it handles: "{name}" has no annotation.',
+            f"Annotate it with {_CHOICES}.",
+        )
+    return parameter
+
+
+def _hint(function: Callable[..., Any], annotation: Any) -> Any:
+    # Only this annotation is evaluated: the others may name what only a type checker imports.
+    holder = types.SimpleNamespace(__annotations__={"it": annotation})
+    try:
+        return typing.get_type_hints(holder, getattr(inspect.unwrap(function), "__globals__", {}))[
+            "it"
+        ]
+    except (NameError, AttributeError, TypeError, SyntaxError) as error:
+        raise Mistake(
+            "E112",
+            f"The annotation of {dotted_name(function)} cannot be read: {error}.",
+            "Import what it names at the top of the module, outside `if TYPE_CHECKING`.",
+        ) from error
+
+
+def _events(who: str, aggregate: str, wanted: Any) -> dict[str, type[Event]]:
+    is_union = typing.get_origin(wanted) in (typing.Union, types.UnionType)
+    classes: dict[str, type[Event]] = {}
+    for root in typing.get_args(wanted) if is_union else (wanted,):
+        for cls in _family(who, aggregate, root):
+            validate_event(cls)
+            for name in cls.__wire__.names:
+                if (other := classes.setdefault(name, cls)) is not cls:
+                    raise same_wire_name(name, other, cls)
+    return classes
+
+
+def _family(who: str, aggregate: str, root: Any) -> list[type[Event]]:
+    if not (isinstance(root, type) and issubclass(root, Event)):
+        raise Mistake(
+            "E113",
+            f"The argument of {who} is annotated {getattr(root, '__name__', root)}, "
+            "which is not an event.",
+            f"Annotate it with {_CHOICES}. Envelope[dict] takes every event, without classes.",
+        )
+    if (actual := root.__wire__.aggregate) not in (aggregate, None):
+        raise Mistake(
+            "E114",
+            f'{who} handles "{aggregate}", but its argument is annotated {root.__name__}, '
+            f'an event of "{actual}".',
+            f'Change the decorator to @handler("{actual}"), or annotate an event of "{aggregate}".',
+        )
+    family = [cls for cls in named_events(root) if cls.__wire__.aggregate == aggregate]
+    if not family:
+        raise Mistake(
+            "E115",
+            f"{who} would never run: neither {root.__name__} nor a subclass of it is an event of "
+            f'"{aggregate}" with a wire name.',
+            f'Declare one, as in class {root.__name__}(..., aggregate="{aggregate}", name="...").',
+        )
+    return family
+
+
+def same_wire_name(name: str, first: type[Event], second: type[Event]) -> Mistake:
+    return Mistake(
+        "E104",
+        f'{dotted_name(first)} and {dotted_name(second)} both go by the wire name "{name}".',
+        "Rename one of them, or use one class in both places.",
+    )

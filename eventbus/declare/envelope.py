@@ -1,0 +1,44 @@
+"""An event with the facts of its delivery."""
+
+import uuid
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Generic, TypeVar
+
+import msgspec
+
+E_co = TypeVar("E_co", covariant=True)
+
+# Part of every idempotency key and inbox row: changing it would repeat effects.
+_KEY_NAMESPACE = uuid.UUID("6c0f3c1e-5a55-4d0b-9b0e-3f6f6f1b7a01")
+
+
+class Envelope(msgspec.Struct, Generic[E_co], frozen=True, kw_only=True):
+    """What a handler gets when it is annotated `Envelope[...]`."""
+
+    event: E_co
+    id: str
+    """The producer's id for the event, or one made from its position if it has none."""
+    source: str
+    type: str
+    aggregate_type: str
+    aggregate_id: str | None
+    time: datetime | None
+    headers: Mapping[str, str]
+    correlation_id: str | None
+    causation_id: str | None
+    topic: str
+    partition: int
+    offset: int
+    attempt: int
+    subscriber: str
+    handler: str
+
+    @property
+    def idempotency_key(self) -> str:
+        """For outside calls: the same in every retry and replay, and different for each handler."""
+        return str(delivery_uuid(self.subscriber, self.handler, self.source, self.id))
+
+
+def delivery_uuid(subscriber: str, handler: str, source: str, event_id: str) -> uuid.UUID:
+    return uuid.uuid5(_KEY_NAMESPACE, ascii((subscriber, handler, source, event_id)))

@@ -1,0 +1,27 @@
+"""Mistakes in declarations and settings."""
+
+import difflib
+from collections.abc import Iterable
+
+from django.core.exceptions import ImproperlyConfigured
+
+
+class Mistake(ImproperlyConfigured):
+    """Says who is wrong and how to fix it. `code` is its id as a system check."""
+
+    def __init__(self, code: str, problem: str, fix: str) -> None:
+        super().__init__(code, problem, fix)
+        self.code = code
+        self.problem = problem
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.problem} {self.fix}"
+
+
+def suggest(wrong: str, known: Iterable[str]) -> str:
+    """The fix for an unknown name: the nearest known one, or all of them."""
+    names = {name.lower(): name for name in known}
+    if nearest := difflib.get_close_matches(wrong.lower(), names, n=1):
+        return f'Did you mean "{names[nearest[0]]}"?'
+    return f"Choose from: {', '.join(sorted(names.values()))}." if names else "There are none."

@@ -1,0 +1,108 @@
+"""Event classes, and the names they go by on the wire."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
+
+import msgspec
+
+from eventbus.declare.errors import Mistake, suggest
+
+
+@dataclass(frozen=True)
+class Wire:
+    """How an event class appears outside Python. Subclasses inherit `aggregate` and `key`."""
+
+    aggregate: str | None = None
+    key: str | None = None
+    name: str | None = None
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return () if self.name is None else (self.name, *self.aliases)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(msgspec.field,))
+class _EventMeta(msgspec.StructMeta):
+    def __new__(
+        mcls, title: str, bases: tuple[type, ...], namespace: dict[str, Any], /, **options: Any
+    ) -> "_EventMeta":
+        inherited = next((base.__wire__ for base in bases if hasattr(base, "__wire__")), Wire())
+        aliases = options.pop("aliases", ())
+        namespace["__wire__"] = wire = Wire(
+            aggregate=options.pop("aggregate", inherited.aggregate),
+            key=options.pop("key", inherited.key),
+            name=options.pop("name", None),
+            aliases=(aliases,) if isinstance(aliases, str) else tuple(aliases),
+        )
+        for given in (wire.aggregate, wire.key, wire.name, *wire.aliases):
+            if given is not None and not (isinstance(given, str) and given):
+                raise TypeError(
+                    f"The event class {title} was given {given!r}. Its aggregate, key, name and "
+                    "aliases must be strings that are not empty."
+                )
+        options.update(frozen=True, kw_only=True)
+        return super().__new__(mcls, title, bases, namespace, **options)
+
+
+class Event(msgspec.Struct, metaclass=_EventMeta, frozen=True):
+    """A fact about one aggregate. Only a class with a `name` is published or received."""
+
+    __wire__: ClassVar[Wire]
+
+    if TYPE_CHECKING:
+
+        def __init_subclass__(
+            cls,
+            *,
+            aggregate: str = ...,
+            key: str = ...,
+            name: str = ...,
+            aliases: Sequence[str] = ...,
+            **struct_options: Any,
+        ) -> None: ...
+
+
+def named_events(root: type[Event] = Event) -> Iterator[type[Event]]:
+    """`root` and its descendants, as far as they have wire names."""
+    seen, unvisited = {root}, [root]
+    for cls in unvisited:
+        if cls.__wire__.name is not None:
+            yield cls
+        unvisited += [child for child in cls.__subclasses__() if child not in seen]
+        seen.update(cls.__subclasses__())
+
+
+def dotted_name(thing: Any) -> str:
+    return f"{thing.__module__}.{getattr(thing, '__qualname__', type(thing).__qualname__)}"
+
+
+def validate_event(cls: type[Event]) -> None:
+    """Raises unless instances of `cls` can be put on the wire."""
+    wire = cls.__wire__
+    if wire.name is None:
+        raise Mistake(
+            "E101",
+            f"{dotted_name(cls)} has no wire name.",
+            f'Give it one, as in class {cls.__name__}(..., name="order.placed").',
+        )
+    if wire.aggregate is None:
+        raise Mistake(
+            "E102",
+            f"{dotted_name(cls)} belongs to no aggregate.",
+            'Add aggregate="..." to it, or to a class it inherits from.',
+        )
+    if wire.key is not None and wire.key not in cls.__struct_fields__:
+        raise Mistake(
+            "E103",
+            f'{dotted_name(cls)} is keyed by "{wire.key}", which is not one of its fields.',
+            suggest(wire.key, cls.__struct_fields__),
+        )
+
+
+def aggregate_id_of(event: Event) -> str | None:
+    """The event's key as text; None if it has none, and so no order."""
+    key = event.__wire__.key
+    value = None if key is None else getattr(event, key)
+    return None if value is None else str(msgspec.to_builtins(value))

@@ -1,0 +1,99 @@
+"""A handler with its defaults applied and its annotation read."""
+
+import concurrent.futures
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from celery import Task
+
+from eventbus.core.work import Rules
+from eventbus.declare.annotations import Wants, read_wants, returned_type
+from eventbus.declare.errors import Mistake
+from eventbus.declare.events import dotted_name
+from eventbus.declare.options import per_second
+from eventbus.declare.subscribers import Declaration, SubscriberOptions
+
+Kind = Literal["thread", "async", "celery"]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Handler:
+    subscriber: SubscriberOptions
+    aggregate: str
+    target: Any
+    """The function, or the Celery task."""
+    wants: Wants
+    rules: Rules
+    """Its `pool` is the handler's `Kind`."""
+    dedupe: bool = False
+    timeout: float | None = None
+
+    @property
+    def name(self) -> str:
+        return self.rules.name
+
+
+def function_of(target: Any) -> Callable[..., Any]:
+    function: Callable[..., Any] = target.run if isinstance(target, Task) else target
+    return function
+
+
+def resolve(
+    declaration: Declaration, subscriber: SubscriberOptions, wants: Wants | None = None
+) -> Handler:
+    options, target = declaration.options, declaration.target
+    function = function_of(target)
+    batch = options.get("batch")
+    handler = Handler(
+        subscriber=subscriber,
+        aggregate=declaration.aggregate,
+        target=target,
+        wants=wants or read_wants(function, declaration.aggregate, batch=batch is not None),
+        rules=Rules(
+            name=options.get("name") or dotted_name(function),
+            pool=_kind(target),
+            batch=batch,
+            retry=options.get("retry", subscriber.retry),
+            on_failure=options.get("on_failure", subscriber.on_failure),
+            rate=per_second(options.get("rate")),
+        ),
+        dedupe=options.get("dedupe", subscriber.dedupe),
+        timeout=options.get("timeout"),
+    )
+    if handler.dedupe and (
+        handler.rules.pool == "async" or returned_type(function) is concurrent.futures.Future
+    ):
+        raise cannot_dedupe(handler)
+    return handler
+
+
+def cannot_dedupe(handler: Handler) -> Mistake:
+    return Mistake(
+        "E116",
+        f"{handler.name} has dedupe=True, but a coroutine or a future cannot hold a Django "
+        "transaction.",
+        "Make it a plain function, or set dedupe=False and use Envelope.idempotency_key.",
+    )
+
+
+def _kind(target: Any) -> Kind:
+    function = function_of(target)
+    is_task = isinstance(target, Task)
+    is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
+        type(function).__call__
+    )
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise Mistake(
+            "E117",
+            f"{dotted_name(function)} is a generator, so calling it would run none of its code.",
+            "Remove the yield.",
+        )
+    if is_task and is_async:
+        raise Mistake(
+            "E117",
+            f"{dotted_name(function)} is a coroutine, which Celery would never await.",
+            "Remove either `async` or the task decorator.",
+        )
+    return "celery" if is_task else "async" if is_async else "thread"

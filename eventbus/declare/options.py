@@ -1,0 +1,82 @@
+"""The options of handlers and subscribers, checked where they are written."""
+
+import re
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Any, TypedDict, get_args
+
+from eventbus.core.retry import RetryPolicy
+from eventbus.core.work import OnFailure, Ordering
+from eventbus.declare.errors import Mistake, suggest
+
+NAME = re.compile(r"[A-Za-z0-9._-]{1,200}")
+"""What Kafka allows in a topic, kept short enough to take a prefix."""
+
+_RATE = re.compile(r"(\d+(?:\.\d+)?)/([smh])")
+_SECONDS = {"s": 1, "m": 60, "h": 3600}
+
+
+class HandlerOptions(TypedDict, total=False):
+    retry: RetryPolicy
+    on_failure: OnFailure
+    dedupe: bool
+    batch: int | None
+    timeout: float | None
+    rate: str | None
+    name: str
+
+
+def per_second(rate: object) -> float | None:
+    match = _RATE.fullmatch(rate) if isinstance(rate, str) else None
+    return float(match[1]) / _SECONDS[match[2]] if match else None
+
+
+_Rule = tuple[Callable[[Any], object], str]
+
+
+def _one_of(choices: Any) -> _Rule:
+    return (lambda v: v in get_args(choices), " or ".join(f'"{c}"' for c in get_args(choices)))
+
+
+def _text(longest: int) -> _Rule:
+    return (
+        lambda v: isinstance(v, str) and 0 < len(v) <= longest and v.isprintable(),
+        f"text of up to {longest} characters",
+    )
+
+
+def _optional(rule: _Rule) -> _Rule:
+    return (lambda v: v is None or rule[0](v), rule[1])
+
+
+_COUNT: _Rule = (lambda v: type(v) is int and v > 0, "a whole number above zero")
+_RULES: dict[str, _Rule] = {
+    "retry": (lambda v: isinstance(v, RetryPolicy), "a RetryPolicy(attempts=...)"),
+    "on_failure": _one_of(OnFailure),
+    "dedupe": (lambda v: isinstance(v, bool), "True or False"),
+    "batch": _optional(_COUNT),
+    "timeout": _optional((lambda v: type(v) in (int, float) and v > 0, "seconds, above zero")),
+    "rate": _optional((per_second, 'a count and a unit, such as "100/s", "30/m" or "500/h"')),
+    "name": _text(200),
+    "concurrency": _COUNT,
+    "async_concurrency": _COUNT,
+    "celery_concurrency": _COUNT,
+    "max_pending": _COUNT,
+    "max_pending_bytes": _COUNT,
+    "ordering": _one_of(Ordering),
+    "start": (
+        lambda v: v in ("earliest", "latest") or (isinstance(v, datetime) and v.tzinfo),
+        '"earliest", "latest" or a datetime with a time zone',
+    ),
+    "group": _optional(_text(255)),
+    "connection": _text(200),
+}
+
+
+def check_options(who: str, options: Mapping[str, Any], known: Mapping[str, Any]) -> None:
+    for option, value in options.items():
+        if option not in known:
+            raise Mistake("E120", f'{who} has no option "{option}".', suggest(option, known))
+        accepts, expected = _RULES[option]
+        if not accepts(value):
+            raise Mistake("E120", f"{who} was given {option}={value!r}.", f"Give it {expected}.")

@@ -1,0 +1,89 @@
+"""Turns what the apps declared into subscribers with their handlers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from django.apps import apps
+from django.utils.module_loading import autodiscover_modules
+
+from eventbus.declare.errors import Mistake
+from eventbus.declare.events import dotted_name
+from eventbus.declare.handlers import Handler, function_of, resolve
+from eventbus.declare.subscribers import Declaration, SubscriberOptions, declared
+
+
+@dataclass
+class Survey:
+    """Each subscriber's sound handlers, in the order declared, and every mistake found."""
+
+    handlers: dict[str, list[Handler]] = field(default_factory=dict)
+    mistakes: list[Mistake] = field(default_factory=list)
+
+
+def discover() -> None:
+    autodiscover_modules("events")
+    autodiscover_modules("handlers")
+
+
+def survey() -> Survey:
+    found = Survey()
+    subscribers: dict[str, SubscriberOptions] = {}
+    for subscriber in declared.subscribers:
+        if subscribers.setdefault(subscriber.name, subscriber) is not subscriber:
+            found.mistakes.append(
+                Mistake(
+                    "E121",
+                    f'Subscriber("{subscriber.name}") is declared twice.',
+                    "Declare it once, and import it where it is needed.",
+                )
+            )
+    for declaration in declared.handlers:
+        try:
+            name = declaration.subscriber or _app_label(declaration)
+            handler = resolve(declaration, subscribers.setdefault(name, SubscriberOptions(name)))
+            _add(found.handlers.setdefault(name, []), handler)
+        except Mistake as mistake:
+            found.mistakes.append(mistake)
+    return found
+
+
+def subscribed_handlers() -> dict[str, list[Handler]]:
+    """Handlers by subscriber name. Raises the first mistake, so that nothing runs half declared."""
+    found = survey()
+    if found.mistakes:
+        raise found.mistakes[0]
+    return found.handlers
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Hides what is declared so far, and forgets what is declared inside."""
+    saved = declared.subscribers, declared.handlers
+    declared.subscribers, declared.handlers = [], []
+    try:
+        yield
+    finally:
+        declared.subscribers, declared.handlers = saved
+
+
+def _app_label(declaration: Declaration) -> str:
+    function = function_of(declaration.target)
+    app = apps.get_containing_app_config(function.__module__)
+    if app is None:
+        raise Mistake(
+            "E122",
+            f"{dotted_name(function)} is in no installed app, so it has no subscriber.",
+            'Add its app to INSTALLED_APPS, or declare it with Subscriber("name").handler(...).',
+        )
+    return app.label
+
+
+def _add(handlers: list[Handler], handler: Handler) -> None:
+    if any(other.name == handler.name for other in handlers):
+        raise Mistake(
+            "E123",
+            f'The subscriber "{handler.subscriber.name}" has two handlers named "{handler.name}".',
+            "Give one of them its own name=.",
+        )
+    handlers.append(handler)

@@ -1,0 +1,56 @@
+"""Builds what a handler's annotation asks for."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from eventbus.core.work import Delivery
+from eventbus.declare.envelope import Envelope
+from eventbus.declare.handlers import Handler
+from eventbus.formats.context import event_id, event_time, lineage, text_headers
+from eventbus.formats.payloads import decoder_for
+from eventbus.ports.format import Message
+
+
+class Arguments:
+    """`build` gives the handler's own shape. Any of these may raise `DecodeError`."""
+
+    def __init__(self, handler: Handler) -> None:
+        self._handler = handler
+        events = handler.wants.events
+        self._decoders: Mapping[str, Callable[[Message], Any]] = (
+            defaultdict(lambda: decoder_for(None))
+            if events is None
+            else {name: decoder_for(cls) for name, cls in events.items()}
+        )
+        self.build: Callable[[Delivery], Any] = getattr(self, handler.wants.shape)
+
+    def record(self, delivery: Delivery) -> Any:
+        return delivery.record
+
+    def event(self, delivery: Delivery) -> Any:
+        message = delivery.message
+        return self._decoders[message.type](message)
+
+    def envelope(self, delivery: Delivery) -> Envelope[Any]:
+        record, message = delivery.record, delivery.message
+        headers = text_headers(record, message)
+        correlation_id, causation_id = lineage(headers)
+        return Envelope(
+            event=self.event(delivery),
+            id=event_id(record, message, delivery.index),
+            source=message.source,
+            type=message.type,
+            aggregate_type=self._handler.aggregate,
+            aggregate_id=message.aggregate_id,
+            time=event_time(record, message),
+            headers=headers,
+            correlation_id=correlation_id,
+            causation_id=causation_id,
+            topic=record.topic,
+            partition=record.partition,
+            offset=record.offset,
+            attempt=delivery.attempt,
+            subscriber=self._handler.subscriber.name,
+            handler=self._handler.name,
+        )

@@ -1,0 +1,12 @@
+"""Wire formats, chosen by the aggregate's `FORMAT`."""
+
+import functools
+
+from eventbus.conf import Connection
+from eventbus.formats.cloudevents import CloudEvents
+from eventbus.ports.format import Format
+
+
+@functools.cache
+def format_for(connection: Connection, aggregate_type: str) -> Format:
+    return CloudEvents()

@@ -1,0 +1,13 @@
+"""The tables. Each row names its consumer group, so namespaces can share a database."""
+
+from eventbus.models.dead_letters import DeadLetter
+from eventbus.models.inbox import InboxEntry
+from eventbus.models.ownership import Handover, Ownership, Suspect
+
+__all__ = [
+    "DeadLetter",
+    "Handover",
+    "InboxEntry",
+    "Ownership",
+    "Suspect",
+]

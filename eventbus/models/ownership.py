@@ -1,0 +1,48 @@
+"""What one owner of a partition leaves for the next."""
+
+from django.db import models
+
+
+class Ownership(models.Model):
+    """Written at each assignment. Only the holder of `token` may change the partition's rows."""
+
+    id = models.UUIDField(primary_key=True)
+    """Of the group and partition."""
+    token = models.UUIDField(null=True)
+    """Cleared on letting go, so a token found by the next owner tells of an unclean exit."""
+    level = models.BigIntegerField()
+    """The commit level at the assignment."""
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.id)
+
+
+class Handover(models.Model):
+    """A lane whose handler outlived a revoke. Its process renews the lease until it ends."""
+
+    partition_id = models.UUIDField(db_index=True)
+    lane = models.TextField()
+    expires_at = models.DateTimeField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.lane
+
+
+class Suspect(models.Model):
+    """A delivery started after an unclean exit. The row outlives it only if its process dies."""
+
+    identity = models.UUIDField(primary_key=True)
+    partition_id = models.UUIDField(db_index=True)
+    deaths = models.IntegerField(default=0)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.identity)

@@ -1,0 +1,1 @@
+"""What adapters implement: one module each for brokers, formats and executors."""

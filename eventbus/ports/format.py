@@ -1,0 +1,64 @@
+"""What a wire format implements."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Protocol
+
+import msgspec
+
+from eventbus.core.records import Headers, Record
+
+
+class DecodeError(Exception):
+    """The bytes cannot be read, and never will be: it names the field and the cause."""
+
+
+class FormatUnavailable(Exception):
+    """Something the format depends on is not there yet. The record waits; nothing fails."""
+
+    def __init__(self, reason: str, retry_after: float = 1.0) -> None:
+        super().__init__(reason)
+        self.retry_after = retry_after
+
+
+class Message(msgspec.Struct, frozen=True, gc=False):
+    """One event as a format found it in a record, with its data still unvalidated."""
+
+    type: str
+    aggregate_id: str | None
+    data: bytes | None
+    """JSON, or None for an event without data."""
+    id: str | None = None
+    source: str = ""
+    time: str | None = None
+    """RFC 3339; parsed only if a handler asks."""
+    attributes: Mapping[str, str] | None = None
+    """Headers that the format keeps outside the record's own."""
+
+
+class Draft(msgspec.Struct, frozen=True, kw_only=True):
+    """An event on its way out."""
+
+    id: str
+    source: str
+    type: str
+    aggregate_type: str
+    aggregate_id: str | None
+    time: datetime
+    data: bytes
+    """JSON."""
+    topic: str
+    headers: Mapping[str, str] = {}
+    correlation_id: str | None = None
+    causation_id: str | None = None
+
+
+class Format(Protocol):
+    def read(self, record: Record) -> Sequence[Message]:
+        """The record's events, in order. It never waits, and the same record reads the same.
+
+        Raises `DecodeError` or `FormatUnavailable`.
+        """
+
+    def write(self, draft: Draft) -> tuple[bytes | None, Headers]:
+        """The record's value and headers. Its key is always the aggregate id."""

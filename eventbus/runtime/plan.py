@@ -1,0 +1,58 @@
+"""A subscriber's declarations joined with its connection's settings."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from eventbus.conf import Connection, get_connection
+from eventbus.declare.errors import Mistake, suggest
+from eventbus.declare.handlers import Handler
+from eventbus.declare.registry import subscribed_handlers
+from eventbus.declare.subscribers import SubscriberOptions
+
+
+@dataclass(frozen=True)
+class Plan:
+    subscriber: SubscriberOptions
+    connection: Connection
+    topics: Mapping[str, Sequence[Handler]]
+    """Each topic's handlers, in the order declared."""
+
+    @property
+    def name(self) -> str:
+        return self.subscriber.name
+
+    @property
+    def group(self) -> str:
+        connection = self.connection
+        return connection.prefixed(self.subscriber.group or f"{connection.service}.{self.name}")
+
+    @property
+    def handlers(self) -> list[Handler]:
+        return [handler for handlers in self.topics.values() for handler in handlers]
+
+
+def plans(names: Sequence[str] = ()) -> list[Plan]:
+    """The plans of the named subscribers, or of all."""
+    found = {name: _plan(handlers) for name, handlers in subscribed_handlers().items()}
+    groups: dict[tuple[str, str], Plan] = {}
+    for plan in found.values():
+        if (other := groups.setdefault((plan.connection.url, plan.group), plan)) is not plan:
+            raise Mistake(
+                "E124",
+                f'The subscribers "{other.name}" and "{plan.name}" share the group '
+                f'"{plan.group}", so each would miss the events that the other gets.',
+                "Give each its own group=.",
+            )
+    for name in names:
+        if name not in found:
+            raise Mistake("E125", f'No subscriber is named "{name}".', suggest(name, found))
+    return [found[name] for name in dict.fromkeys(names or sorted(found))]
+
+
+def _plan(handlers: Sequence[Handler]) -> Plan:
+    subscriber = handlers[0].subscriber
+    connection = get_connection(subscriber.connection)
+    topics: dict[str, list[Handler]] = {}
+    for handler in handlers:
+        topics.setdefault(connection.topic_of(handler.aggregate), []).append(handler)
+    return Plan(subscriber, connection, topics)

@@ -1,0 +1,64 @@
+"""The inbox: a row for each deduplicated delivery, written in the handler's transaction."""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from uuid import UUID
+
+from django.db import IntegrityError, connections, transaction
+from django.utils import timezone
+
+from eventbus.models import InboxEntry
+
+# Below SQLite's limit on a statement's parameters.
+_ROWS_A_STATEMENT = 400
+
+
+def enter(keys: Iterable[UUID], using: str) -> set[UUID]:
+    """Writes the missing rows in the open transaction, and returns their keys.
+
+    If another transaction is writing one of them, this waits to see whether it commits.
+    """
+    # One order for everyone, so that overlapping batches cannot deadlock.
+    ordered = sorted(set(keys))
+    features = connections[using].features
+    if not (
+        features.supports_update_conflicts_with_target and features.can_return_rows_from_bulk_insert
+    ):
+        return {key for key in ordered if _insert_one(key, using)}
+    fresh: set[UUID] = set()
+    for first in range(0, len(ordered), _ROWS_A_STATEMENT):
+        fresh.update(_insert_many(ordered[first : first + _ROWS_A_STATEMENT], using))
+    return fresh
+
+
+def prune(before: datetime, using: str, batch: int = 1000) -> Iterator[int]:
+    """Deletes older rows, a short transaction at a time, yielding how many each took."""
+    entries = InboxEntry.objects.using(using)
+    old = entries.filter(handled_at__lt=before).values_list("pk", flat=True)
+    while keys := list(old[:batch]):
+        yield entries.filter(pk__in=keys).delete()[0]
+
+
+def _insert_many(keys: list[UUID], using: str) -> list[UUID]:
+    # The ORM cannot say which rows an insert that ignores conflicts has written.
+    connection = connections[using]
+    now = connection.ops.adapt_datetimefield_value(timezone.now())
+    rows = ", ".join(["(%s, %s)"] * len(keys))
+    with connection.cursor() as cursor:
+        cursor.execute(
+            f"INSERT INTO {InboxEntry._meta.db_table} (id, handled_at) VALUES {rows} "
+            "ON CONFLICT DO NOTHING RETURNING id",
+            [value for key in keys for value in (key.hex, now)],
+        )
+        if len(written := cursor.fetchall()) == len(keys):
+            return keys
+        return [UUID(str(key)) for (key,) in written]
+
+
+def _insert_one(key: UUID, using: str) -> bool:
+    try:
+        with transaction.atomic(using):
+            InboxEntry.objects.using(using).create(id=key, handled_at=timezone.now())
+    except IntegrityError:
+        return False
+    return True
