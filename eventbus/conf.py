@@ -26,9 +26,26 @@ class Section(msgspec.Struct, frozen=True, rename="upper", eq=False):
         return f"<{type(self).__name__} settings>"
 
 
+class Limits(Section, frozen=True, kw_only=True):
+    """What one record may hold."""
+
+    size: Annotated[int, msgspec.Meta(gt=0)] = 8 * 1024 * 1024
+    # Python's own stack ends at 1,000.
+    depth: Annotated[int, msgspec.Meta(gt=0, le=500)] = 256
+    events: Annotated[int, msgspec.Meta(gt=0)] = 10_000
+
+
 class Aggregate(Section, frozen=True, kw_only=True):
     topic: Name | None = None
     format: str | None = None
+    type: Annotated[str, msgspec.Meta(min_length=1)] | None = None
+    """The type of every event that has no type header."""
+    type_from: Annotated[str, msgspec.Meta(min_length=1)] | None = None
+    """The header, or else the top-level field, that holds the type."""
+    id_from: str | None = None
+    """The same for the event's id; empty if events have none."""
+    subject: str | None = None
+    """The Schema Registry subject to write with."""
 
 
 class Connection(Section, frozen=True, kw_only=True):
@@ -37,6 +54,8 @@ class Connection(Section, frozen=True, kw_only=True):
     service: Name
     options: dict[str, Any] = {}
     aggregates: dict[str, Aggregate] = {}
+    limits: Limits = msgspec.field(default_factory=Limits)
+    schema_registry: dict[str, Any] = {}
     namespace: Name | None = None
     database: str = "default"
     redis_url: str | None = None

@@ -8,6 +8,9 @@ import msgspec
 
 from eventbus.declare.errors import Mistake, suggest
 
+TOMBSTONE = "eventbus.tombstone"
+"""The type of a record that has neither a value nor a type."""
+
 
 @dataclass(frozen=True)
 class Wire:

@@ -7,6 +7,10 @@ from typing import Protocol
 import msgspec
 
 from eventbus.core.records import Headers, Record
+from eventbus.declare.events import TOMBSTONE as TOMBSTONE
+
+UNTYPED = ""
+"""The type of an event whose record does not say what it is. No handler may pass it over."""
 
 
 class DecodeError(Exception):
@@ -34,6 +38,10 @@ class Message(msgspec.Struct, frozen=True, gc=False):
     """RFC 3339; parsed only if a handler asks."""
     attributes: Mapping[str, str] | None = None
     """Headers that the format keeps outside the record's own."""
+    before: bytes | None = None
+    """JSON: for a change to a row, the row as it was."""
+    unreadable: str | None = None
+    """Why `data` is None although the event has some. Only a handler that wants it fails."""
 
 
 class Draft(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,0 +1,122 @@
+"""The formats that say what they are, and so can share a topic with no setting."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from eventbus.conf import Limits
+from eventbus.core.records import Headers, Record
+from eventbus.formats import cloudevents, eventuate, spring
+from eventbus.formats.headers import HeaderView, foreign_charset, is_json
+from eventbus.formats.jsontext import FIELDS, parse
+from eventbus.formats.limits import Limited, is_deeper
+from eventbus.ports.format import TOMBSTONE, DecodeError, Draft, Message
+
+Writer = Callable[[Draft], tuple[bytes | None, Headers]]
+
+_REMEMBERED = 1024
+_LONGEST_REMEMBERED = 512
+
+
+class Detecting:
+    """`_Careful`, with a short cut for binary CloudEvents like those it has already read.
+
+    The short cut gives the same message as the long way, or it is not taken.
+    """
+
+    def __init__(self, write: Writer, limits: Limits) -> None:
+        self._careful = Limited(_Careful(write, limits), limits)
+        self._size = limits.size
+        self._depth = limits.depth
+        # A level takes two bytes, so nothing this short can be past a limit.
+        self._harmless = min(limits.size, 2 * limits.depth)
+        self._types: dict[tuple[Any, Any, Any], str] = {}
+
+    def read(self, record: Record) -> Sequence[Message]:
+        # Every record passes here: each call and lookup shows in the product's throughput.
+        headers: dict[str, Any] = dict(record.headers)
+        value: Any = record.value
+        try:
+            type = self._types[
+                headers["ce_type"], headers["content-type"], headers["ce_specversion"]
+            ]
+            id = headers["ce_id"].decode()
+            source = headers["ce_source"].decode()
+            time = headers.get("ce_time")
+            key = record.key
+            if (
+                id > " "
+                and source > " "
+                and value[0] == 123
+                and key is not None
+                and (len(value) <= self._harmless or self._is_within_limits(value))
+            ):
+                return (Message(type, key.decode(), value, id, source, time and time.decode()),)
+        except (LookupError, AttributeError, TypeError, UnicodeDecodeError):
+            pass
+        messages = self._careful.read(record)
+        self._remember(headers, record, messages[0])
+        return messages
+
+    def write(self, draft: Draft) -> tuple[bytes | None, Headers]:
+        return self._careful.write(draft)
+
+    def _is_within_limits(self, value: bytes) -> bool:
+        return len(value) <= self._size and not is_deeper(value, self._depth)
+
+    def _remember(self, headers: dict[str, Any], record: Record, message: Message) -> None:
+        look = headers.get("ce_type"), headers.get("content-type"), headers.get("ce_specversion")
+        if not all(look) or look in self._types or sum(map(len, look)) > _LONGEST_REMEMBERED:
+            return
+        if len(HeaderView(record).raw) < len(headers):
+            return  # Two spellings of one name: `look` may not be what was read.
+        content_type = look[1].decode()
+        if (
+            is_json(content_type)
+            and not cloudevents.is_structured(content_type.removeprefix("\ufeff"))
+            and not foreign_charset(content_type)
+        ):
+            if len(self._types) >= _REMEMBERED:
+                self._types.clear()
+            self._types[look] = message.type
+
+
+class _Careful:
+    def __init__(self, write: Writer, limits: Limits) -> None:
+        self._write = write
+        self._limits = limits
+
+    def read(self, record: Record) -> Sequence[Message]:
+        headers, value = HeaderView(record), record.value
+        content_type = headers.text("content-type")
+        if value is not None and cloudevents.is_structured(content_type):
+            return (cloudevents.read_structured(record, content_type),)
+        if any(map(headers.raw.get, cloudevents.MARKS)):
+            return (cloudevents.read_binary(record, headers),)
+        if type_id := headers.text("__TypeId__"):
+            return (spring.read(record, headers, type_id),)
+        if value is None:
+            return (Message(TOMBSTONE, spring.aggregate_id(record, headers), None),)
+        if value.startswith(eventuate.MAGIC):
+            return eventuate.read_many(value, self._limits)
+        if (value[:1] == b"\0" and value[1:2] < b" ") or "__value_schema_id" in headers.raw:
+            raise _unknown("It looks like Schema Registry's.", "registry")
+        fields = parse(value, FIELDS, "The record is in no known format: its value")
+        if "specversion" in fields:
+            return (cloudevents.read_structured(record, None),)
+        if "headers" in fields and "payload" in fields:
+            return (eventuate.read_single(record.key, value),)
+        if record.topic.startswith("outbox.event."):
+            raise _unknown("It looks like Debezium's outbox.", "debezium-outbox")
+        if fields.keys() >= {"op", "source"} or fields.keys() == {"schema", "payload"}:
+            raise _unknown("It looks like a Debezium change event.", "debezium")
+        raise _unknown("It is JSON, but not CloudEvents, Eventuate's or Spring's.", "json")
+
+    def write(self, draft: Draft) -> tuple[bytes | None, Headers]:
+        return self._write(draft)
+
+
+def _unknown(guess: str, name: str) -> DecodeError:
+    return DecodeError(
+        f'The record is in no known format. {guess} To read it so, set "FORMAT": "{name}" for its '
+        'aggregate in "AGGREGATES".'
+    )

@@ -1,0 +1,101 @@
+"""JSON as other systems write it: parsed exactly, or refused with the cause."""
+
+import codecs
+import json
+from typing import Any, TypeVar
+
+import msgspec
+
+from eventbus.ports.format import DecodeError
+
+T = TypeVar("T")
+
+PARSE_ERRORS = (msgspec.DecodeError, UnicodeError, RecursionError)
+
+
+class Number(float):
+    """A float that remembers its digits, so that a decimal survives being parsed and rewritten."""
+
+    __slots__ = ("digits",)
+    digits: str
+
+    def __new__(cls, digits: str) -> "Number":
+        number = super().__new__(cls, digits)
+        number.digits = digits
+        return number
+
+
+def _digits(value: Any) -> msgspec.Raw:
+    if isinstance(value, Number):
+        return msgspec.Raw(value.digits)
+    raise TypeError(f"{type(value).__name__} cannot be written as JSON")
+
+
+ANY = msgspec.json.Decoder(float_hook=Number)
+FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+dump = msgspec.json.Encoder(enc_hook=_digits).encode
+
+
+def unmarked(text: bytes) -> bytes:
+    return text.removeprefix(codecs.BOM_UTF8)
+
+
+def parse(text: bytes | msgspec.Raw, decoder: msgspec.json.Decoder[T], what: str) -> T:
+    """`what` opens the error's sentence, as in "The value"."""
+    text = unmarked(bytes(text))
+    try:
+        return decoder.decode(text)
+    except PARSE_ERRORS as error:
+        raise DecodeError(f"{what} {_cause(text, error)}.") from None
+
+
+def data_of(text: bytes | msgspec.Raw | None) -> bytes | None:
+    """JSON as a message holds it: None if there is nothing in it."""
+    data = unmarked(bytes(text or b"")).strip()
+    return None if data in (b"", b"null") else data
+
+
+def name_in(text: msgspec.Raw | None, what: str) -> str | None:
+    """A field that names or identifies something, which may be a string or an integer."""
+    value = None if text is None else parse(text, ANY, what)
+    if value is not None and type(value) not in (str, int):
+        raise DecodeError(f"{what} is {quoted(value)}, where a string belongs.")
+    return None if value is None else str(value).strip() or None
+
+
+def quoted(value: Any) -> str:
+    """A piece of a record, short enough for an error."""
+    text = repr(value[:81] if isinstance(value, str | bytes) else value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def _cause(text: bytes, error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return "is nested too deeply"
+    if isinstance(error, msgspec.ValidationError):
+        return f"has the wrong shape: {error}"
+    if (encoding := json.detect_encoding(text)) != "utf-8" and _is_json_in(encoding, text):
+        return f"is in {encoding.upper()}, not UTF-8. Have its producer write UTF-8"
+    if isinstance(error, UnicodeError):
+        return f"is not UTF-8{_place_of_bad_byte(text)}. Have its producer write UTF-8"
+    return f"is not valid JSON: {error}"
+
+
+def _is_json_in(encoding: str, text: bytes) -> bool:
+    return text[:256].decode(encoding, errors="replace").lstrip()[:1] in ("{", "[", '"')
+
+
+def _place_of_bad_byte(text: bytes) -> str:
+    try:
+        unvisited = [("$", json.loads(text.decode(errors="surrogateescape")))]
+    except (ValueError, RecursionError):
+        return ""
+    while unvisited:
+        path, value = unvisited.pop()
+        if isinstance(value, dict):
+            unvisited += [(f"{path}.{name}"[:200], item) for name, item in value.items()]
+        elif isinstance(value, list):
+            unvisited += [(f"{path}[...]"[:200], item) for item in value]
+        elif isinstance(value, str) and value != value.encode(errors="replace").decode():
+            return f" at `{path.encode(errors='replace').decode()}`"
+    return ""

@@ -1,0 +1,78 @@
+"""The bounds on a record's size, nesting and number of events."""
+
+import re
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate
+
+from eventbus.conf import Limits
+from eventbus.core.records import Headers, Record
+from eventbus.ports.format import DecodeError, Draft, Format, Message
+
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_IRRELEVANT = bytes(set(range(256)) - set(b'[]{}"'))
+_STRING = re.compile(rb'"[^"]*"?')
+
+
+class Limited:
+    """A format that reads nothing past the limits, and writes nothing it would refuse to read."""
+
+    def __init__(self, inner: Format, limits: Limits) -> None:
+        self._inner = inner
+        self._limits = limits
+
+    def read(self, record: Record) -> Sequence[Message]:
+        limits = self._limits
+        _check_size(record.value, limits)
+        messages = self._inner.read(record)
+        check_count(len(messages), limits)
+        for message in messages:
+            _check_depth(message.data, limits)
+            _check_depth(message.before, limits)
+        return messages
+
+    def write(self, draft: Draft) -> tuple[bytes | None, Headers]:
+        try:
+            _check_depth(draft.data, self._limits)
+            value, headers = self._inner.write(draft)
+            _check_size(value, self._limits)
+        except DecodeError as error:
+            raise ValueError(f'"{draft.type}" cannot be published. {error}') from None
+        return value, headers
+
+
+def check_count(count: int, limits: Limits) -> None:
+    if count > limits.events:
+        raise _past(f"The record holds {count:,} events", "EVENTS", limits.events)
+
+
+def _check_size(value: bytes | None, limits: Limits) -> None:
+    if value and len(value) > limits.size:
+        raise _past(f"The value has {len(value):,} bytes", "SIZE", limits.size)
+
+
+def _check_depth(data: bytes | None, limits: Limits) -> None:
+    if data and len(data) > 2 * limits.depth and is_deeper(data, limits.depth):
+        raise too_deep(limits)
+
+
+def too_deep(limits: Limits) -> DecodeError:
+    return _past("The data is nested too deeply", "DEPTH", limits.depth)
+
+
+def is_deeper(data: bytes, depth: int) -> bool:
+    """Whether the JSON has more levels than `depth`. Linear, and without parsing it."""
+    steps = data.translate(_STEPS, _IRRELEVANT)
+    if steps.count(1) <= depth:
+        return False
+    if b"\\" in data:
+        steps = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _IRRELEVANT)
+    steps = _STRING.sub(b"", steps.replace(b'""', b""))
+    return any(map(depth.__lt__, accumulate(array("b", steps))))
+
+
+def _past(problem: str, setting: str, limit: int) -> DecodeError:
+    return DecodeError(
+        f'{problem}, and the limit is {limit:,}. To allow it, raise "{setting}" in the '
+        'connection\'s "LIMITS".'
+    )

@@ -1,0 +1,58 @@
+"""Spring Kafka's JSON, with its type in `__TypeId__`."""
+
+import msgspec
+
+from eventbus.core.records import Headers, Record
+from eventbus.formats.cloudevents import MARKS
+from eventbus.formats.context import key_text
+from eventbus.formats.headers import (
+    SOURCE,
+    TIME,
+    HeaderView,
+    check_charset,
+    context_of,
+    record_headers,
+)
+from eventbus.formats.jsontext import PARSE_ERRORS, data_of, quoted, unmarked
+from eventbus.ports.format import DecodeError, Draft, Message
+
+# Not "id": Spring's messaging layer gives that name to a value that is new at every send.
+_ID = "event-id"
+_STRING = msgspec.json.Decoder(str)
+
+
+def read(record: Record, headers: HeaderView, type_id: str) -> Message:
+    if type_id.startswith(("java.util.", "java.lang.", "[L")):
+        raise DecodeError(
+            f"The header __TypeId__ is {quoted(type_id)}, which does not say what event this is. "
+            'Have the producer send one event object a record, or set "FORMAT": "json".'
+        )
+    check_charset(headers.text("content-type"), record.value)
+    return Message(
+        type=type_id,
+        aggregate_id=aggregate_id(record, headers),
+        data=data_of(record.value),
+        id=headers.text(_ID),
+        source=headers.text(SOURCE) or "",
+        time=headers.text(TIME),
+    )
+
+
+def aggregate_id(record: Record, headers: HeaderView) -> str | None:
+    if record.key and headers.raw.get("__key_typeid__"):
+        try:
+            return _STRING.decode(unmarked(record.key))
+        except PARSE_ERRORS:
+            pass  # A number or an object is its own text.
+    return key_text(record.key)
+
+
+def write(draft: Draft) -> tuple[bytes | None, Headers]:
+    own = {
+        **dict.fromkeys((*MARKS, "__Key_TypeId__", "__ContentTypeId__", "__KeyTypeId__")),
+        "__TypeId__": draft.type,
+        _ID: draft.id,
+        "content-type": "application/json",
+        **context_of(draft),
+    }
+    return draft.data, record_headers(draft, own)
