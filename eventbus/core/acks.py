@@ -1,0 +1,170 @@
+"""The ack manager."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from eventbus.core import metadata
+from eventbus.core.records import Checkpoint, Record, fingerprint
+
+
+class Rewound(Exception):
+    """The log went backwards: the topic was recreated or truncated."""
+
+
+@dataclass
+class AckCounters:
+    duplicates: int = 0
+    """Records fetched again that an earlier owner had finished."""
+    skipped: int = 0
+    """Offsets that hold no record: compacted, or transaction markers."""
+    nacks: int = 0
+    bad_acks: int = 0
+    resets: int = 0
+
+
+class AckManager:
+    """Which offsets of one partition are unfinished. Everything below `level` is done."""
+
+    def __init__(
+        self,
+        start: int,
+        inherited: str = "",
+        *,
+        max_records: int = 10_000,
+        max_bytes: int = 1 << 62,
+        journal: bool = False,
+        counters: AckCounters | None = None,
+    ) -> None:
+        self.next = start
+        """The first offset that has not been seen."""
+        self.bytes = 0
+        self.counters = counters or AckCounters()
+        self._max_records = max_records
+        self._max_bytes = max_bytes
+        self._open: dict[int, Record] = {}
+        self._extra_acks: dict[int, int] = {}
+        self._spanning: set[int] = set()
+        ranges, self._anchor = metadata.decode(start, inherited)
+        self._inherited = deque(ranges)
+        self._journal: list[int] | None = [] if journal else None
+        self._last: tuple[tuple[int, ...], Checkpoint] | None = None
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    @property
+    def level(self) -> int:
+        return next(iter(self._open), self.next)
+
+    @property
+    def oldest(self) -> Record | None:
+        """The record that holds the level back."""
+        return next(iter(self._open.values()), None)
+
+    @property
+    def room(self) -> int:
+        """How many more records may be tracked."""
+        return 0 if self.bytes >= self._max_bytes else self._max_records - len(self._open)
+
+    @property
+    def load(self) -> float:
+        """The share of the tighter bound that is in use."""
+        return max(len(self._open) / self._max_records, self.bytes / self._max_bytes)
+
+    def track(self, record: Record, acks: int = 1, spans_lanes: bool = False) -> bool:
+        """Opens a record that needs `acks` acks. False if there is nothing to do for it."""
+        offset = record.offset
+        if (offset != self.next or self._inherited) and self._was_finished(record):
+            acks = 0
+        self.next = offset + 1
+        if acks != 1:
+            if not acks:
+                if self._journal is not None:
+                    self._journal.append(offset)
+                return False
+            self._extra_acks[offset] = acks - 1
+            if spans_lanes:
+                self._spanning.add(offset)
+        self._open[offset] = record
+        self.bytes += record.size
+        return True
+
+    def reach(self, end: int) -> None:
+        """Notes that there are no more records below `end`."""
+        if end < self.next:
+            raise Rewound
+        if end > self.next and self._anchor is not None:
+            self._disinherit()
+        self.counters.skipped += end - self.next
+        self.next = end
+
+    def ack(self, offset: int) -> None:
+        if offset in self._extra_acks:
+            if self._extra_acks[offset]:
+                self._extra_acks[offset] -= 1
+                return
+            del self._extra_acks[offset]
+            self._spanning.discard(offset)
+        try:
+            self.bytes -= self._open.pop(offset).size
+        except KeyError:
+            self.counters.bad_acks += 1
+            return
+        if self._journal is not None:
+            self._journal.append(offset)
+
+    def nack(self, offset: int) -> None:
+        """Ends a delivery that was not handled. Call it only once its row is durable."""
+        self.counters.nacks += 1
+        self.ack(offset)
+
+    def reset(self, start: int) -> bool:
+        """Starts again from `start`, unless something is still unfinished."""
+        if self._open:
+            return False
+        self.counters.resets += 1
+        self.next = start
+        self._disinherit()
+        return True
+
+    def checkpoint(self, limit: int) -> Checkpoint:
+        """With up to `limit` characters of metadata. It empties the journal."""
+        if self._journal is not None:
+            finished, self._journal = self._journal, []
+            return Checkpoint(self.level, finished=finished)
+        state = (self.next, len(self._open), self.counters.resets, limit)
+        if self._last is None or self._last[0] != state:
+            anchor = self._anchor if (oldest := self.oldest) is None else fingerprint(oldest)
+            text = metadata.encode(self.level, metadata.Finished(self._finished(), anchor), limit)
+            self._last = state, Checkpoint(self.level, text)
+        return self._last[1]
+
+    def _was_finished(self, record: Record) -> bool:
+        offset = record.offset
+        self.reach(offset)
+        if self._anchor is not None and self._anchor != fingerprint(record):
+            self._disinherit()
+        self._anchor = None
+        while self._inherited and self._inherited[0].stop <= offset:
+            self._inherited.popleft()
+        finished = bool(self._inherited) and offset in self._inherited[0]
+        self.counters.duplicates += finished
+        return finished
+
+    def _disinherit(self) -> None:
+        self._inherited.clear()
+        self._anchor = None
+
+    def _finished(self) -> list[range]:
+        ranges = []
+        start = self.level
+        for offset in self._open:
+            if offset > start:
+                ranges.append(range(start, offset))
+            if offset in self._spanning:
+                # Redoing it repeats its finished events, so what followed them must follow again.
+                return ranges
+            start = offset + 1
+        ranges.append(range(start, self.next))
+        ranges += [range(max(run.start, self.next), run.stop) for run in self._inherited]
+        return [run for run in ranges if run]

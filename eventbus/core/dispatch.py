@@ -1,0 +1,180 @@
+"""Forms runs from the lanes that are ready, and counts the workers they occupy."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from operator import attrgetter
+from random import Random
+
+from eventbus.core.commands import Command
+from eventbus.core.lanes import Lane
+from eventbus.core.outage import Outage
+from eventbus.core.timers import Timers
+from eventbus.core.work import Delivery, Rules, Run
+
+CHUNK_SECONDS = 0.002
+MAX_CHUNK = 512
+_RATE_SLACK = 0.02
+"""Seconds of a rate's allowance that may be spent at once."""
+
+
+@dataclass(frozen=True)
+class PoolSize:
+    slots: int
+    """How many runs may be open."""
+    chunks: bool = True
+    """Whether a run may hold several calls."""
+
+
+@dataclass(eq=False, slots=True)
+class Pool:
+    free: int
+    chunks: bool
+    lines: list["Line"] = field(default_factory=list)
+
+
+@dataclass(eq=False, slots=True)
+class Line:
+    """The lanes whose next delivery is for one handler, and that handler's figures."""
+
+    rules: Rules
+    pool: Pool
+    ready: deque[Lane] = field(default_factory=deque)
+    outage: Outage = field(default_factory=Outage)
+    chunk: int = 1
+    last_run: int = 0
+    allowed_at: float = 0.0
+    wakes_at: float = 0.0
+    succeeded: int = 0
+    failed: int = 0
+    dead_lettered: int = 0
+    seconds: float = 0.0
+
+    def measure(self, calls: int, seconds: float) -> None:
+        """Chunks shrink at once, and grow in steps."""
+        if self.pool.chunks:
+            fitting = int(CHUNK_SECONDS * calls / seconds) if seconds > 0 else MAX_CHUNK
+            self.chunk = max(1, min(fitting, MAX_CHUNK, max(self.chunk, calls * 4)))
+
+
+@dataclass(eq=False, slots=True)
+class Flight:
+    """An open run. `lanes` are those that still have deliveries in it, in the run's order."""
+
+    run: Run
+    line: Line
+    lanes: list[Lane]
+    started_at: float
+    settled: int = 0
+    holds_slot: bool = True
+
+
+def finishes_an_event(delivery: Delivery) -> bool:
+    """Leaving it undone would make the next owner repeat the event's earlier handlers."""
+    return delivery.step > 0 and not delivery.stored and not delivery.failures
+
+
+class Dispatcher:
+    """Handlers take turns at their pool's free slots, and lanes take turns at their handler."""
+
+    def __init__(
+        self,
+        rules: Iterable[Rules],
+        sizes: Mapping[str, PoolSize],
+        timers: Timers,
+        commands: list[Command],
+        random: Random,
+    ) -> None:
+        self.pools = {name: Pool(size.slots, size.chunks) for name, size in sizes.items()}
+        self.lines = {each.name: Line(each, self.pools[each.pool]) for each in rules}
+        for line in self.lines.values():
+            line.pool.lines.append(line)
+        self.flights: dict[int, Flight] = {}
+        self.newest_run = 0
+        self._timers = timers
+        self._commands = commands
+        self._random = random
+
+    def enqueue(self, lane: Lane) -> None:
+        self.lines[lane.queue[0].handler].ready.append(lane)
+
+    def dispatch(self) -> None:
+        for pool in self.pools.values():
+            if not pool.free or not (waiting := [line for line in pool.lines if line.ready]):
+                continue
+            turns = deque(sorted(waiting, key=attrgetter("last_run")))
+            while pool.free and turns:
+                line = turns.popleft()
+                if self._start(line) and line.ready:
+                    turns.append(line)
+
+    def _start(self, line: Line) -> bool:
+        """False if the handler has to wait."""
+        rules, now = line.rules, self._timers.now
+        size = rules.batch or line.chunk
+        if rules.rate:
+            if self._waits(line, line.allowed_at):
+                return False
+            size = min(size, max(1, int(rules.rate * (1 if rules.batch else _RATE_SLACK))))
+        if line.outage.open:
+            if self._waits(line, line.outage.probe_at):
+                return False
+            line.outage.probe(line.ready, now, self._random)
+            size = 1
+        lanes, deliveries, suspect = _gather(line, size)
+        if deliveries:
+            line.last_run = self.newest_run = number = self.newest_run + 1
+            line.pool.free -= 1
+            run = Run(number, rules.name, deliveries, suspect)
+            self.flights[number] = Flight(run, line, lanes, now)
+            self._commands.append(run)
+            if rules.rate:
+                spent = len(deliveries) / rules.rate
+                line.allowed_at = max(line.allowed_at, now - _RATE_SLACK) + spent
+        return True
+
+    def _waits(self, line: Line, until: float) -> bool:
+        now = self._timers.now
+        if until > now and not now < line.wakes_at <= until:
+            line.wakes_at = until
+            self._timers.at(until, lambda: None)
+        return until > now
+
+
+def _gather(line: Line, size: int) -> tuple[list[Lane], list[Delivery], bool]:
+    """Up to `size` deliveries from the heads of the first lanes, and whether it is a suspect."""
+    ready, name = line.ready, line.rules.name
+    lanes: list[Lane] = []
+    deliveries: list[Delivery] = []
+    cap = 0
+    while ready and size:
+        lane = ready.popleft()
+        owner, queue = lane.owner, lane.queue
+        head, most = queue[0], size
+        if owner.halted:
+            if owner.closed or not finishes_an_event(head):
+                owner.shelved.append(lane)
+                continue
+            most = 1
+        suspect = head.record.offset < owner.suspects_below
+        if suspect or head.cap != cap:
+            # Parts of a failed batch keep to themselves, and a suspect goes alone.
+            if deliveries:
+                ready.appendleft(lane)
+                break
+            if suspect:
+                lane.running = 1
+                return [lane], [head], True
+            cap = head.cap
+            size = min(size, cap)
+            most = min(most, cap)
+        count = 0
+        for delivery in queue:
+            if count == most or delivery.handler != name or delivery.cap != cap:
+                break
+            deliveries.append(delivery)
+            count += 1
+        lane.running = count
+        lanes.append(lane)
+        size -= count
+    return lanes, deliveries, False

@@ -1,0 +1,227 @@
+"""One subscriber's state machine: time and inputs go in, commands come out."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from random import Random
+
+from eventbus.core.acks import AckCounters, AckManager
+from eventbus.core.commands import Command, Load, Park, Recall
+from eventbus.core.dispatch import Dispatcher, PoolSize, finishes_an_event
+from eventbus.core.intake import Intake
+from eventbus.core.lanes import Inheritance, Lane, Limits, Owned, Route
+from eventbus.core.parking import Parking
+from eventbus.core.records import Checkpoint, Partition, Record
+from eventbus.core.settling import Settler
+from eventbus.core.timers import Timers
+from eventbus.core.work import Delivery, LaneKey, Outcome, Progress, Rules, Run
+
+
+class Engine:
+    """Call `tick`, then give it any inputs, then do what `step` returns.
+
+    An input that names an epoch is dropped if that assignment has ended.
+    """
+
+    def __init__(
+        self,
+        rules: Iterable[Rules],
+        pools: Mapping[str, PoolSize],
+        route: Route,
+        limits: Limits,
+        random: Random,
+        *,
+        acks_each: bool = False,
+    ) -> None:
+        self.owned: dict[Partition, Owned] = {}
+        self.ack_counters = AckCounters()
+        self._limits = limits
+        self._acks_each = acks_each
+        self._latest: Owned | None = None
+        self._commands: list[Command] = []
+        self._timers = Timers()
+        shared = self._timers, self._commands
+        self.dispatcher = Dispatcher(rules, pools, *shared, random)
+        self._parking = Parking(limits, self.dispatcher, *shared)
+        self._intake = Intake(route, limits, self.owned, self.dispatcher, self._parking, *shared)
+        self.settler = Settler(self.dispatcher, self._parking, self._intake, *shared, random)
+
+    def tick(self, now: float) -> None:
+        self._timers.now = now
+
+    def step(self) -> list[Command]:
+        self._timers.fire()
+        if self._intake.buffer:
+            self._intake.admit()
+        self.dispatcher.dispatch()
+        commands = self._commands.copy()
+        self._commands.clear()
+        return commands
+
+    @property
+    def deadline(self) -> float | None:
+        """When `step` has more to do without any input."""
+        return self._timers.now if self._intake.buffer else self._timers.deadline
+
+    # From the broker
+
+    def assign(self, partition: Partition, epoch: int, offset: int, metadata: str = "") -> None:
+        """Records are buffered from now on, and handled once `inherit` has been called."""
+        acks = AckManager(
+            offset,
+            metadata,
+            max_records=self._limits.max_pending,
+            max_bytes=self._limits.max_pending_bytes,
+            journal=self._acks_each,
+            counters=self.ack_counters,
+        )
+        self.owned[partition] = owner = Owned(partition, epoch, acks)
+        self._intake.review(owner)
+
+    def fetched(self, partition: Partition, records: Sequence[Record], end: int | None) -> None:
+        if owner := self.owned.get(partition):
+            self._latest = owner
+            self._intake.receive(owner, records, end)
+
+    def checkpoint(self, partition: Partition, metadata_limit: int) -> Checkpoint:
+        return self.owned[partition].acks.checkpoint(metadata_limit)
+
+    def drain(self, partition: Partition) -> None:
+        """Begins no more of the partition's events. Those already begun get all their handlers."""
+        owner = self.owned[partition]
+        if not owner.draining:
+            owner.draining = True
+            self._review(owner)
+
+    def is_drained(self, partition: Partition) -> bool:
+        owner = self.owned[partition]
+        return not owner.parks_under_way and not any(
+            lane.running or self._is_about_to_run(lane) for lane in owner.lanes.values()
+        )
+
+    def revoke(self, partition: Partition) -> dict[LaneKey, Run]:
+        """Ends the assignment. Returns the lanes whose runs are still open."""
+        self.drain(partition)
+        owner = self.owned.pop(partition)
+        owner.closed = True
+        self._intake.buffer.drop(partition)
+        return {
+            lane.key: flight.run
+            for flight in self.dispatcher.flights.values()
+            for lane in flight.lanes
+            if lane.owner is owner
+        }
+
+    # From executors
+
+    def report(self, news: Outcome | Progress) -> None:
+        if isinstance(news, Outcome):
+            self.settler.outcome(news)
+        else:
+            self.settler.progress(news)
+
+    # From the database
+
+    def inherit(self, partition: Partition, epoch: int, left: Inheritance) -> None:
+        if not (owner := self._owner(partition, epoch)):
+            return
+        owner.claimed = True
+        owner.parked.update(left.held, left.released)
+        owner.released = dict.fromkeys(left.released)
+        owner.stored_below = left.stored_below
+        owner.foreign.update(left.busy)
+        for key in left.busy:
+            if key not in owner.parked:
+                owner.lanes[key] = lane = Lane(key, owner, [])
+                self._parking.stick(lane)
+        if left.suspects_below:
+            owner.suspects_below = left.suspects_below
+            self._timers.after(self._limits.probation, lambda: setattr(owner, "suspects_below", 0))
+        self._intake.review(owner)
+
+    def freed(self, partition: Partition, epoch: int, key: LaneKey) -> None:
+        """The earlier owner's code in this lane has ended."""
+        if not (owner := self._owner(partition, epoch)) or key not in owner.foreign:
+            return
+        owner.foreign.remove(key)
+        if (lane := owner.lanes.get(key)) is None:
+            self._parking.release(owner, key)
+            return
+        if lane.behind is None:
+            lane.unstick()
+            self._parking.revive(owner)
+        self._parking.move_on(lane)
+
+    def parked(self, command: Park) -> None:
+        if owner := self._owner(command.partition, command.epoch):
+            owner.parks_under_way -= 1
+            for offset in command.offsets:
+                owner.acks.nack(offset)
+            if owner.full:
+                self._intake.eased(owner)
+
+    def loaded(self, command: Load, rows: Sequence[Delivery] | None) -> None:
+        """`rows` is None if a dead letter holds the lane."""
+        if owner := self._owner(command.partition, command.epoch):
+            self._parking.loaded(owner, command.lane, rows)
+
+    def released(self, partition: Partition, epoch: int, key: LaneKey) -> None:
+        """An operator has replayed or discarded a dead letter of this lane."""
+        if owner := self._owner(partition, epoch):
+            self._parking.release(owner, key)
+
+    # From operators
+
+    def suspend(self, partition: Partition, suspended: bool) -> None:
+        owner = self.owned[partition]
+        if owner.suspended != suspended:
+            owner.suspended = suspended
+            self._review(owner)
+
+    # Questions
+
+    @property
+    def is_idle(self) -> bool:
+        """Nothing that it has been given is left to do; held lanes do not count."""
+        return all(
+            owner.claimed
+            and not (owner.lanes or owner.released or owner.foreign or owner.acks)
+            and not (owner.parks_under_way or self._intake.buffer.waiting(owner.partition))
+            for owner in self.owned.values()
+        )
+
+    @property
+    def is_saturated(self) -> bool:
+        """More records would only wait, and soon cost a pause and a refetch."""
+        owner = self._latest
+        return bool(self._intake.buffer) or (
+            owner is not None
+            and not (owner.paused or owner.closed)
+            and (not owner.claimed or (owner.acks.load >= 0.5 and self._workers_are_busy))
+        )
+
+    @property
+    def _workers_are_busy(self) -> bool:
+        return any(not pool.free for pool in self.dispatcher.pools.values())
+
+    def _owner(self, partition: Partition, epoch: int) -> Owned | None:
+        owner = self.owned.get(partition)
+        return owner if owner is not None and owner.epoch == epoch else None
+
+    def _review(self, owner: Owned) -> None:
+        owner.halted = owner.suspended or owner.draining
+        if owner.halted:
+            for flight in self.dispatcher.flights.values():
+                if any(lane.owner is owner for lane in flight.lanes):
+                    self._commands.append(Recall(flight.run))
+        else:
+            for lane in owner.shelved:
+                self.dispatcher.enqueue(lane)
+            owner.shelved.clear()
+        self._intake.review(owner)
+
+    def _is_about_to_run(self, lane: Lane) -> bool:
+        return (
+            bool(lane.queue)
+            and finishes_an_event(lane.queue[0])
+            and lane.alarm is None
+            and not self.dispatcher.lines[lane.queue[0].handler].outage.open
+        )

@@ -1,0 +1,77 @@
+"""Tells a broken dependency from broken events."""
+
+from collections import deque
+from random import Random
+
+from eventbus.core.lanes import Lane
+
+LANES = 3
+"""How many lanes must fail, with no success between, before it counts as an outage."""
+
+_FIRST_GAP = 0.05
+_LONGEST_GAP = 1.0
+_PICKS = 8
+
+
+class Outage:
+    """Of one handler. While `open`, deliveries go out one at a time, and failures are free.
+
+    Runs are numbered as they start. Only a success that started after a failure says anything
+    about it: one that was already under way may have got through just before the fault.
+    """
+
+    def __init__(self) -> None:
+        self.open = False
+        self.confirmed = False
+        """A probe has failed too, so it is worth telling people."""
+        self.probe_at = 0.0
+        self.sleepers: dict[Lane, None] = {}
+        """Lanes to wake as soon as it is over."""
+        self._failing: set[Lane] = set()
+        self._since = 0
+        self._newest_success = 0
+        self._gap = _FIRST_GAP
+        self._probes = 0
+
+    def succeeded(self, run: int) -> bool:
+        """True if that ended an outage."""
+        if run > self._newest_success:
+            self._newest_success = run
+        if not self._failing or run <= self._since:
+            return False
+        was_open, self.open = self.open, False
+        self._failing.clear()
+        return was_open
+
+    def failed(self, lane: Lane, run: int, newest_run: int) -> bool:
+        """True if the failure is excused."""
+        if self.open:
+            self.confirmed |= run > self._since
+            return True
+        if self._newest_success > lane.queue[0].first_failure:
+            # Others have succeeded since this event first failed, so the fault is its own.
+            return False
+        if not self._failing:
+            self._since = newest_run
+        self._failing.add(lane)
+        if len(self._failing) >= LANES:
+            self.open, self.confirmed, self._since = True, False, newest_run
+            self.probe_at, self._gap, self._probes = 0.0, _FIRST_GAP, 0
+        return self.open
+
+    def probe(self, ready: deque[Lane], now: float, random: Random) -> None:
+        """Brings a lane to the front: if it can, one that has not failed yet.
+
+        Every other probe tries the newest, which is the likeliest to lie past a run of poison.
+        """
+        place = len(ready) - 1 if self._probes % 2 == 0 else random.randrange(len(ready))
+        for _ in range(_PICKS):
+            if not ready[place].queue[0].failures:
+                break
+            place = random.randrange(len(ready))
+        lane = ready[place]
+        del ready[place]
+        ready.appendleft(lane)
+        self._probes += 1
+        self.probe_at = now + self._gap
+        self._gap = min(self._gap * 2, _LONGEST_GAP)
