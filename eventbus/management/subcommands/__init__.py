@@ -5,5 +5,6 @@ Each is a module here with a docstring (its help), `add_arguments(parser)` and
 """
 
 NAMES = [
+    "broker",
     "lag",
 ]

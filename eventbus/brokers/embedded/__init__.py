@@ -1,0 +1,1 @@
+"""A Kafka broker for development, with nothing to install: librdkafka's mock cluster."""
