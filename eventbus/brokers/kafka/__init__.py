@@ -1,0 +1,47 @@
+"""Apache Kafka, through confluent-kafka."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from eventbus.brokers.forks import PerProcess
+from eventbus.brokers.kafka.admin import KafkaAdmin
+from eventbus.brokers.kafka.consumer import KafkaConsumer
+from eventbus.brokers.kafka.errors import logger
+from eventbus.brokers.kafka.producer import KafkaProducer
+from eventbus.brokers.kafka.settings import ClientSettings
+from eventbus.brokers.kafka.watch import Watch
+from eventbus.brokers.troubles import Troubles
+from eventbus.conf import Connection
+from eventbus.ports.broker import Capabilities, Listener, Membership
+
+__all__ = ["KafkaBroker", "connect"]
+
+
+class KafkaBroker:
+    """`defaults` are librdkafka settings for every client, above ours and under `OPTIONS`."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        *,
+        defaults: Mapping[str, Any] | None = None,
+        capabilities: Capabilities | None = None,
+    ) -> None:
+        self.capabilities = capabilities or Capabilities()
+        self._settings = ClientSettings(connection, defaults or {})
+        self._troubles = Troubles(logger)
+        self._admin = KafkaAdmin(self._settings, self.capabilities)
+        self._watch = PerProcess(lambda: Watch(self._admin, self._settings, self._troubles))
+
+    def consumer(self, membership: Membership, listener: Listener) -> KafkaConsumer:
+        return KafkaConsumer(self._settings, self._admin, self._watch.get(), membership, listener)
+
+    def producer(self) -> KafkaProducer:
+        return KafkaProducer(self._settings, self._troubles)
+
+    def admin(self) -> KafkaAdmin:
+        return self._admin
+
+
+def connect(connection: Connection) -> KafkaBroker:
+    return KafkaBroker(connection)

@@ -1,0 +1,59 @@
+"""One admin client for the process, and calls to it that end by a deadline."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from confluent_kafka import KafkaException
+from confluent_kafka.admin import AdminClient
+
+from eventbus.brokers.forks import PerProcess
+from eventbus.brokers.kafka.errors import Diagnosis
+from eventbus.brokers.kafka.settings import ClientSettings
+
+
+class Call:
+    """Requests that share a deadline."""
+
+    def __init__(self, client: AdminClient, timeout: float) -> None:
+        self.client = client
+        self._deadline = time.monotonic() + timeout
+
+    @property
+    def left(self) -> float:
+        # To librdkafka, none at all would mean its default or for ever.
+        return max(self._deadline - time.monotonic(), 0.01)
+
+    @property
+    def expired(self) -> bool:
+        return time.monotonic() >= self._deadline
+
+    def result(self, future: Future[Any]) -> Any:
+        return future.result(self.left + 0.5)
+
+
+class Calls:
+    def __init__(self, settings: ClientSettings) -> None:
+        self.diagnosis = Diagnosis(settings.address, settings.safe)
+        self._client = PerProcess(
+            lambda: settings.build(AdminClient, settings.admin(), self.diagnosis.note)
+        )
+
+    @contextlib.contextmanager
+    def to(self, doing: str, timeout: float) -> Iterator[Call]:
+        """Whatever fails inside is raised as a `BrokerError`."""
+        client = self._client.get()
+        try:
+            try:
+                client.poll(0)
+                yield Call(client, timeout)
+            finally:
+                # Callbacks run only in a poll, and they bring the cause of a failure.
+                client.poll(0)
+        except KafkaException as error:
+            raise self.diagnosis.explain(error.args[0], doing) from None
+        except TimeoutError:
+            raise self.diagnosis.unreachable() from None
+        self.diagnosis.clear()

@@ -1,0 +1,89 @@
+"""librdkafka's errors, as the port's."""
+
+import logging
+import re
+from collections.abc import Callable
+
+from confluent_kafka import KafkaError
+
+from eventbus.brokers.troubles import Troubles
+from eventbus.ports.broker import BrokerError, BrokerUnavailable, MetadataTooLarge
+
+logger = logging.getLogger("eventbus.kafka")
+
+CONNECTION = "connection"
+_REFUSALS = {KafkaError._AUTHENTICATION, KafkaError.SASL_AUTHENTICATION_FAILED}
+_CAUSES = {KafkaError._TRANSPORT, KafkaError._RESOLVE, KafkaError._SSL, *_REFUSALS}
+_SILENCES = {
+    KafkaError._ALL_BROKERS_DOWN,
+    KafkaError._TIMED_OUT,
+    KafkaError._TIMED_OUT_QUEUE,
+    KafkaError._MSG_TIMED_OUT,
+    KafkaError._WAIT_COORD,
+    *_CAUSES,
+}
+_PASSING = {
+    KafkaError._QUEUE_FULL,
+    KafkaError.REQUEST_TIMED_OUT,
+    KafkaError.LEADER_NOT_AVAILABLE,
+    KafkaError.NOT_LEADER_FOR_PARTITION,
+    KafkaError.NOT_COORDINATOR,
+    KafkaError.COORDINATOR_NOT_AVAILABLE,
+    KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
+    KafkaError.NOT_ENOUGH_REPLICAS,
+    KafkaError.NOT_ENOUGH_REPLICAS_AFTER_APPEND,
+}
+_BROKER_AND_TIMING = re.compile(r"^\S+/(bootstrap|-?\d+): | \(after \d+ms in state .*")
+
+
+class Unreachable(BrokerUnavailable):
+    """No broker answered, or none let us in."""
+
+    refused = False
+
+
+class Diagnosis:
+    """A call that fails says only "timed out". This keeps the cause, which came by callback."""
+
+    def __init__(self, address: str, safe: Callable[[str], str]) -> None:
+        self._address = address
+        self._safe = safe
+        self._cause: KafkaError | None = None
+
+    @property
+    def refused(self) -> bool:
+        return self._cause is not None and self._cause.code() in _REFUSALS
+
+    def note(self, error: KafkaError) -> None:
+        logger.debug("%s", self._safe(error.str()))
+        # A broker hangs up after refusing a login, and that must not hide the refusal.
+        if error.code() in (_REFUSALS if self.refused else _CAUSES):
+            self._cause = error
+
+    def clear(self) -> None:
+        self._cause = None
+
+    def unreachable(self) -> Unreachable:
+        cause = self._cause
+        reason = _BROKER_AND_TIMING.sub("", self._safe(cause.str())) if cause else "no answer"
+        what = "refused the login" if self.refused else "is unreachable"
+        error = Unreachable(f"Kafka at {self._address} {what}: {reason}.")
+        error.refused = self.refused
+        return error
+
+    def explain(self, error: KafkaError, doing: str) -> BrokerError:
+        code = error.code()
+        if code in _SILENCES:
+            return self.unreachable()
+        line = f"Kafka could not {doing}: {self._safe(error.str())}."
+        if code == KafkaError.OFFSET_METADATA_TOO_LARGE:
+            return MetadataTooLarge(line)
+        return BrokerUnavailable(line) if code in _PASSING else BrokerError(line)
+
+
+def report_outage(troubles: Troubles, error: Unreachable) -> None:
+    troubles.begin(CONNECTION, f"{error} Retrying.", kind="login" if error.refused else "")
+
+
+def report_recovery(troubles: Troubles, address: str) -> None:
+    troubles.end(CONNECTION, f"Kafka at {address} is reachable again.")

@@ -1,0 +1,65 @@
+"""librdkafka's messages as Records. This loop runs once for every event."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from confluent_kafka import KafkaError
+
+from eventbus.core.records import Partition, Record
+
+
+class Run:
+    """One partition's share of a poll, in the order fetched."""
+
+    __slots__ = ("end", "even", "records")
+
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self.end: int | None = None
+        self.even = True
+        """Each offset is one more than the last."""
+
+
+def sort_into_runs(
+    messages: Iterable[Any], on_error: Callable[[KafkaError], None]
+) -> dict[Partition, Run]:
+    runs: dict[Partition, Run] = {}
+    topic, number, expected = "", -1, -1
+    for message in messages:
+        if (error := message.error()) is not None:
+            if error.code() == KafkaError._PARTITION_EOF:
+                _run_of(runs, message.topic(), message.partition()).end = message.offset()
+                number = -1
+            else:
+                on_error(error)
+            continue
+        offset = message.offset()
+        if offset != expected or message.partition() != number or message.topic() != topic:
+            topic, number = message.topic(), message.partition()
+            run = _run_of(runs, topic, number)
+            run.end = None
+            if run.records and run.records[-1].offset + 1 != offset:
+                run.even = False
+            append = run.records.append
+        expected = offset + 1
+        key = message.key()
+        append(
+            Record(
+                topic,
+                number,
+                offset,
+                key,
+                message.value(),
+                message.headers() or (),
+                message.timestamp()[1],
+                len(message) + len(key) if key else len(message),
+            )
+        )
+    return runs
+
+
+def _run_of(runs: dict[Partition, Run], topic: str, number: int) -> Run:
+    partition = Partition(topic, number)
+    if (run := runs.get(partition)) is None:
+        run = runs[partition] = Run()
+    return run

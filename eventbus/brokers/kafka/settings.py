@@ -1,0 +1,125 @@
+"""The librdkafka settings of each kind of client."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from confluent_kafka import KafkaError, KafkaException
+
+from eventbus.brokers.kafka.errors import logger
+from eventbus.brokers.kafka.options import check_options, check_url
+from eventbus.conf import Connection
+from eventbus.ports.broker import BrokerError
+
+Client = TypeVar("Client")
+
+_SESSION_MS = 10_000
+_SECRET_WORDS = ("password", "secret", "passphrase", "key.pem", "oauthbearer.config")
+_SYNONYMS = [
+    {"linger.ms", "queue.buffering.max.ms"},
+    {"delivery.timeout.ms", "message.timeout.ms"},
+]
+_COMMON = {"reconnect.backoff.max.ms": 2000, "socket.keepalive.enable": True}
+_CONSUMER = {
+    "enable.auto.commit": False,
+    "enable.auto.offset.store": False,
+    "auto.offset.reset": "earliest",
+    "isolation.level": "read_committed",
+    "enable.partition.eof": True,
+    # A resumed partition waits for the fetch in flight, which an idle one holds for this long.
+    "fetch.wait.max.ms": 100,
+    "queued.min.messages": 20_000,
+    "queued.max.messages.kbytes": 8192,
+    "fetch.queue.backoff.ms": 5,
+    # How soon a new topic or partition is noticed.
+    "topic.metadata.refresh.interval.ms": 3000,
+    "metadata.max.age.ms": 900_000,
+    # Bounds a commit to a broker that has gone silent.
+    "socket.timeout.ms": 15_000,
+}
+_PRODUCER = {
+    "enable.idempotence": True,
+    "partitioner": "murmur2_random",
+    "linger.ms": 1,
+    "socket.nagle.disable": True,
+    "delivery.timeout.ms": 30_000,
+    # How long a send waits for a topic that the broker does not know.
+    "topic.metadata.propagation.max.ms": 3000,
+}
+
+
+class _DebugLog:
+    """Takes librdkafka's lines, which repeat at every retry, down to debug level."""
+
+    def log(self, level: int, message: str, *arguments: object) -> None:
+        logger.debug(message, *arguments)
+
+
+class ClientSettings:
+    def __init__(self, connection: Connection, defaults: Mapping[str, Any]) -> None:
+        check_url(connection)
+        check_options(connection)
+        self.address = connection.address
+        self._alias = connection.alias
+        self._service = connection.service
+        self._given = {**defaults, **connection.options}
+        self._secrets = [
+            str(value)
+            for name, value in self._given.items()
+            if value and any(word in name for word in _SECRET_WORDS)
+        ]
+
+    @property
+    def _classic(self) -> bool:
+        return str(self._given.get("group.protocol", "classic")).lower() == "classic"
+
+    @property
+    def cooperative(self) -> bool:
+        strategy = self._given.get("partition.assignment.strategy", "cooperative-sticky")
+        return not self._classic or "cooperative" in strategy
+
+    def consumer(self, group: str) -> dict[str, Any]:
+        ours = {**_CONSUMER, "group.id": group}
+        if self._classic:
+            # librdkafka refuses a session that is longer than the poll interval.
+            longest = min(_SESSION_MS, int(self._given.get("max.poll.interval.ms", _SESSION_MS)))
+            session = int(self._given.get("session.timeout.ms", longest))
+            ours["session.timeout.ms"] = session
+            ours["heartbeat.interval.ms"] = max(1, min(1000, session // 3))
+            ours["partition.assignment.strategy"] = "cooperative-sticky"
+        return self._over(ours)
+
+    def producer(self) -> dict[str, Any]:
+        return self._over(_PRODUCER)
+
+    def admin(self) -> dict[str, Any]:
+        return self._over({}) | {"allow.auto.create.topics": False}
+
+    def build(
+        self,
+        kind: Callable[[dict[str, Any]], Client],
+        settings: Mapping[str, Any],
+        on_error: Callable[[KafkaError], None],
+    ) -> Client:
+        try:
+            return kind({**settings, "error_cb": on_error, "logger": _DebugLog()})
+        except KafkaException as error:
+            raise BrokerError(
+                f'No Kafka client can be made from EVENTBUS["{self._alias}"]["OPTIONS"]: '
+                f"{self.safe(error.args[0].str())}."
+            ) from None
+
+    def safe(self, text: str) -> str:
+        """On one line, and without any secret that a broker or a library has echoed."""
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return " ".join(text.split()).rstrip(".")
+
+    def _over(self, ours: Mapping[str, Any]) -> dict[str, Any]:
+        replaced = {name for names in _SYNONYMS if names & self._given.keys() for name in names}
+        return {
+            "bootstrap.servers": self.address,
+            "client.id": self._service,
+            **_COMMON,
+            **{name: value for name, value in ours.items() if name not in replaced},
+            **self._given,
+        }

@@ -1,0 +1,87 @@
+"""Says why consumers get nothing, once for the whole process."""
+
+import threading
+from collections.abc import Sequence
+
+from eventbus.brokers.kafka.admin import KafkaAdmin
+from eventbus.brokers.kafka.errors import Unreachable, report_outage, report_recovery
+from eventbus.brokers.kafka.settings import ClientSettings
+from eventbus.brokers.troubles import Troubles
+from eventbus.ports.broker import BrokerError
+
+_TIMEOUT = 4.0
+_IN_TROUBLE = 1.0
+_IN_HEALTH = 30.0
+
+
+class Watch:
+    """Asks about the consumers' topics on its own thread, which lives as long as they do.
+
+    A consumer's own errors only prompt it: they also come when an idle connection is closed.
+    """
+
+    def __init__(self, admin: KafkaAdmin, settings: ClientSettings, troubles: Troubles) -> None:
+        self.troubles = troubles
+        self.unreachable: Unreachable | None = None
+        self._admin = admin
+        self._address = settings.address
+        self._topics: dict[object, Sequence[str]] = {}
+        self._changed = threading.Condition()
+        self._prompted = False
+        self._running = False
+
+    def add(self, consumer: object, topics: Sequence[str]) -> None:
+        with self._changed:
+            self._topics[consumer] = topics
+            if not self._running:
+                self._running = True
+                threading.Thread(target=self._run, name="eventbus-kafka-watch", daemon=True).start()
+        self.prompt()
+
+    def remove(self, consumer: object) -> None:
+        with self._changed:
+            self._topics.pop(consumer, None)
+            self._changed.notify()
+
+    def prompt(self) -> None:
+        with self._changed:
+            self._prompted = True
+            self._changed.notify()
+
+    def _run(self) -> None:
+        healthy = True
+        while True:
+            with self._changed:
+                if healthy:
+                    self._changed.wait_for(lambda: self._prompted or not self._topics, _IN_HEALTH)
+                else:
+                    self._changed.wait_for(lambda: not self._topics, _IN_TROUBLE)
+                self._prompted = False
+                if not self._topics:
+                    self._running, self.unreachable = False, None
+                    return
+                topics = sorted({topic for each in self._topics.values() for topic in each})
+            try:
+                findings = [self._look_at(topic) for topic in topics]
+            except Unreachable as error:
+                self.unreachable, healthy = error, False
+                if self._topics:
+                    report_outage(self.troubles, error)
+            else:
+                healthy = all(findings)
+
+    def _look_at(self, topic: str) -> bool:
+        try:
+            exists = self._admin.partitions([topic], _TIMEOUT)
+            problem = "" if exists else f'The topic "{topic}" does not exist yet.'
+        except Unreachable:
+            raise
+        except BrokerError as error:
+            problem = str(error)
+        self.unreachable = None
+        report_recovery(self.troubles, self._address)
+        if problem:
+            self.troubles.begin(f"topic {topic}", f"{problem} Waiting for it.", kind=problem)
+        else:
+            self.troubles.end(f"topic {topic}", f'The topic "{topic}" is there now.')
+        return not problem
