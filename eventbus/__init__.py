@@ -8,22 +8,32 @@ from eventbus.core.retry import GiveUp, RetryAfter, RetryPolicy
 from eventbus.declare.envelope import Envelope
 from eventbus.declare.events import Event
 from eventbus.declare.subscribers import Subscriber, handler
+from eventbus.publishing.errors import EventTooLarge, PublishFailed
 
 if TYPE_CHECKING:
     from eventbus.executors.middleware import HandlerCall
+    from eventbus.publishing.api import apublish, publish, publish_many
     from eventbus.runtime.subscription import Subscription, subscribe
+    from eventbus.scheduling.api import cancel, schedule
 
 __all__ = [
     "Envelope",
     "Event",
+    "EventTooLarge",
     "GiveUp",
     "HandlerCall",
+    "PublishFailed",
     "Record",
     "RetryAfter",
     "RetryPolicy",
     "Subscriber",
     "Subscription",
+    "apublish",
+    "cancel",
     "handler",
+    "publish",
+    "publish_many",
+    "schedule",
     "subscribe",
 ]
 
@@ -31,6 +41,11 @@ __all__ = [
 _LAZY = {
     "HandlerCall": "eventbus.executors.middleware",
     "Subscription": "eventbus.runtime.subscription",
+    "apublish": "eventbus.publishing.api",
+    "cancel": "eventbus.scheduling.api",
+    "publish": "eventbus.publishing.api",
+    "publish_many": "eventbus.publishing.api",
+    "schedule": "eventbus.scheduling.api",
     "subscribe": "eventbus.runtime.subscription",
 }
 

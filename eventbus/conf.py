@@ -48,6 +48,18 @@ class Aggregate(Section, frozen=True, kw_only=True):
     """The Schema Registry subject to write with."""
 
 
+class Topic(Section, frozen=True, kw_only=True):
+    partitions: Annotated[int, msgspec.Meta(gt=0)] | None = None
+    replication: Annotated[int, msgspec.Meta(gt=0)] | None = None
+    config: dict[str, str | bool | int | float] = {}
+    """The broker's settings for the topic, under Kafka's names."""
+
+
+class Scheduling(Section, frozen=True, kw_only=True):
+    tick: Seconds = 0.25
+    states_suffix: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9._-]{1,40}\Z")] = "_states"
+
+
 class Connection(Section, frozen=True, kw_only=True):
     alias: str
     url: str
@@ -63,6 +75,16 @@ class Connection(Section, frozen=True, kw_only=True):
     commit_interval: Seconds = 1.0
     drain_timeout: Seconds = 10.0
     """How long a revoke or a shutdown waits for what is running."""
+    topics: dict[Name, Topic] = {}
+    schedules: dict[Name, Scheduling] = {}
+    """By the name of the schedule topic. `<SERVICE>.schedules` need not be listed."""
+    outbox_databases: tuple[str, ...] | None = None
+    """By default, all that the routers let eventbus migrate."""
+    outbox_notify: bool = True
+    relay_poll: Seconds | None = None
+    relay_lease: Annotated[float, msgspec.Meta(ge=1)] = 10.0
+    publish_timeout: Seconds = 10.0
+    """How long `publish(outbox=False)` waits for the broker."""
 
     @property
     def scheme(self) -> str:

@@ -2,12 +2,17 @@
 
 from eventbus.models.dead_letters import DeadLetter
 from eventbus.models.inbox import InboxEntry
+from eventbus.models.outbox import OutboxRow, RelayLease
 from eventbus.models.ownership import Handover, Ownership, Suspect
+from eventbus.models.schedules import MalformedSchedule
 
 __all__ = [
     "DeadLetter",
     "Handover",
     "InboxEntry",
+    "MalformedSchedule",
+    "OutboxRow",
     "Ownership",
+    "RelayLease",
     "Suspect",
 ]

@@ -7,4 +7,5 @@ Each is a module here with a docstring (its help), `add_arguments(parser)` and
 NAMES = [
     "broker",
     "lag",
+    "relay",
 ]

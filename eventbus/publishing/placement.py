@@ -1,0 +1,80 @@
+"""Which partition of a schedule topic a schedule id belongs to."""
+
+import logging
+import struct
+import time
+
+from eventbus.brokers import broker_for
+from eventbus.conf import Connection
+from eventbus.ports.broker import Admin, BrokerError, BrokerUnavailable, TopicSpec
+from eventbus.publishing.declared import schedule_specs, schedule_topics
+
+logger = logging.getLogger("eventbus.relay")
+
+_TIMEOUT = 2.0
+_TRUST_COUNT_FOR = 60.0
+_TRUST_ERROR_FOR = 3.0
+
+
+def java_partition(key: bytes, partitions: int) -> int:
+    """The choice of Kafka's Java client: murmur2, made positive, modulo the count."""
+    m, mask, whole = 0x5BD1E995, 0xFFFFFFFF, len(key) & ~3
+    h = 0x9747B28C ^ len(key)
+    for (word,) in struct.iter_unpack("<I", key[:whole]):
+        word = word * m & mask
+        h = (h * m ^ (word ^ word >> 24) * m) & mask
+    if tail := key[whole:]:
+        h = (h ^ int.from_bytes(tail, "little")) * m & mask
+    h = (h ^ h >> 13) * m & mask
+    return int((h ^ h >> 15) & 0x7FFFFFFF) % partitions
+
+
+def create_if_missing(admin: Admin, spec: TopicSpec, timeout: float) -> None:
+    if admin.spans([spec.name], timeout):
+        return
+    try:
+        admin.create_topic(spec, timeout)
+    except BrokerError:
+        # Another process may have had the same idea.
+        if not admin.spans([spec.name], timeout):
+            raise
+    else:
+        logger.info('Created the topic "%s", with %d partitions.', spec.name, spec.partitions)
+
+
+class Placement:
+    """Creates a schedule topic on first use, before the broker invents an uncompacted one."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._counts: dict[str, tuple[int | BrokerError, float]] = {}
+
+    def partition_of(self, topic: str, schedule_id: bytes) -> int:
+        """Raises `BrokerError`."""
+        count, trusted_until = self._counts.get(topic, (0, float("-inf")))
+        if time.monotonic() >= trusted_until:
+            try:
+                count, trust = self._count(topic), _TRUST_COUNT_FOR
+            except BrokerError as error:
+                count, trust = error, _TRUST_ERROR_FOR
+            self._counts[topic] = count, time.monotonic() + trust
+        if isinstance(count, BrokerError):
+            raise count.with_traceback(None)
+        return java_partition(schedule_id, count)
+
+    def _count(self, name: str) -> int:
+        broker = broker_for(self._connection)
+        if not broker.capabilities.manages_topics:
+            # Its topics appear on first use, so there is nothing to count yet.
+            return 1
+        admin = broker.admin()
+        if count := len(admin.spans([name], _TIMEOUT)):
+            return count
+        for topic in schedule_topics(self._connection).values():
+            if topic.name == name:
+                compaction = broker.capabilities.compaction
+                spec, _ = schedule_specs(self._connection, topic, compaction=compaction)
+                create_if_missing(admin, spec, _TIMEOUT)
+        if count := len(admin.spans([name], _TIMEOUT)):
+            return count
+        raise BrokerUnavailable(f'The schedule topic "{name}" does not exist yet.')

@@ -1,0 +1,211 @@
+"""The relay: it moves committed rows from the outbox to the broker."""
+
+import contextlib
+import logging
+import threading
+import time
+
+from django.db import Error, connections
+
+from eventbus.conf import Connection, aliases, get_connection
+from eventbus.models import OutboxRow
+from eventbus.publishing.backlog import Backlog
+from eventbus.publishing.courier import Courier
+from eventbus.publishing.lease import Lease, LeaseLost
+from eventbus.publishing.outbox import channel_of, home_database, outbox_databases
+from eventbus.publishing.wakeups import Wakeups, can_notify
+from eventbus.runtime.supervisor import Service
+
+logger = logging.getLogger("eventbus.relay")
+
+OVERDUE_AFTER = 3.0
+_POLL_WITH_NOTIFY = 0.5
+_POLL_WITHOUT = 0.1
+_STANDBY_POLL = 1.0
+_NO_OUTBOX_POLL = 10.0
+_LOOK_AT_FAILED_EVERY = 1.0
+_LOOK_FOR_ORPHANS_EVERY = 15.0
+_COMPLAIN_EVERY = 30.0
+
+
+def relays() -> list[Service]:
+    """One for each connection and each database that may hold its events."""
+    return [
+        Relay(connection, database)
+        for connection in map(get_connection, aliases())
+        for database in outbox_databases(connection)
+    ]
+
+
+def has_outbox(database: str) -> bool:
+    """False for a database that was never migrated, and for a PostgreSQL replica."""
+    connection = connections[database]
+    if connection.vendor == "postgresql":
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT pg_is_in_recovery()")
+            if cursor.fetchone()[0]:
+                return False
+    return OutboxRow._meta.db_table in connection.introspection.table_names()
+
+
+class Relay:
+    """A row is deleted only on its delivery report. Of any number of relays, one is sending."""
+
+    def __init__(self, connection: Connection, database: str | None = None) -> None:
+        self._connection = connection
+        self._database = database = database or home_database(connection)
+        self._optional = database != home_database(connection)
+        self._lease = Lease(channel_of(connection), database, connection.relay_lease)
+        self._backlog = Backlog(channel_of(connection), database, self._lease)
+        self._courier = Courier(connection, lambda: self._lease.valid)
+        self._stopping = threading.Event()
+        self._leading = False
+        self._look_at_failed = self._look_for_orphans = 0.0
+        self._complained: dict[str, float] = {}
+
+    @property
+    def name(self) -> str:
+        if (self._connection.alias, self._database) == ("default", "default"):
+            return "The relay"
+        return f'The relay of "{self._connection.alias}" on the database "{self._database}"'
+
+    def run(self) -> None:
+        listen = self._connection.outbox_notify and can_notify(self._database)
+        poll = self._connection.relay_poll or (_POLL_WITH_NOTIFY if listen else _POLL_WITHOUT)
+        wakeups = Wakeups(self._database, self._stopping, listen=listen)
+        try:
+            while not self._stopping.is_set():
+                try:
+                    self._turn(wakeups, min(poll, self._lease.renew_every))
+                except LeaseLost:
+                    logger.warning("%s was too slow, and another has taken over.", self.name)
+                    self._stand_down()
+                except Error as error:
+                    self._stand_down()
+                    cause = str(error).strip().partition("\n")[0]
+                    self._complain("database", f"cannot use its database, and will retry: {cause}")
+                    with contextlib.suppress(Error):
+                        connections[self._database].close()
+                    self._stopping.wait(_STANDBY_POLL)
+                connections[self._database].queries_log.clear()
+        finally:
+            wakeups.close()
+            with contextlib.suppress(Error, LeaseLost):
+                self.close()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def is_idle(self) -> bool:
+        """Whether the outbox is empty, whoever emptied it. A stuck row is work left undone."""
+        try:
+            return (self._optional and not has_outbox(self._database)) or self._backlog.is_empty()
+        except Error:
+            with contextlib.suppress(Error):
+                connections[self._database].close()
+            return False
+
+    def run_once(self) -> int:
+        """One pass, on the caller's thread and in its transaction. Returns how many rows it sent.
+
+        It sends nothing while another relay holds the lease. `close()` gives the lease back.
+        """
+        if not self._lead():
+            return 0
+        backlog, courier = self._backlog, self._courier
+        courier.wait(0)
+        sent = self._settle()
+        retries = []
+        if (now := time.monotonic()) >= self._look_for_orphans:
+            self._look_for_orphans = now + _LOOK_FOR_ORPHANS_EVERY
+            backlog.release_orphans()
+        if now >= self._look_at_failed:
+            backlog.drop_discarded(courier.sending)
+            retries = backlog.due(courier.topics_on_trial())
+            self._look_at_failed = 0 if retries else now + _LOOK_AT_FAILED_EVERY
+        courier.send(retries + backlog.ready(courier.jammed_topics()))
+        return sent + self._settle()
+
+    def drain(self) -> int:
+        """Makes passes until one sends nothing, then closes. Returns how many rows were sent."""
+        total = 0
+        try:
+            while True:
+                sent = self.run_once()
+                self._courier.wait(self._connection.publish_timeout)
+                if not (sent := sent + self._settle()):
+                    return total
+                total += sent
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Records what has been sent, and lets another relay take over at once."""
+        if not self._leading:
+            return
+        try:
+            self._courier.wait(min(OVERDUE_AFTER, self._lease.renew_every))
+            self._settle()
+        finally:
+            self._stand_down()
+        self._lease.release()
+
+    def _turn(self, wakeups: Wakeups, poll: float) -> None:
+        if not self._leading and self._optional and not has_outbox(self._database):
+            connections[self._database].close()
+            self._stopping.wait(_NO_OUTBOX_POLL)
+        elif self.run_once():
+            return
+        elif not self._leading:
+            wakeups.close()
+            self._stopping.wait(min(_STANDBY_POLL, self._lease.renew_every))
+        elif self._courier.expects_reports:
+            self._courier.wait(0.05)
+        else:
+            wakeups.wait(poll)
+
+    def _lead(self) -> bool:
+        if self._leading and not self._lease.valid:
+            # Before anything that may block: another relay may be sending by now.
+            self._stand_down()
+        if self._leading:
+            self._lease.keep()
+        elif self._lease.acquire():
+            self._leading = True
+            self._look_at_failed = self._look_for_orphans = 0
+            self._backlog.retry_all()
+            logger.debug("%s is now the one that sends.", self.name)
+        else:
+            # The new holder decides what happens to these.
+            self._courier.delivered.clear()
+        return self._leading
+
+    def _stand_down(self) -> None:
+        self._leading = False
+        self._courier.abandon()
+
+    def _settle(self) -> int:
+        courier = self._courier
+        sent = len(courier.delivered)
+        self._backlog.remove(courier.delivered)
+        courier.delivered.clear()
+        if courier.failed:
+            self._backlog.fail(courier.failed)
+            self._look_at_failed = 0
+            for topic, error in {row.topic: error for row, error in courier.failed}.items():
+                self._complain(topic, f'could not send to "{topic}", and will retry: {error}')
+            courier.failed.clear()
+        if late := courier.overdue(OVERDUE_AFTER):
+            silence = (
+                f"No answer from {self._connection.address} yet: it is unreachable, or the topic "
+                "does not exist."
+            )
+            self._backlog.set_overdue(late, silence)
+            for topic in {row.topic for row in late}:
+                self._complain(topic, f'is waiting to send to "{topic}". {silence}')
+        return sent
+
+    def _complain(self, subject: str, complaint: str) -> None:
+        if (now := time.monotonic()) >= self._complained.get(subject, 0):
+            self._complained[subject] = now + _COMPLAIN_EVERY
+            logger.warning("%s %s", self.name, complaint)

@@ -1,0 +1,7 @@
+"""The scheduler."""
+
+from eventbus.runtime.supervisor import Service
+
+
+def schedulers() -> list[Service]:
+    return []
