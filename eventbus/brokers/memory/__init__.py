@@ -1,0 +1,36 @@
+"""A broker in this process's memory, for tests. Connections with one URL share a cluster."""
+
+from eventbus.brokers.memory.admin import MemoryAdmin
+from eventbus.brokers.memory.cluster import Cluster
+from eventbus.brokers.memory.consumer import MemoryConsumer
+from eventbus.brokers.memory.producer import MemoryProducer
+from eventbus.conf import Connection
+from eventbus.ports.broker import Capabilities, Listener, Membership
+
+__all__ = ["MemoryBroker", "connect"]
+
+_clusters: dict[str, Cluster] = {}
+
+
+class MemoryBroker:
+    capabilities = Capabilities()
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+
+    def consumer(self, membership: Membership, listener: Listener) -> MemoryConsumer:
+        return MemoryConsumer(self._cluster, membership, listener)
+
+    def producer(self) -> MemoryProducer:
+        return MemoryProducer(self._cluster)
+
+    def admin(self) -> MemoryAdmin:
+        return MemoryAdmin(self._cluster)
+
+    def reset(self) -> None:
+        """Forgets every topic and group. Open consumers lose their partitions and join again."""
+        self._cluster.reset()
+
+
+def connect(connection: Connection) -> MemoryBroker:
+    return MemoryBroker(_clusters.setdefault(connection.url, Cluster()))
