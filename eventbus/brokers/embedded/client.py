@@ -1,0 +1,86 @@
+"""The Kafka adapter, set up for what the mock cluster can and cannot do."""
+
+import contextlib
+from collections.abc import Mapping
+
+import msgspec
+from confluent_kafka import Consumer, TopicPartition
+
+from eventbus.brokers.embedded.address import address_of
+from eventbus.brokers.kafka import KafkaBroker
+from eventbus.brokers.kafka.admin import KafkaAdmin
+from eventbus.brokers.kafka.errors import CONNECTION, logger
+from eventbus.brokers.kafka.options import check_options
+from eventbus.brokers.troubles import Troubles
+from eventbus.conf import Connection
+from eventbus.core.records import Partition
+from eventbus.ports.broker import BrokerError, Capabilities
+
+_CAPABILITIES = Capabilities(compaction=False, seek_by_time=False, manages_topics=False)
+_DEFAULTS = {
+    # Under the classic protocol, the mock makes every restart wait out a session.
+    "group.protocol": "consumer",
+    # It holds an empty fetch for all of this time, so this is also an event's latency.
+    "fetch.wait.max.ms": 25,
+    "reconnect.backoff.max.ms": 500,
+}
+# Meant for the real cluster. Leaving them out lets one settings file serve both.
+_IGNORED_OPTIONS = (
+    "security.protocol",
+    "sasl.",
+    "ssl.",
+    "oauth_cb",
+    "group.protocol",
+    "group.instance.id",
+    "partition.assignment.strategy",
+    "session.timeout.ms",
+    "heartbeat.interval.ms",
+)
+
+
+class EmbeddedBroker(KafkaBroker):
+    def __init__(self, connection: Connection) -> None:
+        check_options(connection)
+        suited = msgspec.structs.replace(
+            connection,
+            url=f"embedded://{address_of(connection)}",
+            options={
+                name: value
+                for name, value in connection.options.items()
+                if not name.startswith(_IGNORED_OPTIONS)
+            },
+        )
+        super().__init__(suited, defaults=_DEFAULTS, capabilities=_CAPABILITIES)
+        self._admin = _Admin(self._settings, _CAPABILITIES)
+        self._troubles = _Troubles(logger)
+
+
+class _Troubles(Troubles):
+    def begin(self, subject: str, line: str, kind: str = "") -> None:
+        if subject == CONNECTION:
+            line += ' Is "manage.py eventbus broker" running?'
+        super().begin(subject, line, kind=kind)
+
+
+class _Admin(KafkaAdmin):
+    def set_offsets(self, group: str, offsets: Mapping[Partition, int], timeout: float) -> None:
+        """The mock takes commits only from members, so this joins: alone, if it gets everything."""
+        if not offsets:
+            return
+        topics = sorted({partition.topic for partition in offsets})
+        with self._calls.to(f"move {group}", timeout) as call:
+            partitions = self.partitions(topics, call.left)
+            if unknown := offsets.keys() - partitions:
+                raise BrokerError(f"{min(unknown)} does not exist, so {group} cannot move there.")
+            settings = self._settings.consumer(group)
+            member = self._settings.build(Consumer, settings, self._calls.diagnosis.note)
+            with contextlib.closing(member):
+                member.subscribe(topics)
+                while not (member.assignment() or call.expired):
+                    member.poll(0.02)
+                if len(member.assignment()) < len(partitions):
+                    raise BrokerError(f"{group} has members. Stop its consumers first.")
+                moves = [TopicPartition(*each, offset) for each, offset in offsets.items()]
+                for answer in member.commit(offsets=moves, asynchronous=False):
+                    if answer.error is not None:
+                        raise self._calls.diagnosis.explain(answer.error, f"move {group}")
