@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from eventbus.core.records import Record
 from eventbus.core.retry import GiveUp, RetryAfter, RetryPolicy
+from eventbus.declare.changes import Change, Tombstone
 from eventbus.declare.envelope import Envelope
 from eventbus.declare.events import Event
 from eventbus.declare.subscribers import Subscriber, handler
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from eventbus.scheduling.api import cancel, schedule
 
 __all__ = [
+    "Change",
     "Envelope",
     "Event",
     "EventTooLarge",
@@ -28,6 +30,7 @@ __all__ = [
     "RetryPolicy",
     "Subscriber",
     "Subscription",
+    "Tombstone",
     "apublish",
     "cancel",
     "handler",

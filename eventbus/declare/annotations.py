@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from eventbus.core.records import Record
+from eventbus.declare.changes import Change, Tombstone, change_class
 from eventbus.declare.envelope import Envelope
 from eventbus.declare.errors import Mistake
-from eventbus.declare.events import Event, dotted_name, named_events, validate_event
+from eventbus.declare.events import Event, dotted_name, named_events, upgrade_of, validate_event
 
 _CHOICES = "an event class, a union of them, Envelope[...], or Record"
 
@@ -99,7 +100,6 @@ def _events(who: str, aggregate: str, wanted: Any) -> dict[str, type[Event]]:
     classes: dict[str, type[Event]] = {}
     for root in typing.get_args(wanted) if is_union else (wanted,):
         for cls in _family(who, aggregate, root):
-            validate_event(cls)
             for name in cls.__wire__.names:
                 if (other := classes.setdefault(name, cls)) is not cls:
                     raise same_wire_name(name, other, cls)
@@ -107,6 +107,12 @@ def _events(who: str, aggregate: str, wanted: Any) -> dict[str, type[Event]]:
 
 
 def _family(who: str, aggregate: str, root: Any) -> list[type[Event]]:
+    if root is Tombstone:
+        return [Tombstone]
+    if Change in (root, typing.get_origin(root)):
+        (row,) = typing.get_args(root) or (dict,)
+        upgrade_of(row)
+        return [change_class(row, aggregate)]
     if not (isinstance(root, type) and issubclass(root, Event)):
         raise Mistake(
             "E113",
@@ -129,6 +135,8 @@ def _family(who: str, aggregate: str, root: Any) -> list[type[Event]]:
             f'"{aggregate}" with a wire name.',
             f'Declare one, as in class {root.__name__}(..., aggregate="{aggregate}", name="...").',
         )
+    for cls in family:
+        validate_event(cls)
     return family
 
 

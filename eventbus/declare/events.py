@@ -1,6 +1,7 @@
 """Event classes, and the names they go by on the wire."""
 
-from collections.abc import Iterator, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
 
@@ -20,6 +21,8 @@ class Wire:
     key: str | None = None
     name: str | None = None
     aliases: tuple[str, ...] = ()
+    builtin: bool = False
+    """Ours, not a project's: it is received only where it is asked for, and never published."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -38,6 +41,7 @@ class _EventMeta(msgspec.StructMeta):
             key=options.pop("key", inherited.key),
             name=options.pop("name", None),
             aliases=(aliases,) if isinstance(aliases, str) else tuple(aliases),
+            builtin=options.pop("builtin", False),
         )
         for given in (wire.aggregate, wire.key, wire.name, *wire.aliases):
             if given is not None and not (isinstance(given, str) and given):
@@ -50,7 +54,11 @@ class _EventMeta(msgspec.StructMeta):
 
 
 class Event(msgspec.Struct, metaclass=_EventMeta, frozen=True):
-    """A fact about one aggregate. Only a class with a `name` is published or received."""
+    """A fact about one aggregate. Only a class with a `name` is published or received.
+
+    A class method `upgrade(cls, data, type)` may return old data in today's shape: it is given
+    each payload as a dictionary, with the name that it came under, before it is validated.
+    """
 
     __wire__: ClassVar[Wire]
 
@@ -71,7 +79,7 @@ def named_events(root: type[Event] = Event) -> Iterator[type[Event]]:
     """`root` and its descendants, as far as they have wire names."""
     seen, unvisited = {root}, [root]
     for cls in unvisited:
-        if cls.__wire__.name is not None:
+        if cls.__wire__.name is not None and not cls.__wire__.builtin:
             yield cls
         unvisited += [child for child in cls.__subclasses__() if child not in seen]
         seen.update(cls.__subclasses__())
@@ -84,6 +92,12 @@ def dotted_name(thing: Any) -> str:
 def validate_event(cls: type[Event]) -> None:
     """Raises unless instances of `cls` can be put on the wire."""
     wire = cls.__wire__
+    if wire.builtin:
+        raise Mistake(
+            "E101",
+            f"{cls.__name__} can be received, but not published.",
+            "Publish an event class of your own.",
+        )
     if wire.name is None:
         raise Mistake(
             "E101",
@@ -102,6 +116,25 @@ def validate_event(cls: type[Event]) -> None:
             f'{dotted_name(cls)} is keyed by "{wire.key}", which is not one of its fields.',
             suggest(wire.key, cls.__struct_fields__),
         )
+    upgrade_of(cls)
+
+
+def upgrade_of(cls: Any) -> Callable[[dict[str, Any], str], Any] | None:
+    """The class's `upgrade` hook. A field of that name is only a field."""
+    hook: Callable[..., Any] | None = getattr(cls, "upgrade", None)
+    if not callable(hook):
+        return None
+    try:
+        inspect.signature(hook).bind({}, "")
+        if inspect.ismethod(hook):
+            return hook
+    except TypeError:
+        pass
+    raise Mistake(
+        "E109",
+        f"{dotted_name(cls)}.upgrade cannot be called with a payload and its type.",
+        "Declare it as @classmethod def upgrade(cls, data, type), and return the data.",
+    )
 
 
 def aggregate_id_of(event: Event) -> str | None:

@@ -1,13 +1,16 @@
-"""Wire formats, chosen by the aggregate's `FORMAT`."""
+"""Wire formats, and what it takes to write another: see docs/formats.md."""
 
-import functools
+from eventbus.core.records import Headers, Record
+from eventbus.formats.choice import format_for as format_for
+from eventbus.ports.format import TOMBSTONE, DecodeError, Draft, Format, FormatUnavailable, Message
 
-from eventbus.conf import Connection
-from eventbus.formats.cloudevents import write_binary
-from eventbus.formats.detection import Detecting
-from eventbus.ports.format import Format
-
-
-@functools.cache
-def format_for(connection: Connection, aggregate_type: str) -> Format:
-    return Detecting(write_binary, connection.limits)
+__all__ = [
+    "TOMBSTONE",
+    "DecodeError",
+    "Draft",
+    "Format",
+    "FormatUnavailable",
+    "Headers",
+    "Message",
+    "Record",
+]

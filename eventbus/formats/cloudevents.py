@@ -22,18 +22,14 @@ def is_structured(content_type: str | None) -> bool:
 
 
 def read_binary(record: Record, headers: HeaderView) -> Message:
-    content_type = headers.text("content-type")
+    content_type = headers.label("content-type")
     if is_json(content_type):
         check_charset(content_type, record.value)
-    # Lineage is looked up in lower case.
-    recased = {
-        name.lower(): value.decode(errors="backslashreplace")
-        for name, value in record.headers
-        if value is not None and not name.islower() and name.lower().startswith("ce_")
-    }
-    return _message(
-        record, lambda name: headers.text(f"ce_{name}"), record.value, content_type, recased or None
-    )
+
+    def attribute(name: str) -> str | None:
+        return (headers.label if name in ("type", "specversion") else headers.text)(f"ce_{name}")
+
+    return _message(record, attribute, record.value, content_type, None)
 
 
 def read_structured(record: Record, content_type: str | None) -> Message:
@@ -104,7 +100,8 @@ def _message(
         data=data_of(data),
         id=required("id"),
         source=required("source"),
-        time=attribute("time"),
+        # In binary mode it is a header, which is read only if a handler asks.
+        time=attributes.get("ce_time") if attributes else None,
         attributes=attributes,
         unreadable=unreadable,
     )

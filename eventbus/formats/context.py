@@ -1,10 +1,19 @@
 """What surrounds an event's data: its key, id, time, headers and lineage."""
 
+import re
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+
+import msgspec
 
 from eventbus.core.records import Record, fingerprint
+from eventbus.formats.headers import CAUSATION, CORRELATION, HeaderView
+from eventbus.formats.jsontext import quoted
 from eventbus.ports.format import DecodeError, Message
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+# Java leaves out seconds that are zero, and may add the zone's name in brackets.
+_ISO_TIME = re.compile(r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d[^\[]{0,40})(\[[\w/+:-]+\])?", re.IGNORECASE)
 
 
 def key_text(key: bytes | None) -> str | None:
@@ -19,14 +28,35 @@ def event_id(record: Record, message: Message | None, index: int) -> str:
 
 
 def event_time(record: Record, message: Message) -> datetime | None:
-    if message.time is None:
-        if record.timestamp < 0:
-            return None
-        return datetime.fromtimestamp(record.timestamp / 1000, UTC)
+    """The event's own time, or else its record's."""
+    text = message.time or _time_header(record)
+    if text is None:
+        try:
+            return None if record.timestamp < 0 else _EPOCH + timedelta(0, 0, 0, record.timestamp)
+        except OverflowError:
+            return None  # A producer wrote microseconds or worse; the event itself is sound.
+    time = parse_time(text)
+    if time is None:
+        raise DecodeError(f"The event's time {quoted(text)} is not RFC 3339.")
+    if time.tzinfo is None:
+        raise DecodeError(f"The event's time {quoted(text)} is ambiguous: it has no offset or Z.")
+    return time
+
+
+def parse_time(text: str) -> datetime | None:
+    """An ISO 8601 date with a time, or None."""
     try:
-        return datetime.fromisoformat(message.time)
+        return msgspec.convert(text, datetime)
+    except msgspec.ValidationError:
+        match = _ISO_TIME.fullmatch(text.strip())
+    if match is None:
+        return None
+    try:
+        time = datetime.fromisoformat(match[1].upper())
     except ValueError:
-        raise DecodeError(f"The event's time {message.time[:80]!r} is not RFC 3339.") from None
+        return None
+    # Dropping the name of a zone is safe only beside an offset.
+    return None if match[2] and time.tzinfo is None else time
 
 
 def text_headers(record: Record, message: Message) -> dict[str, str]:
@@ -41,4 +71,14 @@ def text_headers(record: Record, message: Message) -> dict[str, str]:
 
 def lineage(headers: Mapping[str, str]) -> tuple[str | None, str | None]:
     """The correlation id and the causation id."""
-    return headers.get("ce_correlationid"), headers.get("ce_causationid")
+    if "ce_id" not in headers:
+        headers = {name.lower(): value for name, value in headers.items()}
+    return (
+        headers.get("ce_correlationid") or headers.get(CORRELATION),
+        headers.get("ce_causationid") or headers.get(CAUSATION),
+    )
+
+
+def _time_header(record: Record) -> str | None:
+    value = dict(record.headers).get("ce_time") or HeaderView(record).raw.get("ce_time")
+    return (value or b"").decode(errors="backslashreplace").strip() or None

@@ -13,6 +13,7 @@ from eventbus.ports.format import TOMBSTONE, DecodeError, Draft, Message
 
 Writer = Callable[[Draft], tuple[bytes | None, Headers]]
 
+_KEY_ATTRIBUTES = frozenset({"ce_partitionkey", "ce_subject"})
 _REMEMBERED = 1024
 _LONGEST_REMEMBERED = 512
 
@@ -39,40 +40,34 @@ class Detecting:
             type = self._types[
                 headers["ce_type"], headers["content-type"], headers["ce_specversion"]
             ]
-            id = headers["ce_id"].decode()
-            source = headers["ce_source"].decode()
-            time = headers.get("ce_time")
-            key = record.key
-            if (
-                id > " "
-                and source > " "
-                and value[0] == 123
-                and key is not None
-                and (len(value) <= self._harmless or self._is_within_limits(value))
-            ):
-                return (Message(type, key.decode(), value, id, source, time and time.decode()),)
+            id = headers["ce_id"].decode().strip()
+            source = headers["ce_source"].decode().strip()
+            if id and source and value[0] == 123:  # "{"
+                size = len(value)
+                if size <= self._harmless or (
+                    size <= self._size and not is_deeper(value, self._depth)
+                ):
+                    if (key := record.key) is not None:
+                        return (Message(type, key.decode(), value, id, source),)
+                    if _KEY_ATTRIBUTES.isdisjoint(map(str.lower, map(str.strip, headers))):
+                        return (Message(type, None, value, id, source),)
         except (LookupError, AttributeError, TypeError, UnicodeDecodeError):
             pass
         messages = self._careful.read(record)
-        self._remember(headers, record, messages[0])
+        self._remember(record, headers, messages[0])
         return messages
 
     def write(self, draft: Draft) -> tuple[bytes | None, Headers]:
         return self._careful.write(draft)
 
-    def _is_within_limits(self, value: bytes) -> bool:
-        return len(value) <= self._size and not is_deeper(value, self._depth)
-
-    def _remember(self, headers: dict[str, Any], record: Record, message: Message) -> None:
-        look = headers.get("ce_type"), headers.get("content-type"), headers.get("ce_specversion")
+    def _remember(self, record: Record, headers: dict[str, Any], message: Message) -> None:
+        look: Any = tuple(map(headers.get, ("ce_type", "content-type", "ce_specversion")))
         if not all(look) or look in self._types or sum(map(len, look)) > _LONGEST_REMEMBERED:
             return
-        if len(HeaderView(record).raw) < len(headers):
-            return  # Two spellings of one name: `look` may not be what was read.
-        content_type = look[1].decode()
+        content_type = HeaderView(record).label("content-type")
         if (
             is_json(content_type)
-            and not cloudevents.is_structured(content_type.removeprefix("\ufeff"))
+            and not cloudevents.is_structured(content_type)
             and not foreign_charset(content_type)
         ):
             if len(self._types) >= _REMEMBERED:
@@ -87,12 +82,12 @@ class _Careful:
 
     def read(self, record: Record) -> Sequence[Message]:
         headers, value = HeaderView(record), record.value
-        content_type = headers.text("content-type")
+        content_type = headers.label("content-type")
         if value is not None and cloudevents.is_structured(content_type):
             return (cloudevents.read_structured(record, content_type),)
         if any(map(headers.raw.get, cloudevents.MARKS)):
             return (cloudevents.read_binary(record, headers),)
-        if type_id := headers.text("__TypeId__"):
+        if type_id := headers.label("__TypeId__"):
             return (spring.read(record, headers, type_id),)
         if value is None:
             return (Message(TOMBSTONE, spring.aggregate_id(record, headers), None),)

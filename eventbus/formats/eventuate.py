@@ -11,7 +11,7 @@ from eventbus.conf import Limits
 from eventbus.core.records import Headers
 from eventbus.formats.context import key_text
 from eventbus.formats.headers import SOURCE, TIME, context_of, merged
-from eventbus.formats.jsontext import ANY, data_of, dump, parse
+from eventbus.formats.jsontext import dump, embedded, parse
 from eventbus.formats.limits import check_count
 from eventbus.ports.format import DecodeError, Draft, Message
 
@@ -40,14 +40,11 @@ def read_single(key: bytes | None, value: bytes, what: str = "The Eventuate mess
     known = {name.lower(): item.strip() for name, item in headers.items()}
     if not known.get("event-type"):
         raise DecodeError(f'{what} has no "event-type" among its headers.')
-    data = data_of(envelope.payload)
-    if data and data.startswith(b'"'):
-        data = data_of(parse(data, ANY, f"{what}'s payload").encode())
     aggregate_id = known.get("event-aggregate-id") or known.get("partition_id")
     return Message(
         type=known["event-type"],
         aggregate_id=key_text(key) if aggregate_id is None else aggregate_id,
-        data=data,
+        data=embedded(envelope.payload, f"{what}'s payload"),
         id=known.get("id") or None,
         source=known.get(SOURCE, ""),
         time=known.get(TIME) or _time(known.get("date")),

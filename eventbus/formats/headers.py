@@ -20,7 +20,9 @@ class HeaderView:
     """Looked up in lower case. The last of a name wins, and only what is asked for is decoded."""
 
     def __init__(self, record: Record) -> None:
-        self.raw = {name.strip().lower(): value for name, value in record.headers}
+        exact = dict(record.headers)
+        # Beside another spelling of itself, a name in lower case is the one that counts.
+        self.raw = {name.strip().lower(): value for name, value in exact.items()} | exact
 
     def text(self, name: str) -> str | None:
         """None if the header is missing, null or blank."""
@@ -28,13 +30,20 @@ class HeaderView:
         if not value:
             return None
         try:
-            text = value.decode().removeprefix("\ufeff").strip()
+            return value.decode().strip() or None
         except UnicodeDecodeError:
-            text = None
+            raise self._not_text(name) from None
+
+    def label(self, name: str) -> str | None:
+        """Text that is compared with ours, so that an unseen character would make it miss."""
+        text = self.text(name)
         # A NUL is how UTF-16 looks when it is read as UTF-8.
-        if text is None or "\0" in text:
-            raise DecodeError(f"The header {name} is not UTF-8 text: {quoted(value)}.")
-        return text or None
+        if text and "\0" in text:
+            raise self._not_text(name)
+        return (text and text.removeprefix("\ufeff").strip()) or None
+
+    def _not_text(self, name: str) -> DecodeError:
+        return DecodeError(f"The header {name} is not UTF-8: {quoted(self.raw[name.lower()])}.")
 
 
 def media_type(content_type: str | None) -> str:

@@ -51,8 +51,16 @@ def parse(text: bytes | msgspec.Raw, decoder: msgspec.json.Decoder[T], what: str
 
 def data_of(text: bytes | msgspec.Raw | None) -> bytes | None:
     """JSON as a message holds it: None if there is nothing in it."""
-    data = unmarked(bytes(text or b"")).strip()
-    return None if data in (b"", b"null") else data
+    data = unmarked(bytes(text or b"")).lstrip()
+    return None if data.rstrip() in (b"", b"null") else data
+
+
+def embedded(text: bytes | msgspec.Raw | None, what: str) -> bytes | None:
+    """Like `data_of`, where a producer may have put the JSON inside a JSON string."""
+    data = data_of(text)
+    if data and data.startswith(b'"'):
+        return data_of(parse(data, ANY, what).encode())
+    return data
 
 
 def name_in(text: msgspec.Raw | None, what: str) -> str | None:
@@ -63,8 +71,17 @@ def name_in(text: msgspec.Raw | None, what: str) -> str | None:
     return None if value is None else str(value).strip() or None
 
 
+def key_of(value: Any) -> str | None:
+    """A parsed key as an aggregate id: its one column's value, or JSON if it has several."""
+    if isinstance(value, dict) and len(value) == 1:
+        (value,) = value.values()
+    return value if value is None or isinstance(value, str) else dump(value).decode()
+
+
 def quoted(value: Any) -> str:
     """A piece of a record, short enough for an error."""
+    if isinstance(value, dict | list):
+        return "an object" if isinstance(value, dict) else "an array"
     text = repr(value[:81] if isinstance(value, str | bytes) else value)
     return text if len(text) <= 80 else f"{text[:77]}..."
 

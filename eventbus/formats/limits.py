@@ -53,20 +53,15 @@ def _check_size(value: bytes | None, limits: Limits) -> None:
 
 def _check_depth(data: bytes | None, limits: Limits) -> None:
     if data and len(data) > 2 * limits.depth and is_deeper(data, limits.depth):
-        raise too_deep(limits)
-
-
-def too_deep(limits: Limits) -> DecodeError:
-    return _past("The data is nested too deeply", "DEPTH", limits.depth)
+        raise _past("The data is nested too deeply", "DEPTH", limits.depth)
 
 
 def is_deeper(data: bytes, depth: int) -> bool:
     """Whether the JSON has more levels than `depth`. Linear, and without parsing it."""
-    steps = data.translate(_STEPS, _IRRELEVANT)
-    if steps.count(1) <= depth:
+    # Counts the opening brackets: `replace` finds them two to three times faster than `count`.
+    if len(data) - len(data.replace(b"{", b"").replace(b"[", b"")) <= depth:
         return False
-    if b"\\" in data:
-        steps = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _IRRELEVANT)
+    steps = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _IRRELEVANT)
     steps = _STRING.sub(b"", steps.replace(b'""', b""))
     return any(map(depth.__lt__, accumulate(array("b", steps))))
 

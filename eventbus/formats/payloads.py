@@ -6,23 +6,123 @@ from typing import Any
 
 import msgspec
 
-from eventbus.declare.events import Event
-from eventbus.ports.format import DecodeError, Message
+from eventbus.declare.changes import Change
+from eventbus.declare.events import Event, dotted_name, upgrade_of
+from eventbus.formats.jsontext import ANY, PARSE_ERRORS, data_of, dump, parse, quoted
+from eventbus.formats.tidying import overlooked_names, spellings, tidy
+from eventbus.ports.format import UNTYPED, DecodeError, Message
+
+Decoder = Callable[[Message], Any]
+
+_MENDABLE = (*PARSE_ERRORS, TypeError)
+_TIMES = ("Expected `datetime", "Expected `date", "Expected `time", "Expected `duration")
 
 
 @functools.cache
-def decoder_for(cls: type[Event] | None) -> Callable[[Message], Any]:
+def decoder_for(cls: type[Event] | None) -> Decoder:
     """Validates a message's data as `cls`; with None, gives the plain JSON."""
-    decode = msgspec.json.Decoder(cls or dict, strict=False).decode
+    if row := getattr(cls, "__row__", None):
+        return _change_decoder(_decoder(row))
+    return _decoder(cls or dict)
 
-    def read(message: Message) -> Any:
-        try:
-            return decode(message.data or b"{}")
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise DecodeError(f'The data of "{message.type}" cannot be read: {error}') from None
 
-    return read
+def refuse_untyped(message: Message) -> Any:
+    """The decoder of `UNTYPED`, for a handler that takes classes."""
+    raise DecodeError(
+        'The record does not say what type of event it is. In "AGGREGATES", set "TYPE" if the '
+        'topic has only one, or "TYPE_FROM" to the header or field that holds it.'
+    )
 
 
 def encode_event(event: Event) -> bytes:
     return msgspec.json.encode(event)
+
+
+def _decoder(cls: Any) -> Decoder:
+    """Clean data costs one call of msgspec. Everything else is `_Careful`'s."""
+    careful = _Careful(cls)
+    decode: Callable[[Any], Any] = careful.decode
+    if careful.upgrade:
+        return careful.read
+    overlooked = [f'"{name}"'.encode() for name in sorted(overlooked_names(careful.kind))]
+
+    def read(message: Message) -> Any:
+        try:
+            return decode(message.data)
+        except _MENDABLE:
+            pass
+        return careful.read(message)
+
+    def read_any_spelling(message: Message) -> Any:
+        find = (message.data or b"").find
+        for name in overlooked:
+            if find(name) >= 0:
+                return careful.read(message)
+        return read(message)
+
+    return read_any_spelling if overlooked else read
+
+
+class _Careful:
+    def __init__(self, cls: Any) -> None:
+        self._cls = cls
+        self.decode = msgspec.json.Decoder(cls).decode
+        self.upgrade = upgrade_of(cls)
+        self.kind = msgspec.inspect.type_info(cls)
+        key = cls.__wire__.key if hasattr(cls, "__wire__") else None
+        fields = getattr(self.kind, "fields", ())
+        self._key_names = next((spellings(field) for field in fields if field.name == key), [])
+
+    def read(self, message: Message) -> Any:
+        what = "The data" if message.type == UNTYPED else f"The data of {quoted(message.type)}"
+        if message.unreadable:
+            raise DecodeError(f"{what} cannot be read: {message.unreadable}.")
+        data = parse(data_of(message.data) or b"{}", ANY, what)
+        if isinstance(data, dict):
+            data = self._upgraded(data, message, what)
+            # Many producers put the aggregate's id in the record's key alone.
+            keys = self._key_names
+            if keys and message.aggregate_id is not None and data.keys().isdisjoint(keys):
+                data[keys[0]] = message.aggregate_id
+        try:
+            return self.decode(dump(tidy(data, self.kind)))
+        except _MENDABLE as error:
+            raise DecodeError(f"{what} cannot be read: {_explained(error)}") from None
+
+    def _upgraded(self, data: dict[str, Any], message: Message, what: str) -> dict[str, Any]:
+        if self.upgrade is None:
+            return data
+        try:
+            upgraded = self.upgrade(data, message.type)
+            if not isinstance(upgraded, dict):
+                raise TypeError(f"it returned {type(upgraded).__name__}, not the data")
+        except Exception as error:
+            hook = f"{dotted_name(self._cls)}.upgrade"
+            raise DecodeError(f"{what} failed in {hook}: {error!r}") from error
+        return upgraded
+
+
+def _explained(error: Exception) -> str:
+    text = str(error)
+    if text.startswith(_TIMES) and ("got `int`" in text or "got `float`" in text):
+        return f"{text}. A number does not say its unit: convert it in the class's upgrade()."
+    return f"{text}."
+
+
+def _change_decoder(read_row: Decoder) -> Decoder:
+    def read(message: Message) -> Change[Any]:
+        before = after = None
+        if message.before:
+            try:
+                before = read_row(Message(message.type, message.aggregate_id, message.before))
+            except DecodeError as error:
+                raise DecodeError(
+                    f'{error} This is the row "before". If the database logs only its key, have '
+                    "it log whole rows, or give the other fields defaults."
+                ) from error
+        if message.data and message.type != "d":
+            after = read_row(message)
+        op: Any = message.type
+        return Change(op=op, before=before, after=after)
+
+    return read

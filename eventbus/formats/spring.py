@@ -27,7 +27,7 @@ def read(record: Record, headers: HeaderView, type_id: str) -> Message:
             f"The header __TypeId__ is {quoted(type_id)}, which does not say what event this is. "
             'Have the producer send one event object a record, or set "FORMAT": "json".'
         )
-    check_charset(headers.text("content-type"), record.value)
+    check_charset(headers.label("content-type"), record.value)
     return Message(
         type=type_id,
         aggregate_id=aggregate_id(record, headers),

@@ -35,7 +35,7 @@ class Message(msgspec.Struct, frozen=True, gc=False):
     id: str | None = None
     source: str = ""
     time: str | None = None
-    """RFC 3339; parsed only if a handler asks."""
+    """RFC 3339; parsed only if a handler asks. None leaves it to the record."""
     attributes: Mapping[str, str] | None = None
     """Headers that the format keeps outside the record's own."""
     before: bytes | None = None

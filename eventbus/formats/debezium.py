@@ -1,0 +1,124 @@
+"""Debezium's change events, and what its outbox router makes of them. Both are only read."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from eventbus.conf import Aggregate
+from eventbus.core.records import Headers, Record
+from eventbus.declare.errors import Mistake
+from eventbus.formats import connect
+from eventbus.formats.headers import HeaderView
+from eventbus.formats.jsontext import ANY, FIELDS, data_of, dump, embedded, name_in, parse, quoted
+from eventbus.formats.plain import Labels
+from eventbus.ports.format import TOMBSTONE, UNTYPED, DecodeError, Draft, Message
+
+_TYPE_NAMES = ("eventType", "type", "event_type", "event-type")
+
+
+class _ReadOnly:
+    def write(self, draft: Draft) -> tuple[bytes | None, Headers]:
+        raise Mistake(
+            "E033",
+            f'"{draft.type}" cannot be published: only Debezium writes the "FORMAT" of '
+            f'"{draft.aggregate_type}".',
+            "Write to the table that it watches, or publish to another aggregate.",
+        )
+
+
+class Outbox(_ReadOnly):
+    def __init__(self, aggregate: Aggregate) -> None:
+        self._labels = Labels(aggregate, _TYPE_NAMES)
+        self._type_names = (aggregate.type_from,) if aggregate.type_from else _TYPE_NAMES
+
+    def read(self, record: Record) -> Sequence[Message]:
+        labels, headers, key = self._labels, HeaderView(record), connect.aggregate_id(record.key)
+        if record.value is None and not labels.type_header(headers):
+            return (Message(TOMBSTONE, key, None),)
+        data = data_of(record.value)
+        fields = _fields(data)
+        if fields.keys() == {"schema", "payload"}:
+            data = data_of(dump(connect.unwrap(parse(data or b"", ANY, "The value"))))
+            fields = _fields(data)
+        if self._is_envelope(fields):
+            data = data_of(fields.pop("payload"))
+        else:
+            fields = {}
+        message = Message(
+            type=labels.type_in(headers, fields) or UNTYPED,
+            aggregate_id=key,
+            data=embedded(data, "The payload"),
+            id=labels.id_in(headers, fields, key),
+            attributes=_texts({name: parse(raw, ANY, "The value") for name, raw in fields.items()}),
+        )
+        return (message,)
+
+    def _is_envelope(self, fields: dict[str, msgspec.Raw]) -> bool:
+        """Tells the router's enclosing object from an event with a field named "payload"."""
+        if "payload" not in fields:
+            return False
+        return not fields.keys().isdisjoint(self._type_names) or (
+            bytes(fields["payload"]).startswith(b'"{')
+        )
+
+
+class Changes(_ReadOnly):
+    def read(self, record: Record) -> Sequence[Message]:
+        key = connect.aggregate_id(record.key)
+        data = data_of(record.value)
+        change = connect.unwrap(parse(data, ANY, "The change event")) if data else None
+        if change is None:
+            return (Message(TOMBSTONE, key, None),)
+        if not isinstance(change, dict) or "op" not in change:
+            raise DecodeError(
+                'The value is not a Debezium change event: it has no "op". If a transformation '
+                'flattens it, set "FORMAT": "json" and a "TYPE".'
+            )
+        op = name_in(msgspec.Raw(dump(change["op"])), 'The change event\'s "op"')
+        if op is None:
+            raise DecodeError('The change event\'s "op" is empty.')
+        op = op.lower()
+        before, after = _row(change, "before"), _row(change, "after")
+        if op in ("c", "u", "r") and after is None:
+            raise DecodeError(f'The change event has the op "{op}", but no row "after".')
+        source = change["source"] if isinstance(change.get("source"), dict) else {}
+        message = Message(
+            type=op,
+            aggregate_id=key,
+            data=before if op == "d" else after,
+            source=str(source.get("name") or ""),
+            time=_time(source.get("ts_ms") or change.get("ts_ms")),
+            attributes=_texts({f"source.{name}": value for name, value in source.items()}),
+            before=before,
+        )
+        return (message,)
+
+
+def _fields(data: bytes | None) -> dict[str, msgspec.Raw]:
+    return parse(data, FIELDS, "The value") if data and not data.startswith(b'"') else {}
+
+
+def _row(change: dict[str, Any], side: str) -> bytes | None:
+    row = change.get(side)
+    if not isinstance(row, dict | str | None):
+        raise DecodeError(f'The change event\'s "{side}" is {quoted(row)}, not a row.')
+    # MongoDB's connector writes a document as a string.
+    return embedded(dump(row), f'The row "{side}"')
+
+
+def _texts(values: dict[str, Any]) -> dict[str, str] | None:
+    texts = {
+        name: value if isinstance(value, str) else dump(value).decode()
+        for name, value in values.items()
+        if value is not None
+    }
+    return texts or None
+
+
+def _time(milliseconds: Any) -> str | None:
+    try:
+        return datetime.fromtimestamp(int(milliseconds) / 1000, UTC).isoformat()
+    except (TypeError, ValueError, OverflowError, OSError):
+        return None

@@ -1,0 +1,5 @@
+"""Avro, JSON Schema and Protobuf, through Confluent's Schema Registry."""
+
+from eventbus.formats.registry.framing import RegistryFormat
+
+__all__ = ["RegistryFormat"]
