@@ -1,3 +1,7 @@
+from typing import Any
+
+from celery import current_app
+from celery.signals import worker_init, worker_process_init
 from django.apps import AppConfig
 
 from eventbus.declare.registry import discover
@@ -10,3 +14,13 @@ class EventbusConfig(AppConfig):
 
     def ready(self) -> None:
         discover()
+        worker_init.connect(_equip_worker)
+        worker_process_init.connect(_equip_worker)
+
+
+def _equip_worker(sender: Any = None, **kwargs: Any) -> None:
+    # Imported here, so that only a Celery worker pays for it.
+    from eventbus.executors.celery.worker import equip
+
+    # A pool's child has no sender. If it was spawned and not forked, it inherited nothing.
+    equip(sender.app if sender else current_app, retrace=sender is None)

@@ -75,6 +75,8 @@ class Connection(Section, frozen=True, kw_only=True):
     commit_interval: Seconds = 1.0
     drain_timeout: Seconds = 10.0
     """How long a revoke or a shutdown waits for what is running."""
+    celery_lease: Seconds = 30.0
+    """How long a worker may be silent before its running task counts as dead."""
     topics: dict[Name, Topic] = {}
     schedules: dict[Name, Scheduling] = {}
     """By the name of the schedule topic. `<SERVICE>.schedules` need not be listed."""

@@ -1,0 +1,103 @@
+"""One copy of a task in a worker, from the fence to its report."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from redis import RedisError
+
+from eventbus.core.records import Partition
+from eventbus.core.work import Delivery, Failure, LaneKey
+from eventbus.executors.celery.board import Board, Detail, Kind, Lease
+from eventbus.executors.celery.leases import Held, keeper
+from eventbus.executors.celery.messages import Order
+
+_PAUSE = 0.05
+
+
+class Attempt:
+    """Its lease is renewed from a successful `start` until `end`."""
+
+    def __init__(self, board: Board, order: Order, request: Any) -> None:
+        self.countdown: float | None = None
+        """Set once the task has sent a retry of itself."""
+        self.argsrepr = request.get("argsrepr")
+        self.task_id: str = request.id
+        self.retries: int = request.retries or 0
+        self._board, self._order = board, order
+        self._hostname = request.hostname or ""
+        self._held: Held | None = None
+        self._began = 0.0
+        self._result: tuple[Kind, Detail] | None = None
+
+    def start(self, deliveries: Sequence[Delivery], family: str) -> bool:
+        """False if this copy must not run. If that is for want of an answer, another is sent."""
+        order, board = self._order, self._board
+        lanes: dict[tuple[str, int], set[LaneKey]] = defaultdict(set)
+        for delivery in deliveries:
+            lanes[delivery.record.topic, delivery.record.partition].add(delivery.lane)
+        lease = Lease(
+            holder=f"{family}.{os.urandom(6).hex()}",
+            beat=0,
+            seconds=order.lease,
+            worker=self._hostname,
+            pid=os.getpid(),
+            lanes={str(Partition(*place)): list(keys) for place, keys in lanes.items()},
+        )
+        deadline = time.monotonic() + order.lease
+        while True:
+            try:
+                verdict = board.start(self.task_id, self.retries, lease, order.claims)
+                keeper.outage.over()
+                if verdict == "fenced":
+                    board.turn_away(self.task_id, self.retries, "refused", Detail(order.sent))
+                if verdict != "early":
+                    break
+            except RedisError as error:
+                keeper.outage.failed(error)
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_PAUSE)
+        if verdict != "start":
+            return False
+        self._began = time.monotonic()
+        self._held = Held(board, self.task_id, lease, self._began)
+        keeper.hold(self._held)
+        if not all(map(board.is_current, order.claims.values())):
+            self.conclude("refused")
+            return False
+        return True
+
+    def conclude(self, kind: Kind, failure: Failure | None = None) -> None:
+        detail = Detail(
+            sent=self._order.sent,
+            seconds=time.monotonic() - self._began,
+            failure=failure,
+            retries=self.retries + 1 if kind == "retry" else 0,
+            countdown=self.countdown or 0.0,
+        )
+        self._result = kind, detail
+
+    @property
+    def started(self) -> bool:
+        return self._held is not None
+
+    def end(self) -> None:
+        """Reports the conclusion. With none, the process is exiting, and its parent says why."""
+        held, result = self._held, self._result
+        if held is None:
+            return
+
+        def report() -> bool:
+            keeper.release(held)
+            if result is not None:
+                self._board.finish(self.task_id, held.lease, *result)
+            return True
+
+        try:
+            report()
+        except Exception:
+            # Redis is away, or a soft time limit has struck just now.
+            keeper.insist(report)

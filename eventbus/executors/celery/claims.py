@@ -1,0 +1,104 @@
+"""Which partitions this consumer may send tasks for."""
+
+import threading
+import time
+from collections.abc import Iterable, Mapping
+
+from eventbus.core.records import Partition
+from eventbus.core.work import LaneKey
+from eventbus.executors.celery.board import Board, Snapshot
+from eventbus.executors.celery.link import logger
+
+ROLL_CALL = 2.5
+"""Seconds for running tasks to put their leases back, when a group finds no state in Redis.
+
+A consumer that has just started cannot tell a loss from a first start, so this is short.
+"""
+
+
+class Unsettled(Exception):
+    """Redis has lost its state too recently to say which tasks are running."""
+
+
+class Claims:
+    """A lost claim is never taken back here: only the broker knows who the owner is."""
+
+    def __init__(self, board: Board, lease: float, closing: threading.Event) -> None:
+        self._board = board
+        self._lease = lease
+        self._closing = closing
+        self._lock = threading.Lock()
+        self._held: dict[Partition, str] = {}
+        self._lost: set[Partition] = set()
+        self._era: str | None = None
+        self.settled_at = 0.0
+        """Until then a running task may have no lease."""
+
+    def claim(self, partition: Partition) -> set[LaneKey]:
+        with self._lock:
+            self._held.pop(partition, None)
+            self._lost.discard(partition)
+        claim, era, wait = self._board.claim(str(partition), min(ROLL_CALL, self._lease))
+        with self._lock:
+            if era != self._era:
+                self._lose_era()
+                self._era = era
+        wait = max(wait, self.settled_at - time.monotonic())
+        if wait > ROLL_CALL or self._closing.wait(wait):
+            raise Unsettled(f"Redis lost its state, so running tasks get {wait:.0f} s to report")
+        lanes = self.running(partition)
+        with self._lock:
+            self._held[partition] = claim
+        return lanes
+
+    def running(self, partition: Partition) -> set[LaneKey]:
+        name = str(partition)
+        leases = self._board.leases().values()
+        return {lane for lease in leases for lane in lease.lanes.get(name, ())}
+
+    def busy(self, partition: Partition, lanes: set[LaneKey]) -> set[LaneKey]:
+        running = self.running(partition)
+        era = self._board.era()
+        known = era == self._era and era is not None and self._board.is_current(era)
+        return lanes & running if known else set(lanes)
+
+    def lost(self) -> set[Partition]:
+        with self._lock:
+            return set(self._lost)
+
+    def in_force(self, partitions: Iterable[Partition]) -> dict[str, str] | None:
+        """None unless every one of the partitions is claimed."""
+        try:
+            return {str(partition): self._held[partition] for partition in partitions}
+        except KeyError:
+            return None
+
+    def remember(self) -> tuple[str | None, Mapping[Partition, str]]:
+        """What the next snapshot should show. Claims made later are not judged by it."""
+        with self._lock:
+            return self._era, dict(self._held)
+
+    def verify(self, era: str | None, held: Mapping[Partition, str], found: Snapshot) -> None:
+        with self._lock:
+            intact = era is None or (found.era == era and self._board.is_current(era))
+            if not intact and era == self._era:
+                self._lose_era()
+            for partition, claim in held.items():
+                kept = intact and found.claims.get(str(partition)) == claim
+                if not kept and self._held.get(partition) == claim:
+                    del self._held[partition]
+                    self._lost.add(partition)
+
+    def _lose_era(self) -> None:
+        if self._era is None:
+            return
+        self._era = None
+        self.settled_at = time.monotonic() + self._lease
+        self._lost.update(self._held)
+        self._held.clear()
+        logger.warning(
+            "Redis at %s has restarted or lost its state. Celery tasks are sent again in %g s, "
+            "once those still running have reported.",
+            self._board.link.address,
+            self._lease,
+        )

@@ -1,0 +1,114 @@
+"""The consumer's side of Celery handlers."""
+
+import itertools
+import threading
+import time
+from collections.abc import Sequence
+
+from eventbus.conf import Connection
+from eventbus.core.records import Partition
+from eventbus.core.work import LaneKey, Run
+from eventbus.declare.handlers import Handler
+from eventbus.executors.celery import worker
+from eventbus.executors.celery.board import Board, new_sender
+from eventbus.executors.celery.claims import Claims
+from eventbus.executors.celery.link import Outage
+from eventbus.executors.celery.monitor import Monitor
+from eventbus.executors.celery.routes import Route
+from eventbus.executors.celery.runs import REFUSAL_PAUSE, OpenRun, OpenRuns
+from eventbus.executors.celery.sender import Sender
+from eventbus.executors.celery.settings import link_for
+from eventbus.ports.executor import HUNG_AFTER, Report
+
+_LAST_WORDS = 1.0
+"""Seconds that `close` waits for the tickets to be withdrawn. The next claim voids them anyway."""
+
+
+class CeleryExecutor:
+    """An `Executor` and a `Fence`. However often a run is sent, one copy of it starts."""
+
+    def __init__(
+        self, handlers: Sequence[Handler], connection: Connection, group: str, report: Report
+    ) -> None:
+        routes = {handler.name: Route(handler) for handler in handlers}
+        board = Board(link_for(handlers, connection), connection, group)
+        lease = connection.celery_lease
+        outage = Outage(f"Redis at {board.link.address}", f"The tasks of {group} wait for it.")
+        if eager := [h for h in handlers if routes[h.name].task.app.conf.task_always_eager]:
+            worker.serve(eager)
+        self._closing = threading.Event()
+        self._numbers = itertools.count(1)
+        self._runs = OpenRuns(report)
+        self._claims = Claims(board, lease, self._closing)
+        self._sender = Sender(
+            name=new_sender(),
+            alias=connection.alias,
+            group=group,
+            lease=lease,
+            routes=routes,
+            board=board,
+            runs=self._runs,
+            redis_outage=outage,
+            closing=self._closing,
+        )
+        self._monitor = Monitor(
+            lease=lease,
+            hung_after={handler.name: handler.timeout or HUNG_AFTER for handler in handlers},
+            board=board,
+            runs=self._runs,
+            claims=self._claims,
+            sender=self._sender,
+            outage=outage,
+            closing=self._closing,
+        )
+        self._monitoring = threading.Thread(
+            target=self._monitor.run, name=f"eventbus-{group}-celery-monitor", daemon=True
+        )
+        self._monitoring.start()
+        threading.Thread(
+            target=self._sender.run, name=f"eventbus-{group}-celery-sender", daemon=True
+        ).start()
+
+    def submit(self, runs: Sequence[Run]) -> None:
+        entries = []
+        for run in runs:
+            places = {(d.record.topic, d.record.partition) for d in run.deliveries}
+            claims = self._claims.in_force(Partition(*place) for place in places)
+            entry = OpenRun(run, f"{self._sender.name}-{next(self._numbers)}", claims or {})
+            if claims is None:
+                entry.give_back_at = time.monotonic() + REFUSAL_PAUSE
+            else:
+                entries.append(entry)
+            self._runs.add(entry)
+        self._sender.send(entries)
+
+    def recall(self, run: Run) -> None:
+        if (entry := self._runs.of(run)) and self._runs.recall(entry):
+            self._monitor.recalls.append(entry)
+
+    def watch(self, now: float) -> None:
+        """Nothing to do: the monitor keeps its own time."""
+
+    def close(self) -> None:
+        """Tasks that have not started never will. Those running go on, and report to no one."""
+        self._closing.set()
+        self._sender.wake()
+        self._monitoring.join(_LAST_WORDS)
+
+    def claim(self, partition: Partition) -> set[LaneKey]:
+        return self._claims.claim(partition)
+
+    def busy(self, partition: Partition, lanes: set[LaneKey]) -> set[LaneKey]:
+        return self._claims.busy(partition, lanes)
+
+    def fenced_out(self) -> set[Partition]:
+        """Partitions whose claim was overwritten or lost, until `claim` is called for them.
+
+        It includes those that have rightly moved on, so ask the broker before claiming one again.
+        It never waits.
+        """
+        return self._claims.lost()
+
+    def task_id(self, run: Run) -> str | None:
+        entry = self._runs.of(run)
+        return entry.task_id if entry and entry.published else None

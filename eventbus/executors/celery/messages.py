@@ -1,0 +1,106 @@
+"""The one argument of a task that eventbus sends: plain JSON, whatever its events hold."""
+
+import base64
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from eventbus.core.records import Record
+from eventbus.core.work import Delivery, LaneKey
+from eventbus.ports.format import Message
+
+VERSION = 1
+TASK_ID_PREFIX = "eventbus-"
+
+
+class Order(msgspec.Struct, frozen=True, kw_only=True):
+    """Asks a worker for one run. Later versions may add fields, which this one ignores."""
+
+    eventbus: int
+    """The version."""
+    connection: str
+    group: str
+    subscriber: str
+    handler: str
+    claims: dict[str, str]
+    """For each partition of the run, the claim that must still be in force."""
+    lease: float
+    sent: float
+    """On the consumer's clock. It tells one copy from another."""
+    deliveries: str
+
+
+class _Parcel(msgspec.Struct, array_like=True, gc=False):
+    lane: LaneKey
+    record: Record
+    message: Message | None
+    data_is_value: bool
+    """The message's data is the record's value, which travels once."""
+    index: int
+    attempt: int
+
+
+_decode_parcels = msgspec.msgpack.Decoder(list[_Parcel]).decode
+
+
+def pack(deliveries: Sequence[Delivery]) -> str:
+    parcels = []
+    for delivery in deliveries:
+        record, message = delivery.record, delivery.message
+        same = message is not None and message.data == record.value
+        if same:
+            message = msgspec.structs.replace(message, data=None)
+        parcels.append(
+            _Parcel(delivery.lane, record, message, same, delivery.index, delivery.attempt)
+        )
+    return base64.b64encode(msgspec.msgpack.encode(parcels)).decode()
+
+
+def unpack(order: Order) -> list[Delivery]:
+    deliveries = []
+    for parcel in _decode_parcels(base64.b64decode(order.deliveries)):
+        record, message = parcel.record, parcel.message
+        if message is not None and parcel.data_is_value:
+            message = msgspec.structs.replace(message, data=record.value)
+        deliveries.append(
+            Delivery(
+                order.handler, parcel.lane, record, message, parcel.index, attempt=parcel.attempt
+            )
+        )
+    return deliveries
+
+
+def is_ours(task_id: object, args: Any) -> bool:
+    """Whether a task call came from a consumer, and not from `.delay()`."""
+    return (
+        isinstance(task_id, str)
+        and task_id.startswith(TASK_ID_PREFIX)
+        and isinstance(args, list | tuple)
+        and len(args) == 1
+        and isinstance(args[0], dict)
+        and "eventbus" in args[0]
+    )
+
+
+def read_order(argument: dict[str, Any]) -> Order:
+    if argument["eventbus"] != VERSION:
+        raise ValueError(
+            f"This worker reads version {VERSION} of eventbus's task messages, and was sent "
+            f"version {argument['eventbus']!r:.20}. Upgrade the workers before the consumers."
+        )
+    return msgspec.convert(argument, Order)
+
+
+def describe(deliveries: Sequence[Delivery]) -> str:
+    """What Celery logs in place of the arguments: positions, and no payload."""
+    record = deliveries[0].record
+    more = f" and {len(deliveries) - 1} more" if len(deliveries) > 1 else ""
+    return f"(<{record.topic}[{record.partition}]@{record.offset}{more}>,)"
+
+
+class Unprintable(dict[str, Any]):
+    """An order as Celery keeps it for retries, whose errors print their arguments."""
+
+    def __repr__(self) -> str:
+        return "<events>"

@@ -1,0 +1,83 @@
+"""The runs that have been submitted and have no outcome yet."""
+
+import threading
+from dataclasses import dataclass
+
+from eventbus.core.work import Failure, Outcome, Progress, Run
+from eventbus.ports.executor import Report
+
+REFUSAL_PAUSE = 1.0
+"""Seconds before a run that the fence refused goes back, since it is submitted again at once."""
+
+
+@dataclass(eq=False, slots=True)
+class OpenRun:
+    run: Run
+    task_id: str
+    claims: dict[str, str]
+    has_ticket: bool = False
+    published: bool = False
+    """A copy may have reached the broker."""
+    queued_at: float | None = None
+    """When the newest copy became ready to start; None while one is waiting to be sent."""
+    resends: int = 0
+    retries: int = 0
+    """Celery's own count."""
+    started_at: float | None = None
+    hung: bool = False
+    recalled: bool = False
+    give_back_at: float | None = None
+    """It cannot start. Unless it turns out to be running, it goes back to the engine then."""
+
+
+class OpenRuns:
+    """Each run leaves once, with its outcome, and nothing is reported of it afterwards."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._lock = threading.RLock()
+        self._by_id: dict[str, OpenRun] = {}
+        self._by_run: dict[Run, OpenRun] = {}
+
+    def add(self, entry: OpenRun) -> None:
+        with self._lock:
+            self._by_id[entry.task_id] = self._by_run[entry.run] = entry
+
+    def get(self, task_id: str) -> OpenRun | None:
+        return self._by_id.get(task_id)
+
+    def of(self, run: Run) -> OpenRun | None:
+        return self._by_run.get(run)
+
+    def all(self) -> list[OpenRun]:
+        with self._lock:
+            return list(self._by_id.values())
+
+    def may_publish(self, entry: OpenRun) -> bool:
+        with self._lock:
+            if entry.recalled or entry.task_id not in self._by_id:
+                return False
+            entry.published = True
+            return True
+
+    def recall(self, entry: OpenRun) -> bool:
+        """Returns whether a copy is out, which only Redis can stop."""
+        with self._lock:
+            entry.recalled = True
+            if not entry.published:
+                self.settle(entry, 0)
+            return entry.published
+
+    def mark_hung(self, entry: OpenRun) -> None:
+        with self._lock:
+            if not entry.hung and entry.task_id in self._by_id:
+                entry.hung = True
+                self._report(Progress(entry.run, hung=True))
+
+    def settle(
+        self, entry: OpenRun, done: int, failure: Failure | None = None, seconds: float = 0.0
+    ) -> None:
+        with self._lock:
+            if self._by_id.pop(entry.task_id, None):
+                del self._by_run[entry.run]
+                self._report(Outcome(entry.run, done, failure, seconds))

@@ -1,0 +1,124 @@
+"""Where Redis is, and which of Celery's settings endanger delivery. Nothing here connects."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+from urllib.parse import parse_qs, urlsplit
+
+from redis.connection import parse_url
+
+from eventbus.conf import Connection
+from eventbus.declare.errors import Mistake
+from eventbus.declare.handlers import Handler
+from eventbus.executors.celery.link import Link
+from eventbus.executors.celery.routes import task_of
+
+
+def link_for(handlers: Sequence[Handler], connection: Connection) -> Link:
+    url, options = _shared_redis(handlers, connection)
+    return Link(url, **options)
+
+
+def redis_of(app: Any, connection: Connection) -> tuple[str, dict[str, Any]] | None:
+    """The URL and the client's options: `REDIS_URL`, or else the app's broker if that is Redis."""
+    if connection.redis_url:
+        return connection.redis_url, {}
+    url = app.conf.broker_write_url or app.conf.broker_url
+    if not isinstance(url, str) or ";" in url:
+        return None
+    if url.startswith("redis+socket://"):
+        parts = urlsplit(url)
+        database = parse_qs(parts.query).get("virtual_host", ["0"])[0]
+        return f"unix://{parts.netloc}{parts.path}?db={database}", {}
+    if not url.startswith(("redis://", "rediss://")):
+        return None
+    # Celery spells it CERT_REQUIRED, and redis-py required.
+    url = re.sub(r"(?<=ssl_cert_reqs=)CERT_(\w+)", lambda found: found[1].lower(), url)
+    if isinstance(tls := app.conf.broker_use_ssl, dict) and tls:
+        return url.replace("redis://", "rediss://", 1), dict(tls)
+    return url, {}
+
+
+def mistakes(handlers: Sequence[Handler], connection: Connection) -> list[Mistake]:
+    """Handlers that are not Celery tasks are passed over."""
+    handlers = [handler for handler in handlers if handler.rules.pool == "celery"]
+    if not handlers:
+        return []
+    found = []
+    try:
+        _shared_redis(handlers, connection)
+    except Mistake as mistake:
+        found.append(mistake)
+    for handler in handlers:
+        found.extend(_task_mistakes(handler))
+    return found
+
+
+def _shared_redis(
+    handlers: Sequence[Handler], connection: Connection
+) -> tuple[str, dict[str, Any]]:
+    setting = f'EVENTBUS["{connection.alias}"]["REDIS_URL"]'
+    fix = f'Set {setting} to a URL such as "redis://localhost:6379/0".'
+    places = []
+    for handler in handlers:
+        if (place := redis_of(task_of(handler).app, connection)) is None:
+            raise Mistake(
+                "E201",
+                f"{handler.name} is a Celery task, which reports through Redis, but Celery's "
+                "broker is not a single Redis server.",
+                fix,
+            )
+        places.append(place)
+    if any(place != places[0] for place in places):
+        raise Mistake("E201", "One subscriber's Celery tasks use different brokers.", fix)
+    try:
+        parse_url(places[0][0])  # type: ignore[no-untyped-call]
+    except ValueError:
+        culprit = setting if connection.redis_url else "Celery's broker_url"
+        raise Mistake("E202", f"{culprit} is not a Redis URL.", fix) from None
+    return places[0]
+
+
+def _task_mistakes(handler: Handler) -> Iterator[Mistake]:
+    task = task_of(handler)
+    conf = task.app.conf
+    if conf.task_protocol != 2:
+        yield Mistake(
+            "E203",
+            f"{handler.name} needs version 2 of Celery's message protocol.",
+            "Remove Celery's task_protocol setting.",
+        )
+    if not _accepted(task.serializer, conf.accept_content):
+        yield Mistake(
+            "E204",
+            f'{handler.name} is sent as "{task.serializer}", which workers would drop unread.',
+            f'Add "{task.serializer}" to Celery\'s accept_content, or use serializer="json".',
+        )
+    if conf.task_always_eager:
+        yield Mistake(
+            "W201",
+            f"With task_always_eager, {handler.name} runs inside the consumer, one task at a "
+            "time, so one slow aggregate stops the others.",
+            "Turn Celery's task_always_eager off, and run a worker.",
+        )
+    if task.expires is not None:
+        yield Mistake(
+            "W202",
+            f"{handler.name} has expires=, so waiting in a long queue uses up its attempts and "
+            "ends in a dead letter.",
+            "Remove expires=, and check the event's time in the task if old events do not matter.",
+        )
+    if task.max_retries is None and hasattr(task, "_orig_run"):
+        yield Mistake(
+            "W203",
+            f"{handler.name} has autoretry_for with max_retries=None, so a bad event keeps its "
+            "aggregate waiting for ever and never becomes a dead letter.",
+            "Set max_retries, or remove autoretry_for and rely on the handler's retry=.",
+        )
+
+
+def _accepted(serializer: str, accept_content: Any) -> bool:
+    from kombu.serialization import registry
+
+    types = registry.name_to_type
+    return types.get(serializer, serializer) in {types.get(name, name) for name in accept_content}

@@ -1,0 +1,240 @@
+"""The worker's side: a handler's task, when a consumer sent it, runs fenced and reports back."""
+
+import functools
+import os
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Any
+
+from celery import signals
+from celery.app import trace
+from celery.exceptions import Ignore, Retry
+
+from eventbus.conf import get_connection
+from eventbus.core.retry import RetryPolicy
+from eventbus.core.work import Failure
+from eventbus.declare.handlers import Handler
+from eventbus.declare.registry import survey
+from eventbus.executors.calls import Call, prepare
+from eventbus.executors.celery import messages
+from eventbus.executors.celery.attempts import Attempt
+from eventbus.executors.celery.board import Board, Detail, Lease
+from eventbus.executors.celery.leases import keeper
+from eventbus.executors.celery.link import Link, logger
+from eventbus.executors.celery.messages import Order
+from eventbus.executors.celery.routes import task_of
+from eventbus.executors.celery.settings import redis_of
+from eventbus.executors.failures import failure_of
+
+_FAMILY = uuid.uuid4().hex[:12]
+"""Shared by a worker's main process and the children that it forks."""
+
+_ANY_RETRY = 2**31
+
+_handlers: dict[tuple[str, str, str], Handler] = {}
+_served: set[Any] = set()
+_running: ContextVar[tuple[Attempt, dict[str, Any]]] = ContextVar("running")
+
+
+def equip(app: Any, *, retrace: bool) -> None:
+    """Readies a worker for every Celery handler. `retrace` if its tracers are already built."""
+    found = survey()
+    for mistake in found.mistakes:
+        logger.error("%s", mistake)
+    handlers = [h for each in found.handlers.values() for h in each if h.rules.pool == "celery"]
+    for task in serve(handlers, app):
+        if retrace:
+            task.__trace__ = trace.build_tracer(task.name, task, app.loader, app=app)
+
+
+def serve(handlers: Sequence[Handler], app: Any = None) -> list[Any]:
+    """Returns the tasks that were not served before."""
+    signals.task_prerun.connect(_before_task)
+    signals.task_postrun.connect(_after_task)
+    signals.before_task_publish.connect(_before_publish)
+    signals.task_failure.connect(_failed)
+    signals.task_revoked.connect(_revoked)
+    signals.task_unknown.connect(_unknown)
+    fresh = []
+    for handler in handlers:
+        task = task_of(handler)
+        task = app.tasks.get(task.name, task) if app else task
+        _handlers[task.name, handler.subscriber.name, handler.name] = handler
+        if task not in _served:
+            _served.add(task)
+            _intercept(task)
+            fresh.append(task)
+    return fresh
+
+
+def _intercept(task: Any) -> None:
+    """Goes around all the user's code, so that a base class's `__call__` is fenced too."""
+    if trace.task_has_custom(task, "__call__"):
+        method = type(task).__call__
+
+        def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return entry(*args, **kwargs) if self is task else method(self, *args, **kwargs)
+
+        entry = _Entry(task, functools.partial(method, task))
+        type(task).__call__ = call
+    else:
+        task.run = functools.update_wrapper(_Entry(task, task.run), task.run, updated=())
+
+
+class _Entry:
+    def __init__(self, task: Any, body: Callable[..., Any]) -> None:
+        self._task, self._body = task, body
+        self._calls: dict[Handler, Call] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        request = self._task.request
+        if not messages.is_ours(request.id, args):
+            return self._body(*args, **kwargs)
+        order = messages.read_order(args[0])
+        handler = _handlers.get((self._task.name, order.subscriber, order.handler))
+        if handler is None:
+            raise LookupError(_not_a_handler(order))
+        deliveries = messages.unpack(order)
+        request.args = [messages.Unprintable(args[0])]
+        attempt = request.eventbus_attempt = Attempt(_board(self._task.app, order), order, request)
+        if not attempt.start(deliveries, _FAMILY):
+            raise Ignore("eventbus: this copy of the task is stale")
+        token = _running.set((attempt, kwargs))
+        try:
+            if handler not in self._calls:
+                connection = get_connection(order.connection)
+                self._calls[handler] = prepare(handler, connection, self._run_body)
+            result = self._calls[handler](deliveries if handler.rules.batch else deliveries[0])
+            if isinstance(result, Future):
+                result = result.result()
+        except Exception as error:
+            if isinstance(error, Retry) and (attempt.countdown is not None or request.is_eager):
+                attempt.conclude("retry")
+            elif isinstance(error, Ignore):
+                attempt.conclude("done")
+            else:
+                attempt.conclude("failed", failure_of(error, handler.rules.retry))
+            raise
+        finally:
+            _running.reset(token)
+        attempt.conclude("done" if attempt.countdown is None else "retry")
+        return result
+
+    def _run_body(self, argument: Any) -> Any:
+        attempt, kwargs = _running.get()
+        result = self._body(argument, **kwargs)
+        if attempt.countdown is not None:
+            # After retry(throw=False) the inbox row must go, or the retry would be skipped.
+            raise Retry(when=round(attempt.countdown))
+        return result
+
+
+def _not_a_handler(order: Order) -> str:
+    return (
+        f'This worker has no handler {order.handler} in the subscriber "{order.subscriber}". '
+        "Restart it with the code that the consumer runs."
+    )
+
+
+def _board(app: Any, order: Order) -> Board:
+    return _board_of(app, get_connection(order.connection), order.group)
+
+
+@functools.cache
+def _board_of(app: Any, connection: Any, group: str) -> Board:
+    return Board(_link(app, connection), connection, group)
+
+
+@functools.cache
+def _link(app: Any, connection: Any) -> Link:
+    if (place := redis_of(app, connection)) is None:
+        raise LookupError(f'This worker lacks EVENTBUS["{connection.alias}"]["REDIS_URL"].')
+    return Link(place[0], **place[1])
+
+
+def _before_task(task: Any, task_id: str, args: Any, **_: Any) -> None:
+    if task not in _served and messages.is_ours(task_id, args):
+        order = messages.read_order(args[0])
+        failure = Failure("LookupError", _not_a_handler(order))
+        _give_up(task.app, task_id, args, task.request.retries, failure)
+        # A receiver cannot stop a task, but one without its argument cannot start.
+        args.clear()
+
+
+def _after_task(task: Any, **_: Any) -> None:
+    """Only now have the task's `on_success`, `on_failure` and `after_return` run."""
+    if attempt := task.request.get("eventbus_attempt"):
+        attempt.end()
+
+
+def _before_publish(headers: dict[str, Any], **_: Any) -> None:
+    if (running := _running.get(None)) is None:
+        return
+    attempt = running[0]
+    if headers.get("id") == attempt.task_id and (headers.get("retries") or 0) > attempt.retries:
+        headers["argsrepr"] = attempt.argsrepr
+        attempt.countdown = 0.0
+        if eta := headers.get("eta"):
+            wait = datetime.fromisoformat(eta).astimezone(UTC) - datetime.now(UTC)
+            attempt.countdown = max(wait.total_seconds(), 0.0)
+
+
+def _failed(sender: Any, task_id: str, exception: BaseException, args: Any, **_: Any) -> None:
+    request = sender.request
+    if not request.get("eventbus_attempt") and messages.is_ours(task_id, args):
+        error = getattr(exception, "exc", exception)
+        # Before Celery 5.7 the main process has no request, and so no count of retries.
+        retries = request.retries if request.id == task_id else _ANY_RETRY
+        _give_up(sender.app, task_id, args, retries, failure_of(error, RetryPolicy()))
+
+
+def _revoked(sender: Any, request: Any, expired: bool, **_: Any) -> None:
+    if messages.is_ours(request.id, request.args):
+        text = "The task expired before it started." if expired else "The task was revoked."
+        failure = Failure("TaskRevokedError", text)
+        _give_up(sender.app, request.id, request.args, request.retries, failure)
+
+
+def _unknown(sender: Any, message: Any, name: str, id: str, **_: Any) -> None:
+    if str(id).startswith(messages.TASK_ID_PREFIX) and messages.is_ours(id, message.decode()[0]):
+        text = f"The worker {sender.hostname} does not know the task {name}."
+        retries = message.headers.get("retries")
+        _give_up(sender.app, id, message.decode()[0], retries, Failure("NotRegistered", text))
+
+
+def _give_up(app: Any, task_id: str, args: Any, retries: int | None, failure: Failure) -> None:
+    """Fails a task that cannot report for itself, once none of its code can be running.
+
+    Celery announces a hard limit or a termination before the child is dead, and announces the
+    end of a duplicate while the first copy runs elsewhere.
+    """
+    order = messages.read_order(args[0])
+    board, detail = _board(app, order), Detail(order.sent, failure=failure)
+    deadline = time.monotonic() + order.lease
+
+    def errand() -> bool:
+        lease = board.turn_away(task_id, retries or 0, "failed", detail)
+        if lease is None or not lease.holder.startswith(_FAMILY):
+            return True
+        if _is_dead(lease):
+            board.bury(task_id, lease, failure)
+            return True
+        return time.monotonic() >= deadline
+
+    keeper.insist(errand)
+
+
+def _is_dead(lease: Lease) -> bool:
+    if lease.pid == os.getpid():
+        return False
+    try:
+        os.kill(lease.pid, 0)
+    except ProcessLookupError:
+        return True
+    except PermissionError:
+        pass
+    return False

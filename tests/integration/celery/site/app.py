@@ -1,0 +1,13 @@
+import os
+
+from celery import Celery
+
+# The test process imports this too, and must keep its own default app.
+IN_SITE = os.environ.get("DJANGO_SETTINGS_MODULE") == "tests.integration.celery.site.settings"
+
+app = Celery("depot", set_as_current=IN_SITE, fixups=None if IN_SITE else [])
+app.conf.update(
+    task_routes={"*.routed": {"queue": "side"}},
+    broker_connection_retry_on_startup=True,
+    worker_lost_wait=0.5,
+)
