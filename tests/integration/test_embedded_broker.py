@@ -4,11 +4,16 @@ import contextlib
 import signal
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from confluent_kafka import Consumer, Producer
 from django.core.management import CommandError, call_command
 
+from eventbus.brokers import broker_for
+from eventbus.conf import Connection
+from eventbus.core.records import Checkpoint, Partition
+from eventbus.ports.broker import BrokerError, Membership, Outgoing
 from tests.services import free_port
 from tests.services.service import is_free
 from tests.waiting import wait_until
@@ -136,3 +141,87 @@ def test_a_port_in_use_is_named(run_broker, port):
 def test_the_command_needs_an_embedded_url():
     with pytest.raises(CommandError, match="is a memory:// URL"):
         call_command("eventbus", "broker")
+
+
+class Billing:
+    """A member of the group "billing", through the adapter."""
+
+    def __init__(self, broker):
+        self.starts = {}
+        self.consumer = broker.consumer(Membership(group="billing", topics=["order"]), self)
+
+    def assigned(self, assignments):
+        self.starts |= {each.partition: (each.offset, each.metadata) for each in assignments}
+
+    def revoked(self, partitions, *, lost):
+        for partition in partitions:
+            del self.starts[partition]
+
+    def values(self):
+        return [record.value for run in self.consumer.poll(0.02) for record in run.records]
+
+    def poll_until(self, condition):
+        wait_until(lambda: (self.values(), condition())[1], PROMPTLY)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.consumer.close()
+
+
+ORDER_0 = Partition("order", 0)
+
+
+def connect(port, **options):
+    url = f"embedded://localhost:{port}"
+    return broker_for(Connection(alias="default", url=url, service="shop", options=options))
+
+
+def send(broker, *values):
+    reports = []
+    with contextlib.closing(broker.producer()) as producer:
+        for value in values:
+            producer.send(Outgoing("order", b"o-1", value, partition=0), reports.append)
+        producer.flush(PROMPTLY)
+    assert reports == [None] * len(values)
+
+
+def test_the_adapter_commits_and_measures_lag_despite_production_options(server, port):
+    broker = connect(port, **{"security.protocol": "SASL_SSL", "session.timeout.ms": 45_000})
+    assert broker.admin().spans(["order"], PROMPTLY) == {}
+    send(broker, b"a", b"b", b"c")
+    with Billing(broker) as billing:
+        assert wait_until(billing.values, PROMPTLY)[0] == b"a"
+        assert billing.consumer.commit({ORDER_0: Checkpoint(1, "kept")}) == {}
+    positions = broker.admin().positions({"billing": ["order"]}, PROMPTLY)
+    assert [each.lag for each in positions] == [2, 0, 0, 0]
+    with Billing(broker) as billing:
+        assert wait_until(billing.values, PROMPTLY)[0] == b"b"
+        assert billing.starts[ORDER_0] == (1, "kept")
+
+
+def test_a_group_can_be_moved_once_its_consumers_have_stopped(server, port):
+    broker = connect(port)
+    send(broker, b"a", b"b", b"c")
+    with Billing(broker) as billing, ThreadPoolExecutor() as pool:
+        billing.poll_until(lambda: billing.starts)
+        move = pool.submit(broker.admin().set_offsets, "billing", {ORDER_0: 1}, PROMPTLY)
+        billing.poll_until(move.done)
+        with pytest.raises(BrokerError, match="billing has members"):
+            move.result()
+    broker.admin().set_offsets("billing", {ORDER_0: 2}, PROMPTLY)
+    with Billing(broker) as billing:
+        assert wait_until(billing.values, PROMPTLY) == [b"c"]
+
+
+def test_a_consumer_outlives_the_broker_and_says_how_to_start_it(server, run_broker, port, caplog):
+    broker = connect(port)
+    send(broker, b"old")
+    with Billing(broker) as billing:
+        assert wait_until(billing.values, PROMPTLY) == [b"old"]
+        assert server.stop() == 0
+        billing.poll_until(lambda: 'Is "manage.py eventbus broker" running?' in caplog.text)
+        run_broker().wait_for_line("is listening")
+        send(broker, b"new")
+        assert wait_until(billing.values, PROMPTLY) == [b"new"]

@@ -23,6 +23,8 @@ _DEFAULTS = {
     # It holds an empty fetch for all of this time, so this is also an event's latency.
     "fetch.wait.max.ms": 25,
     "reconnect.backoff.max.ms": 500,
+    # After bootstrapping again from a restarted mock, an admin client's group requests hang.
+    "metadata.recovery.strategy": "none",
 }
 # Meant for the real cluster. Leaving them out lets one settings file serve both.
 _IGNORED_OPTIONS = (
