@@ -201,6 +201,12 @@ def test_the_adapter_commits_and_measures_lag_despite_production_options(server,
         assert billing.starts[ORDER_0] == (1, "kept")
 
 
+def test_a_first_start_on_an_empty_broker_warns_of_nothing(server, port, caplog):
+    with Billing(connect(port)) as billing:
+        billing.poll_until(lambda: len(billing.starts) == 4)
+    assert caplog.messages == []
+
+
 def test_a_group_can_be_moved_once_its_consumers_have_stopped(server, port):
     broker = connect(port)
     send(broker, b"a", b"b", b"c")

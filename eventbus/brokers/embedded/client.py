@@ -59,6 +59,8 @@ class EmbeddedBroker(KafkaBroker):
 
 class _Troubles(Troubles):
     def begin(self, subject: str, line: str, kind: str = "") -> None:
+        if subject.startswith("topic "):
+            return  # A missing topic is no trouble here: joining is about to create it.
         if subject == CONNECTION:
             line += ' Is "manage.py eventbus broker" running?'
         super().begin(subject, line, kind=kind)
