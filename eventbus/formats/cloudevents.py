@@ -73,6 +73,8 @@ def write_binary(draft: Draft) -> tuple[bytes | None, Headers]:
         "ce_datacontenttype": None,
         "ce_partitionkey": None,
     }
+    if draft.aggregate_id is None:
+        own["ce_subject"] = None  # With no key, it would be read as the aggregate id.
     return draft.data, record_headers(draft, own)
 
 

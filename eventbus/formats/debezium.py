@@ -42,7 +42,7 @@ class Outbox(_ReadOnly):
         if fields.keys() == {"schema", "payload"}:
             data = data_of(dump(connect.unwrap(parse(data or b"", ANY, "The value"))))
             fields = _fields(data)
-        if self._is_envelope(fields):
+        if self._is_envelope(fields, labels.type_header(headers)):
             data = data_of(fields.pop("payload"))
         else:
             fields = {}
@@ -55,13 +55,14 @@ class Outbox(_ReadOnly):
         )
         return (message,)
 
-    def _is_envelope(self, fields: dict[str, msgspec.Raw]) -> bool:
+    def _is_envelope(self, fields: dict[str, msgspec.Raw], type_header: str | None) -> bool:
         """Tells the router's enclosing object from an event with a field named "payload"."""
         if "payload" not in fields:
             return False
-        return not fields.keys().isdisjoint(self._type_names) or (
-            bytes(fields["payload"]).startswith(b'"{')
-        )
+        if bytes(fields["payload"]).startswith(b'"{'):
+            return True
+        types = [bytes(fields[name]) for name in self._type_names if name in fields]
+        return dump(type_header) in types if type_header else bool(types)
 
 
 class Changes(_ReadOnly):

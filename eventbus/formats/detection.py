@@ -14,6 +14,7 @@ from eventbus.ports.format import TOMBSTONE, DecodeError, Draft, Message
 Writer = Callable[[Draft], tuple[bytes | None, Headers]]
 
 _KEY_ATTRIBUTES = frozenset({"ce_partitionkey", "ce_subject"})
+_OUTBOX = ("It looks like Debezium's outbox.", "debezium-outbox")
 _REMEMBERED = 1024
 _LONGEST_REMEMBERED = 512
 
@@ -95,13 +96,15 @@ class _Careful:
             return eventuate.read_many(value, self._limits)
         if (value[:1] == b"\0" and value[1:2] < b" ") or "__value_schema_id" in headers.raw:
             raise _unknown("It looks like Schema Registry's.", "registry")
+        if record.topic.startswith("outbox.event.") and value.startswith(b'"'):
+            raise _unknown(*_OUTBOX)
         fields = parse(value, FIELDS, "The record is in no known format: its value")
         if "specversion" in fields:
             return (cloudevents.read_structured(record, None),)
         if "headers" in fields and "payload" in fields:
             return (eventuate.read_single(record.key, value),)
         if record.topic.startswith("outbox.event."):
-            raise _unknown("It looks like Debezium's outbox.", "debezium-outbox")
+            raise _unknown(*_OUTBOX)
         if fields.keys() >= {"op", "source"} or fields.keys() == {"schema", "payload"}:
             raise _unknown("It looks like a Debezium change event.", "debezium")
         raise _unknown("It is JSON, but not CloudEvents, Eventuate's or Spring's.", "json")

@@ -93,7 +93,9 @@ def _cause(text: bytes, error: Exception) -> str:
         return f"has the wrong shape: {error}"
     if (encoding := json.detect_encoding(text)) != "utf-8" and _is_json_in(encoding, text):
         return f"is in {encoding.upper()}, not UTF-8. Have its producer write UTF-8"
-    if isinstance(error, UnicodeError):
+    try:
+        text.decode()
+    except UnicodeDecodeError:
         return f"is not UTF-8{_place_of_bad_byte(text)}. Have its producer write UTF-8"
     return f"is not valid JSON: {error}"
 

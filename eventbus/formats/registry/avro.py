@@ -54,9 +54,7 @@ class Avro:
             branches = [self._resolved(branch) for branch in self._branches]
             position = matching([branch.get("name", "") for branch in branches], names)
             if position is None:
-                raise ValueError(
-                    "no record of its union has the event's name or one of its aliases"
-                )
+                raise ValueError("no record of its union has the event's name or an alias of it")
             value = branches[position]["name"], self._native(value, branches[position], "$")
         else:
             value = self._native(value, self._schema, "$")
@@ -154,7 +152,7 @@ def _scalar(value: Any, schema: dict[str, Any]) -> Any:
     if logical == "decimal":
         return Decimal(value.digits if isinstance(value, Number) else value)
     if isinstance(value, str) and (kind := _LOGICAL.get(logical.partition("-")[0])):
-        moment = msgspec.convert(value, kind)
+        moment: Any = msgspec.convert(value, kind)
         if isinstance(moment, datetime) and (moment.tzinfo is None) != logical.startswith("local"):
             raise ValueError("the writer would assume this machine's time zone")
         return moment
