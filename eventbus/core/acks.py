@@ -131,7 +131,7 @@ class AckManager:
         """With up to `limit` characters of metadata. It empties the journal."""
         if self._journal is not None:
             finished, self._journal = self._journal, []
-            return Checkpoint(self.level, finished=finished)
+            return Checkpoint(self.level, finished=finished or ())
         state = (self.next, len(self._open), self.counters.resets, limit)
         if self._last is None or self._last[0] != state:
             anchor = self._anchor if (oldest := self.oldest) is None else fingerprint(oldest)

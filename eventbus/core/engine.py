@@ -112,11 +112,11 @@ class Engine:
 
     # From executors
 
-    def report(self, news: Outcome | Progress) -> None:
-        if isinstance(news, Outcome):
-            self.settler.outcome(news)
-        else:
-            self.settler.progress(news)
+    def outcome(self, outcome: Outcome) -> None:
+        self.settler.outcome(outcome)
+
+    def progress(self, progress: Progress) -> None:
+        self.settler.progress(progress)
 
     # From the database
 

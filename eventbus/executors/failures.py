@@ -5,6 +5,7 @@ import traceback
 from eventbus.core.retry import GiveUp, RetryAfter, RetryPolicy
 from eventbus.core.work import Failure
 from eventbus.declare.errors import Mistake
+from eventbus.formats.printable import printable
 from eventbus.ports.format import DecodeError
 
 MAX_TEXT = 2_000
@@ -19,18 +20,12 @@ def failure_of(error: BaseException, policy: RetryPolicy) -> Failure:
         text = str(error)
     except Exception:
         text = "(its message cannot be printed)"
-    lines = [_printable(line, MAX_TEXT) for line in traceback.format_exception(error)]
+    lines = [printable(line, MAX_TEXT) for line in traceback.format_exception(error)]
     return Failure(
         kind=type(error).__name__,
-        text=_printable(text, MAX_TEXT),
-        traceback=_printable("".join(lines), MAX_TRACEBACK),
+        text=printable(text, MAX_TEXT),
+        traceback=printable("".join(lines), MAX_TRACEBACK),
         retry=asked is not None or (not hopeless and isinstance(error, policy.on)),
         retry_after=asked,
         exception=error,
     )
-
-
-def _printable(text: str, limit: int) -> str:
-    if len(text) > limit:
-        text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
-    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")

@@ -1,11 +1,15 @@
-"""What the subcommands that run one kind of service have in common."""
+"""What the commands that run services have in common."""
 
+import logging
+import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from django.core.management.base import BaseCommand, CommandError
 
-from eventbus.runtime.supervisor import Service, supervise
+from eventbus.conf import aliases, get_connection
+from eventbus.runtime.supervisor import Service, patience_for, supervise
 
 
 def add_service_arguments(parser: ArgumentParser, *, idle: str) -> None:
@@ -13,11 +17,41 @@ def add_service_arguments(parser: ArgumentParser, *, idle: str) -> None:
 
 
 def run_services(command: BaseCommand, services: Sequence[Service], options: Namespace) -> None:
-    def all_idle() -> bool:
-        return all(service.is_idle() for service in services)
-
     for service in services:
         command.stdout.write(f"{service.name} is running.")
     command.stdout.flush()
-    if failures := supervise(services, until=all_idle if options.until_idle else None):
+    with default_logging(options.verbosity):
+        run_until_stopped(services, until_idle=options.until_idle)
+
+
+def run_until_stopped(services: Sequence[Service], *, until_idle: bool) -> None:
+    def all_idle() -> bool:
+        # Twice round, because one service may make work for another that was asked before it.
+        return all(service.is_idle() for service in [*services, *services])
+
+    patience = patience_for(map(get_connection, aliases()))
+    if failures := supervise(services, until=all_idle if until_idle else None, patience=patience):
         raise CommandError("\n".join(failures))
+
+
+class _Stderr(logging.StreamHandler):  # type: ignore[type-arg]
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, because a progress bar stands in for it while it is shown.
+        self.stream = sys.stderr
+        super().emit(record)
+
+
+@contextmanager
+def default_logging(verbosity: int) -> Iterator[None]:
+    """Shows our log on stderr, unless the project's LOGGING already sends it somewhere."""
+    logger, handler = logging.getLogger("eventbus"), _Stderr()
+    level = logger.level
+    if not logger.hasHandlers():
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+        logger.addHandler(handler)
+        logger.setLevel(level or [logging.WARNING, logging.INFO, logging.DEBUG][min(verbosity, 2)])
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

@@ -43,6 +43,7 @@ class Migration(migrations.Migration):
                 ("id", models.UUIDField(primary_key=True, serialize=False)),
                 ("token", models.UUIDField(null=True)),
                 ("level", models.BigIntegerField()),
+                ("deaths", models.IntegerField(default=0)),
             ],
             options={
                 "default_permissions": (),

@@ -12,6 +12,8 @@ class Ownership(models.Model):
     """Cleared on letting go, so a token found by the next owner tells of an unclean exit."""
     level = models.BigIntegerField()
     """The commit level at the assignment."""
+    deaths = models.IntegerField(default=0)
+    """How many owners in a row have exited uncleanly and left that level."""
 
     class Meta:
         default_permissions = ()

@@ -5,12 +5,13 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Protocol
 
-from django.db import connections
+from eventbus.conf import Connection
+from eventbus.runtime.persistence import close_connections
 
 logger = logging.getLogger("eventbus")
 
@@ -37,6 +38,11 @@ class Stopped(Exception):
     """A service gave up for a reason that it has already logged in full."""
 
 
+def patience_for(connections: Iterable[Connection]) -> float:
+    """How long a clean stop may take: the wait for handlers, then the last commit and leaving."""
+    return max((each.drain_timeout for each in connections), default=0) + 15
+
+
 def supervise(
     services: Sequence[Service], *, until: Callable[[], bool] | None = None, patience: float = 30
 ) -> list[str]:
@@ -56,7 +62,7 @@ def supervise(
             failures.append(f"{name} stopped: {error}")
         finally:
             ending.set()
-            connections.close_all()
+            close_connections()
 
     def start(name: str, work: Callable[[], None]) -> threading.Thread:
         thread = threading.Thread(target=run, args=(name, work), name=name, daemon=True)

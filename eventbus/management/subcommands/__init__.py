@@ -6,6 +6,10 @@ Each is a module here with a docstring (its help), `add_arguments(parser)` and
 
 NAMES = [
     "broker",
+    "dead-letters",
     "lag",
+    "prune",
     "relay",
+    "scheduler",
+    "topics",
 ]

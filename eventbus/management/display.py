@@ -1,0 +1,99 @@
+"""Tables and progress bars for the commands."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from django.core.management.base import BaseCommand
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from eventbus.declare.handlers import Handler
+from eventbus.ports.broker import BrokerError
+from eventbus.runtime.plan import Plan
+from eventbus.runtime.service import SubscriberService
+
+_PIPE_WIDTH = 240
+_MOST_EVENTS_NAMED = 3
+
+
+def print_table(command: BaseCommand, titles: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Cells are shown as text: neither markup nor terminal escapes in them take effect."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    rows = list(rows)
+    for column, title in enumerate(titles):
+        numeric = any(isinstance(row[column], int | float) for row in rows)
+        table.add_column(title, justify="right" if numeric else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(_cell, row))
+    on_terminal = command.stdout.isatty()
+    console = Console(force_terminal=on_terminal, width=None if on_terminal else _PIPE_WIDTH)
+    with console.capture() as capture:
+        console.print(table)
+    command.stdout.write("\n".join(line.rstrip() for line in capture.get().splitlines()))
+    command.stdout.flush()
+
+
+def _cell(value: Any) -> Text:
+    text = "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in text))
+
+
+def print_handlers(command: BaseCommand, plans: Sequence[Plan]) -> None:
+    rows = [
+        (plan.name, topic, handler.name, _events(handler), _manner(handler))
+        for plan in plans
+        for topic, handlers in plan.topics.items()
+        for handler in handlers
+    ]
+    print_table(command, ("Subscriber", "Topic", "Handler", "Events", "Runs as"), rows)
+
+
+def _events(handler: Handler) -> str:
+    if handler.wants.events is None:
+        return "all, undecoded" if handler.wants.shape == "record" else "all"
+    names = sorted({cls.__wire__.name or cls.__name__ for cls in handler.wants.events.values()})
+    more = len(names) - _MOST_EVENTS_NAMED
+    return ", ".join(names[:_MOST_EVENTS_NAMED]) + (f" and {more} more" if more > 0 else "")
+
+
+def _manner(handler: Handler) -> str:
+    batch = handler.rules.batch
+    traits = [handler.rules.pool, batch and f"batch of {batch}", handler.dedupe and "dedupe"]
+    return ", ".join(trait for trait in traits if isinstance(trait, str))
+
+
+@contextlib.contextmanager
+def progress_bars(services: Sequence[SubscriberService]) -> Iterator[None]:
+    """One bar for each subscriber: what it has committed, of that and the lag still left."""
+    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    progress = Progress(*columns, console=Console(stderr=True))
+    bars = {service: progress.add_task(service.name, total=None) for service in services}
+    began: dict[SubscriberService, int] = {}
+    over = threading.Event()
+
+    def update() -> None:
+        for service, bar in bars.items():
+            with contextlib.suppress(BrokerError):
+                if positions := service.positions():
+                    lag = sum(each.lag for each in positions)
+                    reached = sum(each.span.end for each in positions) - lag
+                    done = reached - began.setdefault(service, reached)
+                    progress.update(bar, completed=done, total=done + lag)
+
+    def keep_updating() -> None:
+        while not over.wait(0.5):
+            update()
+
+    with progress:
+        update()
+        threading.Thread(target=keep_updating, daemon=True).start()
+        try:
+            yield
+            update()
+        finally:
+            over.set()

@@ -1,0 +1,103 @@
+"""List, replay or discard deliveries that failed for good.
+
+Replays and discards take effect in a running consumer within seconds, or in the next one started.
+"""
+
+import json
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from django.core.management.base import BaseCommand, CommandError
+from django.db.models import QuerySet
+
+from eventbus.management.display import print_table
+from eventbus.models import DeadLetter
+from eventbus.operations import dead_letters
+
+_ACTIONS = {
+    "list": "show dead letters, and the events held behind them",
+    "replay": "run dead letters again, each followed by the events held behind it",
+    "discard": "drop dead letters for good, and release the events held behind them",
+}
+_MOST_SHOWN = 200
+_FIELDS = (
+    *("id", "subscriber", "handler", "aggregate_id", "event_type", "event_id"),
+    *("topic", "partition", "offset", "attempts", "error"),
+)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    for name, text in _ACTIONS.items():
+        action = actions.add_parser(name, help=text, description=f"{text.capitalize()}.")
+        action.add_argument("ids", nargs="*", type=int, metavar="id", help="as `list` shows it")
+        action.add_argument("--subscriber", metavar="NAME", help="only this subscriber's")
+        action.add_argument("--key", metavar="ID", help="only this aggregate's")
+        action.add_argument("--all", action="store_true", help="every one")
+        action.add_argument("--connection", default="default", help="an alias in EVENTBUS")
+        if name == "list":
+            action.add_argument("--json", action="store_true", help="print a JSON list")
+
+
+def run(command: BaseCommand, options: Namespace) -> None:
+    rows = dead_letters.stored(
+        options.connection, ids=options.ids, subscriber=options.subscriber, key=options.key
+    )
+    if options.action == "list":
+        rows = rows.only(*_FIELDS, "state", "failed_at").order_by(
+            "subscriber", "topic", "partition", "aggregate_id", "offset", "index", "step"
+        )
+        (_print_json if options.json else _print_table)(command, rows)
+        return
+    narrowed = bool(options.ids) or options.subscriber is not None or options.key is not None
+    if not (narrowed or options.all):
+        raise CommandError(f"Say what to {options.action}: ids, --subscriber, --key or --all.")
+    _check_ids(options.ids, rows)
+    replaying = options.action == "replay"
+    count = (dead_letters.replay if replaying else dead_letters.discard)(rows)
+    if narrowed and not count:
+        raise CommandError("No dead letter matches. `eventbus dead-letters list` shows them.")
+    noun = "dead letter" if count == 1 else "dead letters"
+    command.stdout.write(f"{count:,} {noun} will be {options.action}ed.")
+
+
+def _check_ids(ids: list[int], rows: QuerySet[DeadLetter]) -> None:
+    states = dict(rows.values_list("pk", "state")) if ids else {}
+    for wanted in ids:
+        if wanted not in states:
+            raise CommandError(f"No dead letter has the id {wanted}, so nothing was done.")
+    if ids and DeadLetter.State.FAILED not in states.values():
+        raise CommandError(
+            f"{ids[0]} has not failed: it is waiting for its turn. Name the failed dead letter "
+            "that holds it, or its aggregate with --key."
+        )
+
+
+def _print_json(command: BaseCommand, rows: QuerySet[DeadLetter]) -> None:
+    # Row by row, since there may be millions.
+    command.stdout.write("[", ending="")
+    for place, row in enumerate(rows.iterator()):
+        entry: dict[str, Any] = {name: getattr(row, name) for name in _FIELDS}
+        entry["state"] = dead_letters.shown_state(row)
+        entry["failed_at"] = row.failed_at and row.failed_at.isoformat()
+        command.stdout.write(f"{',' if place else ''}\n  {json.dumps(entry)}", ending="")
+    command.stdout.write("\n]")
+
+
+def _print_table(command: BaseCommand, rows: QuerySet[DeadLetter]) -> None:
+    if not (total := rows.count()):
+        command.stdout.write("There are no dead letters.")
+        return
+    print_table(
+        command,
+        ("Id", "State", "Subscriber", "Handler", "Aggregate", "Event", "Error"),
+        [
+            (
+                *(str(row.pk), dead_letters.shown_state(row), row.subscriber, row.handler),
+                *(row.aggregate_id, row.event_type, row.error[:200]),
+            )
+            for row in rows[:_MOST_SHOWN]
+        ],
+    )
+    if total > _MOST_SHOWN:
+        command.stdout.write(f"And {total - _MOST_SHOWN:,} more. --json lists them all.")

@@ -1,0 +1,37 @@
+"""The fixed-size keys of rows. They are stored, so how they are made must never change."""
+
+import hashlib
+import json
+from uuid import UUID
+
+from eventbus.core.records import Partition, fingerprint
+from eventbus.core.work import Delivery, LaneKey
+
+
+def partition_id(group: str, partition: Partition) -> UUID:
+    return _digest(group, *partition)
+
+
+def lane_id(partition: UUID, lane: LaneKey) -> UUID:
+    return _digest(partition.hex, lane)
+
+
+def delivery_id(partition: UUID, delivery: Delivery) -> UUID:
+    record = delivery.record
+    return _digest(
+        partition.hex, record.offset, fingerprint(record), delivery.index, delivery.handler
+    )
+
+
+def lane_text(lane: LaneKey) -> str:
+    """ASCII, whatever the key holds."""
+    return json.dumps(lane)
+
+
+def lane_from(text: str) -> LaneKey:
+    lane: LaneKey = json.loads(text)
+    return lane
+
+
+def _digest(*parts: str | int) -> UUID:
+    return UUID(bytes=hashlib.blake2b(json.dumps(parts).encode(), digest_size=16).digest())
