@@ -28,6 +28,8 @@ class ScheduleTopic:
     states: str
     group: str
     tick: float
+    partitions: int | None
+    """As declared."""
     configured: bool
     """The settings mention it, so it is wanted even before anything is scheduled."""
 
@@ -41,6 +43,7 @@ def schedule_topics(connection: Connection) -> dict[str, ScheduleTopic]:
             states=connection.prefixed(name + option.states_suffix),
             group=connection.prefixed(f"{name}.scheduler"),
             tick=option.tick,
+            partitions=connection.topics.get(name, Topic()).partitions,
             configured=name in connection.schedules or name in connection.topics,
         )
         for name, option in options.items()
@@ -62,7 +65,7 @@ def schedule_topic(connection: Connection, name: str | None) -> ScheduleTopic:
 
 def schedule_specs(
     connection: Connection, topic: ScheduleTopic, *, compaction: bool
-) -> tuple[TopicSpec, TopicSpec]:
+) -> list[TopicSpec]:
     """The topic and its companion: the defaults, overlaid by what the user has declared."""
     declared = _declarations(connection)
     own, states = declared.get(topic.name, Topic()), declared.get(topic.states, Topic())
@@ -75,7 +78,7 @@ def schedule_specs(
             'Leave out its "PARTITIONS": a states topic follows its schedule topic.',
         )
     defaults = SCHEDULE_CONFIG if compaction else {}
-    return (
+    return [
         TopicSpec(
             name=topic.name,
             partitions=partitions,
@@ -88,7 +91,7 @@ def schedule_specs(
             replication=states.replication or own.replication,
             config={**defaults, **_config(states)},
         ),
-    )
+    ]
 
 
 def event_specs(connection: Connection) -> list[TopicSpec]:

@@ -57,6 +57,17 @@ def outbox_databases(connection: Connection) -> list[str]:
     return list(dict.fromkeys([home_database(connection), *others]))
 
 
+def has_outbox(database: str) -> bool:
+    """False for a database that was never migrated, and for a PostgreSQL replica."""
+    connection = connections[database]
+    if connection.vendor == "postgresql":
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT pg_is_in_recovery()")
+            if cursor.fetchone()[0]:
+                return False
+    return OutboxRow._meta.db_table in connection.introspection.table_names()
+
+
 def store(parcels: Sequence[Parcel], connection: Connection, using: str | None) -> None:
     """Writes all of them or none, in the transaction that is open on the caller's database."""
     database = callers_database(connection, using)

@@ -1,10 +1,10 @@
 """Which partition of a schedule topic a schedule id belongs to."""
 
 import logging
-import struct
 import time
 
 from eventbus.brokers import broker_for
+from eventbus.brokers.partitioning import partition_for
 from eventbus.conf import Connection
 from eventbus.ports.broker import Admin, BrokerError, BrokerUnavailable, TopicSpec
 from eventbus.publishing.declared import schedule_specs, schedule_topics
@@ -14,19 +14,6 @@ logger = logging.getLogger("eventbus.relay")
 _TIMEOUT = 2.0
 _TRUST_COUNT_FOR = 60.0
 _TRUST_ERROR_FOR = 3.0
-
-
-def java_partition(key: bytes, partitions: int) -> int:
-    """The choice of Kafka's Java client: murmur2, made positive, modulo the count."""
-    m, mask, whole = 0x5BD1E995, 0xFFFFFFFF, len(key) & ~3
-    h = 0x9747B28C ^ len(key)
-    for (word,) in struct.iter_unpack("<I", key[:whole]):
-        word = word * m & mask
-        h = (h * m ^ (word ^ word >> 24) * m) & mask
-    if tail := key[whole:]:
-        h = (h ^ int.from_bytes(tail, "little")) * m & mask
-    h = (h ^ h >> 13) * m & mask
-    return int((h ^ h >> 15) & 0x7FFFFFFF) % partitions
 
 
 def create_if_missing(admin: Admin, spec: TopicSpec, timeout: float) -> None:
@@ -60,7 +47,7 @@ class Placement:
             self._counts[topic] = count, time.monotonic() + trust
         if isinstance(count, BrokerError):
             raise count.with_traceback(None)
-        return java_partition(schedule_id, count)
+        return partition_for(schedule_id, count)
 
     def _count(self, name: str) -> int:
         broker = broker_for(self._connection)

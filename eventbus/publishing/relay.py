@@ -8,11 +8,11 @@ import time
 from django.db import Error, connections
 
 from eventbus.conf import Connection, aliases, get_connection
-from eventbus.models import OutboxRow
 from eventbus.publishing.backlog import Backlog
+from eventbus.publishing.complaints import Complaints
 from eventbus.publishing.courier import Courier
 from eventbus.publishing.lease import Lease, LeaseLost
-from eventbus.publishing.outbox import channel_of, home_database, outbox_databases
+from eventbus.publishing.outbox import channel_of, has_outbox, home_database, outbox_databases
 from eventbus.publishing.wakeups import Wakeups, can_notify
 from eventbus.runtime.supervisor import Service
 
@@ -25,7 +25,6 @@ _STANDBY_POLL = 1.0
 _NO_OUTBOX_POLL = 10.0
 _LOOK_AT_FAILED_EVERY = 1.0
 _LOOK_FOR_ORPHANS_EVERY = 15.0
-_COMPLAIN_EVERY = 30.0
 
 
 def relays() -> list[Service]:
@@ -35,17 +34,6 @@ def relays() -> list[Service]:
         for connection in map(get_connection, aliases())
         for database in outbox_databases(connection)
     ]
-
-
-def has_outbox(database: str) -> bool:
-    """False for a database that was never migrated, and for a PostgreSQL replica."""
-    connection = connections[database]
-    if connection.vendor == "postgresql":
-        with connection.cursor() as cursor:
-            cursor.execute("SELECT pg_is_in_recovery()")
-            if cursor.fetchone()[0]:
-                return False
-    return OutboxRow._meta.db_table in connection.introspection.table_names()
 
 
 class Relay:
@@ -61,7 +49,7 @@ class Relay:
         self._stopping = threading.Event()
         self._leading = False
         self._look_at_failed = self._look_for_orphans = 0.0
-        self._complained: dict[str, float] = {}
+        self._complaints = Complaints(logger)
 
     @property
     def name(self) -> str:
@@ -206,6 +194,4 @@ class Relay:
         return sent
 
     def _complain(self, subject: str, complaint: str) -> None:
-        if (now := time.monotonic()) >= self._complained.get(subject, 0):
-            self._complained[subject] = now + _COMPLAIN_EVERY
-            logger.warning("%s %s", self.name, complaint)
+        self._complaints.make(subject, f"{self.name} {complaint}")

@@ -105,7 +105,7 @@ def read_due(value: bytes) -> int | None:
 
 def read_record(value: bytes) -> Outgoing:
     """What to send for a value that `read_due` has accepted as a schedule."""
-    return _outgoing(_decode(value).record)
+    return _outgoing(msgspec.json.decode(value, type=_Schedule).record)
 
 
 def _version_of(value: bytes) -> int:

@@ -1,7 +1,154 @@
-"""The scheduler."""
+"""The scheduler: it publishes each schedule's event when its time has come."""
 
+import logging
+import threading
+import time
+
+from eventbus.brokers import broker_for
+from eventbus.conf import Connection, aliases, get_connection
+from eventbus.core.records import Partition
+from eventbus.ports.broker import BrokerError
+from eventbus.publishing.complaints import Complaints
+from eventbus.publishing.declared import schedule_topic, schedule_topics
 from eventbus.runtime.supervisor import Service
+from eventbus.scheduling import provision
+from eventbus.scheduling.member import Member
+
+logger = logging.getLogger("eventbus.scheduler")
+
+_LOOK_FOR_TOPIC_EVERY = 5.0
+_NOTICE_STOP_WITHIN = 0.25
+_STALLED_AFTER = 3.0
 
 
 def schedulers() -> list[Service]:
-    return []
+    """One for each schedule topic of each connection."""
+    return [
+        Scheduler(connection, topic)
+        for connection in map(get_connection, aliases())
+        for topic in schedule_topics(connection)
+    ]
+
+
+class Scheduler:
+    """Until its topic exists it has no consumer, group or producer: it only asks, now and then."""
+
+    def __init__(self, connection: Connection, topic: str | None = None) -> None:
+        self._connection = connection
+        self._topic = schedule_topic(connection, topic)
+        self._member: Member | None = None
+        self._complaints = Complaints(logger)
+        self._stopping = False
+        self._paused = self._was_paused = False
+        self._nudge = threading.Event()
+        self._finished: dict[Partition, int] | None = None
+        self._finished_asked = threading.Event()
+        self._finished_told = threading.Event()
+
+    @property
+    def name(self) -> str:
+        return f'The scheduler of "{self._topic.name}"'
+
+    def run(self) -> None:
+        try:
+            while not self._stopping:
+                if member := self._join():
+                    self._serve(member)
+                else:
+                    self._nudge.wait(_LOOK_FOR_TOPIC_EVERY)
+                    self._nudge.clear()
+        finally:
+            self.close()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._nudge.set()
+
+    def pause(self) -> None:
+        """It goes on reading, and fires nothing. Any thread may call it."""
+        self._paused = True
+
+    def resume(self) -> None:
+        """It fires again once it has read what was written meanwhile."""
+        self._paused = False
+
+    def is_idle(self) -> bool:
+        """Whether its partitions are read to their ends, and hold only future schedules."""
+        try:
+            if self._member is None:
+                if not provision.partition_count(self._connection, self._topic):
+                    return True
+                self._nudge.set()
+                return False
+            self._finished_told.clear()
+            self._finished_asked.set()
+            if not self._finished_told.wait(provision.TIMEOUT):
+                return False
+            return self._is_at_end(self._finished)
+        except BrokerError:
+            return False
+
+    def step(self) -> int:
+        """Reads what has arrived and sends what is due by `clock.now()`, on the caller's thread.
+
+        Returns how many records it read and sent. Call `close()` after the last step.
+        """
+        if (member := self._join()) is None:
+            return 0
+        paused = self._notice_pause(member)
+        count = member.read(0)
+        member.report(paused=paused)
+        while more := member.read(0):
+            count += more
+        if not paused:
+            count += member.fire()
+        member.report(paused=paused)
+        return count
+
+    def close(self) -> None:
+        member, self._member = self._member, None
+        if member is not None:
+            member.close()
+
+    def _join(self) -> Member | None:
+        if self._member is not None:
+            return self._member
+        try:
+            if partitions := provision.partition_count(self._connection, self._topic):
+                provision.prepare(self._connection, self._topic, partitions)
+                self._member = Member(self._connection, self._topic)
+        except BrokerError as error:
+            if self._topic.configured:
+                self._complaints.make("topic", f"{self.name} is waiting for the broker: {error}")
+        return self._member
+
+    def _serve(self, member: Member) -> None:
+        next_tick = last_turn = time.monotonic()
+        while not self._stopping:
+            member.read(max(0, min(next_tick - time.monotonic(), _NOTICE_STOP_WITHIN)))
+            now = time.monotonic()
+            if now - last_turn > _STALLED_AFTER:
+                member.doubt()
+            last_turn = now
+            paused = self._notice_pause(member)
+            # A tick that found work is followed at once by another, until none is left.
+            if now >= next_tick and (paused or not member.fire()):
+                next_tick = now + self._topic.tick
+            member.report(paused=paused)
+            if self._finished_asked.is_set():
+                self._finished_asked.clear()
+                self._finished = member.finished()
+                self._finished_told.set()
+
+    def _notice_pause(self, member: Member) -> bool:
+        paused = self._paused
+        if self._was_paused and not paused:
+            member.doubt()
+        self._was_paused = paused
+        return paused
+
+    def _is_at_end(self, positions: dict[Partition, int] | None) -> bool:
+        if positions is None:
+            return False
+        spans = broker_for(self._connection).admin().spans([self._topic.name], provision.TIMEOUT)
+        return all(p in spans and spans[p].end <= read for p, read in positions.items())

@@ -1,0 +1,100 @@
+"""Compare the declared topics with the broker's, or make them match.
+
+plan changes nothing. apply creates topics and changes their settings; it never deletes.
+Exit status: 0 if the broker matches the declarations (after apply), 2 if it differs, 1 on an error.
+"""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+
+from django.core.management.base import BaseCommand, CommandError
+
+from eventbus.brokers import broker_for
+from eventbus.conf import Connection, aliases, get_connection
+from eventbus.operations.topics import TopicPlan, apply_plan, plan_topics
+from eventbus.ports.broker import BrokerError
+
+DIFFERS = 2
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("action", choices=["plan", "apply"])
+    parser.add_argument("--connection", help="a key of EVENTBUS; by default, all of them")
+    parser.add_argument(
+        "--add-partitions",
+        action="store_true",
+        help="let apply add partitions, which moves keys and can reorder their events",
+    )
+
+
+def run(command: BaseCommand, options: Namespace) -> None:
+    differing = failed = 0
+    for connection in map(
+        get_connection, [options.connection] if options.connection else aliases()
+    ):
+        for plan in _plans(command, connection):
+            for line in _describe(plan):
+                command.stdout.write(line)
+            if plan.danger:
+                command.stderr.write(plan.danger)
+            if options.action == "plan" or not plan.differs:
+                differing += plan.differs
+                continue
+            try:
+                differing += not _apply(command, connection, plan, options.add_partitions)
+            except BrokerError as error:
+                command.stderr.write(f"    Failed. {error}")
+                failed += 1
+    if failed:
+        raise CommandError(f"{_topics(failed)} could not be changed.")
+    if differing:
+        verb = "differs" if differing == 1 else "differ"
+        raise CommandError(f"{_topics(differing)} {verb} from the settings.", returncode=DIFFERS)
+
+
+def _plans(command: BaseCommand, connection: Connection) -> list[TopicPlan]:
+    if not broker_for(connection).capabilities.manages_topics:
+        command.stdout.write(
+            f'The broker of "{connection.alias}" makes topics on first use: there is nothing to do.'
+        )
+        return []
+    if not (plans := plan_topics(connection)):
+        command.stdout.write(f'EVENTBUS["{connection.alias}"]["TOPICS"] declares no topics.')
+    return plans
+
+
+def _apply(command: BaseCommand, connection: Connection, plan: TopicPlan, grow: bool) -> bool:
+    """Whether the topic matches now."""
+    apply_plan(connection, plan, add_partitions=grow)
+    held_back = plan.adds_partitions and not grow
+    if plan.found is None:
+        command.stdout.write("    Created.")
+    elif plan.settings or (plan.adds_partitions and grow):
+        command.stdout.write("    Changed its settings." if held_back else "    Changed.")
+    if held_back:
+        command.stdout.write("    No partitions were added: that needs --add-partitions.")
+    return not (held_back or plan.obstacles)
+
+
+def _describe(plan: TopicPlan) -> Iterator[str]:
+    wanted, found = plan.wanted, plan.found
+    if found is None:
+        replication = wanted.replication or "the broker's default"
+        yield f"+ {wanted.name}"
+        yield f"    partitions: {wanted.partitions}"
+        yield f"    replication: {replication}"
+        yield from (f"    {name}: {value}" for name, value in wanted.config.items())
+    else:
+        yield f"{'~' if plan.differs else '='} {wanted.name}"
+        if plan.adds_partitions:
+            risk = "moves keys, so an aggregate's new events can overtake its old ones"
+            if plan.holds_schedules:
+                risk = "moves ids, so pending schedules can no longer be cancelled or replaced"
+            yield f"    partitions: {found.partitions} -> {wanted.partitions} ({risk})"
+        for name, (present, declared) in plan.settings.items():
+            yield f"    {name}: {'(not set)' if present is None else present} -> {declared}"
+    yield from (f"    ! {obstacle}" for obstacle in plan.obstacles)
+
+
+def _topics(count: int) -> str:
+    return "1 topic" if count == 1 else f"{count} topics"

@@ -1,0 +1,19 @@
+"""Warnings about trouble that lasts."""
+
+import logging
+import time
+
+_REPEAT_AFTER = 30.0
+
+
+class Complaints:
+    """Each subject is logged at once, and then only now and again."""
+
+    def __init__(self, logger: logging.Logger) -> None:
+        self._logger = logger
+        self._quiet_until: dict[str, float] = {}
+
+    def make(self, subject: str, line: str) -> None:
+        if (now := time.monotonic()) >= self._quiet_until.get(subject, now):
+            self._quiet_until[subject] = now + _REPEAT_AFTER
+            self._logger.warning("%s", line)

@@ -1,0 +1,131 @@
+"""What an operator can see of the outbox, and do to it. Only the database is asked."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from django.db.models import Count, Q, QuerySet
+from django.db.models.functions import Now
+
+from eventbus.conf import Connection
+from eventbus.formats.context import key_text
+from eventbus.models import OutboxRow, RelayLease
+from eventbus.publishing import clock, wakeups
+from eventbus.publishing.outbox import channel_of, has_outbox, home_database, outbox_databases
+
+State = OutboxRow.State
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutboxStatus:
+    database: str
+    depth: int
+    """Rows not yet sent, the failed and held ones included."""
+    failed: int
+    held: int
+    oldest_age: timedelta | None
+    relay: str | None
+    """The host and process id of the relay that is sending, or None if none is alive."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StuckRow:
+    database: str
+    id: int
+    topic: str
+    aggregate_id: str | None
+    """For a schedule or a cancellation, the schedule's id."""
+    event_id: str
+    event_type: str
+    created_at: datetime
+    attempts: int
+    error: str
+    retry_at: datetime | None
+    held: int
+    """How many of the aggregate's rows wait behind it."""
+
+
+def outbox_statuses(connection: Connection) -> list[OutboxStatus]:
+    """One for each database that has an outbox."""
+    return [_status(connection, database) for database in _databases(connection)]
+
+
+def stuck_rows(connection: Connection, limit: int = 100) -> list[StuckRow]:
+    """The oldest rows that the broker has not taken, without their payloads."""
+    found = [row for each in _databases(connection) for row in _stuck(connection, each, limit)]
+    return sorted(found, key=lambda row: row.created_at)[:limit]
+
+
+def retry_row(connection: Connection, database: str, id: int) -> bool:
+    """Ends a stuck row's wait. False if it is not stuck any more."""
+    now = clock.for_database(clock.now())
+    return _ask(connection, database, id, retry_at=now)
+
+
+def discard_row(connection: Connection, database: str, id: int) -> bool:
+    """Gives up on a stuck row for good, and lets those behind it go. False if it is not stuck.
+
+    If it is with the producer at that moment, it may still arrive.
+    """
+    return _ask(connection, database, id, state=State.DISCARDED)
+
+
+def _ask(connection: Connection, database: str, id: int, **fields: object) -> bool:
+    if database not in outbox_databases(connection):
+        return False
+    changed = _rows(connection, database).filter(id=id, state=State.FAILED).update(**fields)
+    if changed and connection.outbox_notify:
+        wakeups.notify(database)
+    return bool(changed)
+
+
+def _databases(connection: Connection) -> list[str]:
+    home = home_database(connection)
+    return [each for each in outbox_databases(connection) if each == home or has_outbox(each)]
+
+
+def _rows(connection: Connection, database: str) -> QuerySet[OutboxRow]:
+    return OutboxRow.objects.using(database).filter(channel=channel_of(connection))
+
+
+def _status(connection: Connection, database: str) -> OutboxStatus:
+    rows = _rows(connection, database).exclude(state=State.DISCARDED)
+    counts = rows.aggregate(
+        depth=Count("id"),
+        failed=Count("id", filter=Q(state=State.FAILED)),
+        held=Count("id", filter=Q(state=State.HELD)),
+    )
+    oldest = rows.order_by("id").values_list("created_at", flat=True).first()
+    now = clock.for_database(clock.now())
+    lease = RelayLease.objects.using(database).filter(
+        channel=channel_of(connection), token__isnull=False, expires_at__gt=Now()
+    )
+    return OutboxStatus(
+        database=database,
+        oldest_age=None if oldest is None else max(now - oldest, timedelta()),
+        relay=lease.values_list("holder", flat=True).first(),
+        **counts,
+    )
+
+
+def _stuck(connection: Connection, database: str, limit: int) -> list[StuckRow]:
+    rows = _rows(connection, database)
+    failed = list(rows.filter(state=State.FAILED).defer("value", "headers").order_by("id")[:limit])
+    behind = rows.filter(lane__in=[row.lane for row in failed], state__in=[State.READY, State.HELD])
+    held = dict(behind.values_list("lane").annotate(Count("id")))
+    return [
+        StuckRow(
+            database=database,
+            id=row.id,
+            topic=row.topic,
+            aggregate_id=key_text(None if key is None else bytes(key)),
+            event_id=row.event_id,
+            event_type=row.event_type,
+            created_at=row.created_at,
+            attempts=row.attempts,
+            error=row.error,
+            retry_at=row.retry_at,
+            held=held.get(row.lane, 0),
+        )
+        for row in failed
+        for key in [row.schedule_id or row.key]
+    ]

@@ -1,0 +1,236 @@
+"""One member of a scheduler group: it joins timetables to a consumer and a producer."""
+
+import functools
+import hashlib
+import logging
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from eventbus.brokers import broker_for
+from eventbus.conf import Connection
+from eventbus.core.records import Checkpoint, Partition
+from eventbus.ports.broker import Assignment, BrokerError, Fetched, Membership, Outgoing
+from eventbus.publishing import clock
+from eventbus.publishing.complaints import Complaints
+from eventbus.publishing.declared import ScheduleTopic
+from eventbus.scheduling.malformed import set_aside
+from eventbus.scheduling.provision import TIMEOUT
+from eventbus.scheduling.records import microseconds
+from eventbus.scheduling.states import REPORT_EVERY, PartitionState, write_state
+from eventbus.scheduling.timetable import Order, Timetable
+
+logger = logging.getLogger("eventbus.scheduler")
+
+_REPORT_CHANGES_EVERY = 1.0
+_COMMIT_EVERY = 5.0
+
+
+@dataclass(eq=False)
+class _Owned:
+    timetable: Timetable | None = None
+    """None until the log's bounds are known."""
+    unsure: bool = True
+    """The log may have grown unseen, so its end must be looked up before anything fires."""
+    committed: int | None = None
+    unacked: list[int] = field(default_factory=list)
+    reported: PartitionState | None = None
+    reported_at: float = 0.0
+    touched: bool = True
+
+
+class Member:
+    """Every assignment replays its partition from the start. One thread uses it."""
+
+    def __init__(self, connection: Connection, topic: ScheduleTopic) -> None:
+        self._connection = connection
+        self._topic = topic
+        self._broker = broker_for(connection)
+        self._complaints = Complaints(logger)
+        self._owned: dict[Partition, _Owned] = {}
+        self._reports: deque[tuple[Partition, Timetable, Order, BrokerError | None]] = deque()
+        self._owed = 0
+        self._joined = False
+        self._next_commit = 0.0
+        self._producer = self._broker.producer()
+        self._consumer = self._broker.consumer(
+            Membership(group=topic.group, topics=[topic.name]), self
+        )
+
+    def assigned(self, assignments: Sequence[Assignment]) -> None:
+        self._joined = True
+        for assignment in assignments:
+            self._owned[assignment.partition] = _Owned()
+
+    def revoked(self, partitions: Sequence[Partition], *, lost: bool) -> None:
+        if not lost:
+            # The tombstones of what has just fired spare the next owner a repeat.
+            self._collect(TIMEOUT)
+            self._erase_fired(partitions)
+            self._collect(TIMEOUT)
+        for partition in partitions:
+            if (owned := self._owned.pop(partition, None)) and owned.timetable:
+                owned.timetable.close()
+
+    def read(self, timeout: float) -> int:
+        """Returns how many records it read."""
+        count = 0
+        for fetched in self._consumer.poll(min(timeout, 0.01) if self._owed else timeout):
+            self._take(fetched)
+            count += len(fetched.records)
+        self._look_up_bounds()
+        self._collect(0)
+        return count
+
+    def doubt(self) -> None:
+        """After a pause or a stall: a cancellation may have been written meanwhile."""
+        for owned in self._owned.values():
+            owned.unsure = True
+
+    def fire(self) -> int:
+        """Sends what is due. Returns how many records it sent, tombstones included."""
+        now, count = microseconds(clock.now()), 0
+        for partition, owned in self._owned.items():
+            if owned.timetable and not owned.unsure:
+                for order in owned.timetable.orders(now):
+                    self._send(partition, owned.timetable, order)
+                    count += 1
+        if count:
+            self._collect(0.05)
+        return count
+
+    def report(self, *, paused: bool) -> None:
+        """States on the companion topic, and commits, which serve only those who watch lag."""
+        now = time.monotonic()
+        for partition, owned in self._owned.items():
+            self._report_state(partition, owned, paused, now)
+        if now >= self._next_commit or self._broker.capabilities.acks_each:
+            self._next_commit = now + _COMMIT_EVERY
+            self._commit()
+
+    def finished(self) -> dict[Partition, int] | None:
+        """How far each log has been read, if nothing in that much of it is due."""
+        now, positions = microseconds(clock.now()), {}
+        for partition, owned in self._owned.items():
+            if owned.unsure or not (owned.timetable and owned.timetable.is_done(now)):
+                return None
+            positions[partition] = owned.timetable.position
+        return positions if self._joined else None
+
+    def close(self) -> None:
+        try:
+            self._consumer.close()
+            self._producer.flush(1)
+        finally:
+            self._producer.close()
+
+    def _take(self, fetched: Fetched) -> None:
+        owned = self._owned.get(fetched.partition)
+        if owned is None or (timetable := owned.timetable) is None:
+            return
+        first = fetched.records[0].offset if fetched.records else fetched.end
+        if first is not None and first < timetable.position:
+            logger.warning("%s was reset, and is replayed from its start.", fetched.partition)
+            timetable.close()
+            self._owned[fetched.partition] = _Owned()
+            return
+        if malformed := timetable.read(fetched.records, fetched.end):
+            set_aside(malformed, self._connection.database)
+        if self._broker.capabilities.acks_each:
+            owned.unacked += [record.offset for record in fetched.records]
+        owned.touched = True
+
+    def _look_up_bounds(self) -> None:
+        if not any(owned.unsure for owned in self._owned.values()):
+            return
+        try:
+            spans = self._broker.admin().spans([self._topic.name], TIMEOUT)
+        except BrokerError as error:
+            self._complaints.make("bounds", f"The scheduler is waiting for the broker: {error}")
+            return
+        for partition, owned in self._owned.items():
+            if not owned.unsure or (span := spans.get(partition)) is None:
+                continue
+            if owned.timetable is None:
+                owned.timetable = Timetable(span.start, span.end)
+                self._consumer.seek(partition, span.start)
+            owned.timetable.catch_up_to(span.end)
+            owned.unsure = False
+
+    def _erase_fired(self, partitions: Sequence[Partition]) -> None:
+        for partition in partitions:
+            if (owned := self._owned.get(partition)) and owned.timetable:
+                for order in owned.timetable.erasures(microseconds(clock.now())):
+                    self._send(partition, owned.timetable, order)
+
+    def _send(self, partition: Partition, timetable: Timetable, order: Order) -> None:
+        if order.record is None:
+            record = Outgoing(partition.topic, order.key, None, partition=partition.number)
+        else:
+            repeat_id = hashlib.blake2b(order.key, digest_size=16).hexdigest()
+            record = msgspec.structs.replace(order.record, id=repeat_id)
+        self._owed += 1
+        self._producer.send(
+            record, lambda error: self._reports.append((partition, timetable, order, error))
+        )
+
+    def _collect(self, timeout: float) -> None:
+        self._producer.flush(timeout if self._owed else 0)
+        while self._reports:
+            partition, timetable, order, error = self._reports.popleft()
+            self._owed -= 1
+            owned = self._owned.get(partition)
+            if owned is None or owned.timetable is not timetable:
+                continue
+            owned.touched = True
+            if error is None:
+                timetable.succeeded(order)
+            else:
+                timetable.failed(order, microseconds(clock.now()))
+                target = order.record.topic if order.record else partition.topic
+                self._complaints.make(
+                    target, f'The scheduler could not send to "{target}", and will retry: {error}'
+                )
+
+    def _report_state(self, partition: Partition, owned: _Owned, paused: bool, now: float) -> None:
+        if (timetable := owned.timetable) is None:
+            return
+        last, age = owned.reported, now - owned.reported_at
+        turned = last is None or (last.state == "loaded", last.paused) != (timetable.loaded, paused)
+        if not (turned or age >= (_REPORT_CHANGES_EVERY if owned.touched else REPORT_EVERY)):
+            return
+        owned.touched = False
+        daily = timetable.days() if timetable.loaded else {}
+        if last and not turned and daily == last.daily and age < REPORT_EVERY:
+            return
+        owned.reported_at = now
+        owned.reported = PartitionState(
+            topic=partition.topic,
+            partition=partition.number,
+            state="loaded" if timetable.loaded else "loading",
+            paused=paused,
+            reported_at=clock.now(),
+            daily=daily,
+        )
+        self._producer.send(
+            write_state(owned.reported, self._topic), functools.partial(self._state_sent, owned)
+        )
+
+    def _state_sent(self, owned: _Owned, error: BrokerError | None) -> None:
+        if error is not None:
+            owned.reported_at = min(owned.reported_at, time.monotonic() - REPORT_EVERY + 5)
+            self._complaints.make("states", f"The scheduler could not report its state: {error}")
+
+    def _commit(self) -> None:
+        points = {
+            partition: Checkpoint(owned.timetable.position, finished=owned.unacked)
+            for partition, owned in self._owned.items()
+            if owned.timetable and owned.timetable.position != owned.committed
+        }
+        refused = self._consumer.commit(points) if points else {}
+        for partition in points.keys() - refused.keys():
+            if owned := self._owned.get(partition):
+                owned.committed, owned.unacked = points[partition].level, []

@@ -1,0 +1,217 @@
+"""One partition of a schedule topic, as a state machine: no clock, broker or thread.
+
+Records and the time go in, and orders come out. Revisions wait in a private scratch file, of which
+only a few megabytes, the ones due soonest, stay in memory.
+"""
+
+import sqlite3
+import zlib
+from collections.abc import Sequence
+from datetime import date, timedelta
+from itertools import groupby
+from typing import Any
+
+import msgspec
+
+from eventbus.core.records import Record
+from eventbus.ports.broker import Outgoing
+from eventbus.scheduling.records import Malformed, read_due, read_key, read_record, write_key
+
+MAX_IN_FLIGHT = 2000
+_BYTES_A_STEP = 4 * 2**20
+_SECOND = 1_000_000
+_DAY = 86_400 * _SECOND
+_LONGEST_WAIT = 30
+
+_WAITING, _FIRING, _SUPERSEDED, _FINISHED, _ERASING, _UNREADABLE = range(6)
+
+# A revision's `seq` is its offset. `due` is when to act on it next, in microseconds.
+_SCHEMA = f"""
+PRAGMA journal_mode = OFF;
+PRAGMA cache_size = -4096;
+CREATE TABLE revisions (
+    seq INTEGER PRIMARY KEY, id BLOB, revision BLOB, state INT, due INT, day INT,
+    tries INT DEFAULT 0, value BLOB, UNIQUE (id, revision)
+);
+CREATE INDEX agenda ON revisions (state, due);
+CREATE TABLE days (day INTEGER PRIMARY KEY, count INT);
+CREATE TRIGGER added AFTER INSERT ON revisions WHEN new.state = {_WAITING} BEGIN
+    INSERT INTO days VALUES (new.day, 1) ON CONFLICT (day) DO UPDATE SET count = count + 1;
+END;
+CREATE TRIGGER ended AFTER UPDATE OF state ON revisions
+WHEN old.state <= {_FIRING} AND new.state > {_FIRING} BEGIN
+    UPDATE days SET count = count - 1 WHERE day = old.day;
+END;
+CREATE TRIGGER removed AFTER DELETE ON revisions WHEN old.state <= {_FIRING} BEGIN
+    UPDATE days SET count = count - 1 WHERE day = old.day;
+END;
+BEGIN;
+"""
+_SUPERSEDE = f"""
+UPDATE revisions SET state = {_SUPERSEDED}, due = 0 WHERE seq IN (
+    SELECT old.seq FROM (
+        SELECT id, max(seq) AS seq FROM revisions NOT INDEXED
+        WHERE seq >= ? AND state <> {_UNREADABLE} GROUP BY id
+    ) AS new CROSS JOIN revisions AS old ON old.id = new.id AND old.seq < new.seq
+    WHERE +old.state NOT IN ({_SUPERSEDED}, {_ERASING})
+)"""
+_DUE = "SELECT seq, id, revision, tries, {} FROM revisions AS r WHERE state = ? AND due <= ? {}"
+_IS_OLDEST = "AND NOT EXISTS (SELECT 1 FROM revisions WHERE id = r.id AND +seq < r.seq)"
+
+
+class Order(msgspec.Struct, frozen=True):
+    """Send `record`, or without one a tombstone for `key`; then call `succeeded` or `failed`."""
+
+    seq: int
+    key: bytes
+    tries: int
+    record: Outgoing | None = None
+
+
+class Timetable:
+    """Of an id's revisions without a tombstone, the last in the log counts.
+
+    That reads the same before and after compaction, because the last revision gets its tombstone
+    only when every earlier one has had its own: nothing older can come back to life.
+    """
+
+    def __init__(self, start: int, end: int) -> None:
+        self.position = start
+        """Every record below this offset has been read."""
+        self._end = end
+        self._unsettled_from: int | None = None
+        self._in_flight = 0
+        self._db = sqlite3.connect("", isolation_level=None, check_same_thread=False)
+        self._db.executescript(_SCHEMA)
+
+    @property
+    def loaded(self) -> bool:
+        return self.position >= self._end
+
+    def catch_up_to(self, end: int) -> None:
+        """Gives no orders until the log has been read this far."""
+        self._end = end
+
+    def read(self, records: Sequence[Record], end: int | None = None) -> list[tuple[Record, str]]:
+        """Takes the log's next records. Returns those that are malformed, with the cause."""
+        malformed: list[tuple[Record, str]] = []
+        for erased, run in groupby(records, key=lambda record: record.value is None):
+            rows = [row for record in run if (row := _row(record, malformed))]
+            if erased:
+                self._db.executemany("DELETE FROM revisions WHERE id = ? AND revision = ?", rows)
+            else:
+                self._db.executemany(
+                    "INSERT OR IGNORE INTO revisions (id, revision, seq, state, due, day, value) "
+                    "VALUES (?, ?, ?, ?, ?, ?, ?)",
+                    rows,
+                )
+        if records:
+            if self._unsettled_from is None:
+                self._unsettled_from = records[0].offset
+            self.position = records[-1].offset + 1
+        self.position = max(self.position, end or 0)
+        return malformed
+
+    def orders(self, now: int) -> list[Order]:
+        """What is due at `now`, in microseconds since the epoch; each order is given once."""
+        if not self.loaded:
+            return []
+        self._settle()
+        orders: list[Order] = []
+        size = 0
+        for seq, id, revision, tries, value in self._due(_WAITING, now, MAX_IN_FLIGHT, "value"):
+            orders.append(Order(seq, write_key(id, revision), tries, read_record(value)))
+            if (size := size + len(value)) > _BYTES_A_STEP:
+                break
+        self._give(orders, _FIRING)
+        return orders + self.erasures(now)
+
+    def erasures(self, now: int) -> list[Order]:
+        """Only the tombstones among the orders."""
+        if not self.loaded:
+            return []
+        self._settle()
+        orders: list[Order] = []
+        for state, condition in ((_SUPERSEDED, ""), (_FINISHED, _IS_OLDEST)):
+            # With room of their own, so that events which cannot be sent do not stop the cleaning.
+            found = self._due(state, now, 2 * MAX_IN_FLIGHT, "NULL", condition)
+            erasures = [Order(seq, write_key(id, rev), tries) for seq, id, rev, tries, _ in found]
+            self._give(erasures, _ERASING)
+            orders += erasures
+        return orders
+
+    def succeeded(self, order: Order) -> None:
+        """An erased revision is forgotten only when its tombstone is read back."""
+        self._in_flight -= 1
+        if order.record is not None:
+            self._move(order, _FIRING, _FINISHED, due=0, tries=0)
+
+    def failed(self, order: Order, now: int) -> None:
+        self._in_flight -= 1
+        wait = min(2 ** min(order.tries, 10), _LONGEST_WAIT) * _SECOND
+        # Spread out, because a broker refuses a whole batch for one bad record.
+        due = now + wait * (512 + zlib.crc32(order.key, order.tries) % 512) // 1024
+        was, state = (_ERASING, _FINISHED) if order.record is None else (_FIRING, _WAITING)
+        self._move(order, was, state, due=due, tries=order.tries + 1)
+
+    def days(self) -> dict[date, int]:
+        """How many schedules have yet to fire, by their day in UTC."""
+        if self.loaded:
+            self._settle()
+        counts = self._db.execute("SELECT day, count FROM days WHERE count > 0 ORDER BY day")
+        return {date(1970, 1, 1) + timedelta(days=day): count for day, count in counts}
+
+    def is_done(self, now: int) -> bool:
+        """Whether all that remains is schedules whose time is after `now`."""
+        if not self.loaded or self._in_flight:
+            return False
+        self._settle()
+        left = self._db.execute(
+            f"SELECT 1 FROM revisions WHERE state BETWEEN {_FIRING} AND {_ERASING} UNION ALL "
+            f"SELECT 1 FROM revisions WHERE state = {_WAITING} AND due <= ? + ? "
+            "AND (due <= ? OR tries > 0) LIMIT 1",
+            (now, _LONGEST_WAIT * _SECOND, now),
+        )
+        return left.fetchone() is None
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _settle(self) -> None:
+        if self._unsettled_from is not None:
+            self._db.execute(_SUPERSEDE, (self._unsettled_from,))
+            self._unsettled_from = None
+
+    def _due(self, state: int, now: int, most: int, column: str, condition: str = "") -> Any:
+        query = _DUE.format(column, condition) + " ORDER BY due, seq LIMIT ?"
+        return self._db.execute(query, (state, now, max(0, most - self._in_flight)))
+
+    def _give(self, orders: list[Order], state: int) -> None:
+        self._in_flight += len(orders)
+        moves = [(state, order.seq) for order in orders]
+        self._db.executemany("UPDATE revisions SET state = ? WHERE seq = ?", moves)
+
+    def _move(self, order: Order, was: int, state: int, *, due: int, tries: int) -> None:
+        self._db.execute(
+            "UPDATE revisions SET state = ?, due = ?, tries = ? WHERE seq = ? AND state = ?",
+            (state, due, tries, order.seq, was),
+        )
+
+
+def _row(record: Record, malformed: list[tuple[Record, str]]) -> tuple[Any, ...] | None:
+    key = None
+    try:
+        key = read_key(record.key)
+        if record.value is None:
+            return key
+        due = read_due(record.value)
+    except Malformed as error:
+        if record.value is None:
+            # Somebody is clearing away a malformed record.
+            return None
+        malformed.append((record, str(error)))
+        # It stays in the log, for a newer scheduler, until a later revision supersedes it.
+        return key and (*key, record.offset, _UNREADABLE, 0, None, None)
+    if due is None:
+        return (*key, record.offset, _FINISHED, 0, None, None)
+    return (*key, record.offset, _WAITING, due, due // _DAY, record.value)

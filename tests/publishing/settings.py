@@ -1,0 +1,17 @@
+"""Settings for the processes that these tests start: the test's own, through the environment."""
+
+import json
+import os
+
+SECRET_KEY = "for tests only"
+INSTALLED_APPS = ["eventbus"]
+DATABASES = json.loads(os.environ["TEST_DATABASES"])
+EVENTBUS = json.loads(os.environ["TEST_EVENTBUS"])
+LOGGING = {
+    "version": 1,
+    "handlers": {"console": {"class": "logging.StreamHandler"}},
+    "loggers": {
+        "eventbus": {"handlers": ["console"], "level": "INFO"},
+        "eventbus.relay": {"level": "DEBUG"},
+    },
+}
