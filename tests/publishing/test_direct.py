@@ -1,0 +1,42 @@
+"""`publish(outbox=False)` on real Kafka."""
+
+import pytest
+from django.db import transaction
+
+from eventbus import PublishFailed, publish, publish_many
+from eventbus.models import OutboxRow
+from tests.publishing.conftest import Site
+from tests.publishing.events import Hop, Step
+from tests.services.service import free_port
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+def test_it_is_on_the_broker_as_soon_as_the_transaction_has_committed(site):
+    with transaction.atomic():
+        publish_many([Step(walker="ann", number=1), Step(walker="ann", number=2)], outbox=False)
+        with transaction.atomic():
+            publish(Step(walker="ann", number=3), outbox=False)
+            transaction.set_rollback(True)
+        assert site.numbers() == {}
+    assert site.numbers() == {"ann": [1, 2]}
+    assert not OutboxRow.objects.exists()
+
+
+def test_a_refused_event_raises_at_the_commit(site):
+    site.configure(OPTIONS={"topic.metadata.propagation.max.ms": 100})
+    with pytest.raises(PublishFailed, match="does not exist") as failure, transaction.atomic():
+        ids = publish_many([Step(walker="ann"), Hop(walker="ann")], outbox=False)
+    assert failure.value.event_ids == (ids[1],)
+
+
+def test_a_silent_broker_raises_after_the_timeout(settings, spawn):
+    site = Site(settings, spawn, f"kafka://127.0.0.1:{free_port()}")
+    site.configure(PUBLISH_TIMEOUT=0.2, OPTIONS={"delivery.timeout.ms": 5000})
+    with pytest.raises(PublishFailed, match=r"no answer within 0\.2 s"):
+        publish(Step(walker="ann"), outbox=False)
+
+
+def test_f5_a_child_forked_after_the_producer_was_made_can_publish(site):
+    assert site.python("-m", "tests.publishing.forking").wait() == 0
+    assert site.numbers() == {"parent": [1, 2], "child 0": [1], "child 1": [1]}
