@@ -22,5 +22,5 @@ def _equip_worker(sender: Any = None, **kwargs: Any) -> None:
     # Imported here, so that only a Celery worker pays for it.
     from eventbus.executors.celery.worker import equip
 
-    # A pool's child has no sender. If it was spawned and not forked, it inherited nothing.
-    equip(sender.app if sender else current_app, retrace=sender is None)
+    # A pool's child gets no worker as sender. If spawned and not forked, it inherited nothing.
+    equip(getattr(sender, "app", current_app), retrace=not hasattr(sender, "app"))

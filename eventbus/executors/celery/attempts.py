@@ -80,10 +80,6 @@ class Attempt:
         )
         self._result = kind, detail
 
-    @property
-    def started(self) -> bool:
-        return self._held is not None
-
     def end(self) -> None:
         """Reports the conclusion. With none, the process is exiting, and its parent says why."""
         held, result = self._held, self._result

@@ -166,7 +166,12 @@ class Board:
 
     def is_current(self, claim: str) -> bool:
         """False if an earlier server issued it: its state may have been rolled back."""
-        return claim.startswith(f"{self.link.server}/")
+        issuer, server = claim.partition("/")[0], self.link.server
+        return issuer == server or not (issuer and server)
+
+    def shows(self, found: Snapshot, claims: Mapping[str, str]) -> bool:
+        """Whether a task sent under these claims could start."""
+        return all(found.claims.get(p) == c and self.is_current(c) for p, c in claims.items())
 
     # The consumer's side.
 
@@ -244,8 +249,8 @@ class Board:
         self._renew([self._leases], [task_id, lease.signature, _encode(lease)])
 
     def finish(self, task_id: str, lease: Lease, kind: Kind, detail: Detail) -> None:
-        arguments = [task_id, kind, _encode(detail), lease.signature, "", detail.retries]
-        self._finish(self._keys(task_id), arguments)
+        keys = self._keys(task_id)
+        self._finish(keys, [task_id, kind, _encode(detail), lease.signature, "", detail.retries])
 
     def turn_away(self, task_id: str, retries: int, kind: Kind, detail: Detail) -> Lease | None:
         """Ends a task that is not running, if this copy is current. Else returns its lease."""

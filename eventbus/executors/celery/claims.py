@@ -84,7 +84,7 @@ class Claims:
             if not intact and era == self._era:
                 self._lose_era()
             for partition, claim in held.items():
-                kept = intact and found.claims.get(str(partition)) == claim
+                kept = intact and self._board.shows(found, {str(partition): claim})
                 if not kept and self._held.get(partition) == claim:
                     del self._held[partition]
                     self._lost.add(partition)

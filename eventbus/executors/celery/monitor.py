@@ -17,6 +17,9 @@ from eventbus.executors.celery.sender import Sender
 
 _LONGEST_READ = 0.25
 """Bounds how long a recall waits for this thread."""
+_CROWD = 50
+_PAUSE_A_RUN = 0.000_05
+_LONGEST_PAUSE = 0.02
 
 
 class Monitor:
@@ -70,6 +73,9 @@ class Monitor:
                 self._hear(entry, item, now)
         if now - self._looked_at >= self._interval:
             self._look()
+        if news and (open_runs := len(self._runs)) >= _CROWD:
+            # The workers have plenty to do, so let news gather: one read, and one write of tickets.
+            self._closing.wait(min(open_runs * _PAUSE_A_RUN, _LONGEST_PAUSE))
 
     def _hear(self, entry: OpenRun, news: News, now: float) -> None:
         detail = news.detail
@@ -118,10 +124,7 @@ class Monitor:
             elif now >= max(entry.give_back_at, self._claims.settled_at):
                 self._runs.settle(entry, 0)
             return False
-        if entry.recalled or not all(
-            found.claims.get(partition) == claim and self._board.is_current(claim)
-            for partition, claim in entry.claims.items()
-        ):
+        if entry.recalled or not self._board.shows(found, entry.claims):
             self.recalls.append(entry)
             return False
         return True

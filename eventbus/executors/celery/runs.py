@@ -39,6 +39,9 @@ class OpenRuns:
         self._by_id: dict[str, OpenRun] = {}
         self._by_run: dict[Run, OpenRun] = {}
 
+    def __len__(self) -> int:
+        return len(self._by_id)
+
     def add(self, entry: OpenRun) -> None:
         with self._lock:
             self._by_id[entry.task_id] = self._by_run[entry.run] = entry

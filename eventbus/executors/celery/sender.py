@@ -89,6 +89,8 @@ class Sender:
             if self._closing.is_set():
                 return
             if self._runs.may_publish(entry) and not self._publish(entry):
+                # To the back, in case it is only this message that the broker refuses.
+                self._unsent.rotate(-1)
                 self._disconnect()
                 self._closing.wait(_PAUSE)
                 return
@@ -97,30 +99,26 @@ class Sender:
     def _publish(self, entry: OpenRun) -> bool:
         """False if the broker is away."""
         route = self._routes[entry.run.handler]
-        outages: tuple[type[Exception], ...] = (OperationalError, RedisError, OSError)
+        sent = time.monotonic()
         try:
-            producer = self._producer(route.task.app)
-            outages += producer.connection.connection_errors
-            sent = time.monotonic()
             route.task.apply_async(
                 (self._argument(entry, sent),),
                 task_id=entry.task_id,
-                producer=producer,
+                producer=self._producer(route.task.app),
                 retries=entry.retries,
                 argsrepr=messages.describe(entry.run.deliveries),
                 **route.options,
             )
-        except outages as error:
+        except (OperationalError, RedisError, OSError) as error:
             self._broker_outage.failed(error)
             return False
         except Exception as error:
             failure = failure_of(error, route.handler.rules.retry)
             self._board.turn_away(entry.task_id, entry.retries, "failed", Detail(failure=failure))
-            sent = time.monotonic()
         else:
             self._broker_outage.over()
         if entry.queued_at is None:
-            entry.queued_at = sent
+            entry.queued_at = time.monotonic()
         return True
 
     def _argument(self, entry: OpenRun, sent: float) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
+from kombu import serialization
 from redis.connection import parse_url
 
 from eventbus.conf import Connection
@@ -118,7 +119,5 @@ def _task_mistakes(handler: Handler) -> Iterator[Mistake]:
 
 
 def _accepted(serializer: str, accept_content: Any) -> bool:
-    from kombu.serialization import registry
-
-    types = registry.name_to_type
+    types = serialization.registry.name_to_type  # type: ignore[attr-defined]
     return types.get(serializer, serializer) in {types.get(name, name) for name in accept_content}

@@ -42,6 +42,8 @@ _running: ContextVar[tuple[Attempt, dict[str, Any]]] = ContextVar("running")
 
 def equip(app: Any, *, retrace: bool) -> None:
     """Readies a worker for every Celery handler. `retrace` if its tracers are already built."""
+    if retrace and _served:
+        return
     found = survey()
     for mistake in found.mistakes:
         logger.error("%s", mistake)
@@ -129,7 +131,7 @@ class _Entry:
         result = self._body(argument, **kwargs)
         if attempt.countdown is not None:
             # After retry(throw=False) the inbox row must go, or the retry would be skipped.
-            raise Retry(when=round(attempt.countdown))
+            raise Retry("The task has sent a retry of itself")
         return result
 
 
@@ -158,11 +160,10 @@ def _link(app: Any, connection: Any) -> Link:
 
 def _before_task(task: Any, task_id: str, args: Any, **_: Any) -> None:
     if task not in _served and messages.is_ours(task_id, args):
-        order = messages.read_order(args[0])
-        failure = Failure("LookupError", _not_a_handler(order))
-        _give_up(task.app, task_id, args, task.request.retries, failure)
         # A receiver cannot stop a task, but one without its argument cannot start.
-        args.clear()
+        taken = [args.pop()]
+        failure = Failure("LookupError", _not_a_handler(messages.read_order(taken[0])))
+        _give_up(task.app, task_id, taken, task.request.retries, failure)
 
 
 def _after_task(task: Any, **_: Any) -> None:

@@ -5,7 +5,9 @@ import sys
 import uuid
 
 import msgspec
+import psycopg
 import pytest
+from celery import Celery
 
 from eventbus.conf import Connection
 from eventbus.core.records import Partition, Record
@@ -99,6 +101,14 @@ class Site:
         command = [sys.executable, "-m", *arguments]
         return self.stack.enter_context(Process(command, log, env={**self.env, **env}))
 
+    def use_database(self, url):
+        """Returns a function that lists the handlers' committed effects, oldest first."""
+        self.env["DATABASE_URL"] = url
+        assert self.spawn("django", "migrate").wait() == 0
+        database = self.stack.enter_context(psycopg.connect(url, autocommit=True))
+        database.execute("CREATE TABLE effects (id serial, key text, number integer)")
+        return lambda: database.execute("SELECT key, number FROM effects ORDER BY id").fetchall()
+
     def worker(self, *options, **env):
         quick = ["--without-mingle", "--without-gossip", "--without-heartbeat"]
         command = ["celery", "-A", f"{SITE}.app", "worker", "-l", "info", "-Q", "celery,side"]
@@ -121,6 +131,13 @@ class Site:
         if claim:
             consumer.claim()
         return consumer
+
+    @property
+    def celery(self):
+        """A client of this site's broker: an app keeps its first connections for ever."""
+        return self.stack.enter_context(
+            Celery(broker=self.broker_url, set_as_current=False, fixups=[])
+        )
 
     def started(self, key, count=1):
         return wait_until(lambda: self.journal.entries(key, "start")[count - 1 :])[0]
@@ -178,3 +195,4 @@ def staffed(_staffed):
     with contextlib.ExitStack() as _staffed.stack:
         yield _staffed
     print(_staffed.main_worker.describe())
+    assert "Signal handler" not in _staffed.main_worker.output

@@ -6,7 +6,6 @@ import pytest
 
 from eventbus.core.records import Partition
 from tests.integration.celery.conftest import SITE, delivery
-from tests.integration.celery.site.app import app
 from tests.waiting import wait_until
 
 
@@ -49,9 +48,8 @@ def test_a_batch_spans_lanes_and_partitions(staffed, consumer):
     assert staffed.started("b2")["around"] == ["depot", [1, 2, 3]]
 
 
-def test_outside_eventbus_it_is_an_ordinary_task(staffed, consumer):
-    with app.connection_for_write() as connection:
-        app.tasks[f"{SITE}.handlers.plain"].apply_async([{"key": "direct"}], connection=connection)
+def test_outside_eventbus_it_is_an_ordinary_task(staffed):
+    staffed.celery.send_task(f"{SITE}.handlers.plain", [{"key": "direct"}])
     (entry,) = wait_until(lambda: staffed.journal.entries("direct"))
     assert (entry["what"], entry["handling"]) == ("ordinary", None)
 
@@ -155,8 +153,7 @@ def test_f6_a_task_that_celery_requeues_after_each_death_still_fails(staffed):
 def test_f6_a_terminated_task_is_a_failed_attempt(staffed, consumer):
     run = consumer.send("plain", "terminated", do="wait")
     staffed.started("terminated")
-    with app.connection_for_write() as connection:
-        app.control.revoke(consumer.task_id(run), terminate=True, connection=connection)
+    staffed.celery.control.revoke(consumer.task_id(run), terminate=True)
     assert consumer.result(run) == (0, "TaskRevokedError")
 
 

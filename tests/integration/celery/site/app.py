@@ -9,5 +9,7 @@ app = Celery("depot", set_as_current=IN_SITE, fixups=None if IN_SITE else [])
 app.conf.update(
     task_routes={"*.routed": {"queue": "side"}},
     broker_connection_retry_on_startup=True,
+    broker_connection_timeout=1,
+    worker_pool_start_method=os.environ.get("START_METHOD", "fork"),
     worker_lost_wait=0.5,
 )

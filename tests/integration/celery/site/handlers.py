@@ -152,6 +152,14 @@ def once(job: Job):
     perform(job)
 
 
+@depot.handler("job", name="once_batched", dedupe=True, batch=100)
+@app.task
+def once_batched(jobs: list[Job]):
+    for job in jobs:
+        record_effect(job)
+        perform(job)
+
+
 if not os.environ.get("OLDER_CODE"):
 
     @depot.handler("job", name="new")

@@ -1,0 +1,68 @@
+"""Version 1 of the task message and of the keys in Redis, as a running system holds them."""
+
+import json
+
+import msgspec
+import pytest
+
+from eventbus.conf import Connection
+from eventbus.core.records import Record
+from eventbus.core.work import Delivery, Failure
+from eventbus.executors.celery.board import Board, Detail, Lease, News
+from eventbus.executors.celery.link import Link
+from eventbus.executors.celery.messages import pack, read_order, unpack
+from eventbus.ports.format import Message
+
+MESSAGE = {
+    "eventbus": 1,
+    "connection": "default",
+    "group": "shop.depot",
+    "subscriber": "depot",
+    "handler": "plain",
+    "claims": {"job[0]": "/c1"},
+    "lease": 30.0,
+    "sent": 1.5,
+    "deliveries": (
+        "kZahYYildG9waWOjam9iqXBhcnRpdGlvbgCmb2Zmc2V0B6NrZXnEAWGldmFsdWXEC3sia2V5IjoiYSJ9p2hlYW"
+        "RlcnORkqF0wKl0aW1lc3RhbXAMpHNpemUMiaR0eXBlqWRlcG90LmpvYqxhZ2dyZWdhdGVfaWShYaRkYXRhwKJp"
+        "ZKNlLTGmc291cmNlpHNob3CkdGltZcCqYXR0cmlidXRlc8CmYmVmb3JlwKp1bnJlYWRhYmxlwMMAAg=="
+    ),
+}
+
+
+def test_a_stored_message_is_read():
+    (delivery,) = unpack(read_order({**MESSAGE, "added later": True}))
+    assert (delivery.handler, delivery.lane, delivery.attempt) == ("plain", "a", 2)
+    assert delivery.record == Record("job", 0, 7, b"a", b'{"key":"a"}', [("t", None)], 12, 12)
+    assert delivery.message == Message("depot.job", "a", b'{"key":"a"}', "e-1", "shop")
+
+
+def test_a_later_version_is_refused_with_the_fix():
+    with pytest.raises(ValueError, match="Upgrade the workers before the consumers"):
+        read_order({**MESSAGE, "eventbus": 2})
+
+
+@pytest.mark.parametrize("value", [None, b"\xff\0"])
+@pytest.mark.parametrize("data", [None, b"{}", b"\xff\0"])
+def test_deliveries_survive_json(value, data):
+    record = Record("job", 1, 2**40, None, value, [("h", b"\xfe"), ("h", None)])
+    message = Message("t", None, data, attributes={"a": "\0"}, before=b"[]", unreadable="why")
+    sent = Delivery("plain", 5, record, message, index=3, attempt=4)
+    (read,) = unpack(read_order(json.loads(json.dumps({**MESSAGE, "deliveries": pack([sent])}))))
+    assert msgspec.structs.astuple(read) == msgspec.structs.astuple(sent)
+
+
+def test_stored_keys_are_read(redis):
+    client, prefix = redis.client(), "staging.eventbus:1:default:g:"
+    client.hset(f"{prefix}claims", mapping={"era": "/c1", "job[0]": "/c1"})
+    client.hset(f"{prefix}tickets:eventbus-ab", "eventbus-ab-2", 0)
+    client.hset(f"{prefix}leases", "eventbus-ab-1", '["w.1",4,30.0,"w@h",77,{"job[0]":["a",5]}]')
+    detail = '{"sent":1.5,"seconds":0.25,"failure":{"kind":"OSError","text":"full"}}'
+    client.xadd(f"{prefix}news:eventbus-ab", {"task": "t", "kind": "failed", "detail": detail})
+    connection = Connection(alias="default", url="memory://", service="s", namespace="staging")
+    board = Board(Link(redis.url), connection, "g")
+    lease = Lease("w.1", 4, 30.0, "w@h", 77, {"job[0]": ["a", 5]})
+    assert board.leases() == {"eventbus-ab-1": lease}
+    assert board.start("eventbus-ab-2", 0, lease, {"job[0]": "/c1"}) == "start"
+    news = News("t", "failed", Detail(1.5, 0.25, Failure("OSError", "full")))
+    assert board.read("eventbus-ab", b"0-0", 1)[1] == [news]

@@ -1,0 +1,89 @@
+import pytest
+from celery import Celery
+
+from eventbus import Record, Subscriber
+from eventbus.conf import Connection
+from eventbus.declare.errors import Mistake
+from eventbus.declare.registry import isolated, subscribed_handlers
+from eventbus.executors.celery import CeleryExecutor, mistakes
+from eventbus.executors.celery.routes import time_limits
+from eventbus.executors.celery.settings import redis_of
+
+
+@pytest.fixture(autouse=True)
+def _no_broker_in_the_environment(monkeypatch):
+    monkeypatch.delenv("CELERY_BROKER_URL", raising=False)
+
+
+def connection(**settings):
+    return Connection(alias="default", url="memory://", service="shop", **settings)
+
+
+def celery_app(**conf):
+    app = Celery(set_as_current=False, fixups=[])
+    app.conf.update({"broker_url": "redis://127.0.0.1:1/0", **conf})
+    return app
+
+
+def declare(conf=(), **options):
+    def render(record: Record): ...
+
+    task = celery_app(**dict(conf)).task(shared=False, **options)(render)
+    with isolated():
+        Subscriber("billing").handler("order", name="render")(task)
+        return subscribed_handlers()["billing"]
+
+
+def test_a_broker_that_is_not_redis_needs_redis_url():
+    handlers = declare({"broker_url": "amqp://guest:secret@127.0.0.1:1//"})
+    with pytest.raises(Mistake) as raised:
+        CeleryExecutor(handlers, connection(), "shop.billing", print)
+    assert str(raised.value) == (
+        "render is a Celery task, which reports through Redis, but Celery's broker is not a "
+        'single Redis server. Set EVENTBUS["default"]["REDIS_URL"] to a URL such as '
+        '"redis://localhost:6379/0".'
+    )
+    assert [mistake.code for mistake in mistakes(handlers, connection())] == ["E201"]
+    assert mistakes(handlers, connection(redis_url="redis://127.0.0.1:1/2")) == []
+
+
+def test_a_wrong_redis_url_is_named_but_not_shown():
+    (mistake,) = mistakes(declare(), connection(redis_url="http://:secret@cache"))
+    assert (mistake.code, "secret" in str(mistake)) == ("E202", False)
+
+
+@pytest.mark.parametrize(
+    ("conf", "options", "codes"),
+    [
+        ({}, {}, []),
+        ({"task_protocol": 1}, {}, ["E203"]),
+        ({}, {"serializer": "msgpack"}, ["E204"]),
+        ({"accept_content": ["application/json"]}, {}, []),
+        ({"task_always_eager": True}, {}, ["W201"]),
+        ({}, {"expires": 60}, ["W202"]),
+        ({}, {"autoretry_for": (OSError,), "max_retries": None}, ["W203"]),
+        ({}, {"autoretry_for": (OSError,), "retry_kwargs": {"max_retries": 3}}, []),
+    ],
+)
+def test_settings_that_endanger_delivery(conf, options, codes):
+    assert [mistake.code for mistake in mistakes(declare(conf, **options), connection())] == codes
+
+
+@pytest.mark.parametrize(
+    ("broker", "url"),
+    [
+        ("rediss://h/1?ssl_cert_reqs=CERT_REQUIRED", "rediss://h/1?ssl_cert_reqs=required"),
+        ("redis+socket:///run/r.sock?virtual_host=3", "unix:///run/r.sock?db=3"),
+    ],
+)
+def test_celerys_spelling_of_a_redis_url_is_understood(broker, url):
+    assert redis_of(celery_app(broker_url=broker), connection()) == (url, {})
+
+
+@pytest.mark.parametrize(
+    ("options", "soft", "hard"),
+    [({}, 60, 70), ({"time_limit": 30}, 30, 30), ({"soft_time_limit": 5}, 5, 70)],
+)
+def test_the_shorter_of_timeout_and_the_tasks_own_limits_holds(options, soft, hard):
+    task = declare(**options)[0].target
+    assert time_limits(task, 60) == {"soft_time_limit": soft, "time_limit": hard}
