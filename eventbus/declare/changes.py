@@ -29,10 +29,14 @@ class Change(Event, Generic[Row_co], builtin=True):
 @functools.cache
 def change_class(row: Any, aggregate: str) -> type[Event]:
     """The class that stands for `Change[row]` among an aggregate's events."""
-    name, *aliases = get_args(Operation)
     return types.new_class(
         f"Change[{getattr(row, '__name__', row)}]",
         (Change[row],),
-        {"aggregate": aggregate, "name": name, "aliases": aliases, "builtin": True},
+        {
+            "aggregate": aggregate,
+            "name": "debezium.change",
+            "aliases": get_args(Operation),
+            "builtin": True,
+        },
         lambda namespace: namespace.update(__module__=__name__, __row__=row),
     )

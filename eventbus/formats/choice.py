@@ -1,16 +1,16 @@
 """The format that an aggregate's settings name."""
 
 import functools
-from collections.abc import Callable
 
 from django.utils.module_loading import import_string
 
 from eventbus.conf import Aggregate, Connection
 from eventbus.declare.errors import Mistake, suggest
-from eventbus.formats import cloudevents, debezium, eventuate, spring
+from eventbus.formats import cloudevents, connect, debezium, eventuate, spring
 from eventbus.formats.detection import Detecting, Writer
 from eventbus.formats.limits import Limited
 from eventbus.formats.plain import PlainJson
+from eventbus.formats.unreadable import EncodedKeys
 from eventbus.ports.format import Format
 
 _DETECTED: dict[str, Writer] = {
@@ -18,6 +18,7 @@ _DETECTED: dict[str, Writer] = {
     "eventuate": eventuate.write_single,
     "spring": spring.write,
 }
+_NAMES = (*_DETECTED, "json", "debezium", "debezium-outbox", "registry")
 _LABELLED = ("json", "debezium-outbox", "registry")
 _USED_BY = {
     "type": _LABELLED,
@@ -27,37 +28,17 @@ _USED_BY = {
 }
 
 
-def _registry(connection: Connection, aggregate: Aggregate) -> Format:
-    try:
-        from eventbus.formats.registry import RegistryFormat
-    except ImportError as error:
-        raise Mistake(
-            "E032",
-            f'The format "registry" needs {error.name}, which is not installed.',
-            'Run: pip install "django-eventbus[registry]"',
-        ) from error
-    return RegistryFormat(connection, aggregate)
-
-
-_NAMED: dict[str, Callable[[Connection, Aggregate], Format]] = {
-    "json": lambda connection, aggregate: PlainJson(aggregate),
-    "debezium": lambda connection, aggregate: debezium.Changes(),
-    "debezium-outbox": lambda connection, aggregate: debezium.Outbox(aggregate),
-    "registry": _registry,
-}
-
-
 @functools.cache
 def format_for(connection: Connection, aggregate_type: str) -> Format:
     """Raises `Mistake` for wrong settings, and never touches the network."""
     aggregate = connection.aggregate(aggregate_type)
     path = f'EVENTBUS["{connection.alias}"]["AGGREGATES"]["{aggregate_type}"]'
     name = aggregate.format or "cloudevents"
-    if "." not in name and name not in _DETECTED and name not in _NAMED:
+    if "." not in name and name not in _NAMES:
         raise Mistake(
             "E030",
             f'{path}["FORMAT"] is "{name}", which is neither a format nor a dotted path.',
-            suggest(name, [*_DETECTED, *_NAMED]),
+            suggest(name, _NAMES),
         )
     for setting, formats in _USED_BY.items():
         if getattr(aggregate, setting) is not None and name not in formats:
@@ -66,10 +47,32 @@ def format_for(connection: Connection, aggregate_type: str) -> Format:
                 f'{path}["{setting.upper()}"] means nothing to the format "{name}".',
                 f'Remove it, or set "FORMAT" to {" or ".join(map(_in_quotes, formats))}.',
             )
+    limits = connection.limits
+    match name:
+        case "json":
+            return Limited(PlainJson(aggregate), limits)
+        case "debezium":
+            return EncodedKeys(Limited(debezium.Changes(), limits), connect.aggregate_id)
+        case "debezium-outbox":
+            return EncodedKeys(Limited(debezium.Outbox(aggregate), limits), connect.aggregate_id)
+        case "registry":
+            return _registry(connection, aggregate)
     if name in _DETECTED:
-        return Detecting(_DETECTED[name], connection.limits)
-    inner = _NAMED[name](connection, aggregate) if name in _NAMED else _imported(name, path)
-    return Limited(inner, connection.limits)
+        return Detecting(_DETECTED[name], limits)
+    return Limited(_imported(name, path), limits)
+
+
+def _registry(connection: Connection, aggregate: Aggregate) -> Format:
+    try:
+        from eventbus.formats.registry import RegistryFormat
+    except ImportError as error:
+        raise Mistake(
+            "E032",
+            f'The format "registry" needs a package that is not installed: {error}.',
+            'Run: pip install "django-eventbus[registry]"',
+        ) from error
+    inner = RegistryFormat(connection, aggregate)
+    return EncodedKeys(Limited(inner, connection.limits), inner.aggregate_id)
 
 
 def _in_quotes(name: str) -> str:

@@ -95,7 +95,7 @@ def _message(
     key = key_text(record.key)
     unreadable = None
     if data and not is_json(data_type):
-        data, unreadable = None, f"its content type is {quoted(data_type)}, not JSON"
+        data, unreadable = None, f"The data's content type is {quoted(data_type)}, not JSON."
     return Message(
         type=required("type"),
         aggregate_id=attribute("partitionkey") or attribute("subject") if key is None else key,

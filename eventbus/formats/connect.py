@@ -6,6 +6,7 @@ from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
+from eventbus.core.records import Record
 from eventbus.formats.jsontext import ANY, PARSE_ERRORS, key_of, quoted, unmarked
 from eventbus.ports.format import DecodeError
 
@@ -24,9 +25,9 @@ def unwrap(value: Any) -> Any:
     return value
 
 
-def aggregate_id(key: bytes | None) -> str | None:
+def aggregate_id(record: Record) -> str | None:
     """The same id whichever converter wrote the key."""
-    if key is None:
+    if (key := record.key) is None:
         return None
     if unmarked(key).lstrip()[:1] in (b'"', b"{"):
         try:

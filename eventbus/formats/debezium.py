@@ -34,7 +34,7 @@ class Outbox(_ReadOnly):
         self._type_names = (aggregate.type_from,) if aggregate.type_from else _TYPE_NAMES
 
     def read(self, record: Record) -> Sequence[Message]:
-        labels, headers, key = self._labels, HeaderView(record), connect.aggregate_id(record.key)
+        labels, headers, key = self._labels, HeaderView(record), connect.aggregate_id(record)
         if record.value is None and not labels.type_header(headers):
             return (Message(TOMBSTONE, key, None),)
         data = data_of(record.value)
@@ -67,7 +67,7 @@ class Outbox(_ReadOnly):
 
 class Changes(_ReadOnly):
     def read(self, record: Record) -> Sequence[Message]:
-        key = connect.aggregate_id(record.key)
+        key = connect.aggregate_id(record)
         data = data_of(record.value)
         change = connect.unwrap(parse(data, ANY, "The change event")) if data else None
         if change is None:

@@ -9,6 +9,7 @@ from eventbus.formats import cloudevents, eventuate, spring
 from eventbus.formats.headers import HeaderView, foreign_charset, is_json
 from eventbus.formats.jsontext import FIELDS, parse
 from eventbus.formats.limits import Limited, is_deeper
+from eventbus.formats.unreadable import EncodedKeys
 from eventbus.ports.format import TOMBSTONE, DecodeError, Draft, Message
 
 Writer = Callable[[Draft], tuple[bytes | None, Headers]]
@@ -26,7 +27,7 @@ class Detecting:
     """
 
     def __init__(self, write: Writer, limits: Limits) -> None:
-        self._careful = Limited(_Careful(write, limits), limits)
+        self._careful = EncodedKeys(Limited(_Careful(write, limits), limits), spring.aggregate_id)
         self._size = limits.size
         self._depth = limits.depth
         # A level takes two bytes, so nothing this short can be past a limit.
@@ -65,6 +66,8 @@ class Detecting:
         look: Any = tuple(map(headers.get, ("ce_type", "content-type", "ce_specversion")))
         if not all(look) or look in self._types or sum(map(len, look)) > _LONGEST_REMEMBERED:
             return
+        if message.unreadable:
+            return
         content_type = HeaderView(record).label("content-type")
         if (
             is_json(content_type)
@@ -91,7 +94,7 @@ class _Careful:
         if type_id := headers.label("__TypeId__"):
             return (spring.read(record, headers, type_id),)
         if value is None:
-            return (Message(TOMBSTONE, spring.aggregate_id(record, headers), None),)
+            return (Message(TOMBSTONE, spring.aggregate_id(record), None),)
         if value.startswith(eventuate.MAGIC):
             return eventuate.read_many(value, self._limits)
         if (value[:1] == b"\0" and value[1:2] < b" ") or "__value_schema_id" in headers.raw:

@@ -13,6 +13,7 @@ from eventbus.formats.context import key_text
 from eventbus.formats.headers import SOURCE, TIME, context_of, merged
 from eventbus.formats.jsontext import dump, embedded, parse
 from eventbus.formats.limits import check_count
+from eventbus.formats.unreadable import unreadable
 from eventbus.ports.format import DecodeError, Draft, Message
 
 MAGIC = b"a8c79db675e14c4cbf1eb77d0d6d0f00"
@@ -68,7 +69,10 @@ def read_many(value: bytes, limits: Limits) -> list[Message]:
         cursor.skip_pairs()
         key, inner = cursor.string(), cursor.string()
         what = f"Message {number} of the multi-message record"
-        messages.append(read_single(key or None, inner, what))
+        try:
+            messages.append(read_single(key or None, inner, what))
+        except DecodeError as error:
+            messages.append(unreadable(key_text(key or None), error))
     if not messages:
         raise DecodeError("The multi-message record holds no message.")
     # Zeros are an encoder's unused buffer. Anything else may be events that the count left out.

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,6 +12,8 @@ from eventbus.ports.format import DecodeError
 T = TypeVar("T")
 
 PARSE_ERRORS = (msgspec.DecodeError, UnicodeError, RecursionError)
+
+_FIELD_NAME = re.compile(rb'"(\w+)"\s*:')
 
 
 class Number(float):
@@ -97,7 +100,16 @@ def _cause(text: bytes, error: Exception) -> str:
         text.decode()
     except UnicodeDecodeError:
         return f"is not UTF-8{_place_of_bad_byte(text)}. Have its producer write UTF-8"
-    return f"is not valid JSON: {error}"
+    return f"is not valid JSON{_surroundings(text, error)}: {error}"
+
+
+def _surroundings(text: bytes, error: Exception) -> str:
+    if not (position := re.search(r"\(byte (\d+)\)", str(error))):
+        return ""
+    at = int(position[1])
+    fields = _FIELD_NAME.findall(text[max(0, at - 200) : at])
+    field = f", after the field {quoted(fields[-1].decode())}" if fields else ""
+    return f" at {quoted(text[at : at + 8].decode(errors='replace'))}{field}"
 
 
 def _is_json_in(encoding: str, text: bytes) -> bool:

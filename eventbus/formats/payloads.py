@@ -26,10 +26,11 @@ def decoder_for(cls: type[Event] | None) -> Decoder:
     return _decoder(cls or dict)
 
 
-def refuse_untyped(message: Message) -> Any:
-    """The decoder of `UNTYPED`, for a handler that takes classes."""
-    raise DecodeError(
-        'The record does not say what type of event it is. In "AGGREGATES", set "TYPE" if the '
+def untyped_error(message: Message) -> DecodeError:
+    """Why handlers that take classes cannot be given an `UNTYPED` message."""
+    return DecodeError(
+        message.unreadable
+        or 'The record does not say what type of event it is. In "AGGREGATES", set "TYPE" if the '
         'topic has only one, or "TYPE_FROM" to the header or field that holds it.'
     )
 
@@ -76,7 +77,7 @@ class _Careful:
     def read(self, message: Message) -> Any:
         what = "The data" if message.type == UNTYPED else f"The data of {quoted(message.type)}"
         if message.unreadable:
-            raise DecodeError(f"{what} cannot be read: {message.unreadable}.")
+            raise DecodeError(message.unreadable)
         data = parse(data_of(message.data) or b"{}", ANY, what)
         if isinstance(data, dict):
             data = self._upgraded(data, message, what)

@@ -30,7 +30,7 @@ def read(record: Record, headers: HeaderView, type_id: str) -> Message:
     check_charset(headers.label("content-type"), record.value)
     return Message(
         type=type_id,
-        aggregate_id=aggregate_id(record, headers),
+        aggregate_id=aggregate_id(record),
         data=data_of(record.value),
         id=headers.text(_ID),
         source=headers.text(SOURCE) or "",
@@ -38,8 +38,8 @@ def read(record: Record, headers: HeaderView, type_id: str) -> Message:
     )
 
 
-def aggregate_id(record: Record, headers: HeaderView) -> str | None:
-    if record.key and headers.raw.get("__key_typeid__"):
+def aggregate_id(record: Record) -> str | None:
+    if record.key and b'"' in record.key and HeaderView(record).raw.get("__key_typeid__"):
         try:
             return _STRING.decode(unmarked(record.key))
         except PARSE_ERRORS:

@@ -150,6 +150,12 @@ def test_integer_attributes_are_read_as_text(format):
     assert (message.id, message.aggregate_id) == ("7", "1042")
 
 
+def test_a_broken_message_spoils_no_other_in_its_record(format):
+    broken, sound = format.read(record(multi_message(("o-2", b"{"), ("o-1", eventuate()))))
+    assert (broken.aggregate_id, broken.type, sound.data) == ("o-2", "", ORDER)
+    assert broken.unreadable.startswith("Message 1 of the multi-message record is not valid JSON")
+
+
 def test_each_message_of_a_record_has_its_own_key(format):
     value = multi_message(("o-1", eventuate()), ("o-9", eventuate("o-9", "paid", "e-2", {})))
     assert readings(format, record(value)) == [

@@ -102,6 +102,15 @@ def test_a_rows_key_is_its_aggregate_id(key, expected):
     assert message.aggregate_id == expected
 
 
+@pytest.mark.parametrize("name", [None, "debezium", "debezium-outbox"])
+def test_an_unreadable_record_keeps_the_aggregate_id_of_its_encoded_key(name):
+    given = record(b"{", {"__Key_TypeId__": "java.lang.String"}, '"o-1"')
+    (message,) = format_of(name).read(given)
+    assert (message.aggregate_id, message.type) == ("o-1", "")
+    with pytest.raises(DecodeError, match="not valid JSON"):
+        readings(format_of(name), given)
+
+
 def test_a_change_tells_its_source_and_time():
     given = record(change("d", before=DATA))
     (message,) = format_of("debezium").read(given)

@@ -128,6 +128,7 @@ def test_untidy_data_reads_like_clean_data(untidy):
         (without("total"), "missing required field `total`"),
         (json.dumps(CLEAN, ensure_ascii=False).encode("cp1252"), r"not UTF-8 at `\$.gift_note`"),
         (json.dumps(CLEAN).encode("utf-16-be"), "is in UTF-16-BE"),
+        (b'{"total": NaN}', "not valid JSON at 'NaN}', after the field 'total'"),
         (b"[" * 100_000, "nested too deeply"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -28,7 +28,7 @@ class RegistryFormat:
 
     def read(self, record: Record) -> Sequence[Message]:
         labels, headers = self._labels, HeaderView(record)
-        key = self._key(record.key, headers.raw.get(_KEY_SCHEMA))
+        key = self.aggregate_id(record)
         name = data = None
         if record.value is not None:
             name, data = self._decode(record.value, headers.raw.get(_VALUE_SCHEMA), "value")
@@ -59,7 +59,8 @@ class RegistryFormat:
         own = {**self._labels.headers_of(draft), _VALUE_SCHEMA: None, _KEY_SCHEMA: None}
         return b"\0" + schema_id.to_bytes(4) + body, record_headers(draft, own)
 
-    def _key(self, key: bytes | None, header: bytes | None) -> str | None:
+    def aggregate_id(self, record: Record) -> str | None:
+        key, header = record.key, dict(record.headers).get(_KEY_SCHEMA)
         # A Java number starts with zeros too, but a schema's id is never 0, nor that large.
         if key is not None and (header or (key[:2] == b"\0\0" and any(key[2:5]) and key[5:])):
             try:

@@ -114,7 +114,8 @@ class Schemas:
 
     def _codec(self, schema: Any) -> Codec:
         if not schema.schema_str:
-            self._client.clear_caches()  # Or the client would repeat this answer for ever.
+            # Or the client would repeat this answer for ever.
+            self._client.clear_caches()  # type: ignore[no-untyped-call]
             raise ValueError("its answer holds no schema")
         references: dict[str, str] = {}
         self._collect(schema, references, set())
