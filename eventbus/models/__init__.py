@@ -1,5 +1,6 @@
 """The tables. Each row names its consumer group, so namespaces can share a database."""
 
+from eventbus.models.console import Console, Control, LastReading, Presence, Sample
 from eventbus.models.dead_letters import DeadLetter
 from eventbus.models.inbox import InboxEntry
 from eventbus.models.outbox import OutboxRow, RelayLease
@@ -7,12 +8,17 @@ from eventbus.models.ownership import Handover, Ownership, Suspect
 from eventbus.models.schedules import MalformedSchedule
 
 __all__ = [
+    "Console",
+    "Control",
     "DeadLetter",
     "Handover",
     "InboxEntry",
+    "LastReading",
     "MalformedSchedule",
     "OutboxRow",
     "Ownership",
+    "Presence",
     "RelayLease",
+    "Sample",
     "Suspect",
 ]

@@ -1,0 +1,99 @@
+"""What consumers tell operators, and operators tell consumers.
+
+`group_id` is a digest of the consumer group. Documents are JSON, and carry their version.
+"""
+
+from django.db import models
+
+
+class Presence(models.Model):
+    """One process's latest report on one subscriber. It counts until `expires_at`."""
+
+    id = models.UUIDField(primary_key=True)
+    group_id = models.UUIDField()
+    expires_at = models.DateTimeField()
+    """By the database's clock."""
+    document = models.BinaryField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.id)
+
+
+class LastReading(models.Model):
+    """What the broker last said of a group, with as much of the past as a verdict needs."""
+
+    group_id = models.UUIDField(primary_key=True)
+    taken_at = models.FloatField()
+    """Seconds since the epoch."""
+    subscription = models.BooleanField(default=False)
+    """It is of a `subscribe()` call, so no other process can know of it from the code."""
+    document = models.BinaryField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.group_id)
+
+
+class Sample(models.Model):
+    """One point of a chart. A group has a fixed number of slots, which are overwritten in turn."""
+
+    id = models.UUIDField(primary_key=True)
+    """Of the group, the step and the slot."""
+    group_id = models.UUIDField()
+    step = models.IntegerField()
+    """Seconds between this chart's points."""
+    at = models.FloatField()
+    lag = models.BigIntegerField()
+    """The highest within the step."""
+    arrived = models.BigIntegerField()
+    handled = models.BigIntegerField()
+    """Like `arrived`, a running total: only differences mean anything."""
+
+    class Meta:
+        default_permissions = ()
+        indexes = [models.Index(fields=["group_id", "step"], name="eventbus_sample_chart")]
+
+    def __str__(self) -> str:
+        return f"{self.lag} at {self.at}"
+
+
+class Control(models.Model):
+    """A pause, which lasts until it is deleted, or a seek, which its partition's owner deletes."""
+
+    class Kind(models.TextChoices):
+        PAUSE = "pause"
+        SEEK = "seek"
+
+    group_id = models.UUIDField(db_index=True)
+    kind = models.CharField(max_length=10, choices=Kind)
+    topic = models.CharField(max_length=500, blank=True)
+    """Empty for a pause of the whole subscriber."""
+    partition = models.IntegerField(null=True)
+    offset = models.BigIntegerField(null=True)
+    asked_by = models.CharField(max_length=255, blank=True)
+    asked_at = models.FloatField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.topic}[{self.partition}]" if self.topic else self.kind
+
+
+class Console(LastReading):
+    """The admin's entry for the console, and the holder of its permissions."""
+
+    class Meta:
+        proxy = True
+        verbose_name_plural = "console"
+        default_permissions = ()
+        permissions = [
+            ("view_console", "Can view the console"),
+            ("view_payloads", "Can read event payloads and tracebacks"),
+            ("operate", "Can pause, seek, replay and discard"),
+        ]

@@ -1,0 +1,1 @@
+"""What runs inside `consume` for operators: it reports, samples, and obeys controls."""
