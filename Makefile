@@ -4,10 +4,13 @@ BIN := .venv/bin
 WORKERS ?= 4
 KAFKA_PORT ?= 9092
 
-.PHONY: help test lint kafka
+.PHONY: chaos bench help demo test lint kafka
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-8s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+demo: .venv/installed ## Run the example shop until Ctrl-C; PORT=8000 is the admin's
+	@exec $(BIN)/python -m project.demo
 
 test: .venv/installed-dev ## Run the tests and list those skipped; ARGS="..." goes to pytest
 	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile $(ARGS)
@@ -17,6 +20,12 @@ lint: .venv/installed-dev ## Check style, types and layers
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+chaos: .venv/installed-dev ## Kill consumers, workers and servers under load, then audit the effects
+	$(BIN)/python -u -m tests.chaos $(ARGS)
+
+bench: .venv/installed-dev ## Compare with other Kafka consumers; ARGS="--help" lists the choices
+	$(BIN)/python -u -m benchmarks $(ARGS)
 
 kafka: .venv/installed ## Run Apache Kafka on 127.0.0.1:9092 until Ctrl-C (needs Java 17 and Maven)
 	@exec $(BIN)/python -m tests.services kafka --kafka-port $(KAFKA_PORT)
