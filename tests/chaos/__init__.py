@@ -1,0 +1,1 @@
+"""Kills consumers, workers and servers at random while events flow, then audits the effects."""

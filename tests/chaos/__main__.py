@@ -1,0 +1,36 @@
+import argparse
+import contextlib
+import itertools
+import random
+import sys
+import tempfile
+from dataclasses import astuple
+from pathlib import Path
+
+from tests.chaos.run import ORDERS, Chaos
+from tests.processes import Process
+from tests.services import Kafka, Postgres, Redis
+
+parser = argparse.ArgumentParser("make chaos")
+parser.add_argument("--events", type=int, default=100_000, help=f"a multiple of {ORDERS}")
+parser.add_argument("--kills", type=int, default=56)
+parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+options = parser.parse_args()
+folder, numbers = Path(tempfile.mkdtemp(prefix="eventbus-chaos-")), itertools.count()
+print(f"Seed {options.seed}. The logs are in {folder}.")
+
+with contextlib.ExitStack() as stack:
+
+    def spawn(command, **keywords):
+        return stack.enter_context(Process(command, folder / f"{next(numbers)}.log", **keywords))
+
+    servers = [stack.enter_context(each) for each in (Kafka(), Redis(persistent=False), Postgres())]
+    chaos = Chaos(folder / "site", spawn, *servers, seed=options.seed, say=print)
+    found = chaos.run(options.events, options.kills)
+
+print(f"{options.events:,} events to 3 subscribers. Killed: {dict(chaos.kills)}.")
+print(
+    f"{found.lost} lost, {found.twice} effects twice, {found.out_of_order} orders out of order, "
+    f"{found.dead_letters} dead letters."
+)
+sys.exit(any(astuple(found)))
