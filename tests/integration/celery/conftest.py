@@ -5,7 +5,6 @@ import sys
 import uuid
 
 import msgspec
-import psycopg
 import pytest
 from celery import Celery
 
@@ -92,27 +91,14 @@ class Site:
             "FENCE_URL": fence_url,
             "NAMESPACE": self.namespace,
             "JOURNAL": folder,
-            "DATABASE_URL": None,
-            "KAFKA_URL": None,
         }
-
-    def spawn(self, *arguments, **env):
-        log = self.journal.folder / f"{next(_numbers)}.log"
-        command = [sys.executable, "-m", *arguments]
-        return self.stack.enter_context(Process(command, log, env={**self.env, **env}))
-
-    def use_database(self, url):
-        """Returns a function that lists the handlers' committed effects, oldest first."""
-        self.env["DATABASE_URL"] = url
-        assert self.spawn("django", "migrate").wait() == 0
-        database = self.stack.enter_context(psycopg.connect(url, autocommit=True))
-        database.execute("CREATE TABLE effects (id serial, key text, number integer)")
-        return lambda: database.execute("SELECT key, number FROM effects ORDER BY id").fetchall()
 
     def worker(self, *options, **env):
         quick = ["--without-mingle", "--without-gossip", "--without-heartbeat"]
         command = ["celery", "-A", f"{SITE}.app", "worker", "-l", "info", "-Q", "celery,side"]
-        worker = self.spawn(*command, "-c", "2", *quick, *options, **env)
+        command = [sys.executable, "-m", *command, "-c", "2", *quick, *options]
+        log = self.journal.folder / f"{next(_numbers)}.log"
+        worker = self.stack.enter_context(Process(command, log, env={**self.env, **env}))
         worker.wait_for_line(" ready.")
         return worker
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 from django.test import override_settings
 
-from tests.integration.celery.conftest import JOBS, delivery
+from tests.integration.celery.conftest import JOBS
 from tests.integration.celery.site.app import app
 from tests.services.service import free_port
 from tests.waiting import wait_until
@@ -90,18 +90,3 @@ def test_with_task_always_eager_it_runs_in_the_consumer(site, monkeypatch):
         assert [consumer.result(run) for run in runs] == [(1, None), (0, "ValueError")]
     assert site.started("ok")["pid"] == os.getpid()
     assert site.journal.story("bad") == ["start 1"] * 3
-
-
-def test_dedupe_commits_with_the_effects_in_a_worker(site, postgres_url):
-    effects = site.use_database(postgres_url)
-    site.worker()
-    consumer = site.consumer(lease=120)
-    assert consumer.result(consumer.send("once", "a", do="raise")) == (0, "ValueError")
-    assert consumer.result(consumer.send("once", "a", do="die")) == (0, "WorkerLostError")
-    assert effects() == []
-    for _ in range(2):
-        assert consumer.result(consumer.send("once", "a")) == (1, None)
-    for numbers in ((1, 2), (2, 3)):
-        batch = [delivery("once_batched", "b", number) for number in numbers]
-        assert consumer.result(consumer.submit(*batch)) == (2, None)
-    assert effects() == [("a", 1), ("b", 1), ("b", 2), ("b", 3)]

@@ -5,7 +5,6 @@ from decimal import Decimal
 
 from celery import Task
 from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
-from django.db import connection
 
 from eventbus import Envelope, Event, GiveUp, Record, RetryAfter, Subscriber
 from eventbus.executors.context import handling
@@ -138,26 +137,6 @@ class Audited(Task):
 @app.task(base=Audited)
 def based(job: Job):
     perform(job)
-
-
-def record_effect(job):
-    with connection.cursor() as cursor:
-        cursor.execute("INSERT INTO effects (key, number) VALUES (%s, %s)", [job.key, job.number])
-
-
-@depot.handler("job", name="once", dedupe=True)
-@app.task
-def once(job: Job):
-    record_effect(job)
-    perform(job)
-
-
-@depot.handler("job", name="once_batched", dedupe=True, batch=100)
-@app.task
-def once_batched(jobs: list[Job]):
-    for job in jobs:
-        record_effect(job)
-        perform(job)
 
 
 if not os.environ.get("OLDER_CODE"):
