@@ -1,0 +1,63 @@
+import contextlib
+import random
+import sched
+import uuid
+from decimal import Decimal
+from typing import Any
+
+from django.core.management.base import BaseCommand, CommandError, CommandParser
+
+from project.orders import checkout
+from project.orders.models import Order
+
+PRICES = {"teapot": Decimal("24.50"), "kettle": Decimal("39.00"), "mug": Decimal("8.25")}
+SHARE_PAID = 0.9
+SECONDS_BETWEEN_SLOW_ORDERS = 120
+
+
+class Command(BaseCommand):
+    help = "Place and pay orders until Ctrl-C. One is broken, and now and then one is slow."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("--rate", type=float, default=4, help="orders a second (default: 4)")
+
+    def handle(self, *args: Any, rate: float, **options: Any) -> None:
+        if not rate > 0:
+            raise CommandError("--rate must be above zero.")
+        self.agenda = sched.scheduler()
+        self.agenda.enter(0, 0, self.ordinary_order, (rate,))
+        self.agenda.enter(1, 0, self.slow_order)
+        self.agenda.enter(2, 0, self.broken_order)
+        with contextlib.suppress(KeyboardInterrupt):
+            self.agenda.run()
+
+    def ordinary_order(self, rate: float) -> None:
+        order = place("o", random.choice(["DE", "FR", "GB"]), quantity=random.randint(1, 3))
+        if random.random() < SHARE_PAID:
+            self.agenda.enter(random.uniform(0.5, 3), 0, checkout.pay, (order,))
+        self.agenda.enter(random.expovariate(rate), 0, self.ordinary_order, (rate,))
+
+    def slow_order(self) -> None:
+        order = place("slow", "DE", quantity=2000)
+        checkout.pay(order)
+        self.stdout.write(f"{order} is huge: its invoice takes 100 s to render.")
+        self.agenda.enter(SECONDS_BETWEEN_SLOW_ORDERS, 0, self.slow_order)
+
+    def broken_order(self) -> None:
+        order = place("broken", "IS", quantity=1)
+        checkout.pay(order)
+        self.stdout.write(f"{order} goes to Iceland: billing needs a tax rate for IS.")
+
+
+def place(kind: str, country: str, quantity: int) -> Order:
+    product = random.choice(list(PRICES))
+    order = Order(
+        id=f"{kind}-{uuid.uuid4().hex[:10]}",
+        email=f"customer{random.randrange(1000)}@example.com",
+        country=country,
+        product=product,
+        quantity=quantity,
+        total=PRICES[product] * quantity,
+    )
+    checkout.place(order)
+    return order

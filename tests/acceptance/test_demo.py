@@ -1,0 +1,98 @@
+"""`make demo`, as a newcomer runs it."""
+
+import contextlib
+import re
+import signal
+import socket
+import sqlite3
+import sys
+from pathlib import Path
+from urllib.parse import urlencode
+from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
+
+import pytest
+from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
+from confluent_kafka.admin import AdminClient
+
+from tests.family import descendants, is_running
+from tests.services.service import free_port
+from tests.waiting import wait_until
+
+MAKE_DEMO = ["make", "--old-file=.venv/installed", f"BIN={Path(sys.executable).parent}", "demo"]
+
+
+@pytest.fixture
+def env(tmp_path):
+    return {
+        "DEMO_DIR": tmp_path,
+        "PORT": free_port(),
+        "FAKE_REDIS_PORT": free_port(),
+        "KAFKA_URL": f"embedded://127.0.0.1:{free_port()}",
+        **dict.fromkeys(["REDIS_URL", "DATABASE_URL", "DJANGO_SETTINGS_MODULE", "MAKEFLAGS"]),
+    }
+
+
+def submit(browser, url, **fields):
+    token = re.search(r'csrfmiddlewaretoken" value="(\w+)', browser.open(url).read().decode())[1]
+    browser.open(url, urlencode({"csrfmiddlewaretoken": token, **fields}).encode())
+
+
+def billing_commits(env):
+    admin = AdminClient({"bootstrap.servers": env["KAFKA_URL"].partition("://")[2]})
+    partitions = [TopicPartition("order", number) for number in range(4)]
+    asked = admin.list_consumer_group_offsets(
+        [ConsumerGroupTopicPartitions("shop.billing", partitions)]
+    )
+    return asked["shop.billing"].result(30).topic_partitions
+
+
+def test_the_demo_shows_a_slow_and_a_broken_order_and_leaves_nothing_running(env, spawn, tmp_path):
+    def sql(query):
+        with contextlib.closing(sqlite3.connect(tmp_path / "shop.sqlite3", timeout=30)) as database:
+            return database.execute(query).fetchall()
+
+    def invoices(kind):
+        where = f"order_id LIKE '{kind}-%'"
+        return set(sql(f"SELECT status, document != '' FROM billing_invoice WHERE {where}"))
+
+    (tmp_path / "shop.sqlite3").write_text("left by the last run")
+    demo = spawn(MAKE_DEMO, env=env)
+    mend = demo.wait_for_line("taxrate/add", 120).strip()
+    admin, username, password = (
+        demo.wait_for_line(f"    {label} ").split()[1]
+        for label in ("Admin", "Username", "Password")
+    )
+
+    letters = "SELECT substr(aggregate_id, 1, 6), state FROM eventbus_deadletter ORDER BY id"
+    held = [("broken", "failed"), ("broken", "held"), ("broken", "held")]
+    demo.wait_until(lambda: sql(letters) == held, message="the broken order is not held")
+    demo.wait_until(lambda: ("paid", True) in invoices("o"), message="no invoice is rendered")
+    # A commit has metadata when events past it have finished.
+    demo.wait_until(lambda: any(each.metadata for each in billing_commits(env)))
+    assert invoices("slow") == {("paid", False)}
+
+    browser = build_opener(ProxyHandler({}), HTTPCookieProcessor())
+    submit(browser, f"{admin}login/", username=username, password=password, next="/admin/")
+    submit(browser, mend, country="IS", percent="24")
+    replay = demo.wait_for_line("replay --all").split()[1:]
+    assert spawn([sys.executable, *replay], env=env).wait() == 0
+    demo.wait_until(lambda: invoices("broken") == {("paid", True)} and not sql(letters))
+    demo.wait_until(lambda: ("void", False) in invoices("o"), 120, "no unpaid order is cancelled")
+    assert sql("SELECT 1 FROM search_entry WHERE order_id LIKE 'broken-%'") == [(1,)]
+
+    started = descendants(demo.pid)
+    assert len(started) > 7
+    demo.signal(signal.SIGINT, group=True)
+    demo.wait()
+    assert "The demo has stopped." in demo.output
+    wait_until(lambda: not any(map(is_running, started)), 10, "a process outlived the demo")
+
+
+def test_a_taken_port_is_named_and_the_last_runs_data_is_left_alone(env, spawn, tmp_path):
+    (tmp_path / "shop.sqlite3").touch()
+    with socket.create_server(("127.0.0.1", port := env["PORT"])):
+        demo = spawn(MAKE_DEMO, env=env)
+        assert demo.wait() != 0
+    assert f"Port {port}, for the admin, cannot be used" in demo.output
+    assert f"make demo PORT={port + 1}" in demo.output
+    assert (tmp_path / "shop.sqlite3").read_bytes() == b""
