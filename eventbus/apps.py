@@ -4,6 +4,7 @@ from celery import current_app
 from celery.signals import worker_init, worker_process_init
 from django.apps import AppConfig
 
+from eventbus import checks
 from eventbus.declare.registry import discover
 
 
@@ -14,6 +15,7 @@ class EventbusConfig(AppConfig):
 
     def ready(self) -> None:
         discover()
+        checks.register()
         worker_init.connect(_equip_worker)
         worker_process_init.connect(_equip_worker)
 

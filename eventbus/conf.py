@@ -1,8 +1,10 @@
 """`settings.EVENTBUS`, typed. A field `commit_interval` is the setting `COMMIT_INTERVAL`."""
 
 import functools
+import re
+import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -10,13 +12,14 @@ from django.conf import settings
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 
-from eventbus.declare.errors import Mistake, suggest
+from eventbus.declare.errors import Mistake, nearest, suggest
 from eventbus.declare.options import NAME
 
 Name = Annotated[str, msgspec.Meta(pattern=rf"^{NAME.pattern}\Z")]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
 
 _EXAMPLE = 'EVENTBUS = {"default": {"URL": "kafka://localhost:9092", "SERVICE": "shop"}}'
+_PYTHON_NAMES = {"object": "dict", "array": "list", "null": "None"}
 
 
 class Section(msgspec.Struct, frozen=True, rename="upper", eq=False):
@@ -127,20 +130,18 @@ def get_connection(alias: str = "default") -> Connection:
     configured = _configured()
     if alias not in configured:
         raise Mistake("E001", f'EVENTBUS has no connection "{alias}".', suggest(alias, configured))
-    path, given = f'EVENTBUS["{alias}"]', configured[alias]
-    if not isinstance(given, Mapping):
-        raise Mistake("E001", f"{path} is not a dictionary.", f"Write it as {_EXAMPLE}.")
-    _check(Connection, given, path)
-    connection = msgspec.convert({**given, "ALIAS": alias}, Connection, strict=False)
-    if "://" not in connection.url:
-        raise Mistake("E003", f'{path}["URL"] has no scheme.', 'Write it as "kafka://host:9092".')
-    if connection.database not in settings.DATABASES:
-        raise Mistake(
-            "E003",
-            f'{path}["DATABASE"] is "{connection.database}", which is not in DATABASES.',
-            suggest(connection.database, settings.DATABASES),
-        )
-    return connection
+    for mistake in _connection_mistakes(alias, configured[alias]):
+        raise mistake
+    return msgspec.convert({**configured[alias], "ALIAS": alias}, Connection, strict=False)
+
+
+def mistakes() -> list[Mistake]:
+    """All that `get_connection` would refuse, in every connection."""
+    try:
+        configured = _configured()
+    except Mistake as mistake:
+        return [mistake]
+    return [each for item in configured.items() for each in _connection_mistakes(*item)]
 
 
 @receiver(setting_changed)
@@ -158,36 +159,66 @@ def _configured() -> Mapping[str, Any]:
     return configured
 
 
-def _check(kind: Any, given: Any, path: str) -> None:
-    """Raises for the innermost wrong setting, by its path and never with its value."""
-    if isinstance(given, Mapping) and typing.get_origin(kind) is dict:
-        for name, value in given.items():
-            _check(typing.get_args(kind)[1], value, f'{path}["{name}"]')
-    elif isinstance(given, Mapping) and (section := _section_in(kind)):
-        _check_section(section, given, path)
+def _connection_mistakes(alias: str, given: Any) -> Iterator[Mistake]:
+    path = f'EVENTBUS["{alias}"]'
+    if not isinstance(given, Mapping):
+        yield Mistake("E001", f"{path} is not a dictionary.", f"Write it as {_EXAMPLE}.")
         return
+    yield from _mistakes_in(Connection, given, path)
+    if isinstance(url := given.get("URL"), str) and "://" not in url:
+        yield Mistake("E003", f'{path}["URL"] has no scheme.', 'Write it as "kafka://host:9092".')
+    database = given.get("DATABASE", "default")
+    if isinstance(database, str) and database not in settings.DATABASES:
+        yield Mistake(
+            "E003",
+            f'{path}["DATABASE"] is "{database}", which is not in DATABASES.',
+            suggest(database, settings.DATABASES),
+        )
+
+
+def _mistakes_in(kind: Any, given: Any, path: str) -> Iterator[Mistake]:
+    """The innermost wrong settings, by their paths and never with their values."""
+    if isinstance(given, Mapping) and typing.get_origin(kind) is dict:
+        key_kind, value_kind = typing.get_args(kind)
+        for name, value in given.items():
+            if fix := _objection(key_kind, name):
+                yield Mistake("E003", f"{path} has the wrong key {name!r}.", fix)
+            yield from _mistakes_in(value_kind, value, f'{path}["{name}"]')
+    elif isinstance(given, Mapping) and (section := _section_in(kind)):
+        yield from _section_mistakes(section, given, path)
+    elif fix := _objection(kind, given):
+        yield Mistake("E003", f"{path} has a wrong value.", fix)
+
+
+def _objection(kind: Any, given: Any) -> str | None:
     try:
         msgspec.convert(given, kind, strict=False)
     except msgspec.ValidationError as error:
-        fix = f"{error}."
-        if NAME.pattern in fix.replace("\\\\", "\\"):
-            fix = "Use up to 200 letters, digits, dots, dashes and underscores."
-        raise Mistake("E003", f"{path} has a wrong value.", fix) from None
+        if NAME.pattern in str(error).replace("\\\\", "\\"):
+            return "Use up to 200 letters, digits, dots, dashes and underscores."
+        return re.sub(r"\b(object|array|null)\b", lambda m: _PYTHON_NAMES[m[0]], f"{error}.")
+    return None
 
 
 def _section_in(kind: Any) -> type[Section] | None:
-    for option in (kind, *typing.get_args(kind)):
+    is_union = typing.get_origin(kind) in (typing.Union, types.UnionType)
+    for option in typing.get_args(kind) if is_union else (kind,):
         if isinstance(option, type) and issubclass(option, Section):
             return option
     return None
 
 
-def _check_section(section: type[Section], given: Mapping[str, Any], path: str) -> None:
+def _section_mistakes(
+    section: type[Section], given: Mapping[str, Any], path: str
+) -> Iterator[Mistake]:
     fields = {f.encode_name: f for f in msgspec.structs.fields(section) if f.name != "alias"}
+    meant = set()
     for name, value in given.items():
-        if name not in fields:
-            raise Mistake("E002", f'{path} has no setting "{name}".', suggest(str(name), fields))
-        _check(fields[name].type, value, f'{path}["{name}"]')
+        if name in fields:
+            yield from _mistakes_in(fields[name].type, value, f'{path}["{name}"]')
+        else:
+            meant.add(nearest(str(name), fields))
+            yield Mistake("E002", f'{path} has no setting "{name}".', suggest(str(name), fields))
     for name, field in fields.items():
-        if field.required and name not in given:
-            raise Mistake("E002", f'{path} lacks "{name}".', "Add it: it has no default.")
+        if field.required and name not in given and name not in meant:
+            yield Mistake("E002", f'{path} lacks "{name}".', "Add it: it has no default.")

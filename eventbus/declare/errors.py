@@ -19,9 +19,15 @@ class Mistake(ImproperlyConfigured):
         return f"{self.problem} {self.fix}"
 
 
+def nearest(wrong: str, known: Iterable[str]) -> str | None:
+    names = {name.lower(): name for name in known}
+    matches = difflib.get_close_matches(wrong.lower(), names, n=1)
+    return names[matches[0]] if matches else None
+
+
 def suggest(wrong: str, known: Iterable[str]) -> str:
     """The fix for an unknown name: the nearest known one, or all of them."""
-    names = {name.lower(): name for name in known}
-    if nearest := difflib.get_close_matches(wrong.lower(), names, n=1):
-        return f'Did you mean "{names[nearest[0]]}"?'
-    return f"Choose from: {', '.join(sorted(names.values()))}." if names else "There are none."
+    names = sorted(known)
+    if meant := nearest(wrong, names):
+        return f'Did you mean "{meant}"?'
+    return f"Choose from: {', '.join(names)}." if names else "There are none."

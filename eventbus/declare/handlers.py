@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -38,6 +39,36 @@ class Handler:
 def function_of(target: Any) -> Callable[..., Any]:
     function: Callable[..., Any] = target.run if isinstance(target, Task) else target
     return function
+
+
+def require_outermost(target: Any) -> None:
+    """Raises if the handler's name is bound to a wrapper around it, which events would bypass."""
+    function = function_of(target)
+    outer: Any = sys.modules.get(function.__module__)
+    for part in getattr(function, "__qualname__", "").split("."):
+        outer = getattr(outer, part, None)
+    if outer is None or outer is target or not _wraps(outer, target):
+        return
+    if isinstance(outer, Task):
+        raise Mistake(
+            "E118",
+            f"{dotted_name(function)} has its task decorator above @handler, so its events would "
+            "be handled in the consumer and never reach Celery.",
+            "Put @handler on top, and the task decorator under it.",
+        )
+    raise Mistake(
+        "E118",
+        f"{dotted_name(function)} has a decorator above @handler, which its events would bypass.",
+        "Put @handler on top, and the other decorators under it.",
+    )
+
+
+def _wraps(outer: Any, inner: Any) -> bool:
+    def is_inner(layer: Any) -> bool:
+        # A task with bind=True wraps a method.
+        return layer is inner or getattr(layer, "__func__", None) is inner
+
+    return is_inner(inspect.unwrap(outer, stop=is_inner))
 
 
 def resolve(

@@ -8,9 +8,11 @@ from django.apps import apps
 from django.utils.module_loading import autodiscover_modules
 
 from eventbus.declare.errors import Mistake
-from eventbus.declare.events import dotted_name
-from eventbus.declare.handlers import Handler, function_of, resolve
+from eventbus.declare.events import Event, dotted_name, named_events
+from eventbus.declare.handlers import Handler, function_of, require_outermost, resolve
 from eventbus.declare.subscribers import Declaration, SubscriberOptions, declared
+
+_hidden_events: set[type[Event]] = set()
 
 
 @dataclass
@@ -24,6 +26,11 @@ class Survey:
 def discover() -> None:
     autodiscover_modules("events")
     autodiscover_modules("handlers")
+
+
+def declared_events() -> list[type[Event]]:
+    """Every imported event class that has a wire name."""
+    return [cls for cls in named_events() if cls not in _hidden_events]
 
 
 def survey() -> Survey:
@@ -41,8 +48,10 @@ def survey() -> Survey:
     for declaration in declared.handlers:
         try:
             name = declaration.subscriber or _app_label(declaration)
-            handler = resolve(declaration, subscribers.setdefault(name, SubscriberOptions(name)))
-            _add(found.handlers.setdefault(name, []), handler)
+            handlers = found.handlers.setdefault(name, [])
+            require_outermost(declaration.target)
+            subscriber = subscribers.setdefault(name, SubscriberOptions(name))
+            _add(handlers, resolve(declaration, subscriber))
         except Mistake as mistake:
             found.mistakes.append(mistake)
     return found
@@ -61,9 +70,13 @@ def isolated() -> Iterator[None]:
     """Hides what is declared so far, and forgets what is declared inside."""
     saved = declared.subscribers, declared.handlers
     declared.subscribers, declared.handlers = [], []
+    before = set(declared_events())
+    _hidden_events.update(before)
     try:
         yield
     finally:
+        _hidden_events.update(declared_events())
+        _hidden_events.difference_update(before)
         declared.subscribers, declared.handlers = saved
 
 

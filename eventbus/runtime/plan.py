@@ -1,6 +1,6 @@
 """A subscriber's declarations joined with its connection's settings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from eventbus.conf import Connection, get_connection
@@ -33,23 +33,28 @@ class Plan:
 
 def plans(names: Sequence[str] = ()) -> list[Plan]:
     """The plans of the named subscribers, or of all."""
-    found = {name: _plan(handlers) for name, handlers in subscribed_handlers().items()}
-    groups: dict[tuple[str, str], Plan] = {}
-    for plan in found.values():
-        if (other := groups.setdefault((plan.connection.url, plan.group), plan)) is not plan:
-            raise Mistake(
-                "E124",
-                f'The subscribers "{other.name}" and "{plan.name}" share the group '
-                f'"{plan.group}", so each would miss the events that the other gets.',
-                "Give each its own group=.",
-            )
+    found = {name: plan_of(handlers) for name, handlers in subscribed_handlers().items()}
+    for mistake in shared_groups(found.values()):
+        raise mistake
     for name in names:
         if name not in found:
             raise Mistake("E125", f'No subscriber is named "{name}".', suggest(name, found))
     return [found[name] for name in dict.fromkeys(names or sorted(found))]
 
 
-def _plan(handlers: Sequence[Handler]) -> Plan:
+def shared_groups(among: Iterable[Plan]) -> Iterator[Mistake]:
+    groups: dict[tuple[str, str], Plan] = {}
+    for plan in among:
+        if (other := groups.setdefault((plan.connection.url, plan.group), plan)) is not plan:
+            yield Mistake(
+                "E124",
+                f'The subscribers "{other.name}" and "{plan.name}" share the group '
+                f'"{plan.group}", so each would miss the events that the other gets.',
+                "Give each its own group=.",
+            )
+
+
+def plan_of(handlers: Sequence[Handler]) -> Plan:
     subscriber = handlers[0].subscriber
     connection = get_connection(subscriber.connection)
     topics: dict[str, list[Handler]] = {}

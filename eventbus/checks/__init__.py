@@ -1,0 +1,51 @@
+"""System checks. docs/checks.md lists their ids. None of them touches the network.
+
+Each module in `_MODULES` has `mistakes()`, which yields every `Mistake` it finds. It may also have
+`deploy_mistakes()`, for `check --deploy`. They are imported late, so a web process does not pay.
+"""
+
+from collections.abc import Iterator
+from importlib import import_module
+from typing import Any
+
+from django.core import checks
+
+from eventbus.declare.errors import Mistake
+
+_MODULES = [
+    "connections",
+    "events",
+    "subscribers",
+]
+
+
+def register() -> None:
+    checks.register(_check, "eventbus")
+    checks.register(_check_deployment, "eventbus", deploy=True)
+
+
+def _check(**kwargs: Any) -> list[checks.CheckMessage]:
+    return _messages("mistakes")
+
+
+def _check_deployment(**kwargs: Any) -> list[checks.CheckMessage]:
+    return _messages("deploy_mistakes")
+
+
+def _messages(finder: str) -> list[checks.CheckMessage]:
+    # One cause is often met on several ways.
+    distinct = {(each.code, each.problem): each for each in _found(finder)}
+    return [
+        checks.CheckMessage(
+            checks.WARNING if mistake.code.startswith("W") else checks.ERROR,
+            mistake.problem,
+            hint=mistake.fix,
+            id=f"eventbus.{mistake.code}",
+        )
+        for mistake in distinct.values()
+    ]
+
+
+def _found(finder: str) -> Iterator[Mistake]:
+    for name in _MODULES:
+        yield from getattr(import_module(f"{__name__}.{name}"), finder, tuple)()

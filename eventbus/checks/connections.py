@@ -1,0 +1,83 @@
+"""Mistakes in `settings.EVENTBUS`."""
+
+from collections.abc import Iterator
+
+from eventbus import conf
+from eventbus.brokers import broker_for
+from eventbus.checks.probing import raised_by, sound_connections
+from eventbus.conf import Connection
+from eventbus.declare.errors import Mistake, nearest
+from eventbus.declare.registry import declared_events
+from eventbus.declare.subscribers import declared
+from eventbus.executors.middleware import load_middleware
+from eventbus.formats import format_for
+from eventbus.publishing.declared import event_specs, schedule_specs, schedule_topics
+from eventbus.publishing.outbox import outbox_databases
+
+_FORGETFUL = {
+    "embedded": "The embedded broker forgets every event when it stops.",
+    "memory": "Its events never leave the process that publishes them.",
+}
+
+
+def mistakes() -> Iterator[Mistake]:
+    yield from conf.mistakes()
+    for connection in sound_connections():
+        for load in (broker_for, load_middleware, outbox_databases, event_specs):
+            yield from raised_by(load, connection)
+        for topic in schedule_topics(connection).values():
+            yield from raised_by(schedule_specs, connection, topic, compaction=True)
+        for aggregate in connection.aggregates:
+            yield from raised_by(connection.topic_of, aggregate)
+            yield from raised_by(format_for, connection, aggregate)
+        yield from _misspelt_aggregates(connection)
+        yield from _mixed_formats(connection)
+
+
+def deploy_mistakes() -> Iterator[Mistake]:
+    for connection in sound_connections():
+        if danger := _FORGETFUL.get(connection.scheme):
+            yield Mistake(
+                "E010",
+                f'EVENTBUS["{connection.alias}"]["URL"] is {connection.scheme}://, which is not '
+                f"for production. {danger}",
+                'Deploy with a real broker, as in "kafka://host:9092".',
+            )
+
+
+def _aggregates_in_use() -> set[str]:
+    of_events = {cls.__wire__.aggregate for cls in declared_events()}
+    return {name for name in of_events if name} | {each.aggregate for each in declared.handlers}
+
+
+def _misspelt_aggregates(connection: Connection) -> Iterator[Mistake]:
+    # Only beside a near match: an aggregate's events may be in a module that is not imported yet.
+    used = _aggregates_in_use()
+    for name in connection.aggregates:
+        if name not in used and (meant := nearest(name, used - connection.aggregates.keys())):
+            yield Mistake(
+                "W001",
+                f'EVENTBUS["{connection.alias}"]["AGGREGATES"] has "{name}", to which no event '
+                "or handler belongs.",
+                f'Did you mean "{meant}"?',
+            )
+
+
+def _mixed_formats(connection: Connection) -> Iterator[Mistake]:
+    """A topic's records are read once, whichever aggregate they turn out to belong to."""
+    first: dict[str, str] = {}
+    for name in sorted({*connection.aggregates, *_aggregates_in_use()}):
+        topic = connection.aggregate(name).topic or name
+        other = first.setdefault(topic, name)
+        if _reading(connection.aggregate(name)) != _reading(connection.aggregate(other)):
+            yield Mistake(
+                "E011",
+                f'The aggregates "{other}" and "{name}" share the topic "{topic}", but differ in '
+                "how it is read.",
+                'Give them the same "FORMAT", "TYPE", "TYPE_FROM" and "ID_FROM" in '
+                f'EVENTBUS["{connection.alias}"]["AGGREGATES"], or a topic each.',
+            )
+
+
+def _reading(aggregate: conf.Aggregate) -> tuple[str | None, ...]:
+    return aggregate.format or "cloudevents", aggregate.type, aggregate.type_from, aggregate.id_from

@@ -1,0 +1,71 @@
+"""Mistakes in handlers and subscribers, and between them and their connections."""
+
+import contextlib
+from collections.abc import Iterator
+from datetime import datetime
+
+from eventbus.brokers import broker_for
+from eventbus.checks.probing import raised_by, sound_connections
+from eventbus.conf import aliases
+from eventbus.declare.errors import Mistake, suggest
+from eventbus.declare.registry import survey
+from eventbus.declare.subscribers import SubscriberOptions, declared
+from eventbus.executors import celery
+from eventbus.runtime.plan import Plan, plan_of, shared_groups
+
+
+def mistakes() -> Iterator[Mistake]:
+    found = survey()
+    yield from found.mistakes
+    for subscriber in declared.subscribers:
+        if subscriber.name not in found.handlers:
+            yield _unused(subscriber)
+    connections = {connection.alias: connection for connection in sound_connections()}
+    plans = []
+    for handlers in filter(None, found.handlers.values()):
+        subscriber = handlers[0].subscriber
+        if (connection := connections.get(subscriber.connection)) is None:
+            yield from _unknown_connection(subscriber)
+            continue
+        yield from celery.mistakes(handlers, connection)
+        for handler in handlers:
+            yield from raised_by(connection.topic_of, handler.aggregate)
+        with contextlib.suppress(Mistake):
+            plans.append(plan_of(handlers))
+    yield from shared_groups(plans)
+    for plan in plans:
+        yield from _impossible_start(plan)
+
+
+def _unused(subscriber: SubscriberOptions) -> Mistake:
+    return Mistake(
+        "W101",
+        f'Subscriber("{subscriber.name}") has no handlers, so it never runs and its options '
+        "apply to nothing.",
+        "Declare some with its .handler(...), or name it after the label of the app whose plain "
+        "@handlers it should configure.",
+    )
+
+
+def _unknown_connection(subscriber: SubscriberOptions) -> Iterator[Mistake]:
+    with contextlib.suppress(Mistake):
+        if subscriber.connection not in (known := aliases()):
+            yield Mistake(
+                "E001",
+                f'The subscriber "{subscriber.name}" uses the connection '
+                f'"{subscriber.connection}", which is not in EVENTBUS.',
+                suggest(subscriber.connection, known),
+            )
+
+
+def _impossible_start(plan: Plan) -> Iterator[Mistake]:
+    if not isinstance(plan.subscriber.start, datetime):
+        return
+    with contextlib.suppress(Mistake):
+        if not broker_for(plan.connection).capabilities.seek_by_time:
+            yield Mistake(
+                "E126",
+                f'Subscriber("{plan.name}") starts at a time, but the {plan.connection.scheme}:// '
+                "broker cannot seek by time.",
+                'Use start="earliest" or "latest" with this broker.',
+            )
