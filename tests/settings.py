@@ -57,3 +57,4 @@ DATABASES = {
 }
 
 EVENTBUS = {"default": {"URL": "memory://", "SERVICE": "test"}}
+EVENTBUS_REAL_BROKER_IN_TESTS = True
