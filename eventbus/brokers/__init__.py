@@ -12,6 +12,7 @@ _ADAPTERS = {
     "kafka": "eventbus.brokers.kafka",
     "embedded": "eventbus.brokers.embedded",
     "memory": "eventbus.brokers.memory",
+    "nats": "eventbus.brokers.jetstream",
 }
 
 

@@ -33,6 +33,10 @@ class Capabilities:
     compaction: bool = True
     seek_by_time: bool = True
     manages_topics: bool = True
+    max_partitions: int | None = None
+    """A topic that is created with more gets this many."""
+    topic_settings: frozenset[str] | None = None
+    """The only settings that a topic can have, if it cannot have all of Kafka's."""
 
 
 # Consuming
@@ -88,14 +92,18 @@ class Consumer(Protocol):
         """Returns as soon as there is anything, and only from the present assignment."""
 
     def commit(self, checkpoints: Mapping[Partition, Checkpoint]) -> dict[Partition, BrokerError]:
-        """Waits, for a bounded time, for the broker's answer. Returns what was not committed."""
+        """Waits, for a bounded time, for the broker's answer. Returns what was not committed.
+
+        With `acks_each` it does not wait: acks are repeated until confirmed, and `close` waits.
+        """
 
     def pause(self, partition: Partition) -> None: ...
 
     def resume(self, partition: Partition) -> None:
         """Goes on from the first record that `poll` has not returned."""
 
-    def seek(self, partition: Partition, offset: int) -> None: ...
+    def seek(self, partition: Partition, offset: int) -> None:
+        """With `acks_each`, this moves the commit too."""
 
     def close(self) -> None:
         """Revokes what it owns, and leaves the group."""
@@ -149,7 +157,10 @@ class Position:
     span: Span
     committed: int | None
     lag: int
-    """Offsets from the commit to the end; from the log's start if that is later."""
+    """Offsets from the commit to the end; from the log's start if that is later.
+
+    With `acks_each`, only the records that are not acked.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)

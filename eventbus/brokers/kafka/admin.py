@@ -14,7 +14,7 @@ from confluent_kafka import (
     KafkaException,
     TopicPartition,
 )
-from confluent_kafka.admin import (
+from confluent_kafka.admin import (  # type: ignore[attr-defined]
     AlterConfigOpType,
     ConfigEntry,
     ConfigResource,
@@ -41,6 +41,7 @@ _LEADERLESS = {
 }
 _HAS_MEMBERS = {KafkaError.UNKNOWN_MEMBER_ID, KafkaError.REBALANCE_IN_PROGRESS}
 _RETRY_SECONDS = 0.05
+_EARLIEST, _LATEST = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
 
 
 class KafkaAdmin:
@@ -94,7 +95,7 @@ class KafkaAdmin:
         with self._calls.to("find offsets by time", timeout) as call:
             existing = set(_partitions(call, [each.topic for each in partitions]))
             known = [each for each in partitions if each in existing]
-            ends = _offsets(call, known, OffsetSpec.latest())
+            ends = _offsets(call, known, _LATEST)
             # Negative timestamps are Kafka's codes for other questions.
             milliseconds = max(int(time.timestamp() * 1000), 0)
             found = _offsets(call, known, OffsetSpec.for_timestamp(milliseconds))
@@ -231,7 +232,7 @@ def _await_partitions(call: Call, spec: TopicSpec) -> None:
 
 
 def _commits(call: Call, groups: Mapping[str, Sequence[Partition]]) -> dict[str, Commits]:
-    futures = {}
+    futures: dict[str, Any] = {}
     for group, partitions in groups.items():
         if partitions:
             request = ConsumerGroupTopicPartitions(group, [TopicPartition(*p) for p in partitions])
@@ -253,8 +254,8 @@ def _spans(
 
     Other clients commit inside open transactions, and that must not pass for a recreated topic.
     """
-    starts = _offsets(call, partitions, OffsetSpec.earliest())
-    ends = _offsets(call, partitions, OffsetSpec.latest())
+    starts = _offsets(call, partitions, _EARLIEST)
+    ends = _offsets(call, partitions, _LATEST)
     above = [
         (partition, point.level)
         for commits in reaching
@@ -262,7 +263,7 @@ def _spans(
         if point.level > ends.get(partition, point.level)
     ]
     unstable = [*{partition for partition, _ in above}]
-    written = _offsets(call, unstable, OffsetSpec.latest(), IsolationLevel.READ_UNCOMMITTED)
+    written = _offsets(call, unstable, _LATEST, IsolationLevel.READ_UNCOMMITTED)
     for partition, level in above:
         if ends[partition] < level <= written[partition]:
             ends[partition] = level

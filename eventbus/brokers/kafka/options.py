@@ -1,15 +1,14 @@
 """Which URLs and `OPTIONS` are refused, and why. Nothing here touches the network."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from confluent_kafka import KafkaException, Producer
 
+from eventbus.brokers.hosts import check_hosts
 from eventbus.conf import Connection
 from eventbus.declare.errors import Mistake
 
-_HOST = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+)(:(?P<port>\d{1,5}))?")
 _OFF, _ON = ("false", "f", "0"), ("true", "t", "1")
 _EARLY = "offsets would be committed before their handlers finish, and a crash would lose events"
 _URL = 'the brokers come from "URL"'
@@ -57,14 +56,7 @@ def check_url(connection: Connection) -> None:
             'Put "security.protocol", "sasl.mechanism", "sasl.username" and "sasl.password" '
             'in "OPTIONS".',
         )
-    for host in connection.address.split(","):
-        match = _HOST.fullmatch(host.strip())
-        if not (match and 0 < int(match["port"] or 9092) < 65536):
-            raise Mistake(
-                "E003",
-                f"{setting} is not a list of hosts and ports.",
-                'Write it as "kafka://host1:9092,host2:9092".',
-            )
+    check_hosts(connection, example="kafka://host1:9092,host2:9092")
 
 
 def check_options(connection: Connection) -> None:

@@ -74,7 +74,7 @@ class Cluster:
 
     def rebalance(self, group: Group) -> None:
         """Spreads each topic evenly over its members, moving as little as it can."""
-        plan = {}
+        plan: dict[Partition, object] = {}
         for topic in self.topics:
             shares: dict[object, list[Partition]] = {
                 member: [] for member, topics in group.members.items() if topic in topics

@@ -1,0 +1,21 @@
+"""NATS JetStream, through nats-py. A topic is a stream, and has one partition."""
+
+from importlib.util import find_spec
+
+from eventbus.conf import Connection
+from eventbus.declare.errors import Mistake
+from eventbus.ports.broker import Broker
+
+__all__ = ["connect"]
+
+
+def connect(connection: Connection) -> Broker:
+    if find_spec("nats") is None:
+        raise Mistake(
+            "E005",
+            f'EVENTBUS["{connection.alias}"]["URL"] names NATS, but nats-py is not installed.',
+            'Run: pip install "django-eventbus[nats]"',
+        )
+    from eventbus.brokers.jetstream.broker import JetStreamBroker
+
+    return JetStreamBroker(connection)

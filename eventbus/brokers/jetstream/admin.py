@@ -1,0 +1,148 @@
+"""Looking at JetStream, and changing its streams and durables."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import TypeVar
+
+from eventbus.brokers.forks import PerProcess
+from eventbus.brokers.jetstream import api, streams
+from eventbus.brokers.jetstream.lease import Lease
+from eventbus.brokers.jetstream.link import Link, Session
+from eventbus.brokers.jetstream.settings import Settings
+from eventbus.brokers.jetstream.takeover import finish_restart, fitting
+from eventbus.brokers.offsets import position
+from eventbus.core.records import Partition, Record
+from eventbus.ports.broker import BrokerError, Position, Span, TopicSpec
+
+T = TypeVar("T")
+
+_READS_AT_ONCE = 200
+
+
+class JetStreamAdmin:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._link = PerProcess(lambda: Link(settings))
+
+    def spans(self, topics: Sequence[str], timeout: float) -> dict[Partition, Span]:
+        found = self._run(lambda session: _streams(session, topics), timeout)
+        return {Partition(topic, 0): stream.span for topic, stream in found.items()}
+
+    def positions(self, groups: Mapping[str, Sequence[str]], timeout: float) -> list[Position]:
+        async def ask(session: Session) -> list[Position]:
+            pairs = [(topic, group) for group, topics in groups.items() for topic in topics]
+            durables = await asyncio.gather(*(api.durable(session, *pair) for pair in pairs))
+            found = await _streams(session, [topic for topic, _ in pairs])
+            return [
+                _position(group, Partition(topic, 0), found[topic].span, durable)
+                for (topic, group), durable in zip(pairs, durables, strict=True)
+                if topic in found
+            ]
+
+        return self._run(ask, timeout)
+
+    def offsets_at(
+        self, partitions: Sequence[Partition], time: datetime, timeout: float
+    ) -> dict[Partition, int]:
+        async def ask(session: Session) -> dict[Partition, int]:
+            return {
+                Partition(topic, 0): await api.offset_at(session, topic, stream.span, time)
+                for topic, stream in (await _streams(session, _topics(partitions))).items()
+            }
+
+        return self._run(ask, timeout)
+
+    def read(self, ranges: Mapping[Partition, Span], timeout: float) -> list[Record]:
+        async def ask(session: Session) -> list[Record]:
+            return [
+                record
+                for topic, stream in (await _streams(session, _topics(ranges))).items()
+                for record in await _read(session, topic, stream, ranges[Partition(topic, 0)])
+            ]
+
+        return self._run(ask, timeout)
+
+    def set_offsets(self, group: str, offsets: Mapping[Partition, int], timeout: float) -> None:
+        async def move(session: Session) -> None:
+            found = await _streams(session, _topics(offsets))
+            if unknown := offsets.keys() - {Partition(topic, 0) for topic in found}:
+                raise BrokerError(f"{min(unknown)} does not exist.")
+            link, seconds = self._link.get(), self._settings.lease
+            leases = {topic: Lease(link, topic, group, seconds) for topic in found}
+            try:
+                for topic, lease in leases.items():
+                    while not await lease.acquire(found[topic].config["num_replicas"]):
+                        if lease.rival_is_alive:
+                            raise BrokerError(f"{group} has members. Stop its consumers first.")
+                        await asyncio.sleep(0.1)
+                for topic, lease in leases.items():
+                    await lease.plan_restart(offsets[Partition(topic, 0)])
+                    await finish_restart(session, lease, topic, group)
+            finally:
+                for lease in leases.values():
+                    if lease.is_held:
+                        await lease.release()
+
+        self._run(move, timeout)
+
+    def describe_topics(self, topics: Sequence[str], timeout: float) -> dict[str, TopicSpec]:
+        found = self._run(lambda session: _streams(session, topics), timeout)
+        return {topic: streams.spec_of(topic, stream.config) for topic, stream in found.items()}
+
+    def create_topic(self, spec: TopicSpec, timeout: float) -> None:
+        async def create(session: Session) -> None:
+            if await api.stream(session, spec.name):
+                raise BrokerError(f'The topic "{spec.name}" already exists.')
+            await api.put_stream(session, "create", streams.new_config(spec))
+
+        self._run(create, timeout)
+
+    def alter_topic(self, spec: TopicSpec, timeout: float) -> None:
+        async def alter(session: Session) -> None:
+            stream = await api.existing_stream(session, spec.name)
+            await api.put_stream(session, "update", streams.changed_config(stream.config, spec))
+
+        if spec.partitions > 1:
+            raise BrokerError(f'JetStream cannot add partitions to "{spec.name}".')
+        self._run(alter, timeout)
+
+    def _run(self, work: Callable[[Session], Awaitable[T]], timeout: float) -> T:
+        async def connected() -> T:
+            return await work(await link.session())
+
+        link = self._link.get()
+        return link.run(connected(), timeout)
+
+
+def _topics(partitions: Iterable[Partition]) -> list[str]:
+    return sorted(each.topic for each in partitions if each.number == 0)
+
+
+async def _streams(session: Session, topics: Sequence[str]) -> dict[str, api.Stream]:
+    names = list(dict.fromkeys(topics))
+    found = await asyncio.gather(*(api.stream(session, name) for name in names))
+    return {name: stream for name, stream in zip(names, found, strict=True) if stream}
+
+
+def _position(
+    group: str, partition: Partition, span: Span, durable: api.Durable | None
+) -> Position:
+    if durable is None:
+        return position(group, partition, span, None)
+    floor = durable.ack_floor if durable.num_ack_pending else durable.delivered
+    lag = durable.num_pending + durable.num_ack_pending
+    committed = floor.stream_seq if lag else span.end
+    return Position(group=group, partition=partition, span=span, committed=committed, lag=lag)
+
+
+async def _read(session: Session, topic: str, stream: api.Stream, span: Span) -> list[Record]:
+    step = fitting(_READS_AT_ONCE, stream.state.messages, stream.state.bytes)
+    first, last = max(span.start, stream.span.start) + 1, min(span.end, stream.span.end)
+    records: dict[int, Record] = {}
+    while first <= last:
+        wanted = range(first, min(first + step, last + 1))
+        found = await asyncio.gather(*(api.message_from(session, topic, each) for each in wanted))
+        records |= {each.seq: each.record(topic) for each in found if each and each.seq <= last}
+        first = found[-1].seq + 1 if found[-1] else last + 1
+    return list(records.values())
