@@ -6,6 +6,8 @@ from django.db import models
 class OutboxRow(models.Model):
     """One record, ready to send. It is deleted once the broker has confirmed it."""
 
+    VERSION = 1
+
     class State(models.IntegerChoices):
         READY = 0
         # A lane has at most one failed or discarded row, and its held rows wait for that one.
@@ -14,7 +16,7 @@ class OutboxRow(models.Model):
         # An operator's wish, until the relay has taken note of it.
         DISCARDED = 3
 
-    version = models.SmallIntegerField(default=1)
+    version = models.SmallIntegerField(default=VERSION)
     channel = models.CharField(max_length=255)
     """The namespace and the connection's alias: which relay sends it."""
     lane = models.BigIntegerField()

@@ -12,6 +12,7 @@ import msgspec
 from django.db import connections
 from django.db.models import Exists, OuterRef, Q
 
+from eventbus.formats.printable import printable
 from eventbus.models import OutboxRow
 from eventbus.ports.broker import BrokerError, BrokerUnavailable
 from eventbus.publishing import clock
@@ -21,7 +22,9 @@ State = OutboxRow.State
 
 WINDOW = 5000
 """The most rows in one read."""
-_WINDOW_BYTES = 32 * 2**20
+# Larger values are read in a second query, which stops at the budget.
+_SMALL_VALUE = 4096
+_LARGE_VALUES_BUDGET = 16 * 2**20
 _CROWDED = 100
 _READS_PAST_CROWDS = 4
 _RETRIES_AT_ONCE = 1000
@@ -35,17 +38,19 @@ class Row(msgspec.Struct, gc=False):
     lane: int
     topic: str
     key: bytes | None
-    value: bytes | None
     headers: bytes
     schedule_id: bytes | None
     event_id: str
     attempts: int
     refused: bool
+    version: int
+    value: bytes | None
+    size: int | None
     stuck: bool
     """Its lane has a failed row: this one, or one that it must wait for."""
 
 
-_COLUMNS = Row.__struct_fields__[:-1]
+_COLUMNS = Row.__struct_fields__[: Row.__struct_fields__.index("value")]
 
 
 class Backlog:
@@ -56,7 +61,6 @@ class Backlog:
         self._database = database
         self._lease = lease
         self._rows = OutboxRow.objects.using(database).filter(channel=channel)
-        self._window = _CROWDED
 
     def is_empty(self) -> bool:
         return not self._rows.exists()
@@ -78,12 +82,12 @@ class Backlog:
 
     def due(self, skip_refused_of: Collection[str]) -> list[Row]:
         """Failed rows whose wait is over."""
-        rows = self._rows.filter(state=State.FAILED, retry_at__lte=clock.for_database(clock.now()))
-        if skip_refused_of:
-            rows = rows.exclude(refused=True, topic__in=skip_refused_of)
-        limit = min(self._window, _RETRIES_AT_ONCE)
-        found = rows.order_by("retry_at").values_list(*_COLUMNS)[:limit]
-        return self._build([(*columns, True) for columns in found])
+        now = connections[self._database].ops.adapt_datetimefield_value(
+            clock.for_database(clock.now())
+        )
+        condition = f"o.state = {State.FAILED:d} AND o.retry_at <= %s"
+        condition += " AND NOT (o.refused AND o.topic = %s)" * len(skip_refused_of)
+        return self._read(condition, [now, *skip_refused_of], "retry_at", _RETRIES_AT_ONCE)[0]
 
     def remove(self, delivered: Sequence[Row]) -> None:
         if ids := ",".join([str(row.id) for row in delivered if not row.stuck]):
@@ -98,7 +102,7 @@ class Backlog:
     def fail(self, failures: Sequence[tuple[Row, BrokerError]]) -> None:
         alike: defaultdict[tuple[str, bool, int], list[Row]] = defaultdict(list)
         for row, error in failures:
-            text = str(error)[:2000].encode(errors="replace").decode().replace("\0", "")
+            text = printable(str(error), 2000)
             alike[text, not isinstance(error, BrokerUnavailable), row.attempts].append(row)
         for (text, refused, attempts), rows in alike.items():
             # At once the first time: a broker refuses a whole batch for one bad record.
@@ -135,47 +139,52 @@ class Backlog:
         self, topics: Collection[str], lanes: Collection[int]
     ) -> tuple[list[Row], bool]:
         """Also says whether the window was full."""
+        condition = f"o.state = {State.READY:d}" + " AND o.topic <> %s" * len(topics)
+        if lanes:
+            condition += f" AND o.lane NOT IN ({','.join(map(str, lanes))})"
         while True:
-            limit = self._window
-            rows = self._read(topics, lanes, limit)
+            rows, full = self._read(condition, list(topics), "id", WINDOW)
             if not (blocked := {row.lane for row in rows if row.stuck}):
-                return rows, len(rows) == limit
+                return rows, full
             for some in _slices(list(blocked)):
                 with self._lease.fenced():
                     self._rows.filter(lane__in=some, state=State.READY).update(state=State.HELD)
             if free := [row for row in rows if not row.stuck]:
-                return free, len(rows) == limit
+                return free, full
 
-    def _read(self, topics: Collection[str], lanes: Collection[int], limit: int) -> list[Row]:
+    def _read(
+        self, condition: str, parameters: list[Any], order: str, limit: int
+    ) -> tuple[list[Row], bool]:
         # Written out, because an idle relay runs it many times a second.
         connection, table = connections[self._database], OutboxRow._meta.db_table
         columns = ", ".join(f"o.{connection.ops.quote_name(name)}" for name in _COLUMNS)
-        stuck = (
-            f"SELECT 1 FROM {table} s WHERE s.lane = o.lane AND s.state > {State.READY:d} "
-            "AND s.channel = o.channel"
-        )
-        conditions = [f"o.channel = %s AND o.state = {State.READY:d}"]
-        conditions += ["o.topic <> %s"] * len(topics)
-        if lanes:
-            conditions.append(f"o.lane NOT IN ({','.join(map(str, lanes))})")
         with connection.cursor() as cursor:
             cursor.execute(
-                f"SELECT {columns}, EXISTS({stuck}) FROM {table} o "
-                f"WHERE {' AND '.join(conditions)} ORDER BY o.id LIMIT {limit}",
-                [self._channel, *topics],
+                f"SELECT {columns}, CASE WHEN LENGTH(o.value) <= {_SMALL_VALUE} THEN o.value END, "
+                f"LENGTH(o.value), EXISTS(SELECT 1 FROM {table} s WHERE s.lane = o.lane "
+                f"AND s.state > {State.READY:d} AND s.channel = o.channel) FROM {table} o "
+                f"WHERE o.channel = %s AND {condition} ORDER BY o.{order} LIMIT {limit}",
+                [self._channel, *parameters],
             )
-            return self._build(cursor.fetchall())
+            found = cursor.fetchall()
+        if found and memoryview in map(type, found[0]):  # psycopg2
+            found = [[bytes(c) if type(c) is memoryview else c for c in row] for row in found]
+        rows = self._with_large_values([Row(*columns) for columns in found])
+        return rows, len(rows) < len(found) or len(rows) == limit
 
-    def _build(self, found: Sequence[Sequence[Any]]) -> list[Row]:
-        rows = [Row(*columns) for columns in found]
-        if not rows:
-            return rows
-        if isinstance(rows[0].headers, memoryview):  # psycopg2
-            rows = [Row(*(bytes(c) if isinstance(c, memoryview) else c for c in r)) for r in found]
-        # The next read is sized by this one, to bound its memory where events are large.
-        average = 1 + sum([len(row.value or b"") for row in rows]) // len(rows)
-        self._window = max(10, min(WINDOW, _WINDOW_BYTES // average, max(_CROWDED, len(rows) * 8)))
-        return rows
+    def _with_large_values(self, rows: list[Row]) -> list[Row]:
+        """As many of the first rows as fit in memory."""
+        large, budget = {}, _LARGE_VALUES_BUDGET
+        for index, row in enumerate(rows):
+            if row.size and row.value is None:
+                large[row.id] = row
+                if (budget := budget - row.size) < 0:
+                    rows = rows[: index + 1]
+                    break
+        for ids in _slices(list(large)):
+            for id, value in self._rows.filter(id__in=ids).values_list("id", "value"):
+                large.pop(id).value = bytes(value or b"")
+        return [row for row in rows if row.id not in large] if large else rows
 
     def _mark(self, rows: Sequence[Row], **fields: Any) -> None:
         for some in _slices(rows):

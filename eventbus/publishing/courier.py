@@ -1,6 +1,7 @@
 """Hands rows to a producer, and collects what became of them."""
 
 import functools
+import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
@@ -9,6 +10,7 @@ import msgspec
 
 from eventbus.brokers import broker_for
 from eventbus.conf import Connection
+from eventbus.models import OutboxRow
 from eventbus.ports.broker import BrokerError, Outgoing, Producer
 from eventbus.publishing.backlog import WINDOW, Row
 from eventbus.publishing.placement import Placement
@@ -30,6 +32,7 @@ class Courier:
         self._may_send = may_send
         self._placement = Placement(connection)
         self._producer: Producer | None = None
+        self._cutting = threading.Lock()
         self._reports: deque[tuple[Row, BrokerError | None]] = deque()
         self._sent_at: dict[int, float] = {}
         self.sending: dict[int, Row] = {}
@@ -83,11 +86,17 @@ class Courier:
     def topics_on_trial(self) -> set[str]:
         return {row.topic for row in self.sending.values() if row.refused}
 
+    def cut_off(self) -> None:
+        """Takes back whatever has not left yet. Any thread may call it."""
+        # When it returns, every report has been made, even if another thread began the closing.
+        with self._cutting:
+            producer, self._producer = self._producer, None
+            if producer is not None:
+                producer.close()
+
     def abandon(self) -> None:
-        """Takes back whatever has not left yet. Only confirmed rows are remembered."""
-        producer, self._producer = self._producer, None
-        if producer is not None:
-            producer.close()
+        """Cuts off, and remembers only the confirmed rows."""
+        self.cut_off()
         self.delivered += [row for row, error in self._reports if error is None]
         self._reports = deque()
         self.sending.clear()
@@ -95,34 +104,40 @@ class Courier:
         self.failed.clear()
 
     def _start(self, queue: deque[Row], started: dict[int, deque[Row]]) -> None:
-        if not (queue and self._may_send()):
+        if not queue:
             return
         row = queue.popleft()
-        self.sending[row.lane] = row
-        started[row.lane] = queue
         try:
-            headers, partition = _decode_headers(row.headers), None
-            if row.schedule_id is not None:
-                partition = self._placement.partition_of(row.topic, row.schedule_id)
-            if self._producer is None:
-                self._producer = broker_for(self._connection).producer()
-            if row.schedule_id is not None and not self._may_send():
-                del self.sending[row.lane], started[row.lane]
-                return
-        except msgspec.DecodeError as error:
-            self._report(row, BrokerError(f"The row's headers cannot be read: {error}"))
+            record = self._record_of(row)
+            if (producer := self._producer) is None:
+                producer = self._producer = broker_for(self._connection).producer()
         except BrokerError as error:
             self._report(row, error)
         else:
-            record = Outgoing(row.topic, row.key, row.value, headers, row.event_id, partition)
-            self._producer.send(record, functools.partial(self._report, row))
+            if not self._may_send():
+                return
+            producer.send(record, functools.partial(self._report, row))
+        self.sending[row.lane] = row
+        started[row.lane] = queue
+
+    def _record_of(self, row: Row) -> Outgoing:
+        if row.version != OutboxRow.VERSION:
+            raise BrokerError(f"The row has version {row.version}, which needs a newer relay.")
+        try:
+            headers = _decode_headers(row.headers)
+        except msgspec.DecodeError as error:
+            raise BrokerError(f"The row's headers cannot be read: {error}") from None
+        partition = None
+        if row.schedule_id is not None:
+            partition = self._placement.partition_of(row.topic, row.schedule_id)
+        return Outgoing(row.topic, row.key, row.value, headers, row.event_id, partition)
 
     def _report(self, row: Row, error: BrokerError | None) -> None:
         self._reports.append((row, error))
 
     def _collect(self, timeout: float, started: dict[int, deque[Row]]) -> int:
-        if self._producer is not None and self.sending:
-            self._producer.flush(0 if self._reports else timeout)
+        if (producer := self._producer) is not None and self.sending:
+            producer.flush(0 if self._reports else timeout)
         for _ in range(count := len(self._reports)):
             row, error = self._reports.popleft()
             del self.sending[row.lane]

@@ -37,7 +37,11 @@ class Lease:
 
     @property
     def valid(self) -> bool:
-        return time.monotonic() < self._renewed + self._seconds * _TRUSTED_PART
+        return self.seconds_left > 0
+
+    @property
+    def seconds_left(self) -> float:
+        return self._renewed + self._seconds * _TRUSTED_PART - time.monotonic()
 
     def acquire(self) -> bool:
         available = self._row.filter(

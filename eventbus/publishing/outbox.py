@@ -15,6 +15,7 @@ from eventbus.publishing import clock, wakeups
 from eventbus.publishing.drafts import Parcel
 
 _ROWS_A_STATEMENT = 1000
+_IS_REPLICA = {"postgresql": "SELECT pg_is_in_recovery()", "mysql": "SELECT @@read_only"}
 
 
 def channel_of(connection: Connection) -> str:
@@ -58,11 +59,11 @@ def outbox_databases(connection: Connection) -> list[str]:
 
 
 def has_outbox(database: str) -> bool:
-    """False for a database that was never migrated, and for a PostgreSQL replica."""
+    """False for a database that was never migrated, and for a replica."""
     connection = connections[database]
-    if connection.vendor == "postgresql":
+    if question := _IS_REPLICA.get(connection.vendor):
         with connection.cursor() as cursor:
-            cursor.execute("SELECT pg_is_in_recovery()")
+            cursor.execute(question)
             if cursor.fetchone()[0]:
                 return False
     return OutboxRow._meta.db_table in connection.introspection.table_names()

@@ -48,6 +48,8 @@ class Relay:
         self._courier = Courier(connection, lambda: self._lease.valid)
         self._stopping = threading.Event()
         self._leading = False
+        self._made_way = False
+        """The last pass set fresh rows aside as failed, and others may be waiting behind them."""
         self._look_at_failed = self._look_for_orphans = 0.0
         self._complaints = Complaints(logger)
 
@@ -61,6 +63,7 @@ class Relay:
         listen = self._connection.outbox_notify and can_notify(self._database)
         poll = self._connection.relay_poll or (_POLL_WITH_NOTIFY if listen else _POLL_WITHOUT)
         wakeups = Wakeups(self._database, self._stopping, listen=listen)
+        threading.Thread(target=self._guard, name=f"{self.name}'s guard", daemon=True).start()
         try:
             while not self._stopping.is_set():
                 try:
@@ -77,6 +80,7 @@ class Relay:
                     self._stopping.wait(_STANDBY_POLL)
                 connections[self._database].queries_log.clear()
         finally:
+            self._stopping.set()
             wakeups.close()
             with contextlib.suppress(Error, LeaseLost):
                 self.close()
@@ -98,6 +102,7 @@ class Relay:
 
         It sends nothing while another relay holds the lease. `close()` gives the lease back.
         """
+        self._made_way = False
         if not self._lead():
             return 0
         backlog, courier = self._backlog, self._courier
@@ -138,11 +143,20 @@ class Relay:
             self._stand_down()
         self._lease.release()
 
+    def _guard(self) -> None:
+        """A query may hang for longer than the lease, while the producer goes on retrying."""
+        while True:
+            left = self._lease.seconds_left
+            if left <= 0:
+                self._courier.cut_off()
+            if self._stopping.wait(left if left > 0 else self._lease.renew_every):
+                return
+
     def _turn(self, wakeups: Wakeups, poll: float) -> None:
         if not self._leading and self._optional and not has_outbox(self._database):
             connections[self._database].close()
             self._stopping.wait(_NO_OUTBOX_POLL)
-        elif self.run_once():
+        elif self.run_once() or self._made_way:
             return
         elif not self._leading:
             wakeups.close()
@@ -178,6 +192,7 @@ class Relay:
         self._backlog.remove(courier.delivered)
         courier.delivered.clear()
         if courier.failed:
+            self._made_way |= any(not row.stuck for row, _ in courier.failed)
             self._backlog.fail(courier.failed)
             self._look_at_failed = 0
             for topic, error in {row.topic: error for row, error in courier.failed}.items():

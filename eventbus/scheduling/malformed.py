@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from django.db import Error, connections
 
 from eventbus.core.records import Record, fingerprint
+from eventbus.formats.printable import printable
 from eventbus.models import MalformedSchedule
 from eventbus.publishing import clock
 
@@ -26,7 +27,7 @@ def set_aside(malformed: Sequence[tuple[Record, str]], database: str) -> None:
             offset=r.offset,
             key=r.key,
             value=r.value,
-            cause=cause.encode(errors="backslashreplace").decode().replace("\0", "\\x00"),
+            cause=printable(cause, 2000),
             found_at=clock.for_database(clock.now()),
         )
         for r, cause in malformed

@@ -7,11 +7,3 @@ SECRET_KEY = "for tests only"
 INSTALLED_APPS = ["eventbus"]
 DATABASES = json.loads(os.environ["TEST_DATABASES"])
 EVENTBUS = json.loads(os.environ["TEST_EVENTBUS"])
-LOGGING = {
-    "version": 1,
-    "handlers": {"console": {"class": "logging.StreamHandler"}},
-    "loggers": {
-        "eventbus": {"handlers": ["console"], "level": "INFO"},
-        "eventbus.relay": {"level": "DEBUG"},
-    },
-}

@@ -8,6 +8,7 @@ import pytest
 from django.db import connection, connections, transaction
 
 from eventbus import publish, publish_many
+from eventbus.brokers.kafka.producer import KafkaProducer
 from eventbus.models import OutboxRow, RelayLease
 from eventbus.publishing.relay import Relay
 from eventbus.publishing.status import outbox_statuses, stuck_rows
@@ -16,7 +17,6 @@ from tests.publishing.events import Hop, Step
 from tests.waiting import wait_until
 
 pytestmark = [pytest.mark.postgres, pytest.mark.django_db(transaction=True)]
-LEADING = "is now the one that sends"
 
 
 def first_arrivals(site):
@@ -150,6 +150,23 @@ def test_a_frozen_relay_is_replaced_and_does_not_go_on_when_it_wakes(site):
     assert first_arrivals(site) == {"ann": list(range(2000))}
     # The one record that it may already have handed to its producer.
     assert (Counter(site.numbers()["ann"]) - before).total() <= 1
+
+
+def test_a_relay_stuck_in_a_query_takes_back_its_unsent_records(site, serve, monkeypatch):
+    site.configure(RELAY_LEASE=1, OPTIONS={"topic.metadata.propagation.max.ms": 600_000})
+    reports, send = [], KafkaProducer.send
+
+    def watched(self, record, report):
+        reports.append("sent")
+        send(self, record, lambda error: (reports.append(str(error)), report(error)))
+
+    monkeypatch.setattr(KafkaProducer, "send", watched)
+    publish(Hop(walker="ann"))
+    serve(Relay(site.connection))
+    wait_until(lambda: reports)
+    with transaction.atomic(), connection.cursor() as cursor:
+        cursor.execute("LOCK TABLE eventbus_outboxrow")
+        wait_until(lambda: any("producer was closed" in report for report in reports), 20)
 
 
 def test_a_commit_wakes_the_relay_without_polling(site, serve):

@@ -9,7 +9,7 @@ from eventbus import publish, publish_many
 from eventbus.brokers.memory.producer import MemoryProducer
 from eventbus.models import OutboxRow, RelayLease
 from eventbus.ports.broker import BrokerError
-from eventbus.publishing import courier
+from eventbus.publishing import backlog, courier
 from eventbus.publishing import relay as relay_module
 from eventbus.publishing.backlog import WINDOW
 from eventbus.publishing.lease import Lease, LeaseLost
@@ -58,7 +58,7 @@ def stuck(memory, faults, fake_clock):
 
 def test_a_refused_row_keeps_its_error_and_holds_only_its_aggregate(memory, stuck, fake_clock):
     assert memory.numbers() == {"ann": [1], "bob": [1]}
-    assert (stuck.aggregate_id, stuck.error, stuck.held) == ("ann", "No, thanks ?.", 2)
+    assert (stuck.aggregate_id, stuck.error, stuck.held) == ("ann", r"No, \x00thanks \ud800.", 2)
     fake_clock.advance(timedelta(minutes=5))
     (status,) = outbox_statuses(memory.connection)
     assert (status.depth, status.failed, status.held) == (3, 1, 2)
@@ -121,6 +121,21 @@ def test_a_long_backlog_of_one_aggregate_does_not_delay_another(memory):
     assert memory.numbers()["bob"] == [1]
 
 
+def test_large_events_are_read_a_few_at_a_time_and_arrive_whole(memory):
+    publish_many(Step(walker=str(n % 4), number=n, padding="x" * 900_000) for n in range(24))
+    relay = Relay(memory.connection)
+    assert 0 < relay.run_once() < 24
+    relay.drain()
+    assert memory.numbers() == {str(first): list(range(first, 24, 4)) for first in range(4)}
+
+
+def test_a_row_from_a_newer_version_waits_for_a_newer_relay(memory):
+    publish(Step(walker="ann"))
+    OutboxRow.objects.update(version=2)
+    assert memory.drain() == 0
+    assert "version 2" in stuck_rows(memory.connection)[0].error
+
+
 def test_an_unanswered_row_shows_an_error_and_is_not_sent_twice(memory, faults, monkeypatch):
     monkeypatch.setattr(relay_module, "OVERDUE_AFTER", 0)
     faults.ignored.add(b"slow")
@@ -139,7 +154,8 @@ def test_an_unanswered_row_shows_an_error_and_is_not_sent_twice(memory, faults, 
 
 
 def test_a_topic_that_never_answers_does_not_stop_another(memory, faults, monkeypatch):
-    monkeypatch.setattr(courier, "WINDOW", 100)
+    for module in (backlog, courier):
+        monkeypatch.setattr(module, "WINDOW", 100)
     faults.ignored.add(b"slow")
     publish_many(Step(walker=f"slow {n}") for n in range(1000))
     publish(Hop(walker="ann", number=1))
