@@ -11,8 +11,9 @@ from eventbus.declare.annotations import Wants
 from eventbus.declare.handlers import Handler
 from eventbus.formats import format_for
 from eventbus.formats.context import key_text
+from eventbus.formats.payloads import untyped_error
 from eventbus.models import DeadLetter
-from eventbus.ports.format import TOMBSTONE, DecodeError, FormatUnavailable, Message
+from eventbus.ports.format import TOMBSTONE, UNTYPED, DecodeError, FormatUnavailable, Message
 from eventbus.runtime.plan import Plan
 
 UNREADABLE = "(decoding)"
@@ -33,6 +34,9 @@ class _Topic:
         self.by_type = {
             name: tuple(each.name for each in handlers if _wants(each, name)) for name in types
         }
+        if any(each.wants.events for each in handlers):
+            # It may be one of their events, so it cannot be passed over.
+            self.by_type[UNTYPED] = (*self.for_other_types, UNREADABLE)
 
 
 def _wants(handler: Handler, event_type: str) -> bool:
@@ -121,7 +125,9 @@ class Router:
         ]
 
     def _explain(self, record: Record) -> Any:
-        self._topics[record.topic].read(record)
+        for message in self._topics[record.topic].read(record):
+            if message.type == UNTYPED:
+                raise untyped_error(message)
         raise DecodeError("The record could not be read at first, but can be now. Replay it.")
 
 
