@@ -1,6 +1,7 @@
 """Schemas from the registry. Readers never wait for one: it is fetched in the background."""
 
 import functools
+import logging
 import math
 import threading
 import time
@@ -20,6 +21,8 @@ from eventbus.formats.registry.json_schema import JsonSchema
 from eventbus.formats.registry.protobuf import Protobuf
 from eventbus.ports.format import DecodeError, FormatUnavailable
 
+logger = logging.getLogger("eventbus")
+
 SchemaId = int | UUID
 
 _CODECS: dict[str, Any] = {"AVRO": Avro, "JSON": JsonSchema, "PROTOBUF": Protobuf}
@@ -29,7 +32,7 @@ _DEFAULTS = {"timeout": 10, "max.retries": 0, "cache.latest.ttl.sec": 60}
 _SCHEMAS_KEPT = 1000
 _FIRST_WAIT = 0.05
 _OUTAGE_WAIT = 1.0
-_REFUSAL_KEPT = 5.0
+_REFUSAL_KEPT = 30.0
 
 
 @dataclass
@@ -102,15 +105,25 @@ class Schemas:
                 schema = self._client.get_schema_by_guid(str(schema_id), fmt="serialized")
             else:
                 schema = self._client.get_schema(schema_id, fmt="serialized")
-            entry.codec = self._codec(schema)
+            codec = self._codec(schema)
         except Exception as error:
-            with self._lock:
-                if refusal := _refusal(error):
-                    entry.refusal = f"The record's schema {schema_id} cannot be used: {refusal}."
-                    entry.outage = None
-                else:
-                    entry.outage = _outage(error)
-                    entry.ask_again_at = time.monotonic() + _OUTAGE_WAIT / 2
+            self._failed(schema_id, entry, error)
+        else:
+            if entry.outage:
+                logger.info("Schema Registry is back, and has sent schema %s.", schema_id)
+            entry.codec = codec
+
+    def _failed(self, schema_id: SchemaId, entry: _Entry, error: Exception) -> None:
+        refusal, outage = _refusal(error), _outage(error)
+        if not refusal and outage != entry.outage:
+            logger.warning("Records of schema %s are waiting. %s", schema_id, outage)
+        with self._lock:
+            if refusal:
+                entry.refusal = f"The record's schema {schema_id} cannot be used: {refusal}."
+                entry.outage = None
+            else:
+                entry.outage = outage
+                entry.ask_again_at = time.monotonic() + _OUTAGE_WAIT / 2
 
     def _codec(self, schema: Any) -> Codec:
         if not schema.schema_str:
