@@ -17,7 +17,7 @@ Writer = Callable[[Draft], tuple[bytes | None, Headers]]
 _KEY_ATTRIBUTES = frozenset({"ce_partitionkey", "ce_subject"})
 _OUTBOX = ("It looks like Debezium's outbox.", "debezium-outbox")
 _REMEMBERED = 1024
-_LONGEST_REMEMBERED = 512
+_LONGEST_REMEMBERED = 1024
 
 
 class Detecting:
@@ -40,7 +40,10 @@ class Detecting:
         value: Any = record.value
         try:
             type = self._types[
-                headers["ce_type"], headers["content-type"], headers["ce_specversion"]
+                headers["ce_type"],
+                headers["ce_specversion"],
+                # Without one, only the names show that it is not there in another letter case.
+                headers.get("content-type") or tuple(headers),
             ]
             id = headers["ce_id"].decode().strip()
             source = headers["ce_source"].decode().strip()
@@ -63,17 +66,20 @@ class Detecting:
         return self._careful.write(draft)
 
     def _remember(self, record: Record, headers: dict[str, Any], message: Message) -> None:
-        look: Any = tuple(map(headers.get, ("ce_type", "content-type", "ce_specversion")))
-        if not all(look) or look in self._types or sum(map(len, look)) > _LONGEST_REMEMBERED:
+        kind, version = headers.get("ce_type"), headers.get("ce_specversion")
+        if not (kind and version) or message.unreadable:
             return
-        if message.unreadable:
-            return
-        content_type = HeaderView(record).label("content-type")
-        if (
-            is_json(content_type)
+        view = HeaderView(record)
+        content_type = view.label("content-type")
+        if "content-type" in view.raw and not (
+            headers.get("content-type")
+            and is_json(content_type)
             and not cloudevents.is_structured(content_type)
             and not foreign_charset(content_type)
         ):
+            return
+        look = (kind, version, headers.get("content-type") or tuple(headers))
+        if len(repr(look)) <= _LONGEST_REMEMBERED:
             if len(self._types) >= _REMEMBERED:
                 self._types.clear()
             self._types[look] = message.type

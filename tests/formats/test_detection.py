@@ -125,6 +125,14 @@ def test_what_cannot_be_read_is_refused_with_its_cause(format, refused, cause):
             readings(format, refused)
 
 
+def test_a_content_type_in_capitals_is_not_taken_for_none(format):
+    bare = {name: value for name, value in BINARY.items() if name != "content-type"}
+    for headers in (bare, bare | {"Content-Type": None}) * 2:
+        assert readings(format, record(headers=headers)) == PLACED
+    with pytest.raises(DecodeError, match="not JSON"):
+        readings(format, record(headers=bare | {"Content-Type": "text/plain"}))
+
+
 def test_data_that_is_not_json_fails_only_for_those_who_want_its_type(format):
     (message,) = format.read(record(b"\x08\x01", BINARY | {"content-type": "application/protobuf"}))
     assert (message.type, message.data) == ("order.placed", None)
