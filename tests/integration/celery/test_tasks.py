@@ -110,6 +110,7 @@ def test_payloads_stay_out_of_celerys_logs_and_errors(staffed, consumer):
     failure = consumer.outcome(consumer.send("retrying", "secret", 41, do="for ever")).failure
     assert failure.kind == "MaxRetriesExceededError"
     assert "<events>" in failure.text
+    assert [entry["shown"] for entry in staffed.journal.entries("secret")] == ["(<job[0]@41>,)"] * 3
     staffed.main_worker.wait_for_line("raised unexpected: MaxRetriesExceededError")
     assert "'deliveries'" not in failure.traceback + staffed.main_worker.output
 

@@ -100,7 +100,7 @@ def routed(self, job: Job):
 @depot.handler("job", name="retrying")
 @app.task(bind=True, max_retries=2)
 def retrying(self, job: Job, hint: str = ""):
-    note("try", job, retries=self.request.retries, hint=hint)
+    note("try", job, shown=self.request.argsrepr, hint=hint)
     if job.do == "for ever":
         raise self.retry(countdown=0)
     if self.request.retries:
