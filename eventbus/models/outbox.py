@@ -20,7 +20,7 @@ class OutboxRow(models.Model):
     channel = models.CharField(max_length=255)
     """The namespace and the connection's alias: which relay sends it."""
     lane = models.BigIntegerField()
-    """A hash of the topic and the aggregate id. A lane's rows are sent in the order of `id`."""
+    """A hash of the channel, topic and aggregate id. A lane is sent in the order of `id`."""
     state = models.SmallIntegerField(choices=State, default=State.READY)
 
     topic = models.CharField(max_length=500)

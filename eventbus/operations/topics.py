@@ -6,8 +6,8 @@ from decimal import Decimal, InvalidOperation
 
 from eventbus.brokers import broker_for
 from eventbus.conf import Connection
-from eventbus.ports.broker import BrokerError, TopicSpec
-from eventbus.publishing.declared import event_specs, schedule_specs, schedule_topics
+from eventbus.ports.broker import BrokerError, Capabilities, TopicSpec
+from eventbus.publishing.declared import event_specs, fitted, schedule_specs, schedule_topics
 from eventbus.scheduling.provision import compaction_danger
 
 TIMEOUT = 15.0
@@ -22,6 +22,8 @@ class TopicPlan:
     """Those that differ: what the broker has, and what is declared."""
     obstacles: list[str] = field(default_factory=list)
     """Differences that `apply` cannot remove."""
+    ignored: list[str] = field(default_factory=list)
+    """What is declared, but means nothing to this kind of broker."""
     danger: str | None = None
     """Why schedules are at risk as things stand."""
 
@@ -46,7 +48,7 @@ def plan_topics(connection: Connection) -> list[TopicPlan]:
     names = [spec.name for spec in events] + [n for t in scheduling for n in (t.name, t.states)]
     found = broker.admin().describe_topics(names, TIMEOUT)
 
-    plans = [_plan(spec, found.get(spec.name)) for spec in events]
+    plans = [_plan(spec, found, broker.capabilities) for spec in events]
     for topic in scheduling:
         own = found.get(topic.name)
         if own is None and not topic.configured:
@@ -55,12 +57,12 @@ def plan_topics(connection: Connection) -> list[TopicPlan]:
         if own is not None and topic.partitions is None:
             # The default count is for a new topic; one that somebody has made keeps theirs.
             specs = [dataclasses.replace(spec, partitions=own.partitions) for spec in specs]
-        plan = _plan(specs[0], own)
+        plan = _plan(specs[0], found, broker.capabilities)
         if compaction and (declared_wrongly := compaction_danger(specs[0])):
             plan.obstacles.append(declared_wrongly)
         danger = compaction_danger(own) if compaction and own and not plan.obstacles else None
         plans.append(dataclasses.replace(plan, holds_schedules=True, danger=danger))
-        plans.append(_plan(specs[1], found.get(topic.states)))
+        plans.append(_plan(specs[1], found, broker.capabilities))
     return plans
 
 
@@ -80,8 +82,14 @@ def apply_plan(connection: Connection, plan: TopicPlan, *, add_partitions: bool)
         admin.alter_topic(change, TIMEOUT)
 
 
-def _plan(wanted: TopicSpec, found: TopicSpec | None) -> TopicPlan:
-    plan = TopicPlan(wanted=wanted, found=found)
+def _plan(
+    declared: TopicSpec, existing: dict[str, TopicSpec], capabilities: Capabilities
+) -> TopicPlan:
+    wanted, found = fitted(declared, capabilities), existing.get(declared.name)
+    ignored = [name for name in declared.config if name not in wanted.config]
+    if wanted.partitions < declared.partitions:
+        ignored.insert(0, f"{declared.partitions} partitions")
+    plan = TopicPlan(wanted=wanted, found=found, ignored=ignored)
     if found is None:
         return plan
     for name, value in wanted.config.items():

@@ -126,9 +126,7 @@ class Backlog:
     def release_orphans(self) -> None:
         """Frees the rows that wait for one that somebody has deleted by hand."""
         heads = OutboxRow.objects.filter(
-            Q(state=State.FAILED) | Q(state=State.DISCARDED),
-            lane=OuterRef("lane"),
-            channel=self._channel,
+            Q(state=State.FAILED) | Q(state=State.DISCARDED), lane=OuterRef("lane")
         )
         orphans = self._rows.filter(~Exists(heads), state=State.HELD)
         for lanes in _slices(list(orphans.values_list("lane", flat=True).distinct())):
@@ -162,7 +160,7 @@ class Backlog:
             cursor.execute(
                 f"SELECT {columns}, CASE WHEN LENGTH(o.value) <= {_SMALL_VALUE} THEN o.value END, "
                 f"LENGTH(o.value), EXISTS(SELECT 1 FROM {table} s WHERE s.lane = o.lane "
-                f"AND s.state > {State.READY:d} AND s.channel = o.channel) FROM {table} o "
+                f"AND s.state > {State.READY:d}) FROM {table} o "
                 f"WHERE o.channel = %s AND {condition} ORDER BY o.{order} LIMIT {limit}",
                 [self._channel, *parameters],
             )

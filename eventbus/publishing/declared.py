@@ -1,11 +1,11 @@
 """Topics as the settings declare them. Nothing here touches the network."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from eventbus.conf import Connection, Scheduling, Topic
 from eventbus.declare.errors import Mistake, suggest
-from eventbus.ports.broker import TopicSpec
+from eventbus.ports.broker import Capabilities, TopicSpec
 
 SCHEDULE_PARTITIONS = 5
 SCHEDULE_CONFIG = {
@@ -116,6 +116,16 @@ def event_specs(connection: Connection) -> list[TopicSpec]:
             )
         )
     return specs
+
+
+def fitted(spec: TopicSpec, capabilities: Capabilities) -> TopicSpec:
+    """Without what this broker cannot have, so that one declaration serves every broker."""
+    known = capabilities.topic_settings
+    return replace(
+        spec,
+        partitions=min(spec.partitions, capabilities.max_partitions or spec.partitions),
+        config={k: v for k, v in spec.config.items() if known is None or k in known},
+    )
 
 
 def size_limit(connection: Connection, topic: str) -> int:

@@ -83,7 +83,7 @@ def store(parcels: Sequence[Parcel], connection: Connection, using: str | None) 
     rows = [
         OutboxRow(
             channel=channel,
-            lane=_lane(parcel),
+            lane=_lane(parcel, channel),
             topic=parcel.record.topic,
             key=parcel.record.key,
             value=parcel.record.value,
@@ -110,9 +110,10 @@ def _may_have_outbox(alias: str) -> bool:
     return router.allow_migrate_model(alias, OutboxRow)
 
 
-def _lane(parcel: Parcel) -> int:
+def _lane(parcel: Parcel, channel: str) -> int:
     key = parcel.schedule_id or parcel.record.key
     if key is None:
         key = parcel.event_id.encode()
-    digest = hashlib.blake2b(parcel.record.topic.encode() + b"\0" + key, digest_size=8).digest()
+    named = f"{channel}\0{parcel.record.topic}\0".encode() + key
+    digest = hashlib.blake2b(named, digest_size=8).digest()
     return int.from_bytes(digest, signed=True)

@@ -6,8 +6,8 @@ import time
 from eventbus.brokers import broker_for
 from eventbus.brokers.partitioning import partition_for
 from eventbus.conf import Connection
-from eventbus.ports.broker import Admin, BrokerError, BrokerUnavailable, TopicSpec
-from eventbus.publishing.declared import schedule_specs, schedule_topics
+from eventbus.ports.broker import Broker, BrokerError, BrokerUnavailable, TopicSpec
+from eventbus.publishing.declared import fitted, schedule_specs, schedule_topics
 
 logger = logging.getLogger("eventbus.relay")
 
@@ -16,7 +16,8 @@ _TRUST_COUNT_FOR = 60.0
 _TRUST_ERROR_FOR = 3.0
 
 
-def create_if_missing(admin: Admin, spec: TopicSpec, timeout: float) -> None:
+def create_if_missing(broker: Broker, spec: TopicSpec, timeout: float) -> None:
+    admin, spec = broker.admin(), fitted(spec, broker.capabilities)
     if admin.spans([spec.name], timeout):
         return
     try:
@@ -26,7 +27,7 @@ def create_if_missing(admin: Admin, spec: TopicSpec, timeout: float) -> None:
         if not admin.spans([spec.name], timeout):
             raise
     else:
-        logger.info('Created the topic "%s", with %d partitions.', spec.name, spec.partitions)
+        logger.info('Created the topic "%s".', spec.name)
 
 
 class Placement:
@@ -61,7 +62,7 @@ class Placement:
             if topic.name == name:
                 compaction = broker.capabilities.compaction
                 spec, _ = schedule_specs(self._connection, topic, compaction=compaction)
-                create_if_missing(admin, spec, _TIMEOUT)
+                create_if_missing(broker, spec, _TIMEOUT)
         if count := len(admin.spans([name], _TIMEOUT)):
             return count
         raise BrokerUnavailable(f'The schedule topic "{name}" does not exist yet.')

@@ -46,9 +46,7 @@ def prepare(connection: Connection, topic: ScheduleTopic, partitions: int) -> No
         logger.warning('Could not check that "%s" is compacted: %s', topic.name, error)
     _, states = schedule_specs(connection, topic, compaction=compaction)
     try:
-        create_if_missing(
-            broker.admin(), dataclasses.replace(states, partitions=partitions), TIMEOUT
-        )
+        create_if_missing(broker, dataclasses.replace(states, partitions=partitions), TIMEOUT)
     except BrokerError as error:
         logger.warning('Could not create "%s": %s', states.name, error)
 

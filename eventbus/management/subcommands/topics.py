@@ -93,6 +93,8 @@ def _describe(plan: TopicPlan) -> Iterator[str]:
             yield f"    partitions: {found.partitions} -> {wanted.partitions} ({risk})"
         for name, (present, declared) in plan.settings.items():
             yield f"    {name}: {'(not set)' if present is None else present} -> {declared}"
+    if plan.ignored:
+        yield f"    not possible on this broker, and ignored: {', '.join(plan.ignored)}"
     yield from (f"    ! {obstacle}" for obstacle in plan.obstacles)
 
 
