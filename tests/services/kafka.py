@@ -1,9 +1,11 @@
 """Apache Kafka, as one KRaft node."""
 
+import contextlib
 import subprocess
 import uuid
 
 from confluent_kafka import (
+    Consumer,
     ConsumerGroupTopicPartitions,
     IsolationLevel,
     KafkaException,
@@ -140,6 +142,12 @@ class Kafka(Service):
 
     def commits(self, group):
         """A group's commits as TopicPartitions, with their metadata."""
+        # The admin client crashes the process if the coordinator is not ready. A consumer waits.
+        onlooker = Consumer(
+            {"bootstrap.servers": self.bootstrap, "group.id": group, "log_level": 2}
+        )
+        with contextlib.closing(onlooker):
+            _answer(lambda: onlooker.committed([TopicPartition("any", 0)], TIMEOUT))
         admin = self.admin()
         request = [ConsumerGroupTopicPartitions(group)]
         answer = _answer(lambda: admin.list_consumer_group_offsets(request)[group].result(TIMEOUT))

@@ -232,16 +232,17 @@ def _await_partitions(call: Call, spec: TopicSpec) -> None:
 
 
 def _commits(call: Call, groups: Mapping[str, Sequence[Partition]]) -> dict[str, Commits]:
-    futures: dict[str, Any] = {}
-    for group, partitions in groups.items():
-        if partitions:
-            request = ConsumerGroupTopicPartitions(group, [TopicPartition(*p) for p in partitions])
-            futures |= call.client.list_consumer_group_offsets([request], request_timeout=call.left)
+    # All are made first, so that they look for their coordinators at the same time.
+    onlookers = {group: call.onlooker(group) for group, wanted in groups.items() if wanted}
     commits: dict[str, Commits] = {group: {} for group in groups}
-    for group, future in futures.items():
+    for group, onlooker in onlookers.items():
+        try:
+            answers = onlooker.committed([TopicPartition(*p) for p in groups[group]], call.left)
+        finally:
+            onlooker.poll(0)
         commits[group] = {
             Partition(each.topic, each.partition): Checkpoint(each.offset, each.metadata or "")
-            for each in _checked(call.result(future).topic_partitions)
+            for each in _checked(answers)
             if each.offset >= 0
         }
     return commits

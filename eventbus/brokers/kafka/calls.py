@@ -2,11 +2,11 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from confluent_kafka import KafkaException
+from confluent_kafka import Consumer, KafkaException
 from confluent_kafka.admin import AdminClient
 
 from eventbus.brokers.forks import PerProcess
@@ -17,8 +17,11 @@ from eventbus.brokers.kafka.settings import ClientSettings
 class Call:
     """Requests that share a deadline."""
 
-    def __init__(self, client: AdminClient, timeout: float) -> None:
+    def __init__(
+        self, client: AdminClient, onlooker: Callable[[str], Consumer], timeout: float
+    ) -> None:
         self.client = client
+        self.onlooker = onlooker
         self._deadline = time.monotonic() + timeout
 
     @property
@@ -40,6 +43,8 @@ class Calls:
         self._client = PerProcess(
             lambda: settings.build(AdminClient, settings.admin(), self.diagnosis.note)
         )
+        self._settings = settings
+        self._onlookers: dict[str, PerProcess[Consumer]] = {}
 
     @contextlib.contextmanager
     def to(self, doing: str, timeout: float) -> Iterator[Call]:
@@ -48,7 +53,7 @@ class Calls:
         try:
             try:
                 client.poll(0)
-                yield Call(client, timeout)
+                yield Call(client, self._onlooker, timeout)
             finally:
                 # Callbacks run only in a poll, and they bring the cause of a failure.
                 client.poll(0)
@@ -57,3 +62,17 @@ class Calls:
         except TimeoutError:
             raise self.diagnosis.unreachable() from None
         self.diagnosis.clear()
+
+    def _onlooker(self, group: str) -> Consumer:
+        """A consumer that never joins its group, and only reads its commits.
+
+        The admin client's own request for them crashes the process when a broker answers "not
+        coordinator", as one does just after it starts: confluentinc/librdkafka issue 5040.
+        """
+
+        def make() -> Consumer:
+            settings = self._settings.consumer(group)
+            settings["topic.metadata.refresh.interval.ms"] = 300_000
+            return self._settings.build(Consumer, settings, self.diagnosis.note)
+
+        return self._onlookers.setdefault(group, PerProcess(make)).get()
