@@ -20,7 +20,7 @@ from eventbus.core.work import LaneKey
 from eventbus.models import DeadLetter
 from eventbus.ports.broker import Assignment
 from eventbus.ports.executor import Fence
-from eventbus.runtime.persistence import Abandoned, close_connections, persist
+from eventbus.runtime.persistence import Abandoned, close_connections, explain, persist
 from eventbus.runtime.plan import Plan
 from eventbus.runtime.router import Router
 from eventbus.store.claims import Claim, Superseded
@@ -51,6 +51,7 @@ class _Tenure:
     epoch: int
     claim: Claim
     letters: Letters
+    ended: bool = False
     has_rows: bool = False
     handed_over: set[LaneKey] = field(default_factory=set)
     fenced: set[LaneKey] = field(default_factory=set)
@@ -65,7 +66,11 @@ class Keeper:
         self._fence = fence
         self._client = client
         self._tenures: dict[int, _Tenure] = {}
-        self._postponed: list[Load] = []
+        self._unreleased: dict[int, _Tenure] = {}
+        """The loop's own view, which is ahead of the queue."""
+        self._postponed: list[Errand | Reply] = []
+        """Queued again at the next look, so that what they wait for holds up nothing else."""
+        self._fence_is_down = False
         self._queue: queue.SimpleQueue[Errand | Reply] = queue.SimpleQueue()
         self._closed = threading.Event()
         self._next_look = 0.0
@@ -75,6 +80,7 @@ class Keeper:
         plan = self._plan
         claim = Claim(plan.name, plan.group, assignment.partition, plan.connection.database)
         tenure = _Tenure(epoch, claim, Letters(claim, self._router))
+        self._unreleased[epoch] = tenure
         self.put(partial(self._take, tenure, assignment))
         return claim
 
@@ -85,6 +91,7 @@ class Keeper:
             self._tenures.pop(epoch, None)
             self._persist("let a partition go in the database", action)
 
+        self._unreleased.pop(epoch).ended = True
         self.put(end)
 
     def close(self) -> None:
@@ -127,13 +134,16 @@ class Keeper:
 
     def _take(self, tenure: _Tenure, assignment: Assignment) -> None:
         claim, what = tenure.claim, "claim a partition in the database"
-        suspicious = self._persist(what, partial(claim.take, assignment.offset))
+        if not (tenure.ended or self._put_up_fence(tenure)):
+            self._postponed.append(partial(self._take, tenure, assignment))
+            return
+        # After an outage the partition may be another's by now, and must not be taken from it.
+        suspicious = self._persist(what, lambda: not tenure.ended and claim.take(assignment.offset))
+        if tenure.ended:
+            return
         stored = self._persist(what, tenure.letters.survey)
         tenure.has_rows = stored.below > 0
         tenure.handed_over = self._persist(what, claim.busy_lanes)
-        if self._fence is not None:
-            fence = partial(self._fence.claim, claim.partition)
-            tenure.fenced = self._persist("fence Celery tasks in Redis", fence)
         if suspicious and (assignment.end > assignment.offset or stored.released):
             logger.warning(
                 "%s has died more than once at %s@%d, so it runs events from there singly for a "
@@ -149,6 +159,18 @@ class Keeper:
             suspects_below=assignment.end if suspicious else 0,
         )
         self._tell(self._client.engine.inherit, tenure, left)
+
+    def _put_up_fence(self, tenure: _Tenure) -> bool:
+        try:
+            tenure.fenced = self._fence.claim(tenure.claim.partition) if self._fence else set()
+        except Exception as error:
+            if not self._fence_is_down:
+                text = "%s waits to fence its Celery tasks in Redis: %s"
+                logger.warning(text, self._plan.name, explain(error))
+            self._fence_is_down = True
+        else:
+            self._fence_is_down = False
+        return not self._fence_is_down
 
     def _run(self, errands: Sequence[Errand]) -> None:
         by_epoch: dict[int, list[Errand]] = {}
@@ -197,8 +219,8 @@ class Keeper:
         return self._persist(what, attempt)
 
     def _look(self) -> None:
-        postponed, self._postponed = self._postponed, []
-        self._run(postponed)
+        while self._postponed:
+            self.put(self._postponed.pop(0))
         tenures = {tenure.claim: tenure for tenure in self._tenures.values()}
         with_rows = [claim for claim, tenure in tenures.items() if tenure.has_rows]
         for claim in self._persist("look for replays", partial(wished_for, with_rows)):

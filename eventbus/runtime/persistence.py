@@ -30,7 +30,7 @@ def persist(who: str, what: str, action: Callable[[], T], closed: threading.Even
             # The first failure is often just a connection that the server dropped while idle.
             if wait > _FIRST_WAIT and not told:
                 told = True
-                logger.error("%s cannot %s, and keeps trying: %s", who, what, _explain(error))
+                logger.error("%s cannot %s, and keeps trying: %s", who, what, explain(error))
                 logger.debug("Its traceback:", exc_info=True)
             close_connections()
             if closed.wait(wait):
@@ -48,7 +48,7 @@ def close_connections() -> None:
         connections.close_all()
 
 
-def _explain(error: Exception) -> str:
+def explain(error: Exception) -> str:
     line = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
     is_missing = "eventbus_" in line and ("no such table" in line or "exist" in line)
     return f"{line}. Run `manage.py migrate`." if is_missing else line
