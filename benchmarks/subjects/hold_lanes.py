@@ -1,0 +1,29 @@
+"""Leaves dead letters that hold lanes of keys which the traffic does not use."""
+
+import django
+
+from benchmarks.subjects.work import JOB
+
+
+def main() -> None:
+    django.setup()
+    from eventbus.core.records import Partition, Record
+    from eventbus.core.work import Delivery
+    from eventbus.models import DeadLetter
+    from eventbus.runtime.plan import plans
+    from eventbus.runtime.router import Router
+    from eventbus.store.claims import Claim
+    from eventbus.store.letters import Letters
+
+    (plan,), topic, partitions = plans(), JOB["topic"], JOB["partitions"]
+    for number in range(partitions):
+        claim = Claim(plan.name, plan.group, Partition(topic, number), "default")
+        keys = [f"held-{each}" for each in range(JOB["held"] // partitions)]
+        Letters(claim, Router(plan)).park(
+            Delivery("OrderEvent", key, Record(topic, number, 0, key.encode(), b"{}"))
+            for key in keys
+        )
+    DeadLetter.objects.filter(group=plan.group).update(state=DeadLetter.State.FAILED)
+
+
+main()
