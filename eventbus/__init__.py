@@ -13,8 +13,9 @@ from eventbus.publishing.errors import EventTooLarge, PublishFailed
 
 if TYPE_CHECKING:
     from eventbus.executors.middleware import HandlerCall
+    from eventbus.monitoring.subscribe import subscribe
     from eventbus.publishing.api import apublish, publish, publish_many
-    from eventbus.runtime.subscription import Subscription, subscribe
+    from eventbus.runtime.subscription import Subscription
     from eventbus.scheduling.api import cancel, schedule
 
 __all__ = [
@@ -49,7 +50,7 @@ _LAZY = {
     "publish": "eventbus.publishing.api",
     "publish_many": "eventbus.publishing.api",
     "schedule": "eventbus.scheduling.api",
-    "subscribe": "eventbus.runtime.subscription",
+    "subscribe": "eventbus.monitoring.subscribe",
 }
 
 if not TYPE_CHECKING:

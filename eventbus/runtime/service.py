@@ -8,6 +8,8 @@ from typing import TypeVar
 from django.db import DatabaseError
 
 from eventbus.brokers import broker_for
+from eventbus.core.engine import Engine
+from eventbus.core.records import Partition
 from eventbus.ports.broker import BrokerError, Position
 from eventbus.runtime.loop import Loop
 from eventbus.runtime.persistence import close_connections
@@ -24,6 +26,8 @@ class SubscriberService:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.loop = Loop(plan)
+        self.is_paused: Callable[[Partition], bool] = lambda partition: False
+        """What an operator has paused does not count against being idle."""
         self._feeding = True
         self._crash: BaseException | None = None
 
@@ -76,7 +80,7 @@ class SubscriberService:
             plan, positions = self.plan, self.positions()
             return (
                 {each.partition.topic for each in positions} == set(plan.topics)
-                and not any(each.lag for each in positions)
+                and not any(each.lag and not self.is_paused(each.partition) for each in positions)
                 and not has_wishes(plan.group, plan.topics, plan.connection.database)
                 and self._has_nothing_in_hand()
             )
@@ -86,11 +90,19 @@ class SubscriberService:
 
     def _has_nothing_in_hand(self) -> bool:
         def look(loop: Loop) -> bool:
-            if idle := loop.joined and loop.engine.is_idle:
+            if idle := loop.joined and (loop.engine.is_idle or self._rests_paused(loop.engine)):
                 loop.commit_soon()
             return idle
 
         return self.ask(look).result(_TIMEOUT)
+
+    def _rests_paused(self, engine: Engine) -> bool:
+        return any(map(self.is_paused, engine.owned)) and all(
+            engine.is_drained(partition)
+            if self.is_paused(partition)
+            else owner.claimed and not (owner.lanes or owner.released or owner.acks)
+            for partition, owner in engine.owned.items()
+        )
 
     def _feed(self) -> None:
         self.loop.feeder.run()

@@ -15,17 +15,18 @@ from eventbus.declare.options import NAME
 from eventbus.declare.subscribers import Declaration, SubscriberOptions
 from eventbus.runtime.plan import Plan
 from eventbus.runtime.service import SubscriberService
-from eventbus.runtime.supervisor import patience_for
+from eventbus.runtime.supervisor import Service, patience_for
 
 logger = logging.getLogger("eventbus")
 
 
 class Subscription:
-    """Runs until it is closed, or the process exits."""
+    """Runs until it is closed, or the process exits. What `beside` makes runs for as long."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, beside: Callable[[SubscriberService], Service]) -> None:
         self.id = plan.name
         self._service = SubscriberService(plan)
+        self._beside = beside(self._service)
         self._thread = threading.Thread(target=self._run, name=self.id, daemon=True)
         self._thread.start()
         atexit.register(self.close)
@@ -43,20 +44,23 @@ class Subscription:
         self.close()
 
     def _run(self) -> None:
+        beside = threading.Thread(target=self._beside.run, name=self._beside.name, daemon=True)
+        beside.start()
         try:
             self._service.run()
         except Exception:
             logger.exception("The subscription %s has ended.", self.id)
+        finally:
+            self._beside.stop()
+            beside.join()
 
 
-def subscribe(
+def subscription_plan(
     subscriber_id: str,
     topics: str | Iterable[str],
     handler: Callable[[Record], Any],
-    *,
-    connection: str = "default",
-) -> Subscription:
-    """Gives `handler` each `Record` of `topics`, with a subscriber's order and guarantees."""
+    connection: str,
+) -> Plan:
     subscriber = SubscriberOptions(subscriber_id, connection=connection)
     settings = get_connection(connection)
     names = [topics] if isinstance(topics, str) else list(dict.fromkeys(topics))
@@ -74,4 +78,4 @@ def subscribe(
         ]
         for name in names
     }
-    return Subscription(Plan(subscriber, settings, handlers))
+    return Plan(subscriber, settings, handlers)

@@ -13,13 +13,19 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from eventbus.declare.errors import Mistake
 from eventbus.declare.subscribers import SubscriberOptions
+from eventbus.management import http
 from eventbus.management.display import print_handlers, progress_bars
+from eventbus.management.processes.channel import GAVE_UP
+from eventbus.management.processes.parent import run_children
+from eventbus.management.processes.tether import Tether
 from eventbus.management.services import add_service_arguments, default_logging, run_until_stopped
+from eventbus.monitoring.service import Monitor
 from eventbus.publishing.relay import relays
 from eventbus.runtime.plan import Plan, plans
 from eventbus.runtime.service import SubscriberService
 from eventbus.runtime.supervisor import Service
 from eventbus.scheduling.scheduler import schedulers
+from eventbus.telemetry.metrics.inspector import Inspector
 
 _EXIT_WITHIN = 5.0
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
@@ -36,6 +42,7 @@ class Command(BaseCommand):
         "Run the subscribers' handlers, the outbox relay and the scheduler. SIGTERM or Ctrl-C "
         "finishes what is running, commits and exits 0; a second one exits at once."
     )
+    _owns_process = False
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("subscribers", nargs="*", metavar="subscriber", help="default: all")
@@ -46,11 +53,28 @@ class Command(BaseCommand):
             metavar="N",
             help="threads for each subscriber, in place of its own setting",
         )
+        parser.add_argument(
+            "--processes",
+            type=_count,
+            default=1,
+            metavar="N",
+            help="run N members of each group, for handlers that need the CPU",
+        )
+        parser.add_argument(
+            "--reload", action="store_true", help="restart when the code changes, in development"
+        )
+        parser.add_argument(
+            "--http",
+            type=http.address,
+            metavar="HOST:PORT",
+            help="serve /metrics, /live and /ready",
+        )
         parser.add_argument("--no-relay", action="store_true", help="do not send the outbox")
         parser.add_argument("--no-scheduler", action="store_true", help="do not fire schedules")
 
     def run_from_argv(self, argv: list[str]) -> None:
         """The process is ours here, which it is not under `call_command`."""
+        self._owns_process = True
         # What Django has loaded stays for good, and events hold no cycles worth looking for.
         gc.freeze()
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
@@ -58,6 +82,9 @@ class Command(BaseCommand):
         try:
             super().run_from_argv(argv)
             status = 0
+        except SystemExit as ending:
+            status = ending.code if isinstance(ending.code, int) else 1
+            raise
         finally:
             # Python waits at exit for a handler's own threads, however long they hang.
             deadline = threading.Timer(_EXIT_WITHIN, os._exit, [status])
@@ -65,29 +92,62 @@ class Command(BaseCommand):
             deadline.start()
 
     def handle(self, *args: Any, **options: Any) -> None:
+        tether = Tether.inherited()
         try:
             with default_logging(options["verbosity"]):
-                self._consume(options)
+                chosen = [
+                    _with_concurrency(plan, options["concurrency"])
+                    for plan in plans(options["subscribers"])
+                ]
+                if tether is None and (options["processes"] > 1 or options["reload"]):
+                    self._supervise(chosen, options)
+                else:
+                    self._consume(chosen, options, tether)
         except Mistake as mistake:
-            raise CommandError(str(mistake)) from mistake
+            raise CommandError(str(mistake), returncode=GAVE_UP if tether else 1) from mistake
 
-    def _consume(self, options: dict[str, Any]) -> None:
-        chosen = [
-            _with_concurrency(p, options["concurrency"]) for p in plans(options["subscribers"])
-        ]
+    def _supervise(self, chosen: list[Plan], options: dict[str, Any]) -> None:
+        if not self._owns_process:
+            raise CommandError(
+                "--processes and --reload run the command line again, and call_command() has "
+                "none. Run `manage.py consume` as a process."
+            )
+        if options["reload"] and options["until_idle"]:
+            raise CommandError("--reload waits for changes and --until-idle exits. Choose one.")
+        run_children(
+            chosen,
+            options["processes"],
+            reload=options["reload"],
+            until_idle=options["until_idle"],
+            http=options["http"],
+        )
+
+    def _consume(self, chosen: list[Plan], options: dict[str, Any], tether: Tether | None) -> None:
         others: list[Service] = [] if options["no_relay"] else relays()
         others += [] if options["no_scheduler"] else schedulers()
+        if tether is None or tether.number == 1:
+            self._introduce(chosen, options["verbosity"])
+        subscribers = [SubscriberService(plan) for plan in chosen]
+        others.append(Monitor(subscribers, elsewhere=plans()))
+        services = [*subscribers, *others]
+        if tether is not None:
+            tether.serve(subscribers, services)
+            return
+        shows_bars = options["until_idle"] and options["verbosity"] and sys.stderr.isatty()
+        with (
+            http.serving(options["http"], Inspector(subscribers)),
+            progress_bars(subscribers) if shows_bars else contextlib.nullcontext(),
+        ):
+            run_until_stopped(services, until_idle=options["until_idle"])
+
+    def _introduce(self, chosen: list[Plan], verbosity: int) -> None:
         if not chosen:
             self.stderr.write(
                 "No handlers were found. Put functions decorated with @handler in an installed "
                 "app's handlers.py."
             )
-        elif options["verbosity"]:
+        elif verbosity:
             print_handlers(self, chosen)
-        subscribers = [SubscriberService(plan) for plan in chosen]
-        shows_bars = options["until_idle"] and options["verbosity"] and sys.stderr.isatty()
-        with progress_bars(subscribers) if shows_bars else contextlib.nullcontext():
-            run_until_stopped([*subscribers, *others], until_idle=options["until_idle"])
 
 
 def _with_concurrency(plan: Plan, concurrency: int | None) -> Plan:
