@@ -13,6 +13,7 @@ demo: .venv/installed ## Run the example shop until Ctrl-C; PORT=8000 is the adm
 	@exec $(BIN)/python -m project.demo
 
 test: .venv/installed-dev ## Run the tests and list those skipped; ARGS="..." goes to pytest
+	$(BIN)/python -m pytest -q --ds project.settings project
 	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile $(ARGS)
 
 lint: .venv/installed-dev ## Check style, types and layers

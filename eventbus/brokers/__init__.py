@@ -3,6 +3,7 @@
 import functools
 from importlib import import_module
 
+from eventbus.brokers.in_tests import substitute
 from eventbus.conf import Connection
 from eventbus.declare.errors import Mistake, suggest
 from eventbus.ports.broker import Broker
@@ -16,8 +17,12 @@ _ADAPTERS = {
 }
 
 
-@functools.cache
 def broker_for(connection: Connection) -> Broker:
+    return substitute(_configured(connection), connection)
+
+
+@functools.cache
+def _configured(connection: Connection) -> Broker:
     if connection.scheme not in _ADAPTERS:
         raise Mistake(
             "E005",

@@ -12,8 +12,6 @@ from eventbus.declare.events import Event, dotted_name, named_events
 from eventbus.declare.handlers import Handler, function_of, require_outermost, resolve
 from eventbus.declare.subscribers import Declaration, SubscriberOptions, declared
 
-_hidden_events: set[type[Event]] = set()
-
 
 @dataclass
 class Survey:
@@ -30,7 +28,7 @@ def discover() -> None:
 
 def declared_events() -> list[type[Event]]:
     """Every imported event class that has a wire name."""
-    return [cls for cls in named_events() if cls not in _hidden_events]
+    return list(named_events())
 
 
 def survey() -> Survey:
@@ -70,13 +68,9 @@ def isolated() -> Iterator[None]:
     """Hides what is declared so far, and forgets what is declared inside."""
     saved = declared.subscribers, declared.handlers
     declared.subscribers, declared.handlers = [], []
-    before = set(declared_events())
-    _hidden_events.update(before)
     try:
         yield
     finally:
-        _hidden_events.update(declared_events())
-        _hidden_events.difference_update(before)
         declared.subscribers, declared.handlers = saved
 
 

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 from eventbus.brokers import broker_for
 from eventbus.conf import Connection
-from eventbus.ports.broker import BrokerError, Producer
+from eventbus.ports.broker import Broker, BrokerError, Producer
 from eventbus.publishing.drafts import Parcel
 from eventbus.publishing.errors import PublishFailed
 
 logger = logging.getLogger("eventbus.publishing")
 
 # A producer's threads do not survive a fork. A child makes its own, and never touches its parent's.
-_producers: dict[tuple[int, Connection], Producer] = {}
+_producers: dict[tuple[int, Broker], Producer] = {}
 
 
 def send_now(parcels: Sequence[Parcel], connection: Connection) -> None:
@@ -47,9 +47,9 @@ def send_now(parcels: Sequence[Parcel], connection: Connection) -> None:
 
 def _producer(connection: Connection) -> Producer:
     # No lock: another thread could be holding it at the moment of a fork.
-    key = (os.getpid(), connection)
+    key = (os.getpid(), broker := broker_for(connection))
     if key not in _producers:
-        made = broker_for(connection).producer()
+        made = broker.producer()
         if _producers.setdefault(key, made) is not made:
             made.close()
     return _producers[key]

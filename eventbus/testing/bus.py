@@ -1,0 +1,224 @@
+"""The test bus: the real outbox, scheduler and engine, on the caller's thread."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import ExitStack
+from datetime import timedelta
+from typing import Any, Self
+
+from django.conf import settings
+from django.test import override_settings
+
+from eventbus.brokers.in_tests import stand_ins
+from eventbus.conf import Connection, aliases, get_connection
+from eventbus.core.records import Record
+from eventbus.declare.events import Event
+from eventbus.models import DeadLetter
+from eventbus.operations import dead_letters
+from eventbus.ports.broker import Outgoing
+from eventbus.publishing.declared import schedule_topics
+from eventbus.publishing.drafts import parcel_of
+from eventbus.runtime.plan import plans
+from eventbus.testing.broker import RecordingBroker
+from eventbus.testing.clock import Clock
+from eventbus.testing.reading import event_in
+from eventbus.testing.relaying import relay
+from eventbus.testing.schedules import Scheduled, Schedules
+from eventbus.testing.subscriber import InlineSubscriber
+from eventbus.testing.transactions import send_uncommitted
+
+_MOST_ROUNDS = 200
+_MICROSECOND = 1e-6
+
+
+class Bus:
+    """Inside its `with` block, it stands in for every connection's broker.
+
+    Nothing is handled until `deliver`, `drain`, `advance` or `replay` is called.
+    """
+
+    # So that a misspelt option is an error, and not a test that checks less than it seems to.
+    __slots__ = (
+        *("_brokers", "_clock", "_events", "_exit", "_records", "_schedules", "_subscribers"),
+        *("_undecoded", "production", "twice"),
+    )
+
+    def __init__(self, *, production: bool = False, twice: bool = False) -> None:
+        self.production = production
+        """A handler's exception leads to retries and a dead letter, and is not raised."""
+        self.twice = twice
+        """Every delivery that succeeds is made again, as after a crash."""
+        self._brokers: dict[str, RecordingBroker] = defaultdict(RecordingBroker)
+        self._clock = Clock()
+        self._exit = ExitStack()
+        self._records: list[Record] = []
+        self._undecoded: list[tuple[Record, Connection]] = []
+        self._events: list[Event] = []
+        self._schedules: dict[tuple[str, str], Schedules] = {}
+        self._subscribers: list[InlineSubscriber] | None = None
+
+    def __enter__(self) -> Self:
+        if offline := _without_schema_registry():
+            self._exit.enter_context(override_settings(EVENTBUS=offline))
+        self._exit.enter_context(self._clock.installed())
+        stand_ins.append(self._broker)
+        self._exit.callback(stand_ins.remove, self._broker)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._exit.close()
+
+    @property
+    def published(self) -> list[Event]:
+        """What the project has published, fired schedules included, read back from the wire."""
+        self._send()
+        while self._undecoded:
+            self._events.append(event_in(*self._undecoded.pop(0)))
+        return self._events
+
+    @property
+    def records(self) -> list[Record]:
+        """The same, undecoded."""
+        self._send()
+        return self._records
+
+    @property
+    def scheduled(self) -> list[Scheduled]:
+        """What has yet to fire, soonest first."""
+        self._send()
+        pending = [each for topic in self._schedules.values() for each in topic.pending()]
+        return sorted(pending, key=lambda each: each.at)
+
+    @property
+    def dead_letters(self) -> list[DeadLetter]:
+        """The deliveries that have failed for good, without those held behind them."""
+        found = {
+            (row._state.db, row.pk): row
+            for alias in aliases()
+            for row in dead_letters.stored(alias).filter(state="failed").order_by("pk")
+        }
+        return list(found.values())
+
+    def deliver(
+        self, *events: Event, headers: Mapping[str, str] | None = None, connection: str = "default"
+    ) -> None:
+        """Has them arrive as if another service had published them, and drains."""
+        __tracebackhide__ = True
+        on, now = get_connection(connection), self._clock.now()
+        self._arrive([parcel_of(event, on, headers, now).record for event in events], on)
+
+    def deliver_record(
+        self,
+        aggregate: str,
+        value: bytes | str | None,
+        *,
+        key: bytes | str | None = None,
+        headers: Mapping[str, bytes | str | None] | None = None,
+        connection: str = "default",
+    ) -> None:
+        """Like `deliver`, for a record exactly as a foreign producer writes it."""
+        __tracebackhide__ = True
+        on = get_connection(connection)
+        pairs = [(name, _as_bytes(text)) for name, text in (headers or {}).items()]
+        self._arrive(
+            [Outgoing(on.topic_of(aggregate), _as_bytes(key), _as_bytes(value), pairs)], on
+        )
+
+    def drain(self) -> None:
+        """Handles all that is ready, and all that follows from it, without moving the clock."""
+        __tracebackhide__ = True
+        if self._subscribers is None:
+            self._subscribers = [
+                InlineSubscriber(plan, self._broker(plan.connection), self._clock, self)
+                for plan in plans()
+            ]
+        for _ in range(_MOST_ROUNDS):
+            self._send()
+            worked = False
+            for schedules in self._schedules.values():
+                worked |= schedules.fire(self._clock.now())
+            for subscriber in self._subscribers:
+                worked |= subscriber.work()
+            if not worked:
+                return
+        raise AssertionError(
+            f"The handlers are still busy after {_MOST_ROUNDS} rounds. Does one of them publish an "
+            "event that leads back to itself?"
+        )
+
+    def advance(self, delta: timedelta) -> None:
+        """Moves the clock, stopping to drain at each retry and schedule on the way."""
+        __tracebackhide__ = True
+        if not isinstance(delta, timedelta) or delta < timedelta():
+            raise ValueError(f"advance() takes a timedelta that is not negative, not {delta!r}.")
+        clock = self._clock
+        target = clock.skipped + delta.total_seconds()
+        self.drain()
+        while clock.skipped < target:
+            clock.skipped = min([target, *self._appointments()])
+            self.drain()
+
+    def replay(self) -> None:
+        """Replays every dead letter, as an operator would, and drains."""
+        __tracebackhide__ = True
+        for alias in aliases():
+            dead_letters.replay(dead_letters.stored(alias))
+        self.drain()
+
+    def _broker(self, connection: Connection) -> RecordingBroker:
+        return self._brokers[connection.url]
+
+    def _arrive(self, records: list[Outgoing], connection: Connection) -> None:
+        __tracebackhide__ = True
+        self._send()
+        for record in records:
+            self._broker(connection).inject(record)
+        self.drain()
+
+    def _appointments(self) -> list[float]:
+        now, skipped = self._clock.now(), self._clock.skipped
+        waits = [(at - now).total_seconds() for s in self._schedules.values() for at in s.times()]
+        retries = [each.wakes_at for each in self._subscribers or ()]
+        return [skipped + max(wait, 0) + _MICROSECOND for wait in waits] + [*filter(None, retries)]
+
+    def _send(self) -> None:
+        """Takes what has been published to the broker, and notes it."""
+        send_uncommitted()
+        for connection in map(get_connection, aliases()):
+            broker = self._broker(connection)
+            # The relay keeps each aggregate's order, but interleaves them.
+            places = {id: place for place, id in enumerate(relay(connection))}
+            unread, broker.unread = sorted(broker.unread, key=lambda u: places.get(u[0], -1)), []
+            internal = self._schedule_topics(connection)
+            records = [record for _, record in unread if record.topic not in internal]
+            self._records += records
+            self._undecoded += [(record, connection) for record in records]
+
+    def _schedule_topics(self, connection: Connection) -> set[str]:
+        names = set()
+        for name, topic in schedule_topics(connection).items():
+            if (key := (connection.url, topic.name)) not in self._schedules:
+                self._schedules[key] = Schedules(connection, name, self._broker(connection))
+                self._exit.callback(self._schedules[key].close)
+            names |= {topic.name, topic.states}
+        return names
+
+
+def _as_bytes(text: bytes | str | None) -> bytes | None:
+    if not isinstance(text, bytes | str | None):
+        raise TypeError(f"A record holds bytes, text or None, not {type(text).__name__}.")
+    return text.encode() if isinstance(text, str) else text
+
+
+def _without_schema_registry() -> dict[str, Any] | None:
+    """The settings with the default format in place of "registry", which would need a server."""
+    changed: dict[str, Any] = {}
+    for connection in map(get_connection, aliases()):
+        for name, aggregate in connection.aggregates.items():
+            if aggregate.format == "registry":
+                given = changed.setdefault(
+                    connection.alias, copy.copy(settings.EVENTBUS[connection.alias])
+                )
+                given["AGGREGATES"] = {**given["AGGREGATES"], name: {"TOPIC": aggregate.topic}}
+    return {**settings.EVENTBUS, **changed} if changed else None

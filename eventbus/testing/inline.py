@@ -1,0 +1,42 @@
+"""Calls a handler of any kind, and waits for its end."""
+
+from concurrent.futures import Future
+from typing import Any
+
+from asgiref.sync import async_to_sync
+from celery import states
+
+from eventbus.conf import Connection
+from eventbus.declare.handlers import Handler
+from eventbus.executors.calls import prepare
+from eventbus.executors.celery.routes import task_of
+from eventbus.executors.context import Unit
+from eventbus.testing.transactions import as_if_autocommit
+
+
+class InlineHandler:
+    def __init__(self, handler: Handler, connection: Connection) -> None:
+        self._handler = handler
+        self._retries = 0
+        kind = handler.rules.pool
+        call = prepare(handler, connection, self._apply if kind == "celery" else handler.target)
+        self._call = async_to_sync(call) if kind == "async" else call
+
+    def __call__(self, unit: Unit, retries: int) -> None:
+        """`retries` is Celery's own count. A task that wants another raises `Retry`."""
+        __tracebackhide__ = True
+        self._retries = retries
+
+        def attempt() -> None:
+            __tracebackhide__ = True
+            if isinstance(result := self._call(unit), Future):
+                result.result()
+
+        as_if_autocommit(attempt)
+
+    def _apply(self, argument: Any) -> Any:
+        __tracebackhide__ = True
+        ended = task_of(self._handler).apply((argument,), retries=self._retries, throw=True)
+        if ended.state == states.REJECTED:
+            raise ended.result
+        return ended.get()

@@ -1,0 +1,71 @@
+"""Makes a test's one long transaction look to handlers like production's many short ones."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from django.db import DatabaseError, connections, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.test import TestCase
+
+from eventbus.publishing.direct import send_now
+
+
+def as_if_autocommit(action: Callable[[], object]) -> None:
+    """Its `on_commit` callbacks run, and a failed query leaves the test's transaction usable."""
+    __tracebackhide__ = True
+    with ExitStack() as stack:
+        for connection in _in_transaction():
+            stack.enter_context(_savepoint(connection))
+            stack.enter_context(_own_commit_hooks(connection))
+        action()
+
+
+def send_uncommitted() -> None:
+    """Sends what `publish(outbox=False)` has left for a commit that will never come."""
+    for connection in _in_transaction():
+        for _, callback, *_ in list(connection.run_on_commit):
+            if isinstance(callback, partial) and callback.func is send_now:
+                callback()
+
+
+def _in_transaction() -> list[BaseDatabaseWrapper]:
+    return [each for each in connections.all(initialized_only=True) if each.in_atomic_block]
+
+
+@contextmanager
+def _savepoint(connection: BaseDatabaseWrapper) -> Iterator[None]:
+    """Writes outlive an exception, as they do in production, unless the database has refused."""
+    __tracebackhide__ = True
+    block: Any = transaction.atomic(connection.alias)
+    # Lets a handler open a durable block.
+    block._from_testcase = True
+    raised = None
+    try:
+        with block:
+            try:
+                yield
+            except Exception as error:
+                raised = error
+            broken = connection.needs_rollback
+    except DatabaseError:
+        broken = True
+    if raised is not None:
+        raise raised
+    if broken:
+        raise AssertionError(
+            "A handler went on after a failed query, which breaks the test's transaction. Put "
+            "transaction.atomic() around that query, or use a test that has no transaction."
+        )
+
+
+@contextmanager
+def _own_commit_hooks(connection: BaseDatabaseWrapper) -> Iterator[None]:
+    __tracebackhide__ = True
+    earlier = len(connection.run_on_commit)
+    try:
+        with TestCase.captureOnCommitCallbacks(using=connection.alias, execute=True):
+            yield
+    finally:
+        del connection.run_on_commit[earlier:]
