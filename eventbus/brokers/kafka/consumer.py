@@ -1,6 +1,7 @@
 """One member of a Kafka group."""
 
 import contextlib
+import sys
 import time
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -17,10 +18,11 @@ from eventbus.brokers.kafka.starts import Starts
 from eventbus.brokers.kafka.watch import Watch
 from eventbus.brokers.offsets import report_jump
 from eventbus.core.records import Checkpoint, Partition
-from eventbus.ports.broker import Assignment, BrokerError, Fetched, Listener, Membership
+from eventbus.ports.broker import Assignment, BrokerError, Fetched, Listener, Membership, MetadataTooLarge
 
 _BATCH = 2000
 _RETRY_SECONDS = 0.5
+_SPARE_AFTER = 2.0
 _WATCHED = {
     KafkaError.UNKNOWN_TOPIC_OR_PART,
     KafkaError.UNKNOWN_TOPIC_ID,
@@ -57,6 +59,8 @@ class KafkaConsumer:
         self._waiting: set[Partition] = set()
         """Given to us, but not to the listener: their look-ups have failed so far."""
         self._retry_at = 0.0
+        self._announced = settings.classic
+        self._in_group_since: float | None = None
         self._cut_off = False
         self._closing = False
         self._holder: PerProcess[Consumer] = PerProcess(
@@ -81,6 +85,8 @@ class KafkaConsumer:
         try:
             if self._waiting and time.monotonic() >= self._retry_at:
                 self._retry_look_ups()
+            if not self._announced:
+                self._announce_if_spare()
             if self._adrift:
                 self._seek_adrift()
             # `consume` alone would wait out its timeout for a full batch.
@@ -189,7 +195,12 @@ class KafkaConsumer:
         try:
             answers = self._client.commit(offsets=offsets, asynchronous=False)
         except KafkaException as error:
-            return dict.fromkeys(checkpoints, self._diagnosis.explain(error.args[0], doing))
+            refusal = self._diagnosis.explain(error.args[0], doing)
+            if isinstance(refusal, MetadataTooLarge) and len(checkpoints) > 1:
+                # The client does not say whose.
+                alone = [self._commit({each: point}) for each, point in checkpoints.items()]
+                return {each: why for refused in alone for each, why in refused.items()}
+            return dict.fromkeys(checkpoints, refusal)
         self._diagnosis.clear()
         return {
             Partition(each.topic, each.partition): self._diagnosis.explain(each.error, doing)
@@ -199,6 +210,7 @@ class KafkaConsumer:
 
     def _on_assign(self, client: Consumer, given: list[TopicPartition]) -> None:
         partitions = [Partition(each.topic, each.partition) for each in given]
+        self._announced = True
         assignments = None if self._closing else self._look_up(partitions)
         offsets = {each.partition: each.offset for each in assignments or ()}
         # Never a logical offset: librdkafka's late answer to one would undo a seek.
@@ -210,6 +222,15 @@ class KafkaConsumer:
             self._waiting.update(partitions)
         else:
             self._own(assignments)
+
+    def _announce_if_spare(self) -> None:
+        """Under `group.protocol=consumer`, no callback comes for an empty first assignment."""
+        if self._in_group_since is None:
+            if _member_epoch(self._client) > 0:
+                self._in_group_since = time.monotonic()
+        elif time.monotonic() > self._in_group_since + _SPARE_AFTER:
+            self._announced = True
+            self._listener.assigned([])
 
     def _retry_look_ups(self) -> None:
         if assignments := self._look_up(sorted(self._waiting)):
@@ -272,6 +293,12 @@ class KafkaConsumer:
         else:
             line = f"{explained} Retrying."
             self._watch.troubles.begin(f"group {self._group}", line, kind=error.name())
+
+
+def _member_epoch(client: Consumer) -> int:
+    """confluent-kafka shows it only in librdkafka's serialized form: "CGMDv2:", then an int32."""
+    serialized: bytes = client.consumer_group_metadata()
+    return int.from_bytes(serialized.partition(b":")[2][:4], sys.byteorder, signed=True)
 
 
 def _listed(partitions: Iterable[Partition]) -> list[TopicPartition]:

@@ -1,11 +1,12 @@
 """librdkafka's messages as Records. This loop runs once for every event."""
 
+import gc
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from confluent_kafka import KafkaError
 
-from eventbus.core.records import Partition, Record
+from eventbus.core.records import Headers, Partition, Record
 
 
 class Run:
@@ -43,6 +44,10 @@ def sort_into_runs(
             append = run.records.append
         expected = offset + 1
         key = message.key()
+        try:
+            headers = message.headers() or ()
+        except (SystemError, UnicodeDecodeError):
+            headers = _readable_headers(message)
         append(
             Record(
                 topic,
@@ -50,12 +55,22 @@ def sort_into_runs(
                 offset,
                 key,
                 message.value(),
-                message.headers() or (),
+                headers,
                 message.timestamp()[1],
                 len(message) + len(key) if key else len(message),
             )
         )
     return runs
+
+
+def _readable_headers(message: Any) -> Headers:
+    """Leaves out those whose names are not UTF-8, for which `headers` has just raised."""
+    try:
+        pairs = message.headers()
+    except (SystemError, UnicodeDecodeError):
+        return ()
+    # It has kept its list, with a null pointer for each such name: touching one would crash.
+    return [pair for pair in pairs if len(gc.get_referents(pair)) == 2]
 
 
 def _run_of(runs: dict[Partition, Run], topic: str, number: int) -> Run:

@@ -69,17 +69,17 @@ class ClientSettings:
         ]
 
     @property
-    def _classic(self) -> bool:
+    def classic(self) -> bool:
         return str(self._given.get("group.protocol", "classic")).lower() == "classic"
 
     @property
     def cooperative(self) -> bool:
         strategy = self._given.get("partition.assignment.strategy", "cooperative-sticky")
-        return not self._classic or "cooperative" in strategy
+        return not self.classic or "cooperative" in strategy
 
     def consumer(self, group: str) -> dict[str, Any]:
         ours = {**_CONSUMER, "group.id": group}
-        if self._classic:
+        if self.classic:
             # librdkafka refuses a session that is longer than the poll interval.
             longest = min(_SESSION_MS, int(self._given.get("max.poll.interval.ms", _SESSION_MS)))
             session = int(self._given.get("session.timeout.ms", longest))
