@@ -14,6 +14,7 @@ from eventbus.declare.errors import Mistake
 
 _MODULES = [
     "connections",
+    "capabilities",
     "events",
     "subscribers",
 ]
