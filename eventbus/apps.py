@@ -14,6 +14,10 @@ class EventbusConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
+        # Imported here, because it needs the models.
+        from eventbus.telemetry import logs
+
+        logs.install()
         discover()
         checks.register()
         worker_init.connect(_equip_worker)

@@ -19,6 +19,7 @@ from eventbus.executors.context import Unit, handling, members
 from eventbus.executors.middleware import HandlerCall, load_middleware, wrap
 from eventbus.formats.context import event_id
 from eventbus.store import inbox
+from eventbus.telemetry.traces import traced_call
 
 Call = Callable[[Unit], Any]
 
@@ -39,7 +40,7 @@ def prepare(handler: Handler, connection: Connection, function: Callable[[Any], 
         call = _once(call, handler, connection.database)
     if connection.middleware:
         call = _through_middleware(call, handler, connection, arguments)
-    return call
+    return traced_call(call, handler, connection)
 
 
 def _for_each(build: Callable[[Delivery], Any]) -> Callable[[list[Delivery]], list[Any]]:

@@ -5,6 +5,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from django.core.management.base import BaseCommand, CommandError
 
@@ -24,14 +25,21 @@ def run_services(command: BaseCommand, services: Sequence[Service], options: Nam
         run_until_stopped(services, until_idle=options.until_idle)
 
 
-def run_until_stopped(services: Sequence[Service], *, until_idle: bool) -> None:
-    def all_idle() -> bool:
-        # Twice round, because one service may make work for another that was asked before it.
-        return all(service.is_idle() for service in [*services, *services])
-
-    patience = patience_for(map(get_connection, aliases()))
-    if failures := supervise(services, until=all_idle if until_idle else None, patience=patience):
+def run_until_stopped(
+    services: Sequence[Service], *, until_idle: bool, extra_patience: float = 0
+) -> None:
+    until = partial(are_idle, services) if until_idle else None
+    if failures := supervise(services, until=until, patience=patience() + extra_patience):
         raise CommandError("\n".join(failures))
+
+
+def are_idle(services: Sequence[Service]) -> bool:
+    # Twice round, because one service may make work for another that was asked before it.
+    return all(service.is_idle() for service in [*services, *services])
+
+
+def patience() -> float:
+    return patience_for(map(get_connection, aliases()))
 
 
 class _Stderr(logging.StreamHandler):  # type: ignore[type-arg]

@@ -16,6 +16,7 @@ from eventbus.ports.broker import Outgoing
 from eventbus.ports.format import Draft
 from eventbus.publishing.declared import size_limit
 from eventbus.publishing.errors import EventTooLarge
+from eventbus.telemetry.traces import traced_draft
 
 # The most that Kafka adds around a lone record, and around each of its headers.
 _RECORD_FRAMING = 100
@@ -35,7 +36,7 @@ def parcel_of(
     event: Event, connection: Connection, headers: Mapping[str, str] | None, time: datetime
 ) -> Parcel:
     """Gives the event a fresh id."""
-    draft = _draft(event, connection, headers or {}, time)
+    draft = traced_draft(_draft(event, connection, headers or {}, time), connection)
     value, written = format_for(connection, draft.aggregate_type).write(draft)
     key = None if draft.aggregate_id is None else draft.aggregate_id.encode()
     record = Outgoing(draft.topic, key, value, written, draft.id)

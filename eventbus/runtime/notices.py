@@ -47,7 +47,8 @@ class Notices:
             self._later(partial(logger.info, "%s works again.", news.handler))
             return
         text = "%s fails for every aggregate, so it backs off and uses up no attempts: %s"
-        self._later(partial(logger.error, text, news.handler, one_line(news.failure)))
+        cause, exception = one_line(news.failure), news.failure.exception
+        self._later(partial(logger.error, text, news.handler, cause, exc_info=exception))
 
     def buried(self, row: DeadLetter) -> None:
         self._later(partial(self._tell_burial, row))
@@ -71,10 +72,13 @@ class Notices:
     def _tell_failure(self, news: Failed) -> None:
         delivery, failure = news.deliveries[0], news.failure
         if len(news.deliveries) > 1:
+            token = handling.set(list(news.deliveries))
             logger.warning(
                 "%s failed on a batch of %d, which will be split: %s",
                 *(delivery.handler, len(news.deliveries), one_line(failure)),
+                exc_info=failure.exception,
             )
+            handling.reset(token)
             return
         if news.wait is None:
             level, outlook = logging.ERROR, f"Attempt {news.attempt} was the last."
@@ -91,8 +95,9 @@ class Notices:
         token = handling.set(delivery)
         logger.log(
             level,
-            "%s failed on %s: %s",
-            *(delivery.handler, describe(delivery), text),
+            # With no exception at hand, error trackers group by this text.
+            delivery.handler.replace("%", "%%") + " failed on %s: %s",
+            *(describe(delivery), text),
             exc_info=None if news.excused else failure.exception,
         )
         handling.reset(token)

@@ -1,0 +1,73 @@
+"""The figures that the broker and the database hold."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+
+from django.db.models import Count
+
+from eventbus.brokers import broker_for
+from eventbus.conf import Connection
+from eventbus.models import DeadLetter
+from eventbus.publishing.status import outbox_statuses
+from eventbus.runtime.persistence import close_connections
+from eventbus.runtime.plan import Plan
+from eventbus.telemetry.metrics import catalogue as metrics
+from eventbus.telemetry.metrics.catalogue import Sample
+
+logger = logging.getLogger("eventbus")
+
+State = DeadLetter.State
+
+
+class Errand:
+    """Callers share the reading under way, so a server that hangs costs one thread in all."""
+
+    def __init__(self, read: Callable[[], Iterator[Sample]]) -> None:
+        self._read = read
+        self._lock = threading.Lock()
+        self._reading: Future[list[Sample]] | None = None
+
+    def start(self) -> Future[list[Sample]]:
+        with self._lock:
+            if self._reading is None or self._reading.done():
+                self._reading = Future()
+                threading.Thread(target=self._run, args=[self._reading], daemon=True).start()
+            return self._reading
+
+    def _run(self, reading: Future[list[Sample]]) -> None:
+        try:
+            reading.set_result(list(self._read()))
+        except Exception as error:
+            logger.debug("Some metrics could not be read.", exc_info=True)
+            reading.set_exception(error)
+        finally:
+            close_connections()
+
+
+def from_broker(connection: Connection, plans: Sequence[Plan], timeout: float) -> Iterator[Sample]:
+    names = {plan.group: plan.name for plan in plans}
+    groups = {plan.group: list(plan.topics) for plan in plans}
+    for position in broker_for(connection).admin().positions(groups, timeout):
+        labels = names[position.group], *position.partition
+        yield metrics.LAG.sample(position.lag, *labels)
+        yield metrics.END.sample(position.span.end, *labels)
+        if position.committed is not None:
+            yield metrics.COMMITTED.sample(position.committed, *labels)
+
+
+def from_database(connection: Connection, plans: Sequence[Plan]) -> Iterator[Sample]:
+    for plan in plans:
+        rows = DeadLetter.objects.using(connection.database).filter(group=plan.group)
+        counts = dict(rows.values_list("state").annotate(Count("id")))
+        waiting = counts.get(State.HELD, 0) + counts.get(State.REPLAYED, 0)
+        yield metrics.DEAD_LETTERS.sample(counts.get(State.FAILED, 0), plan.name)
+        yield metrics.HELD.sample(waiting, plan.name)
+    for outbox in outbox_statuses(connection):
+        labels = connection.alias, outbox.database
+        age = outbox.oldest_age.total_seconds() if outbox.oldest_age else 0
+        yield metrics.OUTBOX_ROWS.sample(outbox.depth, *labels)
+        yield metrics.OUTBOX_FAILED.sample(outbox.failed, *labels)
+        yield metrics.OUTBOX_AGE.sample(age, *labels)
+        yield metrics.RELAY_UP.sample(outbox.relay is not None, *labels)
