@@ -7,7 +7,7 @@ from operator import attrgetter
 from random import Random
 
 from eventbus.core.commands import Command
-from eventbus.core.lanes import Lane
+from eventbus.core.lanes import Lane, Owned
 from eventbus.core.outage import Outage
 from eventbus.core.timers import Timers
 from eventbus.core.work import Delivery, Rules, Run
@@ -97,6 +97,16 @@ class Dispatcher:
 
     def enqueue(self, lane: Lane) -> None:
         self.lines[lane.queue[0].handler].ready.append(lane)
+
+    def withdraw(self, owner: Owned, lanes: Iterable[Lane]) -> None:
+        """Takes lanes that are not running out of wherever they wait."""
+        leaving = set(lanes)
+        owner.shelved = [lane for lane in owner.shelved if lane not in leaving]
+        for line in self.lines.values():
+            line.ready = deque(lane for lane in line.ready if lane not in leaving)
+        for lane in leaving:
+            lane.alarm = None
+            self.lines[lane.queue[0].handler].outage.sleepers.pop(lane, None)
 
     def dispatch(self) -> None:
         for pool in self.pools.values():

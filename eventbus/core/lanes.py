@@ -85,6 +85,13 @@ class Lane:
         self.stuck_since = None
         self.owner.stuck.pop(self.key, None)
 
+    def weigh(self, size: int) -> None:
+        """Notes the size of a head that has a row, which the ack manager no longer counts."""
+        owner = self.owner
+        owner.stored_bytes += size - owner.weights.pop(self.key, 0)
+        if size:
+            owner.weights[self.key] = size
+
 
 @dataclass(eq=False, slots=True)
 class Owned:
@@ -105,6 +112,9 @@ class Owned:
     """The parked lanes that wait for their turn to be loaded."""
     loading: dict[LaneKey, bool] = field(default_factory=dict)
     """For each load under way, whether rows may have been added since it was asked for."""
+    weights: dict[LaneKey, int] = field(default_factory=dict)
+    stored_bytes: int = 0
+    """The sum of `weights`: the bytes that lanes with rows cannot do without."""
     stored_below: int = 0
     parks_under_way: int = 0
 

@@ -1,9 +1,12 @@
 """Tells a broken dependency from broken events."""
 
 from collections import deque
+from collections.abc import Iterable
 from random import Random
 
 from eventbus.core.lanes import Lane
+from eventbus.core.records import Partition
+from eventbus.core.work import LaneKey
 
 LANES = 3
 """How many lanes must fail, with no success between, before it counts as an outage."""
@@ -27,7 +30,8 @@ class Outage:
         self.probe_at = 0.0
         self.sleepers: dict[Lane, None] = {}
         """Lanes to wake as soon as it is over."""
-        self._failing: set[Lane] = set()
+        self._failing: set[tuple[Partition, LaneKey]] = set()
+        self._untried: set[tuple[Partition, int]] = set()
         self._since = 0
         self._newest_success = 0
         self._gap = _FIRST_GAP
@@ -43,17 +47,29 @@ class Outage:
         self._failing.clear()
         return was_open
 
+    def resume(self, ready: Iterable[Lane]) -> None:
+        """Whatever has waited out the outage gets one free try before another can begin.
+
+        Otherwise the rest of a run of poison would begin one at once, ahead of good events.
+        """
+        self._untried = {_position(lane) for lane in ready if not lane.queue[0].failures}
+
     def failed(self, lane: Lane, run: int, newest_run: int) -> bool:
         """True if the failure is excused."""
         if self.open:
             self.confirmed |= run > self._since
             return True
-        if self._newest_success > lane.queue[0].first_failure:
+        head = lane.queue[0]
+        if head.failures == 1 and _position(lane) in self._untried:
+            self._untried.remove(_position(lane))
+            head.first_failure = run
+            return True
+        if self._newest_success > head.first_failure:
             # Others have succeeded since this event first failed, so the fault is its own.
             return False
         if not self._failing:
             self._since = newest_run
-        self._failing.add(lane)
+        self._failing.add((lane.owner.partition, lane.key))
         if len(self._failing) >= LANES:
             self.open, self.confirmed, self._since = True, False, newest_run
             self.probe_at, self._gap, self._probes = 0.0, _FIRST_GAP, 0
@@ -64,14 +80,18 @@ class Outage:
 
         Every other probe tries the newest, which is the likeliest to lie past a run of poison.
         """
-        place = len(ready) - 1 if self._probes % 2 == 0 else random.randrange(len(ready))
-        for _ in range(_PICKS):
-            if not ready[place].queue[0].failures:
-                break
-            place = random.randrange(len(ready))
-        lane = ready[place]
-        del ready[place]
+        if self._probes % 2 == 0:
+            candidates: Iterable[Lane] = reversed(ready)
+        else:
+            candidates = random.choices(ready, k=_PICKS)
+        fresh = (lane for lane in candidates if not lane.queue[0].failures)
+        lane = next(fresh, None) or random.choice(ready)
+        ready.remove(lane)
         ready.appendleft(lane)
         self._probes += 1
         self.probe_at = now + self._gap
         self._gap = min(self._gap * 2, _LONGEST_GAP)
+
+
+def _position(lane: Lane) -> tuple[Partition, int]:
+    return lane.owner.partition, lane.queue[0].record.offset

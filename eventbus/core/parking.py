@@ -9,6 +9,8 @@ from eventbus.core.timers import Timers
 from eventbus.core.work import Delivery, LaneKey
 
 _MAX_PAGE = 500
+_MAX_LOADS = 64
+"""Lanes are revived a few at a time, since a row's size is known only once it is loaded."""
 _SWEEP_EVERY = 0.25
 
 
@@ -23,6 +25,7 @@ class Parking:
     ) -> None:
         self._limits = limits
         self._enqueue = dispatcher.enqueue
+        self._withdraw = dispatcher.withdraw
         self._timers = timers
         self._commands = commands
         self._watched: set[Owned] = set()
@@ -65,10 +68,9 @@ class Parking:
         if verdict.holds_lane:
             self._hold(lane, verdict)
             return
-        # Loading waits for the row, so that no later event is acked while this one is not.
+        # Loading waits for the row. Else a crash could have this run again after later events.
         self.park(lane.owner, [], verdict)
-        if lane.behind is None:
-            lane.queue, lane.behind = [], lane.queue
+        lane.queue, lane.behind = [], lane.unstored()
         self.move_on(lane)
 
     def release(self, owner: Owned, key: LaneKey) -> None:
@@ -89,7 +91,11 @@ class Parking:
         """
         if owner.halted or owner.acks.next < owner.stored_below:
             return
-        while owner.released and len(owner.stuck) < self._limits.max_pending:
+        while (
+            owner.released
+            and len(owner.loading) < _MAX_LOADS
+            and self._has_room(owner, len(owner.stuck))
+        ):
             key, _ = owner.released.popitem()
             if key not in owner.foreign:
                 owner.parked.remove(key)
@@ -107,11 +113,13 @@ class Parking:
             for delivery in rows:
                 delivery.stored = True
             lane.queue = list(rows)
+            lane.weigh(rows[0].record.size)
         elif not outdated:
             lane.queue, lane.behind = lane.behind or [], None
+            lane.weigh(0)
             lane.unstick()
-            self.revive(owner)
         self.move_on(lane)
+        self.revive(owner)
 
     def relieve(self, owner: Owned) -> None:
         """If stuck lanes are what fills the partition, moves them to the database."""
@@ -136,20 +144,40 @@ class Parking:
             if lane.stuck_since is None or now - lane.stuck_since < self._limits.max_pinned:
                 break
             overdue.append(lane)
-        self._spill(owner, overdue)
         for lane in overdue:
             lane.unstick()
             lane.stick(now)
+        if overdue:
+            self._spill(owner, overdue)
 
     def _spill(self, owner: Owned, lanes: Sequence[Lane]) -> None:
+        """A lane keeps its head in memory, and so its attempts, while there is room for that."""
         waiting: list[Delivery] = []
+        evicted: list[Lane] = []
+        with_rows = sum(lane.behind is not None for lane in owner.stuck.values())
         for lane in lanes:
-            if unstored := lane.unstored():
-                waiting += unstored
+            if not (unstored := lane.unstored()):
+                continue
+            if lane.behind is not None or self._has_room(owner, with_rows):
+                with_rows += lane.behind is None
                 del lane.queue[lane.running or 1 :]
                 lane.behind = []
+                lane.weigh(lane.queue[0].record.size if lane.queue else 0)
                 self._expect_rows(lane)
+            elif lane.running:
+                continue
+            else:
+                evicted.append(lane)
+                self._leave_to_rows(lane)
+                owner.released[lane.key] = None
+            waiting += unstored
         self.park(owner, waiting)
+        if evicted:
+            self._withdraw(owner, evicted)
+
+    def _has_room(self, owner: Owned, lanes: int) -> bool:
+        limits = self._limits
+        return lanes < limits.max_pending and owner.stored_bytes < limits.max_pending_bytes
 
     def _expect_rows(self, lane: Lane) -> None:
         if lane.behind is None:
@@ -160,12 +188,15 @@ class Parking:
         self.stick(lane)
 
     def _hold(self, lane: Lane, verdict: Verdict | None = None) -> None:
-        owner = lane.owner
-        self.park(owner, lane.unstored(), verdict)
+        self.park(lane.owner, lane.unstored(), verdict)
+        self._leave_to_rows(lane)
+        self.revive(lane.owner)
+
+    def _leave_to_rows(self, lane: Lane) -> None:
+        lane.weigh(0)
         lane.unstick()
-        del owner.lanes[lane.key]
-        owner.parked.add(lane.key)
-        self.revive(owner)
+        del lane.owner.lanes[lane.key]
+        lane.owner.parked.add(lane.key)
 
     def _load(self, lane: Lane) -> None:
         owner, limits = lane.owner, self._limits

@@ -138,7 +138,7 @@ class Settler:
             return
         for lane in flight.lanes:
             lane.running = 0
-            self._sleep(lane, flight.line, wait)
+            self._sleep(lane, wait)
 
     def _fail(self, flight: Flight, failure: Failure) -> None:
         line, (lane,) = flight.line, flight.lanes
@@ -167,13 +167,13 @@ class Settler:
         delivery.attempt += not excused
         self._commands.append(Failed([delivery], failure, attempt, wait, excused))
         self._parking.stick(lane)
-        self._sleep(lane, line, wait)
+        self._sleep(lane, wait)
 
     def _excuse(self, flight: Flight, lane: Lane, failure: Failure) -> bool:
         outage = flight.line.outage
         known = outage.open and outage.confirmed
         excused = outage.failed(lane, flight.run.number, self._dispatcher.newest_run)
-        if excused and outage.confirmed and not known:
+        if outage.open and outage.confirmed and not known:
             self._commands.append(OutageChanged(flight.run.handler, failure))
         return excused
 
@@ -188,16 +188,17 @@ class Settler:
         holds_lane = line.rules.on_failure == "hold"
         self._parking.bury(lane, Verdict(delivery, failure, delivery.attempt, holds_lane))
 
-    def _sleep(self, lane: Lane, line: Line, seconds: float) -> None:
+    def _sleep(self, lane: Lane, seconds: float) -> None:
         alarm = lane.alarm = self._timers.now + seconds
 
         def ring() -> None:
             if lane.alarm == alarm:
-                self._wake(lane, line)
+                self._wake(lane)
 
         self._timers.at(alarm, ring)
 
-    def _wake(self, lane: Lane, line: Line) -> None:
+    def _wake(self, lane: Lane) -> None:
+        line = self._dispatcher.lines[lane.queue[0].handler]
         lane.alarm = None
         line.outage.sleepers.pop(lane, None)
         line.ready.append(lane)
@@ -205,5 +206,6 @@ class Settler:
     def _recover(self, line: Line) -> None:
         if line.outage.confirmed:
             self._commands.append(OutageChanged(line.rules.name, None))
+        line.outage.resume(line.ready)
         for lane in list(line.outage.sleepers):
-            self._wake(lane, line)
+            self._wake(lane)

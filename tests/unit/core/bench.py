@@ -1,0 +1,197 @@
+"""An engine on a bench: a test plays the broker, the workers and the clock, one step at a time."""
+
+from collections import defaultdict
+from random import Random
+
+from eventbus.core.commands import Fetch, Forget, Load, Park
+from eventbus.core.dispatch import PoolSize
+from eventbus.core.engine import Engine
+from eventbus.core.lanes import Inheritance, Limits, lane_key
+from eventbus.core.records import Partition, Record
+from eventbus.core.work import Delivery, Failure, Outcome, Progress, Rules, Run
+
+P0, P1 = Partition("orders", 0), Partition("orders", 1)
+ERROR = Failure("ValueError", "bad")
+
+
+def record(offset, key="a", size=1, partition=P0):
+    """A key of "a+b" stands for a record with an event of each, and "-" for no key."""
+    return Record(*partition, offset, key.encode(), b"", size=size)
+
+
+def rules(name="h", **options):
+    return Rules(name=name, pool="thread", **options)
+
+
+def offsets(run):
+    return [delivery.record.offset for delivery in run.deliveries]
+
+
+class Bench:
+    """The database answers at once, unless `database_is_up` is false."""
+
+    def __init__(self, *handlers, slots=8, chunks=False, ordering="key", assign=True, **limits):
+        self._handlers = handlers or [rules()]
+        self._ordering = ordering
+        pools = {"thread": PoolSize(slots, chunks)}
+        self.engine = Engine(self._handlers, pools, self.route, Limits(**limits), Random(1))
+        self.now = 0.0
+        self.runs = []
+        """The open ones."""
+        self.said = defaultdict(list)
+        """Every command so far, by its class."""
+        self.handled = []
+        self.paused = set()
+        self.database_is_up = True
+        self.epoch = 0
+        self._lanes = defaultdict(dict)
+        self._errands = []
+        self._next = defaultdict(int)
+        self.before_routing = lambda record: None
+        if assign:
+            self.assign()
+
+    def route(self, record):
+        self.before_routing(record)
+        keys = [None if key == "-" else key for key in record.key.decode().split("+") if key]
+        return [
+            Delivery(each.name, lane_key(self._ordering, key, record.offset), record, None, i, step)
+            for i, key in enumerate(keys)
+            for step, each in enumerate(self._handlers)
+        ]
+
+    def assign(self, partition=P0, offset=0, metadata="", **left):
+        self.epoch += 1
+        self._next[partition] = offset
+        self.paused.discard(partition)
+        self.engine.assign(partition, self.epoch, offset, metadata)
+        self.engine.inherit(partition, self.epoch, Inheritance(**left))
+        self.step()
+
+    def feed(self, keys, size=1, partition=P0):
+        """One record for each of `keys`, at the next offsets."""
+        numbered = enumerate(keys, self._next[partition])
+        self._next[partition] += len(keys)
+        self.fetch([record(at, key, size, partition) for at, key in numbered], None, partition)
+
+    def fetch(self, records, end=None, partition=P0):
+        self.engine.fetched(partition, records, end)
+        self.step()
+
+    @property
+    def running(self):
+        return sorted(offset for run in self.runs for offset in offsets(run))
+
+    @property
+    def level(self):
+        return self.checkpoint().level
+
+    @property
+    def rows(self):
+        """Each stored offset's state."""
+        return {at[0]: row[1] for lane in self._lanes.values() for at, row in lane.items()}
+
+    def checkpoint(self, partition=P0):
+        return self.engine.checkpoint(partition, 4096)
+
+    def run_of(self, offset):
+        (run,) = (run for run in self.runs if offset in offsets(run))
+        return run
+
+    def succeed(self, *which, seconds=1.0):
+        for offset in which:
+            run = self.run_of(offset)
+            self.end(run, len(run.deliveries), seconds=seconds)
+
+    def fail(self, *which, failure=ERROR):
+        for offset in which:
+            self.end(self.run_of(offset), 0, failure)
+
+    def end(self, run, done, failure=None, seconds=1.0):
+        self.runs.remove(run)
+        self.handled += offsets(run)[:done]
+        self.engine.outcome(Outcome(run, done, failure, seconds))
+        self.step()
+
+    def progress(self, offset, **news):
+        self.engine.progress(Progress(self.run_of(offset), **news))
+        self.step()
+
+    def work(self, seconds=0.0, bad=lambda offset: False):
+        """Ends every run at once, for `seconds`. A run fails whole if any of it is `bad`."""
+        until = self.now + seconds
+        while self.runs or self._advance(until):
+            for run in list(self.runs):
+                failed = any(map(bad, offsets(run)))
+                self.end(run, 0 if failed else len(run.deliveries), ERROR if failed else None)
+
+    def wait(self, seconds):
+        until = self.now + seconds
+        while self._advance(until):
+            pass
+
+    def replay(self, key):
+        for row in self._lanes[key].values():
+            row[1] = "held"
+        self.engine.released(P0, self.epoch, key)
+        self.step()
+
+    def discard(self, key):
+        self._lanes[key] = {at: row for at, row in self._lanes[key].items() if row[1] == "held"}
+        self.engine.released(P0, self.epoch, key)
+        self.step()
+
+    def step(self):
+        while True:
+            for command in self.engine.step():
+                self.said[type(command)].append(command)
+                if isinstance(command, Run):
+                    self.runs.append(command)
+                elif isinstance(command, Fetch):
+                    (self.paused.add if command.paused else self.paused.discard)(command.partition)
+                elif isinstance(command, Park | Forget | Load):
+                    self._errands.append(command)
+            deadline = self.engine.deadline
+            if self.database_is_up and self._errands:
+                errands, self._errands = self._errands, []
+                for errand in errands:
+                    self._answer(errand)
+            elif deadline is None or deadline > self.now:
+                return
+
+    def _advance(self, until):
+        deadline = self.engine.deadline
+        is_due = deadline is not None and deadline <= until
+        self.now = deadline if is_due else until
+        self.engine.tick(self.now)
+        self.step()
+        return is_due
+
+    def _answer(self, errand):
+        if isinstance(errand, Forget):
+            for delivery in errand.deliveries:
+                del self._lanes[delivery.lane][_place(delivery)]
+        elif isinstance(errand, Park):
+            if verdict := errand.verdict:
+                self._row(verdict.delivery)[1] = "failed" if verdict.holds_lane else "skipped"
+            for delivery in errand.waiting:
+                self._row(delivery)
+            self.engine.parked(errand)
+        else:
+            self.engine.loaded(errand, self._page(errand))
+
+    def _row(self, delivery):
+        return self._lanes[delivery.lane].setdefault(_place(delivery), [delivery.record, "held"])
+
+    def _page(self, load):
+        page = []
+        for place, (stored, state) in sorted(self._lanes[load.lane].items()):
+            if state == "failed":
+                return page or None
+            if state == "held" and len(page) < load.count:
+                page += [each for each in self.route(stored) if _place(each) == place]
+        return page
+
+
+def _place(delivery):
+    return delivery.record.offset, delivery.index, delivery.step
