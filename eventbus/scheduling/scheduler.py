@@ -11,7 +11,7 @@ from eventbus.ports.broker import BrokerError
 from eventbus.publishing.complaints import Complaints
 from eventbus.publishing.declared import schedule_topic, schedule_topics
 from eventbus.runtime.supervisor import Service
-from eventbus.scheduling import provision
+from eventbus.scheduling import pauses, provision
 from eventbus.scheduling.member import Member
 
 logger = logging.getLogger("eventbus.scheduler")
@@ -53,7 +53,8 @@ class Scheduler:
         try:
             while not self._stopping:
                 if member := self._join():
-                    self._serve(member)
+                    with pauses.watching(self._connection, self._topic, self.set_paused):
+                        self._serve(member)
                 else:
                     self._nudge.wait(_LOOK_FOR_TOPIC_EVERY)
                     self._nudge.clear()
@@ -64,13 +65,9 @@ class Scheduler:
         self._stopping = True
         self._nudge.set()
 
-    def pause(self) -> None:
-        """It goes on reading, and fires nothing. Any thread may call it."""
-        self._paused = True
-
-    def resume(self) -> None:
-        """It fires again once it has read what was written meanwhile."""
-        self._paused = False
+    def set_paused(self, paused: bool) -> None:
+        """Paused, it only reads; it fires again once it has caught up. Any thread may call it."""
+        self._paused = paused
 
     def is_idle(self) -> bool:
         """Whether its partitions are read to their ends, and hold only future schedules."""

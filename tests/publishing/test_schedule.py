@@ -7,6 +7,7 @@ from datetime import UTC, date, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
+from django.core.management import CommandError, call_command
 
 from eventbus import EventTooLarge, cancel, schedule
 from eventbus.brokers import broker_for
@@ -17,6 +18,7 @@ from eventbus.publishing.relay import Relay
 from eventbus.scheduling.scheduler import Scheduler, schedulers
 from eventbus.scheduling.states import read_state, scheduler_states, schedules_by_day
 from tests.publishing.events import Step
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.django_db
 HOUR = timedelta(hours=1)
@@ -92,14 +94,32 @@ def test_nothing_fires_while_paused_and_a_cancellation_meanwhile_counts(memory):
     schedule(Step(walker="ann", number=1), delay=timedelta(0))
     schedule(Step(walker="bob", number=1), delay=timedelta(0), id="b")
     scheduler = Scheduler(memory.connection)
-    scheduler.pause()
+    scheduler.set_paused(True)
     settle(memory, scheduler)
     assert memory.numbers() == {}
     assert {state.paused for state in scheduler_states(memory.connection)} == {True}
     cancel("b")
-    scheduler.resume()
+    scheduler.set_paused(False)
     settle(memory, scheduler)
     assert memory.numbers() == {"ann": [1]}
+
+
+@pytest.mark.django_db(transaction=True)
+def test_an_operators_pause_holds_a_scheduler_that_starts_later(memory, serve):
+    schedule(Step(walker="ann", number=1), delay=timedelta(0))
+    memory.drain()
+    call_command("eventbus", "scheduler", "--pause")
+    serve(Scheduler(memory.connection))
+
+    def states():
+        return [(state.state, state.paused) for state in scheduler_states(memory.connection)]
+
+    wait_until(lambda: states() == [("loaded", True)] * 5)
+    assert memory.numbers() == {}
+    call_command("eventbus", "scheduler", "shop.schedules", "--resume")
+    memory.await_numbers({"ann": [1]})
+    with pytest.raises(CommandError, match=r'Did you mean "shop\.schedules"'):
+        call_command("eventbus", "scheduler", "shop.schedule", "--pause")
 
 
 def test_each_partition_reports_its_schedules_by_day(memory, fake_clock):

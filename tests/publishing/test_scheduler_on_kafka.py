@@ -85,7 +85,7 @@ def test_two_schedulers_share_the_partitions_and_one_takes_over(site, serve):
     schedule(Step(walker="far"), at=FAR)
     site.drain()
     first, second = serve(Scheduler(site.connection)), serve(Scheduler(site.connection))
-    second.pause()
+    second.set_paused(True)
 
     def paused():
         return {state.paused for state in scheduler_states(site.connection, 30)}
