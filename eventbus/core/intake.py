@@ -66,6 +66,8 @@ class Intake:
         if owner.rewound:
             start = waiting[0].offset if waiting else owner.end
             owner.rewound = owner.full = start is None or not owner.acks.reset(start)
+            # The rows are of the old log: the fetch will not come by them again.
+            owner.stored_below = 0
         if owner.halted or owner.full or owner.unroutable or not owner.claimed:
             self.buffer.block(partition)
             paused = (

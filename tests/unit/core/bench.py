@@ -120,6 +120,7 @@ class Bench:
     def work(self, seconds=0.0, bad=lambda offset: False):
         """Ends every run at once, for `seconds`. A run fails whole if any of it is `bad`."""
         until = self.now + seconds
+        self.step()
         while self.runs or self._advance(until):
             for run in list(self.runs):
                 failed = any(map(bad, offsets(run)))
