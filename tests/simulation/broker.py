@@ -1,0 +1,58 @@
+"""A broker and one consumer group. Only a partition's current owner may fetch or commit."""
+
+import itertools
+from bisect import bisect_left
+from operator import attrgetter
+
+from eventbus.core.records import Checkpoint
+from tests.simulation.history import Committed
+
+_OFFSET = attrgetter("offset")
+
+
+class Broker:
+    def __init__(self, world):
+        self._world = world
+        self._scenario = scenario = world.scenario
+        self._epochs = itertools.count(1)
+        self.written = [0 for _ in scenario.logs]
+        self.commits = [Checkpoint(log[0].offset) for log in scenario.logs]
+        self.owners = [None for _ in scenario.logs]
+
+    def write(self, number, count):
+        self.written[number] = min(self.written[number] + count, len(self._scenario.logs[number]))
+        if tenure := self.owners[number]:
+            tenure.consumer.fetch_soon(tenure)
+
+    def end(self, number):
+        log, written = self._scenario.logs[number], self.written[number]
+        return log[written].offset if written < len(log) else self._scenario.ends[number]
+
+    def read(self, number, position):
+        """Some records, and the log's end if they reach it."""
+        log, written = self._scenario.logs[number], self.written[number]
+        first = bisect_left(log, position, key=_OFFSET)
+        last = min(written, first + self._scenario.fetch_size)
+        return log[first:last], self.end(number) if last == written else None
+
+    def owns(self, tenure):
+        return self.owners[tenure.number] is tenure
+
+    def commit(self, tenure, checkpoint):
+        if self.owns(tenure) and checkpoint != self.commits[tenure.number]:
+            self.commits[tenure.number] = checkpoint
+            self._world.record(Committed(tenure.number, checkpoint.level, checkpoint.metadata))
+
+    def take_back(self, tenure):
+        if self.owns(tenure):
+            self.owners[tenure.number] = None
+            self._world.clock.after(self._world.delay(0.1), self.give_out, tenure.number)
+
+    def give_out(self, number):
+        members = [each for each in self._world.consumers if each.alive and not each.stopping]
+        members = [each for each in members if number not in each.tenures]
+        if not members:
+            self._world.clock.after(0.1, self.give_out, number)
+            return
+        consumer = self._world.random.choice(members)
+        self.owners[number] = consumer.assigned(number, next(self._epochs), self.commits[number])

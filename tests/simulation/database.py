@@ -1,0 +1,204 @@
+"""The tables, with the rules of `eventbus.store`, and the keeper that works them in order."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from eventbus.core.commands import Forget, Park
+from eventbus.core.lanes import Inheritance
+from eventbus.core.records import Record
+from tests.simulation.history import Buried, Discarded, Forgotten, Stored, Usurped
+from tests.simulation.scenario import task_of
+
+
+@dataclass
+class Row:
+    record: Record
+    state: str = "held"
+    holds_lane: bool = True
+
+    @property
+    def holds(self):
+        return self.state == "failed" and self.holds_lane
+
+    @property
+    def waits(self):
+        return self.state in ("held", "replayed")
+
+
+class Database:
+    def __init__(self, world):
+        self._world = world
+        self._scenario = world.scenario
+        self.rows = {}
+        self.claims = {}
+        self.leases = []
+        """Pairs of a lane and the job that an earlier owner is still running in it."""
+        self.down_until = 0.0
+        self._unreleased = []
+
+    def claim(self, tenure):
+        self.claims[tenure.number] = tenure
+        for earlier in self._unreleased:
+            if earlier.number == tenure.number and earlier.epoch < tenure.epoch:
+                self._world.record(Usurped(earlier.epoch))
+        self._unreleased.append(tenure)
+
+    def release(self, tenure, leases):
+        if tenure in self._unreleased:
+            self._unreleased.remove(tenure)
+        self.leases += leases
+
+    def busy(self, number):
+        self.leases = [(lane, job) for lane, job in self.leases if not job.over]
+        return {key for (partition, key), _ in self.leases if partition == number}
+
+    def survey(self, number):
+        held, waiting, below = {}, {}, 0
+        for task, row in self.rows.items():
+            if task.partition == number:
+                below = max(below, task.offset + 1)
+                if row.holds or row.waits:
+                    (held if row.holds else waiting)[self._scenario.lane_of[task][1]] = None
+        return list(held), [key for key in waiting if key not in held], below
+
+    def park(self, command):
+        if verdict := command.verdict:
+            row = self._insert(verdict.delivery)
+            row.state, row.holds_lane = "failed", verdict.holds_lane
+            self._world.record(Buried(task_of(verdict.delivery), verdict.holds_lane))
+        for delivery in command.waiting:
+            self._insert(delivery)
+
+    def forget(self, command):
+        for task in map(task_of, command.deliveries):
+            if self.rows.pop(task, None):
+                self._world.record(Forgotten(task))
+
+    def load(self, command):
+        page, size = [], command.size
+        for task in self._scenario.lanes[command.partition.number, command.lane]:
+            if (row := self.rows.get(task)) is None or not (row.holds or row.waits):
+                continue
+            if row.holds:
+                return page or None
+            if len(page) == command.count or (page and row.record.size > size):
+                break
+            page.append(self._scenario.delivery(task, row.record))
+            size -= row.record.size
+        return page
+
+    def failed(self):
+        return [task for task, row in self.rows.items() if row.state == "failed"]
+
+    def wish(self, task, state):
+        self.rows[task].state = state
+        if state == "discarded":
+            self._world.record(Discarded(task))
+
+    def wishes(self, number):
+        return [
+            task
+            for task, row in self.rows.items()
+            if task.partition == number and row.state in ("replayed", "discarded")
+        ]
+
+    def grant(self, task):
+        if self.rows[task].state == "discarded":
+            del self.rows[task]
+        else:
+            self.rows[task].state = "held"
+
+    def _insert(self, delivery):
+        if (task := task_of(delivery)) not in self.rows:
+            self.rows[task] = Row(delivery.record)
+            self._world.record(Stored(task))
+        return self.rows[task]
+
+
+class Keeper:
+    """One consumer's queue of database work. It dies with the consumer."""
+
+    def __init__(self, world, consumer):
+        self._world = world
+        self._database = world.database
+        self._consumer = consumer
+        self._queue = deque()
+
+    def put(self, action, *arguments):
+        self._queue.append((action, arguments))
+        if len(self._queue) == 1:
+            self._schedule()
+
+    def take(self, tenure):
+        world, number = self._world, tenure.number
+        if tenure.cut_off:
+            return
+        self._database.claim(tenure)
+        held, released, below = self._database.survey(number)
+        tenure.claimed, tenure.busy = True, self._busy(tenure)
+        left = Inheritance(
+            held=held,
+            released=released,
+            stored_below=min(below, tenure.end),
+            busy=sorted(tenure.busy, key=str),
+            suspects_below=tenure.end if world.chance(0.1) else 0,
+        )
+        self._tell(self._consumer.engine.inherit, tenure, left)
+
+    def errand(self, tenure, command):
+        engine, database = self._consumer.engine, self._database
+        if not self._is_owner(tenure):
+            return
+        if isinstance(command, Park):
+            database.park(command)
+            self._consumer.post(engine.parked, command)
+        elif isinstance(command, Forget):
+            database.forget(command)
+        else:
+            self._consumer.post(engine.loaded, command, database.load(command))
+
+    def look(self, tenure):
+        tenure.looking = False
+        if not tenure.claimed:
+            return
+        engine = self._consumer.engine
+        if (wishes := self._database.wishes(tenure.number)) and self._is_owner(tenure):
+            for task in wishes:
+                self._database.grant(task)
+            for key in dict.fromkeys(self._world.scenario.lane_of[task][1] for task in wishes):
+                self._tell(engine.released, tenure, key)
+        for key in sorted(tenure.busy - self._busy(tenure), key=str):
+            tenure.busy.remove(key)
+            self._tell(engine.freed, tenure, key)
+
+    def _busy(self, tenure):
+        return self._database.busy(tenure.number) | {
+            key
+            for job in self._world.celery_jobs
+            for ((number, key), sender) in job.senders
+            if number == tenure.number and sender is not tenure
+        }
+
+    def _is_owner(self, tenure):
+        if self._database.claims.get(tenure.number) is tenure:
+            return True
+        self._consumer.post(self._consumer.superseded, tenure)
+        return False
+
+    def _tell(self, method, tenure, *more):
+        self._consumer.post(method, tenure.partition, tenure.epoch, *more)
+
+    def _schedule(self):
+        world = self._world
+        start = max(world.clock.now, self._database.down_until)
+        world.clock.at(start + world.delay(world.scenario.slowest_query), self._work)
+
+    def _work(self):
+        for _ in range(self._world.random.choice([1, 1, 20])):
+            if not (self._queue and self._consumer.alive):
+                return
+            action, arguments = self._queue[0]
+            action(*arguments)
+            self._queue.popleft()
+        if self._queue:
+            self._schedule()

@@ -1,0 +1,135 @@
+"""Each checker catches an engine with a mistake that a real one could have."""
+
+import dataclasses
+
+import msgspec
+import pytest
+
+from eventbus.core import metadata
+from eventbus.core.commands import Fetch, Forget, Park
+from eventbus.core.engine import Engine
+from eventbus.core.records import Checkpoint
+from eventbus.core.work import Outcome
+from tests.simulation import checkers
+from tests.simulation.scenario import Scenario
+from tests.simulation.world import World
+
+
+class AcksFailures(Engine):
+    def outcome(self, outcome):
+        super().outcome(Outcome(outcome.run, outcome.done + 1) if outcome.failure else outcome)
+
+
+class DeletesRowsOnLoading(Engine):
+    def loaded(self, command, rows):
+        self._commands.append(Forget(command.partition, command.epoch, rows or ()))
+        super().loaded(command, rows)
+
+
+class CommitsWhatItFetched(Engine):
+    def checkpoint(self, partition, metadata_limit):
+        return Checkpoint(self.owned[partition].acks.next)
+
+
+class ListsAllAboveTheLevelAsFinished(Engine):
+    def checkpoint(self, partition, metadata_limit):
+        acks = self.owned[partition].acks
+        ranges = [range(acks.level + 1, acks.next)] if acks else []
+        return Checkpoint(
+            acks.level, metadata.encode(acks.level, metadata.Finished(ranges), metadata_limit)
+        )
+
+
+class AcksBeforeTheRowIsDurable(Engine):
+    def step(self):
+        commands = super().step()
+        for command in commands:
+            if isinstance(command, Park):
+                super().parked(command)
+        return commands
+
+    def parked(self, command):
+        pass
+
+
+class IgnoresHandovers(Engine):
+    def inherit(self, partition, epoch, left):
+        super().inherit(partition, epoch, dataclasses.replace(left, busy=()))
+
+
+class IgnoresHolds(Engine):
+    def inherit(self, partition, epoch, left):
+        super().inherit(partition, epoch, dataclasses.replace(left, held=()))
+
+
+class LoadsRowsBackwards(Engine):
+    def loaded(self, command, rows):
+        super().loaded(command, rows and rows[::-1])
+
+
+class RunsRowsBeforeTheFetchHasPassedThem(Engine):
+    def inherit(self, partition, epoch, left):
+        super().inherit(partition, epoch, dataclasses.replace(left, stored_below=0))
+
+
+class RedoesOnlyTheFirstRecord(Engine):
+    """As if metadata that did not fit were cut from the bottom."""
+
+    def checkpoint(self, partition, metadata_limit):
+        level = self.owned[partition].acks.level
+        if not (finished := self.owned[partition].acks._finished()) or len(finished[-1]) < 2:
+            return Checkpoint(level)
+        top = metadata.Finished([finished[-1][-1:]])
+        return Checkpoint(level, metadata.encode(level, top, metadata_limit))
+
+
+class NeverPauses(Engine):
+    def step(self):
+        return [command for command in super().step() if not isinstance(command, Fetch)]
+
+
+class KeepsEveryFailingLaneInMemory(Engine):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._parking._has_room = lambda owner, lanes: True
+
+
+class TakesHungLanesForBusy(Engine):
+    def progress(self, progress):
+        super().progress(msgspec.structs.replace(progress, hung=False))
+
+
+class NeverResumes(Engine):
+    def step(self):
+        return [each for each in super().step() if not isinstance(each, Fetch) or each.paused]
+
+
+class MissesReplays(Engine):
+    def released(self, partition, epoch, key):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("checker", "engine"),
+    [
+        (checkers.nothing_is_lost, AcksFailures),
+        (checkers.nothing_is_lost, DeletesRowsOnLoading),
+        (checkers.no_commit_passes_unfinished_work, CommitsWhatItFetched),
+        (checkers.no_commit_passes_unfinished_work, ListsAllAboveTheLevelAsFinished),
+        (checkers.no_commit_passes_unfinished_work, AcksBeforeTheRowIsDurable),
+        (checkers.a_lane_runs_one_call_at_a_time, IgnoresHandovers),
+        (checkers.lanes_keep_their_order, IgnoresHolds),
+        (checkers.lanes_keep_their_order, LoadsRowsBackwards),
+        (checkers.lanes_keep_their_order, RunsRowsBeforeTheFetchHasPassedThem),
+        (checkers.no_old_copy_has_the_last_word, RedoesOnlyTheFirstRecord),
+        (checkers.memory_is_bounded, NeverPauses),
+        (checkers.memory_is_bounded, KeepsEveryFailingLaneInMemory),
+        (checkers.a_broken_aggregate_stops_no_other, TakesHungLanesForBusy),
+        (checkers.everything_finishes, NeverResumes),
+        (checkers.everything_finishes, MissesReplays),
+    ],
+)
+def test_a_checker_catches_a_broken_engine(checker, engine):
+    with pytest.raises(checkers.Broken):
+        for scenario in map(Scenario, range(3_000)):
+            checker(scenario, World(scenario, engine).live())
