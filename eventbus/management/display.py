@@ -40,7 +40,12 @@ def print_table(command: BaseCommand, titles: Sequence[str], rows: Iterable[Sequ
 
 def _cell(value: Any) -> Text:
     text = "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
-    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in text))
+    return Text(plain(text))
+
+
+def plain(text: str) -> str:
+    """On one line, with nothing that a terminal would obey."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def print_handlers(command: BaseCommand, plans: Sequence[Plan]) -> None:

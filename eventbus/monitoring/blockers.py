@@ -76,7 +76,7 @@ def _describe(
     message = delivery.message if delivery else None
     aggregate_id = message.aggregate_id if message else key_text(record.key)
     activity: Activity = "queued" if head else "storing"
-    task_id = None
+    task_id, running_for = None, 0.0
     if lane is not None:
         if lane.stuck_since is not None:
             age = max(age, now - lane.stuck_since)
@@ -86,7 +86,7 @@ def _describe(
             activity = "running"
             flights = loop.engine.dispatcher.flights.values()
             if flight := next((each for each in flights if lane in each.lanes), None):
-                age = max(age, now - flight.started_at)
+                running_for = now - flight.started_at
                 task_id = loop.workers.celery and loop.workers.celery.task_id(flight.run)
         elif lane.failure is not None:
             activity = "retrying"
@@ -96,7 +96,8 @@ def _describe(
         partition=record.partition,
         offset=record.offset,
         activity=activity,
-        age=age,
+        age=max(age, running_for),
+        running_for=running_for,
         pins_commit=pins,
         aggregate_id=None if aggregate_id is None else printable(aggregate_id, 255),
         event_type=printable(message.type, 255) if message else "",

@@ -20,6 +20,10 @@ class Controls:
         return self.pauses.get(None) or self.pauses.get(partition)
 
 
+def subject(subscriber: str, partition: Partition | None) -> str:
+    return f"{partition} of {subscriber}" if partition else subscriber
+
+
 def load(groups: Iterable[str], database: str) -> dict[str, Controls]:
     """Of two seeks of a partition, the later counts."""
     names = {group_id(group): group for group in groups}

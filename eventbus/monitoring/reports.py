@@ -34,6 +34,7 @@ class Blocker(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     handler: str = ""
     attempt: int = 1
     attempts: int = 1
+    running_for: float = 0.0
     retry_in: float | None = None
     error: str = ""
     task_id: str | None = None

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 from eventbus.core.records import Partition
 from eventbus.models import Control
-from eventbus.monitoring.controls import Controls, forget_seek
+from eventbus.monitoring.controls import Controls, forget_seek, subject
 from eventbus.runtime.service import SubscriberService
 
 logger = logging.getLogger("eventbus")
@@ -58,16 +58,14 @@ class Steering:
         del self._seeking[partition]
 
     def _announce(self, before: Controls, after: Controls) -> None:
-        def subject(partition: Partition | None) -> str:
-            return f"{partition} of {self._service.name}" if partition else self._service.name
-
+        name = self._service.name
         for partition in after.pauses.keys() - before.pauses.keys():
             logger.warning(
                 "%s is paused, and handles nothing until `manage.py eventbus resume %s`.",
-                *(subject(partition), self._service.name),
+                *(subject(name, partition), name),
             )
         for partition in before.pauses.keys() - after.pauses.keys():
-            logger.info("%s is resumed.", subject(partition))
+            logger.info("%s is resumed.", subject(name, partition))
 
     def _is_paused(self, partition: Partition) -> bool:
         return self._controls is not None and self._controls.pause_of(partition) is not None

@@ -1,14 +1,41 @@
 """What an operator does with dead letters. The partition's owner carries it out."""
 
+from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
+from uuid import UUID
 
-from django.db.models import QuerySet
+from django.db.models import Count, Min, QuerySet
 
 from eventbus.conf import get_connection
 from eventbus.formats.printable import printable
 from eventbus.models import DeadLetter
 
 State = DeadLetter.State
+_NEWEST_HELD = 2000
+_MOST_LANES = 500
+
+
+class Tally(NamedTuple):
+    failed: int = 0
+    held: int = 0
+    """Waiting behind a failed one."""
+    draining: int = 0
+    """Waiting only for their turn: replayed, or the backlog of a slow lane."""
+
+
+class Cause(NamedTuple):
+    subscriber: str
+    handler: str
+    error_type: str
+    failed: int
+
+
+class Backlog(NamedTuple):
+    """A lane whose rows wait behind no failed one."""
+
+    first: DeadLetter
+    size: int
 
 
 def stored(
@@ -30,6 +57,75 @@ def stored(
     if key is not None:
         rows = rows.filter(aggregate_id=printable(key, 255))
     return rows
+
+
+def tallies(connection: str = "default") -> dict[str, Tally]:
+    """By subscriber."""
+    rows = stored(connection)
+    grouped = rows.values_list("subscriber", "state").annotate(count=Count("*"))
+    counts = Counter({(name, state): count for name, state, count in grouped})
+    names = {name for name, _ in counts}
+    free = Counter({n: counts[n, State.HELD] for n in names if not counts[n, State.FAILED]})
+    if mixed := [name for name in names if name not in free and counts[name, State.HELD]]:
+        held = rows.filter(state=State.HELD, subscriber__in=mixed)
+        unheld = held.filter(lane_id__in=_free_lanes(held))
+        free.update(dict(unheld.values_list("subscriber").annotate(count=Count("*"))))
+    return {
+        name: Tally(
+            counts[name, State.FAILED],
+            counts[name, State.HELD] - free[name],
+            counts[name, State.REPLAYED] + free[name],
+        )
+        for name in names
+    }
+
+
+def causes(rows: QuerySet[DeadLetter]) -> list[Cause]:
+    """Of the failed ones among `rows`, commonest first."""
+    grouped = rows.filter(state=State.FAILED).values_list("subscriber", "handler", "error_type")
+    found = [Cause(*each) for each in grouped.annotate(count=Count("*"))]
+    return sorted(found, key=lambda cause: (-cause.failed, cause))
+
+
+def held_behind(letters: Sequence[DeadLetter], connection: str = "default") -> dict[UUID, int]:
+    """By the `lane_id` of those that hold their lanes."""
+    lanes = [each.lane_id for each in letters if each.holds_lane]
+    rows = _table(stored(connection)).filter(lane_id__in=lanes, state=State.HELD)
+    return dict(rows.values_list("lane_id").annotate(count=Count("*")))
+
+
+def lane_of(letter: DeadLetter, connection: str = "default") -> QuerySet[DeadLetter]:
+    """The other rows of its lane, in the order in which they will run."""
+    rows = stored(connection).filter(lane_id=letter.lane_id).exclude(pk=letter.pk)
+    return rows.order_by("offset", "index", "step")
+
+
+def backlogs(rows: QuerySet[DeadLetter], most: int) -> list[Backlog]:
+    """The longest of the lanes that are being worked off from the database."""
+    lanes = {
+        *_free_lanes(rows.filter(state=State.HELD)),
+        *rows.filter(state=State.REPLAYED).values_list("lane_id", flat=True)[:most],
+    }
+    waiting = rows.filter(lane_id__in=lanes, state__in=(State.HELD, State.REPLAYED))
+    longest = waiting.values("lane_id").annotate(first=Min("pk"), size=Count("*"))
+    sizes = dict(longest.order_by("-size", "first").values_list("first", "size")[:most])
+    firsts = without_payloads(_table(rows)).in_bulk(sizes)
+    return [Backlog(firsts[pk], size) for pk, size in sizes.items() if pk in firsts]
+
+
+def without_payloads(rows: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
+    return rows.defer("key", "value", "headers", "traceback")
+
+
+def _free_lanes(held: QuerySet[DeadLetter]) -> list[UUID]:
+    """Judged by the newest rows alone, so that it is quick with millions."""
+    lanes = set(held.order_by("-pk").values_list("lane_id", flat=True)[:_NEWEST_HELD])
+    holding = _table(held).filter(lane_id__in=lanes, state=State.FAILED, holds_lane=True)
+    return list(lanes.difference(holding.values_list("lane_id", flat=True)))[:_MOST_LANES]
+
+
+def _table(rows: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
+    return DeadLetter.objects.using(rows.db)
 
 
 def shown_state(row: DeadLetter) -> str:

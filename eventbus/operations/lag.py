@@ -1,24 +1,101 @@
-"""How far each subscriber is behind, as the broker sees it."""
+"""Gathers each subscriber's standing, in a number of queries and calls that ignores partitions."""
 
-from typing import Any
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Generic, TypeVar
 
-from eventbus.brokers import broker_for
-from eventbus.runtime.plan import plans
+from django.db import DatabaseError, transaction
+
+from eventbus.conf import Connection
+from eventbus.monitoring import controls, history, readings, reports
+from eventbus.monitoring.readings import Reading
+from eventbus.monitoring.sampling import take_readings
+from eventbus.operations import dead_letters
+from eventbus.operations.standing import Standing
+from eventbus.ports.broker import BrokerError, BrokerUnavailable
+from eventbus.runtime.plan import Plan
+
+T = TypeVar("T")
+
+_GRACE = 0.6
+_STORE_EVERY = 2.0
 
 
-def lag_rows(timeout: float) -> list[dict[str, Any]]:
+class Inquiry(Generic[T]):
+    """A question for a broker, asked in the background, so that several share one wait."""
+
+    def __init__(self, connection: Connection, ask: Callable[[float], T], timeout: float) -> None:
+        self._connection = connection
+        self._deadline = time.monotonic() + timeout + _GRACE
+        pool = ThreadPoolExecutor(1, "eventbus-inquiry")
+        self._answer: Future[T] = pool.submit(ask, timeout)
+        pool.shutdown(wait=False)
+
+    def answer(self) -> T:
+        """Raises `BrokerError`."""
+        try:
+            return self._answer.result(max(0.0, self._deadline - time.monotonic()))
+        except TimeoutError:
+            address = self._connection.address
+            raise BrokerUnavailable(f"The broker at {address} did not answer in time.") from None
+
+
+def standings(plans: Sequence[Plan], timeout: float) -> list[Standing]:
+    """An outage of the broker or of the database is noted in them, and not raised."""
+    by_connection: dict[Connection, list[Plan]] = {}
+    for plan in plans:
+        by_connection.setdefault(plan.connection, []).append(plan)
+    asked = []
+    for connection, some in by_connection.items():
+        stored = _stored(connection, some)
+        before = {each.plan.group: each.reading for each in stored if each.reading}
+        live = {each.plan.group: each.reports for each in stored}
+        ask = partial(take_readings, some, before, live)
+        asked.append((connection, stored, Inquiry(connection, ask, timeout)))
+    found = {each.plan.name: each for arguments in asked for each in _refreshed(*arguments)}
+    return [found[plan.name] for plan in plans]
+
+
+def _stored(connection: Connection, plans: Sequence[Plan]) -> list[Standing]:
+    groups, database, now = [plan.group for plan in plans], connection.database, time.time()
+    try:
+        last, live = readings.load(groups, database), reports.live(groups, database)
+        asked, tallies = controls.load(groups, database), dead_letters.tallies(connection.alias)
+    except DatabaseError as error:
+        cause = str(error).strip().partition("\n")[0]
+        return [Standing(plan=plan, now=now, reading=None, database_error=cause) for plan in plans]
     return [
-        {
-            "subscriber": plan.name,
-            "topic": each.partition.topic,
-            "partition": each.partition.number,
-            "committed": each.committed,
-            "end": each.span.end,
-            "lag": each.lag,
-            "status": "behind" if each.lag else "ok",
-        }
-        for plan in plans()
-        for each in broker_for(plan.connection)
-        .admin()
-        .positions({plan.group: list(plan.topics)}, timeout)
+        Standing(
+            plan=plan,
+            now=now,
+            reading=last.get(plan.group),
+            reports=live[plan.group],
+            controls=asked[plan.group],
+            letters=tallies.get(plan.name, dead_letters.Tally()),
+        )
+        for plan in plans
     ]
+
+
+def _refreshed(
+    connection: Connection, stored: Sequence[Standing], inquiry: Inquiry[dict[str, Reading]]
+) -> list[Standing]:
+    try:
+        taken = inquiry.answer()
+    except BrokerError as error:
+        return [dataclasses.replace(s, now=time.time(), broker_error=str(error)) for s in stored]
+    # With every consumer dead, this is all that keeps the trend and the charts going.
+    due = [
+        taken[each.plan.group]
+        for each in stored
+        if each.plan.handlers and (each.age is None or each.age >= _STORE_EVERY)
+    ]
+    if due:
+        with contextlib.suppress(DatabaseError), transaction.atomic(connection.database):
+            readings.save(due, connection.database, subscription=False)
+            history.record(due, connection.database)
+    return [dataclasses.replace(s, now=time.time(), reading=taken[s.plan.group]) for s in stored]

@@ -9,6 +9,7 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from eventbus.declare.errors import Mistake
 from eventbus.management import subcommands
+from eventbus.operations.subscribers import Refused
 from eventbus.ports.broker import BrokerError
 
 
@@ -32,7 +33,7 @@ class Command(BaseCommand):
     def handle(self, *args: Any, **options: Any) -> None:
         try:
             _module(options["subcommand"]).run(self, Namespace(**options))
-        except (BrokerError, Mistake) as error:
+        except (BrokerError, Mistake, Refused) as error:
             raise CommandError(str(error)) from error
 
 

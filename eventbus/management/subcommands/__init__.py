@@ -5,11 +5,17 @@ Each is a module here with a docstring (its help), `add_arguments(parser)` and
 """
 
 NAMES = [
+    "asyncapi",
     "broker",
     "dead-letters",
+    "handlers",
     "lag",
+    "pause",
     "prune",
     "relay",
+    "resume",
     "scheduler",
+    "seek",
+    "tail",
     "topics",
 ]

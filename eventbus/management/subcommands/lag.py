@@ -1,22 +1,74 @@
-"""Show how far each subscriber is behind, as the broker sees it."""
+"""Show how far each subscriber is behind, as the broker sees it, and why.
+
+It exits non-zero only if the broker does not answer.
+"""
 
 import json
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
-from django.core.management.base import BaseCommand
+from django.core.management.base import BaseCommand, CommandError
 
-from eventbus.management.display import print_table
-from eventbus.operations.lag import lag_rows
+from eventbus.management.display import plain, print_table
+from eventbus.operations.lag import standings
+from eventbus.operations.standing import Standing
+from eventbus.operations.subscribers import known_plans, plan_named
+from eventbus.operations.verdicts import Status, Verdict, judge, judge_partitions
+from eventbus.operations.wording import duration
+
+_TIMEOUT = 10.0
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print a JSON list")
+    parser.add_argument("subscribers", nargs="*", metavar="subscriber", help="default: all")
+    parser.add_argument("--json", action="store_true", help="print a JSON list of partitions")
 
 
 def run(command: BaseCommand, options: Namespace) -> None:
-    rows = lag_rows(10)
+    plans = [plan_named(name) for name in dict.fromkeys(options.subscribers)] or known_plans()
+    found = standings(plans, _TIMEOUT)
+    for standing in found:
+        if standing.broker_error:
+            raise CommandError(standing.broker_error)
+    judged = [(standing, judge(standing)) for standing in found]
+    rows = [row for standing, verdict in judged for row in _rows(standing, verdict)]
     if options.json:
-        command.stdout.write(json.dumps(rows))
+        command.stdout.write(json.dumps(rows, indent=2))
         return
-    titles = ("Subscriber", "Topic", "Partition", "Committed", "End", "Lag", "Status")
-    print_table(command, titles, [list(row.values()) for row in rows])
+    if not plans:
+        command.stdout.write("There are no subscribers.")
+    if rows:
+        titles = ("Subscriber", "Topic", "Partition", "Committed", "End", "Lag", "Oldest", "Status")
+        print_table(command, titles, map(_cells, rows))
+        command.stdout.write("")
+    for standing, verdict in judged:
+        line = f"{standing.plan.name}: {verdict.status.label}. {verdict.reason} {verdict.advice}"
+        command.stdout.write(plain(line.strip()))
+
+
+def _rows(standing: Standing, verdict: Verdict) -> list[dict[str, Any]]:
+    statuses = judge_partitions(standing, verdict.status)
+    return [
+        {
+            "subscriber": standing.plan.name,
+            "topic": place.topic,
+            "partition": place.number,
+            "committed": place.committed,
+            "end": place.end,
+            "lag": place.lag,
+            "lag_seconds": round(standing.waited(place), 1),
+            "status": statuses[place.partition],
+            "owner": owner.process if owner else None,
+            "group": standing.plan.group,
+            "subscriber_status": verdict.status,
+            "reason": verdict.reason,
+        }
+        for place in standing.places
+        for owner in [standing.owners.get(place.partition)]
+    ]
+
+
+def _cells(row: dict[str, Any]) -> list[Any]:
+    figures = [row[name] for name in ("partition", "committed", "end", "lag")]
+    oldest = duration(row["lag_seconds"]) if row["lag"] else None
+    return [row["subscriber"], row["topic"], *figures, oldest, Status(row["status"]).label]

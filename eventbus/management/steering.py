@@ -1,0 +1,31 @@
+"""What `pause`, `resume` and `seek` have in common."""
+
+import getpass
+from argparse import ArgumentParser, Namespace
+
+from eventbus.core.records import Partition
+from eventbus.operations.controls import topic_named
+from eventbus.operations.subscribers import Refused, plan_named
+from eventbus.runtime.plan import Plan
+
+
+def add_target_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("subscriber")
+    parser.add_argument("--partition", type=int, metavar="N", help="only this partition")
+    parser.add_argument("--topic", help="which topic, if the subscriber reads several")
+
+
+def target_of(options: Namespace) -> tuple[Plan, Partition | None]:
+    plan = plan_named(options.subscriber)
+    if options.partition is not None:
+        return plan, Partition(topic_named(plan, options.topic), options.partition)
+    if options.topic is not None:
+        raise Refused("--topic needs --partition. Without both, it is the whole subscriber.")
+    return plan, None
+
+
+def operator() -> str:
+    try:
+        return f"{getpass.getuser()} (command line)"
+    except (KeyError, OSError):
+        return "the command line"

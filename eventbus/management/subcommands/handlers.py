@@ -1,0 +1,19 @@
+"""List the subscribers, with their topics, handlers and events. It needs no broker."""
+
+from argparse import ArgumentParser, Namespace
+
+from django.core.management.base import BaseCommand
+
+from eventbus.management.display import print_handlers
+from eventbus.runtime.plan import plans
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("subscribers", nargs="*", metavar="subscriber", help="default: all")
+
+
+def run(command: BaseCommand, options: Namespace) -> None:
+    if chosen := plans(options.subscribers):
+        print_handlers(command, chosen)
+    else:
+        command.stdout.write("No installed app has a handlers.py that uses @handler.")

@@ -1,0 +1,21 @@
+"""Stop a subscriber, or one of its partitions, from starting events.
+
+What is running finishes. The pause lasts, through restarts, until `eventbus resume`.
+"""
+
+from argparse import Namespace
+
+from django.core.management.base import BaseCommand
+
+from eventbus.management.steering import add_target_arguments, operator, target_of
+from eventbus.monitoring.controls import subject
+from eventbus.operations import controls
+
+add_arguments = add_target_arguments
+
+
+def run(command: BaseCommand, options: Namespace) -> None:
+    plan, partition = target_of(options)
+    changed = controls.pause(plan, partition, operator())
+    state = "is paused" if changed else "was paused already"
+    command.stdout.write(f"{subject(plan.name, partition)} {state}.")

@@ -1,0 +1,97 @@
+"""Print a topic's latest events, decoded. No subscriber is moved."""
+
+import contextlib
+import json
+import time
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from typing import Any
+
+from django.core.management.base import BaseCommand, CommandError
+from django.utils import timezone
+
+from eventbus.management.display import plain
+from eventbus.operations import events
+from eventbus.operations.events import ShownEvent
+from eventbus.ports.broker import BrokerUnavailable
+
+_TIMEOUT = 15.0
+_LOOK_EVERY = 0.5
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("topic", help="a topic or an aggregate type")
+    parser.add_argument("-n", "--count", type=int, default=10, metavar="N", help="default: 10")
+    parser.add_argument("--key", metavar="ID", help="only this aggregate's events")
+    parser.add_argument("-f", "--follow", action="store_true", help="go on until Ctrl-C")
+    parser.add_argument("--json", action="store_true", help="print a JSON object for each event")
+    parser.add_argument("--connection", help="an alias in EVENTBUS")
+
+
+def run(command: BaseCommand, options: Namespace) -> None:
+    if not 0 <= options.count <= events.MOST_SEARCHED:
+        raise CommandError(f"--count is {options.count}. Give 0 to {events.MOST_SEARCHED}.")
+
+    def show(event: ShownEvent) -> None:
+        command.stdout.write(_as_json(event) if options.json else _as_line(event))
+        command.stdout.flush()
+
+    source = events.source_named(options.topic, options.connection)
+    follower = events.Follower(source, options.key, _TIMEOUT) if options.follow else None
+    if options.count:
+        findings = events.recent(source, options.count, options.key, _TIMEOUT)
+        for event in reversed(findings.events):
+            if not (follower and follower.is_new(event)):
+                show(event)
+        if len(findings.events) < options.count and not findings.complete:
+            command.stderr.write(f"Only the last {findings.searched:,} records were searched.")
+    if follower is not None:
+        with contextlib.suppress(KeyboardInterrupt):
+            _follow(command, follower, show)
+
+
+def _follow(
+    command: BaseCommand, follower: events.Follower, show: Callable[[ShownEvent], None]
+) -> None:
+    complained = False
+    while True:
+        try:
+            for event in follower.poll():
+                show(event)
+            complained = False
+        except BrokerUnavailable as error:
+            if not complained:
+                command.stderr.write(f"{error} Still trying.")
+            complained = True
+        if follower.has_caught_up or complained:
+            time.sleep(_LOOK_EVERY)
+
+
+def _as_line(event: ShownEvent) -> str:
+    record, at = event.record, event.written_at
+    parts = [
+        f"{timezone.localtime(at):%Y-%m-%d %H:%M:%S}" if at else "-",
+        f"[{record.partition}]@{record.offset}",
+        event.aggregate_id or "-",
+        f"(unreadable: {event.problem})" if event.problem else event.type or "-",
+        event.text(indent=0),
+    ]
+    return plain("  ".join(parts).rstrip())
+
+
+def _as_json(event: ShownEvent) -> str:
+    record, at = event.record, event.written_at
+    entry: dict[str, Any] = {
+        "topic": record.topic,
+        "partition": record.partition,
+        "offset": record.offset,
+        "time": at and at.isoformat(),
+        "aggregate_id": event.aggregate_id,
+        "type": event.type,
+        "id": event.id,
+        "headers": event.headers,
+        "problem": event.problem or None,
+    }
+    # Spliced in as it is, so that no number loses digits on the way.
+    data = event.json() or json.dumps(event.text() or None)
+    return f'{json.dumps(entry)[:-1]}, "data": {data}}}'

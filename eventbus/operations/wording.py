@@ -1,0 +1,25 @@
+"""Figures as people read them."""
+
+from itertools import pairwise
+
+_UNITS = ((86_400, "d"), (3600, "h"), (60, "min"), (1, "s"))
+
+
+def duration(seconds: float) -> str:
+    """Two units at most, and one from ten of the larger upwards."""
+    whole = max(0, round(seconds))
+    for (size, unit), (part, smaller) in pairwise(_UNITS):
+        if whole >= size:
+            count, rest = whole // size, whole % size // part
+            return f"{count:,} {unit}" + (f" {rest} {smaller}" if rest and count < 10 else "")
+    return f"{whole} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def per_second(rate: float) -> str:
+    if 0 < rate < 0.1:
+        return "<0.1/s"
+    return f"{rate:,.0f}/s" if rate >= 10 or not rate else f"{rate:.1f}/s"
