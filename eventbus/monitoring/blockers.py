@@ -87,7 +87,8 @@ def _describe(
             flights = loop.engine.dispatcher.flights.values()
             if flight := next((each for each in flights if lane in each.lanes), None):
                 running_for = now - flight.started_at
-                task_id = loop.workers.celery and loop.workers.celery.task_id(flight.run)
+                celery = loop.workers.celery
+                task_id = celery.task_id(flight.run) if celery else None
         elif lane.failure is not None:
             activity = "retrying"
     line = loop.engine.dispatcher.lines[delivery.handler] if delivery else None

@@ -2,8 +2,8 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 import msgspec
@@ -41,7 +41,7 @@ class ShownEvent:
     aggregate_id: str | None
     type: str = ""
     id: str = ""
-    headers: Mapping[str, str] = field(default_factory=dict)
+    headers: Sequence[tuple[str, str]] = ()
     data: bytes | None = None
     """JSON; or, with a `problem`, the record's value."""
     problem: str = ""
@@ -54,6 +54,10 @@ class ShownEvent:
             return None
         # Near the calendar's end, a change of time zone would overflow.
         return written_at if self.record.timestamp >= 0 and written_at.year < 9999 else None
+
+    @property
+    def line(self) -> str:
+        return self.text(indent=0)
 
     def json(self, indent: int = 0) -> str | None:
         """The whole of the data, if it is JSON."""
@@ -237,6 +241,6 @@ def _undecoded(record: Record, problem: str) -> ShownEvent:
     )
 
 
-def _printable_headers(record: Record, message: Message) -> dict[str, str]:
+def _printable_headers(record: Record, message: Message) -> list[tuple[str, str]]:
     headers = list(text_headers(record, message).items())[:100]
-    return {printable(name, 255): printable(value, 1000) for name, value in headers}
+    return [(printable(name, 255), printable(value, 1000)) for name, value in headers]

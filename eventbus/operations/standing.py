@@ -16,6 +16,7 @@ from eventbus.runtime.plan import Plan
 
 _SHORTEST_TREND = 4.0
 _RATES_OVER = 35.0
+_WORTH_NAMING = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,12 +54,13 @@ class Standing:
 
     @cached_property
     def blockers(self) -> Sequence[Blocker]:
-        """Oldest first, aged to now, without any that the commit has passed since its report."""
+        """Oldest first, aged to now, without those merely passing through or finished since."""
         commits = {place.partition: place.committed or 0 for place in self.places}
         found = [
             msgspec.structs.replace(
                 each,
                 age=each.age + since,
+                running_for=each.running_for and each.running_for + since,
                 retry_in=None if each.retry_in is None else max(0.0, each.retry_in - since),
             )
             for report in self.reports
@@ -66,6 +68,7 @@ class Standing:
             for each in report.blockers
             for partition in [Partition(each.topic, each.partition)]
             if self.owners[partition] is report
+            and (each.error or each.age >= _WORTH_NAMING)
             and not (each.pins_commit and each.offset < commits.get(partition, 0))
         ]
         return sorted(found, key=lambda each: -each.age)
@@ -89,18 +92,19 @@ class Standing:
     @property
     def rate(self) -> float | None:
         """Records finished a second."""
-        return self._change and self._change.handled / self._change.at
+        return self._change.handled / self._change.at if self._change else None
 
     @property
     def arrival_rate(self) -> float | None:
-        return self._change and self._change.arrived / self._change.at
+        return self._change.arrived / self._change.at if self._change else None
 
     @property
     def catch_up(self) -> float | None:
         """Seconds until the lag is gone. None if it is not shrinking."""
-        if not (self.lag and self._change and self.reports) or self._change.lag >= 0:
+        change, lag = self._change, self.lag or 0
+        if not (change and self.reports) or lag <= self.jitter or -change.lag <= self.jitter:
             return None
-        return self.lag * self._change.at / -self._change.lag
+        return lag * change.at / -change.lag
 
     @property
     def jitter(self) -> float:

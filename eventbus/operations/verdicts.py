@@ -238,8 +238,10 @@ def _well(standing: Standing) -> Verdict:
         return Verdict(Status.OK, "Nothing is waiting, though no consumer is running.")
     if not standing.lag:
         return Verdict(Status.OK, "Everything is handled and committed.")
-    if standing.catch_up and standing.lag > standing.jitter:
+    if standing.catch_up:
         return Verdict(Status.OK, f"Catching up, in about {duration(standing.catch_up)}.")
+    if (slow := next(iter(standing.blockers), None)) and slow.activity != "queued":
+        return Verdict(Status.OK, f"No stall so far, but {activity(slow)}.")
     if not standing.rate:
         return Verdict(Status.OK, "Events are waiting, but not for long enough to show a trend.")
     return Verdict(Status.OK, "Keeping up with what arrives.")

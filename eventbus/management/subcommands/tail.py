@@ -74,7 +74,7 @@ def _as_line(event: ShownEvent) -> str:
         f"[{record.partition}]@{record.offset}",
         event.aggregate_id or "-",
         f"(unreadable: {event.problem})" if event.problem else event.type or "-",
-        event.text(indent=0),
+        event.line,
     ]
     return plain("  ".join(parts).rstrip())
 
@@ -89,7 +89,7 @@ def _as_json(event: ShownEvent) -> str:
         "aggregate_id": event.aggregate_id,
         "type": event.type,
         "id": event.id,
-        "headers": event.headers,
+        "headers": dict(event.headers),
         "problem": event.problem or None,
     }
     # Spliced in as it is, so that no number loses digits on the way.

@@ -1,0 +1,124 @@
+"""Charts as SVG paths, in a box of 1,000 by 100 that the page stretches to fit."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import pairwise
+
+from django.utils import timezone
+from django.utils.dateformat import format as format_date
+
+from eventbus.monitoring.history import Period
+from eventbus.monitoring.readings import Point
+from eventbus.operations.wording import per_second
+
+Series = list[tuple[float, float]]
+
+_WIDTH, _HEIGHT = 1000, 100
+_SHORTEST = 6
+"""Steps. A young history is stretched across the chart, but no further than this."""
+_MISSED_STEPS = 3.5
+_MOST_HINTS = 90
+
+
+@dataclass(frozen=True)
+class Trace:
+    name: str
+    line: str
+    area: str
+
+
+@dataclass(frozen=True)
+class Hint:
+    x: str
+    width: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    traces: list[Trace]
+    levels: list[str]
+    """From the top down."""
+    times: list[str]
+    hints: list[Hint]
+
+
+def lag_chart(points: Sequence[Point], period: Period, now: float) -> Chart | None:
+    lags: Series = [(point.at, point.lag) for point in points]
+    return _chart({"waiting": lags}, period, now, lambda value: f"{value:,.0f}")
+
+
+def throughput_chart(points: Sequence[Point], period: Period, now: float) -> Chart | None:
+    # Two points can fall either side of a step's edge, too close together to give a rate.
+    spaced = list(points[:1])
+    for point in points[1:]:
+        if point.at - spaced[-1].at >= period.step / 2:
+            spaced.append(point)
+
+    def rates(total: Callable[[Point], int]) -> Series:
+        return [(b.at, max(0, total(b) - total(a)) / (b.at - a.at)) for a, b in pairwise(spaced)]
+
+    series = {"handled": rates(lambda p: p.handled), "arriving": rates(lambda p: p.arrived)}
+    return _chart(series, period, now, per_second)
+
+
+def _chart(
+    series: dict[str, Series], period: Period, now: float, show: Callable[[float], str]
+) -> Chart | None:
+    if len(first := next(iter(series.values()))) < 2:
+        return None
+    end = max(first[-1][0], now - period.step)
+    start = min(first[0][0], end - _SHORTEST * period.step)
+    top = _round_up(max(value for values in series.values() for _, value in values))
+
+    def x(at: float) -> float:
+        return _WIDTH * (at - start) / (end - start)
+
+    def trace(name: str, values: Series) -> Trace:
+        line = area = ""
+        for run in _unbroken(values, period.step):
+            path = " ".join(f"{x(at):.1f},{_HEIGHT * (1 - value / top):.1f}" for at, value in run)
+            line += f"M{path}h0"
+            area += f"M{x(run[0][0]):.1f},{_HEIGHT} {path} {x(run[-1][0]):.1f},{_HEIGHT}Z"
+        return Trace(name, line, area)
+
+    pattern = "D H:i" if end - start > 12 * 3600 else "H:i" if end - start > 300 else "H:i:s"
+    stride = math.ceil(len(first) / _MOST_HINTS)
+    width = _WIDTH * stride * period.step / (end - start)
+    return Chart(
+        traces=[trace(name, values) for name, values in series.items()],
+        levels=[show(top), show(top / 2), "0"],
+        times=[_clock(at, pattern) for at in (start, (start + end) / 2, end)],
+        hints=[
+            Hint(
+                f"{x(first[place][0]) - width / 2:.1f}",
+                f"{width:.1f}",
+                f"{_clock(first[place][0], pattern)}: "
+                + ", ".join(f"{show(values[place][1])} {name}" for name, values in series.items()),
+            )
+            for place in range(0, len(first), stride)
+        ],
+    )
+
+
+def _unbroken(values: Series, step: int) -> list[Series]:
+    """A time of which nothing is known stays a gap."""
+    runs: list[Series] = []
+    for value in values:
+        if not runs or value[0] - runs[-1][-1][0] > _MISSED_STEPS * step:
+            runs.append([])
+        runs[-1].append(value)
+    return runs
+
+
+def _round_up(value: float) -> int:
+    """To a number whose half is round too."""
+    magnitude = 10 ** len(str(int(value))) // 10 or 1
+    tops = (magnitude * factor for factor in (2, 4, 6, 8, 10))
+    return int(next(top for top in tops if top >= value))
+
+
+def _clock(at: float, pattern: str) -> str:
+    return format_date(datetime.fromtimestamp(at, timezone.get_current_timezone()), pattern)

@@ -1,0 +1,158 @@
+"""Pause, resume and seek. A GET asks for confirmation, and only a POST acts."""
+
+from typing import Any
+
+from django import forms
+from django.contrib import messages
+from django.core import signing
+from django.http import HttpRequest, HttpResponse
+
+from eventbus.admin.pages import cleaned, go, log, page, plan_or_404, url
+from eventbus.brokers import broker_for
+from eventbus.core.records import Partition
+from eventbus.monitoring.controls import subject
+from eventbus.operations import controls
+from eventbus.operations.controls import Move
+from eventbus.operations.subscribers import Refused
+from eventbus.ports.broker import BrokerError
+from eventbus.runtime.plan import Plan
+
+_PREVIEW_LASTS = 600
+_MOST_MOVES_SHOWN = 50
+
+
+class _PartitionForm(forms.Form):
+    topic = forms.CharField(required=False)
+    partition = forms.IntegerField(required=False, min_value=0, max_value=2**31 - 1)
+
+
+class _SeekForm(_PartitionForm):
+    time = forms.DateTimeField(required=False, widget=forms.TextInput({"type": "datetime-local"}))
+    offset = forms.IntegerField(required=False, min_value=0)
+
+    def __init__(self, plan: Plan, request: HttpRequest) -> None:
+        super().__init__(request.GET if "to" in request.GET else None, initial=request.GET.dict())
+        self.by_time = broker_for(plan.connection).capabilities.seek_by_time
+        targets = ["earliest", "latest", "offset", *(["time"] if self.by_time else [])]
+        self.fields["to"] = forms.ChoiceField(choices=[(each, each) for each in targets])
+        topics = [("", "All topics"), *((topic, topic) for topic in plan.topics)]
+        self.fields["topic"] = forms.ChoiceField(choices=topics, required=False)
+        self.fields["partition"].widget.attrs["placeholder"] = "All"
+
+    def clean(self) -> dict[str, Any]:
+        data = self.cleaned_data
+        data["target"] = to = data.get("to")
+        if to in ("time", "offset") and to not in self.errors:
+            if data[to] is None:
+                raise forms.ValidationError(f"Give the {to} to move to.")
+            data["target"] = data[to]
+        return data
+
+
+def pause(request: HttpRequest, name: str) -> HttpResponse:
+    plan, back = plan_or_404(name), url(request, "subscriber", name)
+    try:
+        what = subject(name, partition := _partition(request, plan))
+        if request.method != "POST":
+            return _confirm(
+                request,
+                plan,
+                "Pause",
+                f"Pause {what}?",
+                "What is running will finish, and nothing new will start. Events wait on the "
+                "broker for as long as it keeps them. The pause lasts through restarts.",
+            )
+        if not controls.pause(plan, partition, request.user.get_username()):
+            return go(request, back, f"{what} was paused already.", messages.WARNING)
+    except Refused as refusal:
+        return go(request, back, str(refusal), messages.ERROR)
+    log(request, f"Paused {what}", subscriber=name)
+    return go(request, back, f"{what} is paused.")
+
+
+def resume(request: HttpRequest, name: str) -> HttpResponse:
+    plan, back = plan_or_404(name), url(request, "subscriber", name)
+    try:
+        what = subject(name, partition := _partition(request, plan))
+        if request.method != "POST":
+            text = "It will go on from where it stopped, within seconds."
+            return _confirm(request, plan, "Resume", f"Resume {what}?", text)
+        if not controls.resume(plan, partition):
+            return go(request, back, f"{what} was not paused.", messages.WARNING)
+    except Refused as refusal:
+        return go(request, back, str(refusal), messages.ERROR)
+    log(request, f"Resumed {what}", subscriber=name)
+    return go(request, back, f"{what} is resumed.")
+
+
+def seek(request: HttpRequest, name: str) -> HttpResponse:
+    """The preview's own offsets are what is posted, so no more is skipped than it showed."""
+    plan = plan_or_404(name)
+    if request.method == "POST":
+        return _seek(request, plan)
+    form, moves = _SeekForm(plan, request), []
+    if form.is_valid():
+        data = form.cleaned_data
+        try:
+            moves = controls.preview_seek(
+                plan, data["target"], data["topic"] or None, data["partition"]
+            )
+        except (BrokerError, Refused) as error:
+            form.add_error(None, str(error))
+    rows = [(*move.partition, move.now, move.to) for move in moves]
+    return page(
+        request,
+        "seek",
+        f"Seek {name}",
+        plan=plan,
+        form=form,
+        moves=moves[:_MOST_MOVES_SHOWN],
+        unshown=max(0, len(moves) - _MOST_MOVES_SHOWN),
+        effect=controls.effect_of(moves),
+        skips=any(move.skips for move in moves),
+        repeats=any(move.repeats for move in moves),
+        token=signing.dumps(rows, salt=_salt(plan), compress=True),
+    )
+
+
+def cancel_seek(request: HttpRequest, name: str) -> HttpResponse:
+    plan, back = plan_or_404(name), url(request, "subscriber", name)
+    if request.method != "POST":
+        text = "Partitions that have not moved yet will stay where they are."
+        return _confirm(request, plan, "Drop the seek", f"Drop the waiting seek of {name}?", text)
+    if not controls.cancel_seeks(plan):
+        return go(request, back, "No seek was waiting any more.", messages.WARNING)
+    log(request, f"Dropped the waiting seek of {name}", subscriber=name)
+    return go(request, back, "The seek is dropped.")
+
+
+def _seek(request: HttpRequest, plan: Plan) -> HttpResponse:
+    try:
+        token = request.POST.get("moves", "")
+        rows = signing.loads(token, salt=_salt(plan), max_age=_PREVIEW_LASTS)
+    except signing.BadSignature:
+        text = "That preview has expired, so nothing was moved. Make another."
+        return go(request, request.get_full_path(), text, messages.ERROR)
+    moves = [Move(Partition(topic, number), now, to) for topic, number, now, to in rows]
+    offsets = {move.partition: move.to for move in moves}
+    done = controls.seek(plan, offsets, request.user.get_username())
+    details = "; ".join(f"{move.partition} from {move.now} to {move.to}" for move in moves)
+    log(request, f"Moved {plan.name}", f"{controls.effect_of(moves)} {details}.", plan.name)
+    outcome = controls.outcome_of_seek(plan, done=done)
+    return go(request, url(request, "subscriber", plan.name), outcome)
+
+
+def _salt(plan: Plan) -> str:
+    return f"eventbus.seek:{plan.group}"
+
+
+def _partition(request: HttpRequest, plan: Plan) -> Partition | None:
+    data = cleaned(_PartitionForm(request.GET))
+    if data["partition"] is None:
+        return None
+    return Partition(controls.topic_named(plan, data["topic"] or None), data["partition"])
+
+
+def _confirm(request: HttpRequest, plan: Plan, verb: str, title: str, text: str) -> HttpResponse:
+    back = url(request, "subscriber", plan.name)
+    return page(request, "confirm", title, verb=verb, text=text, back=back, parent=plan.name)

@@ -1,0 +1,184 @@
+"""Dead letters: by cause, one by one, and what to do with them."""
+
+from typing import Any
+from urllib.parse import urlencode
+
+from django import forms
+from django.contrib import messages
+from django.db.models import Count, Max, QuerySet
+from django.http import Http404, HttpRequest, HttpResponse
+
+from eventbus.admin.pages import (
+    BIGGEST_NUMBER,
+    BROKER_TIMEOUT,
+    PAYLOADS,
+    cleaned,
+    go,
+    log,
+    page,
+    url,
+)
+from eventbus.conf import aliases, get_connection
+from eventbus.models import DeadLetter
+from eventbus.operations import dead_letters
+from eventbus.operations.events import shown_events, source_of
+from eventbus.operations.wording import counted
+
+State = DeadLetter.State
+
+_ROWS_A_PAGE = 50
+_MOST_SHOWN = 20
+_FILTERS = ("connection", "subscriber", "handler", "error_type", "q")
+
+
+class _Selection(forms.Form):
+    connection = forms.ChoiceField(choices=lambda: [(a, a) for a in aliases()], required=False)
+    subscriber = forms.CharField(required=False)
+    handler = forms.CharField(required=False)
+    error_type = forms.CharField(required=False)
+    q = forms.CharField(required=False)
+    below = forms.IntegerField(required=False, min_value=0, max_value=BIGGEST_NUMBER)
+    all = forms.BooleanField(required=False)
+
+
+class _Chosen:
+    """The rows that a request's parameters name."""
+
+    def __init__(self, request: HttpRequest) -> None:
+        self.data = data = cleaned(_Selection(request.GET))
+        self.filters = {name: data[name] for name in _FILTERS if data[name]}
+        self.alias: str = data["connection"] or aliases()[0]
+        number = forms.IntegerField(min_value=0, max_value=BIGGEST_NUMBER)
+        try:
+            self.ids: list[int] = [number.clean(each) or 0 for each in request.GET.getlist("id")]
+        except forms.ValidationError:
+            raise Http404("A dead letter's id is a number.") from None
+        self.in_scope = dead_letters.stored(
+            self.alias, ids=self.ids, subscriber=data["subscriber"] or None, key=data["q"] or None
+        )
+        cause = {name: data[name] for name in ("handler", "error_type") if data[name]}
+        self.failed = self.in_scope.filter(state=State.FAILED, **cause)
+
+    def query(self, **more: object) -> str:
+        return urlencode(self.filters | more)
+
+
+def listing(request: HttpRequest) -> HttpResponse:
+    chosen = _Chosen(request)
+    causes, rows = dead_letters.causes(chosen.failed), chosen.failed
+    if (below := chosen.data["below"]) is not None:
+        rows = rows.filter(pk__lt=below)
+    letters = list(dead_letters.without_payloads(rows).order_by("-pk")[: _ROWS_A_PAGE + 1])
+    shown = letters[:_ROWS_A_PAGE]
+    held = dead_letters.held_behind(shown, chosen.alias)
+    return page(
+        request,
+        "dead_letters",
+        "Dead letters",
+        chosen=chosen,
+        connections=aliases(),
+        total=sum(cause.failed for cause in causes),
+        causes=[
+            (c, chosen.query(subscriber=c.subscriber, handler=c.handler, error_type=c.error_type))
+            for c in causes[:_MOST_SHOWN]
+        ],
+        more_causes=max(0, len(causes) - _MOST_SHOWN),
+        letters=[(each, held.get(each.lane_id, 0) if each.holds_lane else None) for each in shown],
+        older=chosen.query(below=shown[-1].pk) if len(letters) > _ROWS_A_PAGE else None,
+        backlogs=dead_letters.backlogs(chosen.in_scope, _MOST_SHOWN),
+    )
+
+
+def detail(request: HttpRequest, pk: int) -> HttpResponse:
+    chosen = _Chosen(request)
+    if (letter := dead_letters.stored(chosen.alias, ids=[pk]).first()) is None:
+        text = f"Dead letter {pk} is gone: it has been handled or discarded."
+        return go(request, _list_url(request, chosen), text, messages.WARNING)
+    events = []
+    if request.user.has_perm(PAYLOADS):
+        source = source_of(get_connection(chosen.alias), letter.topic)
+        events = shown_events(source, letter.record, BROKER_TIMEOUT)
+    lane = dead_letters.without_payloads(dead_letters.lane_of(letter, chosen.alias))
+    return page(
+        request,
+        "dead_letter",
+        f"{letter.event_type or 'An event'} of {letter.aggregate_id or 'no aggregate'}",
+        chosen=chosen,
+        letter=letter,
+        event=events[min(letter.index, len(events) - 1)] if events else None,
+        lane=lane[:_MOST_SHOWN],
+        lane_size=lane.count(),
+        holder=lane.filter(state=State.FAILED, holds_lane=True).first(),
+    )
+
+
+def replay(request: HttpRequest) -> HttpResponse:
+    return _act(
+        request,
+        "Replay",
+        "Each will run again with fresh attempts, followed by the events held behind it. One that "
+        "fails again comes back to the list.",
+    )
+
+
+def discard(request: HttpRequest) -> HttpResponse:
+    return _act(
+        request,
+        "Discard",
+        "The handler will never get what is discarded. The events held behind it will then run.",
+    )
+
+
+def _act(request: HttpRequest, verb: str, text: str) -> HttpResponse:
+    """Rows stored after the confirmation was shown are left alone."""
+    chosen = _Chosen(request)
+    back = _list_url(request, chosen)
+    if not (chosen.ids or chosen.data["all"]):
+        return go(request, back, "Select the dead letters first.", messages.WARNING)
+    rows, count = chosen.failed, 0
+    if request.method == "POST":
+        newest = cleaned(_Confirmation(request.POST))["newest"]
+        act = dead_letters.discard if verb == "Discard" else dead_letters.replay
+        count = act(rows.filter(pk__lte=newest))
+    elif (found := rows.aggregate(count=Count("*"), newest=Max("pk")))["count"]:
+        return _confirm(request, verb, text, back, rows, found)
+    if not count:
+        return go(request, back, "Those dead letters have been dealt with.", messages.WARNING)
+    which = f"Ids: {', '.join(map(str, chosen.ids))}" if chosen.ids else f"Filter: {chosen.filters}"
+    letters = counted(count, "dead letter")
+    log(request, f"{verb}ed {letters}", f"{which}.", chosen.data["subscriber"])
+    return go(request, back, f"{letters} will be {verb.lower()}ed.")
+
+
+class _Confirmation(forms.Form):
+    newest = forms.IntegerField(min_value=0, max_value=BIGGEST_NUMBER)
+
+
+def _confirm(
+    request: HttpRequest,
+    verb: str,
+    text: str,
+    back: str,
+    rows: QuerySet[DeadLetter],
+    found: dict[str, Any],
+) -> HttpResponse:
+    examples = dead_letters.without_payloads(rows).order_by("-pk")[:_MOST_SHOWN]
+    return page(
+        request,
+        "confirm",
+        f"{verb} {counted(found['count'], 'dead letter')}?",
+        verb=verb,
+        text=text,
+        back=back,
+        parent="Dead letters",
+        destroys=verb == "Discard",
+        fields={"newest": found["newest"]},
+        items=[
+            (each.aggregate_id or "no aggregate", each.handler, each.error) for each in examples
+        ],
+        unshown=max(0, found["count"] - _MOST_SHOWN),
+    )
+
+
+def _list_url(request: HttpRequest, chosen: _Chosen) -> str:
+    return f"{url(request, 'dead_letters')}?{chosen.query()}".rstrip("?")

@@ -1,0 +1,84 @@
+"""The first page, and the schedules."""
+
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse
+
+from eventbus.admin.charts import lag_chart
+from eventbus.admin.pages import BROKER_TIMEOUT, page
+from eventbus.conf import aliases, get_connection
+from eventbus.models import MalformedSchedule
+from eventbus.monitoring import history
+from eventbus.monitoring.readings import Point
+from eventbus.operations.lag import standings
+from eventbus.operations.schedules import UpcomingInquiry
+from eventbus.operations.standing import Standing
+from eventbus.operations.subscribers import known_plans
+from eventbus.operations.verdicts import Status, judge
+from eventbus.publishing.declared import schedule_topics
+from eventbus.publishing.status import outbox_statuses
+
+_SPARKLINE = history.Period(15 * 60, history.PERIODS["hour"].step)
+_MOST_DAYS = 60
+_MOST_MALFORMED = 20
+
+
+def overview(request: HttpRequest) -> HttpResponse:
+    connections = [get_connection(alias) for alias in aliases()]
+    inquiries = [UpcomingInquiry(each, BROKER_TIMEOUT) for each in connections]
+    found = standings(known_plans(), BROKER_TIMEOUT)
+    pasts = _pasts(found)
+    rows: list[dict[str, Any]] = [
+        {
+            "standing": each,
+            "verdict": judge(each),
+            "sparkline": lag_chart(pasts[each.plan.group], _SPARKLINE, each.now),
+        }
+        for each in found
+    ]
+    rows.sort(key=lambda row: row["verdict"].status.rank)
+    return page(
+        request,
+        "overview",
+        "Event bus",
+        rows=rows,
+        unwell=sum(row["verdict"].status is not Status.OK for row in rows),
+        silent=list({each.broker_error: each for each in found if each.broker_error}.values()),
+        outboxes=[(each, status) for each in connections for status in outbox_statuses(each)],
+        upcoming=[inquiry.answer() for inquiry in inquiries],
+        several_connections=len(connections) > 1,
+    )
+
+
+def _pasts(found: Sequence[Standing]) -> dict[str, list[Point]]:
+    pasts: dict[str, list[Point]] = {}
+    for database in {each.plan.connection.database for each in found}:
+        groups = [each.plan.group for each in found if each.plan.connection.database == database]
+        pasts |= history.load(groups, _SPARKLINE, time.time(), database)
+    return pasts
+
+
+def schedules(request: HttpRequest) -> HttpResponse:
+    inquiries = [UpcomingInquiry(get_connection(alias), BROKER_TIMEOUT) for alias in aliases()]
+    sections = []
+    for upcoming in (inquiry.answer() for inquiry in inquiries):
+        days = list(upcoming.days.items())
+        shown, later = days[:_MOST_DAYS], days[_MOST_DAYS:]
+        most = max((count for _, count in shown), default=1)
+        topics = [topic.name for topic in schedule_topics(upcoming.connection).values()]
+        malformed = MalformedSchedule.objects.using(upcoming.connection.database)
+        malformed = malformed.filter(topic__in=topics).defer("key", "value").order_by("-found_at")
+        sections.append(
+            {
+                "upcoming": upcoming,
+                "days": [(day, count, f"{100 * count / most:.1f}%") for day, count in shown],
+                "later": sum(count for _, count in later),
+                "malformed": malformed[:_MOST_MALFORMED],
+            }
+        )
+    return page(
+        request, "schedules", "Schedules", sections=sections, today=datetime.now(UTC).date()
+    )

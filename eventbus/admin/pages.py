@@ -1,0 +1,72 @@
+"""What every view of the console uses."""
+
+from typing import Any
+
+from django import forms
+from django.contrib import messages
+from django.contrib.admin.models import CHANGE, LogEntry
+from django.contrib.contenttypes.models import ContentType
+from django.core.exceptions import BadRequest
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.template.response import TemplateResponse
+from django.urls import reverse
+
+from eventbus.models import Console
+from eventbus.operations.subscribers import Refused, plan_named
+from eventbus.runtime.plan import Plan
+
+VIEW = "eventbus.view_console"
+PAYLOADS = "eventbus.view_payloads"
+OPERATE = "eventbus.operate"
+BROKER_TIMEOUT = 1.5
+"""So that a page that falls back on stored figures still comes within three seconds."""
+BIGGEST_NUMBER = 2**63 - 1
+
+
+def page(request: HttpRequest, template: str, title: str, **context: Any) -> TemplateResponse:
+    """A refresh gets the changing part alone, which leaves messages for the page they are for."""
+    is_refresh = "X-Eventbus-Refresh" in request.headers
+    context |= {
+        "title": title,
+        "frame": "eventbus/refresh.html" if is_refresh else "eventbus/base.html",
+        "may_operate": request.user.has_perm(OPERATE),
+        "may_read_payloads": request.user.has_perm(PAYLOADS),
+    }
+    return TemplateResponse(request, f"eventbus/{template}.html", context)
+
+
+def url(request: HttpRequest, name: str, *arguments: object) -> str:
+    return reverse(
+        f"admin:eventbus_console_{name}", args=arguments, current_app=request.current_app
+    )
+
+
+def go(request: HttpRequest, to: str, message: str, level: int = messages.SUCCESS) -> HttpResponse:
+    # The admin capitalises a message, which would change a name at its start.
+    messages.add_message(request, level, f"\N{WORD JOINER}{message}")
+    return HttpResponseRedirect(to)
+
+
+def log(request: HttpRequest, summary: str, details: str = "", subscriber: str = "") -> None:
+    LogEntry.objects.create(
+        user_id=request.user.pk,  # type: ignore[misc]
+        content_type=ContentType.objects.get_for_model(Console, for_concrete_model=False),
+        object_id=subscriber or None,
+        object_repr=summary[:200],
+        action_flag=CHANGE,
+        change_message=f"{summary}. {details}".strip(),
+    )
+
+
+def cleaned(form: forms.Form) -> dict[str, Any]:
+    """For parameters that our own links and forms supply."""
+    if not form.is_valid():
+        raise BadRequest(form.errors.as_text())
+    return form.cleaned_data
+
+
+def plan_or_404(name: str) -> Plan:
+    try:
+        return plan_named(name)
+    except Refused as refusal:
+        raise Http404(str(refusal)) from None

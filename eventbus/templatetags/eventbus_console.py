@@ -1,0 +1,48 @@
+"""How the console's pages write figures. None, for a figure that is not known, is a dash."""
+
+import time
+from datetime import datetime, timedelta
+
+from django import template
+
+from eventbus.operations import wording
+
+register = template.Library()
+register.filter(wording.counted)
+
+_DASH = "\N{EN DASH}"
+
+
+@register.filter
+def number(value: object) -> str:
+    return f"{value:,}" if isinstance(value, int) else _DASH
+
+
+@register.filter
+def duration(value: object) -> str:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    return wording.duration(value) if isinstance(value, int | float) else _DASH
+
+
+@register.filter
+def latency(seconds: float | None) -> str:
+    if seconds is None or seconds >= 60:
+        return duration(seconds)
+    if seconds >= 1:
+        return f"{seconds:.1f} s"
+    return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1 if seconds >= 0.001 else 2}f} ms"
+
+
+@register.filter
+def rate(value: object) -> str:
+    return wording.per_second(value) if isinstance(value, int | float) else _DASH
+
+
+@register.filter
+def ago(moment: datetime | float | None) -> str:
+    """Or how soon, for a time to come."""
+    if moment is None:
+        return _DASH
+    seconds = time.time() - (moment.timestamp() if isinstance(moment, datetime) else moment)
+    return f"{duration(seconds)} ago" if seconds > -1 else f"in {duration(-seconds)}"
