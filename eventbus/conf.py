@@ -16,7 +16,7 @@ from eventbus.declare.errors import Mistake, nearest, suggest
 from eventbus.declare.options import NAME
 
 Name = Annotated[str, msgspec.Meta(pattern=rf"^{NAME.pattern}\Z")]
-Seconds = Annotated[float, msgspec.Meta(gt=0)]
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=86_400)]
 
 _EXAMPLE = 'EVENTBUS = {"default": {"URL": "kafka://localhost:9092", "SERVICE": "shop"}}'
 _PYTHON_NAMES = {"object": "dict", "array": "list", "null": "None"}
@@ -124,9 +124,13 @@ def aliases() -> list[str]:
     return list(_configured())
 
 
-@functools.cache
 def get_connection(alias: str = "default") -> Connection:
     """The same object until the settings change, so it can key a cache of clients."""
+    return _read(alias)
+
+
+@functools.cache
+def _read(alias: str) -> Connection:
     configured = _configured()
     if alias not in configured:
         raise Mistake("E001", f'EVENTBUS has no connection "{alias}".', suggest(alias, configured))
@@ -147,13 +151,15 @@ def mistakes() -> list[Mistake]:
 @receiver(setting_changed)
 def _forget(*, setting: str, **kwargs: Any) -> None:
     if setting == "EVENTBUS":
-        get_connection.cache_clear()
+        _read.cache_clear()
 
 
 def _configured() -> Mapping[str, Any]:
     configured = getattr(settings, "EVENTBUS", None)
-    if not (isinstance(configured, Mapping) and configured):
+    if not configured:
         raise Mistake("E001", "The EVENTBUS setting is missing or empty.", f"Add {_EXAMPLE}.")
+    if not isinstance(configured, Mapping):
+        raise Mistake("E001", "The EVENTBUS setting is not a dictionary.", f"Write {_EXAMPLE}.")
     if "URL" in configured:
         raise Mistake("E001", "EVENTBUS names no connection.", f"Write it as {_EXAMPLE}.")
     return configured

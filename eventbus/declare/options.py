@@ -1,5 +1,6 @@
 """The options of handlers and subscribers, checked where they are written."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from datetime import datetime
@@ -50,12 +51,13 @@ def _optional(rule: _Rule) -> _Rule:
 
 
 _COUNT: _Rule = (lambda v: type(v) is int and v > 0, "a whole number above zero")
+_DURATION: _Rule = (lambda v: type(v) in (int, float) and 0 < v < math.inf, "seconds, above zero")
 _RULES: dict[str, _Rule] = {
     "retry": (lambda v: isinstance(v, RetryPolicy), "a RetryPolicy(attempts=...)"),
     "on_failure": _one_of(OnFailure),
     "dedupe": (lambda v: isinstance(v, bool), "True or False"),
     "batch": _optional(_COUNT),
-    "timeout": _optional((lambda v: type(v) in (int, float) and v > 0, "seconds, above zero")),
+    "timeout": _optional(_DURATION),
     "rate": _optional((per_second, 'a count and a unit, such as "100/s", "30/m" or "500/h"')),
     "name": _text(200),
     "concurrency": _COUNT,

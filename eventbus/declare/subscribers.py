@@ -90,6 +90,12 @@ def _decorator(subscriber: str | None, aggregate: str, options: HandlerOptions) 
     check_options(f'@handler("{aggregate}")', options, HandlerOptions.__annotations__)
 
     def declare(target: F) -> F:
+        if not callable(target):
+            raise Mistake(
+                "E110",
+                f'@handler("{aggregate}") was put on {target!r}, which cannot be called.',
+                "Put it on a function, a coroutine function or a Celery task.",
+            )
         # Touching a shared task here would finalize the Celery app in the middle of imports.
         declared.handlers.append(Declaration(subscriber, aggregate, target, options))
         return target

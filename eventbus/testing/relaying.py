@@ -2,7 +2,7 @@
 
 import contextlib
 
-from django.test.testcases import DatabaseOperationForbidden
+from django.test.testcases import DatabaseOperationForbidden  # type: ignore[attr-defined]
 
 from eventbus.conf import Connection
 from eventbus.models import OutboxRow

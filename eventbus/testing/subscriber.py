@@ -175,7 +175,7 @@ class InlineSubscriber:
 
     def _retry_later(self, run: Run, retry: Retry, retries: int) -> None:
         """Celery's own retries keep the delivery open, and use up none of its attempts."""
-        when = retry.when or 0
+        when: Any = retry.when or 0
         wait = (when - self._clock.now()).total_seconds() if isinstance(when, datetime) else when
         self._celery_retries.append(_CeleryRetry(self._clock.skipped + wait, run, retries))
         self._engine.progress(Progress(run, frees_slot=True))

@@ -1,7 +1,14 @@
+import fcntl
+import os
+import selectors
+import shutil
+import socket
+import subprocess
 import sys
 import textwrap
 import types
 import uuid
+from pathlib import Path
 
 import pytest
 from celery import Celery, _state
@@ -9,6 +16,7 @@ from celery import Celery, _state
 from eventbus.declare import registry
 from eventbus.declare.events import named_events
 
+NPM_PACKAGES = ["@asyncapi/specs@6.11.1", "pyright@1.1.414"]
 PRELUDE = """\
 from celery import shared_task
 from django.db import transaction
@@ -59,3 +67,54 @@ def declare(only_own_declarations, celery_app, monkeypatch):
         return module
 
     return run
+
+
+@pytest.fixture
+def configure(settings):
+    """Sets the default connection, with these keys over the least that it needs."""
+
+    def run(**keys):
+        settings.EVENTBUS = {"default": {"URL": "kafka://127.0.0.1:1", "SERVICE": "shop", **keys}}
+
+    run()
+    return run
+
+
+@pytest.fixture(scope="session")
+def node_modules():
+    """AsyncAPI's official schemas and pyright, fetched once by npm."""
+    if shutil.which("npm") is None:
+        pytest.skip("needs npm")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "eventbus"
+    folder = cache / "-".join(["npm", *(name.rpartition("@")[2] for name in NPM_PACKAGES)])
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "complete").exists():
+            options = ["--prefix", folder, "--ignore-scripts", "--no-audit", "--no-fund"]
+            subprocess.run(["npm", "install", *options, *NPM_PACKAGES], check=True)
+            (folder / "complete").touch()
+    return folder / "node_modules"
+
+
+class Listeners(dict):
+    """Ports that answer nothing, and tell whether anyone has connected."""
+
+    def add(self):
+        server = socket.create_server(("127.0.0.1", 0))
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+        self[address] = server
+        return address
+
+    def called(self):
+        with selectors.DefaultSelector() as selector:
+            for address, server in self.items():
+                selector.register(server, selectors.EVENT_READ, address)
+            return [key.data for key, _ in selector.select(0)]
+
+
+@pytest.fixture
+def listeners():
+    yield (servers := Listeners())
+    for server in servers.values():
+        server.close()

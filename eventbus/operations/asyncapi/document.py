@@ -1,0 +1,129 @@
+"""Topics become channels, events messages, and handlers operations."""
+
+import inspect
+import re
+from collections.abc import Collection, Sequence
+
+from eventbus.conf import Connection
+from eventbus.declare.errors import Mistake, suggest
+from eventbus.declare.events import Event
+from eventbus.declare.handlers import Handler, function_of
+from eventbus.declare.registry import declared_events
+from eventbus.operations.asyncapi.messages import message_of
+from eventbus.operations.asyncapi.schemas import Json, schemas_of
+from eventbus.runtime.plan import Plan, plans
+
+_PROTOCOLS = {"kafka": "kafka", "embedded": "kafka", "nats": "nats"}
+
+
+def document(connection: Connection, *, version: str, sends: Sequence[str] = ()) -> Json:
+    """`sends` are the aggregates that the service publishes, which no declaration tells."""
+    everywhere = plans()
+    here = [plan for plan in everywhere if plan.connection.alias == connection.alias]
+    owned: dict[str, list[type[Event]]] = {}
+    for cls in declared_events():
+        owned.setdefault(cls.__wire__.aggregate or "", []).append(cls)
+    for name in sends:
+        if name not in owned:
+            raise Mistake("E106", f'No event class belongs to "{name}".', suggest(name, owned))
+
+    elsewhere = _aggregates(everywhere) - _aggregates(here) - {*sends}
+    events = {name: list(classes) for name, classes in owned.items() if name not in elsewhere}
+    for handler in (handler for plan in here for handler in plan.handlers):
+        known = events.setdefault(handler.aggregate, [])
+        known += [cls for cls in _taken_by(handler) if cls not in known]
+
+    builder = _Builder(connection, events)
+    for name in dict.fromkeys(sends):
+        builder.add_operation(f"publish.{name}", "send", name, owned[name], {})
+    for plan in here:
+        for handler in plan.handlers:
+            builder.add_handler(handler, plan.group)
+    return {
+        "asyncapi": "3.0.0",
+        "info": {"title": connection.service, "version": version},
+        "defaultContentType": "application/json",
+        "servers": _servers(connection),
+        "channels": builder.channels,
+        "operations": builder.operations,
+        "components": {"messages": builder.messages, "schemas": builder.schemas},
+    }
+
+
+class _Builder:
+    def __init__(self, connection: Connection, events: dict[str, list[type[Event]]]) -> None:
+        self.channels: Json = {}
+        self.messages: Json = {}
+        self.operations: Json = {}
+        self._connection = connection
+        self._kafka = _PROTOCOLS.get(connection.scheme) == "kafka"
+        self._keys: dict[tuple[str, type[Event]], str] = {}
+        data, self.schemas = schemas_of([*dict.fromkeys(c for cs in events.values() for c in cs)])
+        for aggregate, classes in sorted(events.items()):
+            listed = self._channel(aggregate)["messages"]
+            for cls in classes:
+                message = message_of(
+                    cls, data[cls], connection.aggregate(aggregate), kafka=self._kafka
+                )
+                key = _unused_key(message.get("name", message["title"]), self.messages)
+                self._keys[aggregate, cls] = key
+                self.messages[key] = message
+                listed[key] = {"$ref": f"#/components/messages/{key}"}
+
+    def add_handler(self, handler: Handler, group: str) -> None:
+        details: Json = {"tags": [{"name": handler.subscriber.name}]}
+        if text := function_of(handler.target).__doc__:
+            details["description"] = inspect.cleandoc(text)
+        if self._kafka:
+            details["bindings"] = {"kafka": {"groupId": {"type": "string", "enum": [group]}}}
+        self.add_operation(handler.name, "receive", handler.aggregate, _taken_by(handler), details)
+
+    def add_operation(
+        self, name: str, action: str, aggregate: str, classes: Sequence[type[Event]], details: Json
+    ) -> None:
+        """With no classes, it stands for every message of the channel."""
+        channel = f"#/channels/{self._connection.topic_of(aggregate)}"
+        operation: Json = {"action": action, "channel": {"$ref": channel}}
+        if classes:
+            keys = [self._keys[aggregate, cls] for cls in classes]
+            operation["messages"] = [{"$ref": f"{channel}/messages/{key}"} for key in keys]
+        self.operations[_unused_key(name, self.operations)] = operation | details
+
+    def _channel(self, aggregate: str) -> Json:
+        connection = self._connection
+        topic = connection.topic_of(aggregate)
+        channel: Json = self.channels.setdefault(topic, {"address": topic, "messages": {}})
+        declared = connection.topics.get(connection.aggregate(aggregate).topic or aggregate)
+        if self._kafka and declared:
+            sizes = {"partitions": declared.partitions, "replicas": declared.replication}
+            channel["bindings"] = {"kafka": {name: size for name, size in sizes.items() if size}}
+        return channel
+
+
+def _aggregates(among: Sequence[Plan]) -> set[str]:
+    return {handler.aggregate for plan in among for handler in plan.handlers}
+
+
+def _taken_by(handler: Handler) -> list[type[Event]]:
+    return [*dict.fromkeys((handler.wants.events or {}).values())]
+
+
+def _unused_key(name: str, taken: Collection[str]) -> str:
+    """Only of the characters that AsyncAPI allows, which also need no escaping in a reference."""
+    key = re.sub(r"[^A-Za-z0-9._-]+", "_", name)
+    while key in taken:
+        key += "_"
+    return key
+
+
+def _servers(connection: Connection) -> Json:
+    if (protocol := _PROTOCOLS.get(connection.scheme)) is None:
+        return {}
+    security = str(connection.options.get("security.protocol", "plaintext")).lower()
+    if connection.scheme == "kafka" and security != "plaintext":
+        protocol = "kafka-secure"
+    servers: Json = {}
+    for number, host in enumerate(connection.address.split(","), 1):
+        name = _unused_key(f"{connection.alias}-{number}", servers)
+        servers[name] = {"host": host.strip(), "protocol": protocol}
+    return servers
