@@ -18,6 +18,7 @@ class Resends:
     def __init__(self, lease: float) -> None:
         self._lease = lease
         self._newest_taken = 0.0
+        self._overtaken_below = self._noted = self._noted_at = 0.0
         self._probes = 0
         self._probed_at = 0.0
 
@@ -29,6 +30,10 @@ class Resends:
     def choose(
         self, waiting: Sequence[OpenRun], now: float, queue_is_empty: Callable[[OpenRun], bool]
     ) -> list[OpenRun]:
+        # Workers side by side finish out of order, so being overtaken counts only once it lasts.
+        if now - self._noted_at >= self._lease / 2:
+            self._overtaken_below = self._noted
+            self._noted, self._noted_at = self._newest_taken, now
         overdue = {
             entry: since
             for entry in waiting
@@ -38,7 +43,7 @@ class Resends:
         if not overdue:
             return []
         oldest = min(overdue, key=overdue.__getitem__)
-        if overtaken := [entry for entry, since in overdue.items() if since < self._newest_taken]:
+        if overtaken := [each for each, since in overdue.items() if since < self._overtaken_below]:
             return overtaken
         if queue_is_empty(oldest):
             return list(overdue)

@@ -25,10 +25,11 @@ def test_each_resend_doubles_the_wait():
     assert chosen(Resends(30), entries, now=220, empty=True) == [100]
 
 
-def test_in_a_full_queue_only_an_overtaken_task_is_sent_again():
+def test_in_a_full_queue_only_a_task_that_stays_overtaken_is_sent_again():
     resends = Resends(30)
     resends.taken(105)
-    assert chosen(resends, [waiting(100), waiting(110)], now=200) == [100]
+    assert chosen(resends, [waiting(100), waiting(110)], now=200) == []
+    assert chosen(resends, [waiting(100), waiting(110)], now=215) == [100]
 
 
 def test_a_queue_that_never_moves_gets_one_probe_at_a_time_ever_more_rarely():
