@@ -315,7 +315,7 @@ def test_closing_frees_the_threads_and_connections(proxied, open_world, direct):
     world.write(partition, 1)
     member = world.join(partition)
     world.until(lambda: member.records[partition])
-    assert proxy.connections == 2
+    assert proxy.connections == 3
     world.close()
     assert set(threading.enumerate()) <= threads
     wait_until(lambda: proxy.connections == 0)

@@ -167,5 +167,4 @@ def test_an_outage_is_one_line_each_way_and_consuming_goes_on(open_world, secure
     down, up = [line for line in said() if line.startswith("Kafka at")]
     assert down.startswith(f"Kafka at {secured.address} is unreachable: ")
     assert up == f"Kafka at {secured.address} is reachable again."
-    print(said())
     assert "rdkafka" not in capfd.readouterr().err

@@ -89,6 +89,12 @@ def test_a_short_pull_is_lost_soon_after_it_should_have_expired():
     assert pulling().lost_at == 4.0
 
 
+def test_a_pull_is_not_lost_while_its_messages_are_still_arriving():
+    buffer = pulling()
+    deliver(buffer, 1, now=9.0)
+    assert buffer.lost_at == 11.0
+
+
 def test_a_long_pull_is_lost_after_two_missed_heartbeats():
     buffer = pulling()
     assert idle(buffer, 200)[-1] == Pull(100, 60.0, heartbeat=5.0)

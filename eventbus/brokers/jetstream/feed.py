@@ -3,14 +3,13 @@
 import asyncio
 import threading
 import time
-from functools import partial
 
 from nats.aio.msg import Msg
 
 from eventbus.brokers.jetstream import api
 from eventbus.brokers.jetstream.lease import Lease, Lost
 from eventbus.brokers.jetstream.ledger import Ledger
-from eventbus.brokers.jetstream.link import Interrupted, Session, doze, logger, race
+from eventbus.brokers.jetstream.link import Interrupted, Session, cancel, doze, logger, race, spawn
 from eventbus.brokers.jetstream.pulls import FAST, PullBuffer
 from eventbus.brokers.jetstream.sequencer import Sequencer
 from eventbus.brokers.jetstream.settings import Settings
@@ -47,16 +46,17 @@ class Feed:
         self._lease = lease
         self._partition = partition
         self._topic, self._group = partition.topic, group
-        self._created = left.durable.created
+        self._mark = left.durable.config["description"]
         self._largest = min(settings.buffer_size, left.durable.config["max_waiting"])
         self._touch_every = settings.ack_wait / 4
-        self._order: Sequencer[tuple[Record, str]] = Sequencer(
-            left.durable.delivered.stream_seq, left.unacked
-        )
+        self._order: Sequencer[tuple[Record, str]] = Sequencer(left.delivered, left.unacked)
         state, span = left.stream.state, left.stream.span
         self._buffer = PullBuffer(fitting(self._largest, state.messages, state.bytes), self._order)
+        # The server may have stepped over deleted messages already, but not with its ack floor.
+        expected = left.unacked[0] - 1 if left.unacked else left.durable.ack_floor.stream_seq
+        if expected < span.start and not left.fresh:
+            report_jump(logger, group, partition, expected, span.start)
         if self._order.next <= span.start:
-            report_jump(logger, group, partition, self._order.next - 1, span.start)
             self._order.skip_to(span.start + 1)
         self.assignment = Assignment(
             partition=partition,
@@ -220,26 +220,29 @@ class Feed:
                 await self._audit(session)
             with self._changed:
                 wanted, end = self._buffer.missing()[:_REPAIRS_AT_ONCE], self._order.delivered + 1
-            answers = await asyncio.gather(
-                *map(partial(api.message_from, session, self._topic), wanted)
-            )
-            with self._changed:
-                for sequence, found in zip(wanted, answers, strict=True):
-                    if found and found.seq == sequence:
-                        subject = api.ack_subject(self._topic, self._group, sequence)
-                        self._buffer.offer(sequence, (found.record(self._topic), subject))
-                    elif sequence == self._order.next:
-                        self._skip_to(min(found.seq, end) if found else end)
-            if wanted:
-                self._send_due.set()
+            reads = [spawn(api.message_from(session, self._topic, each)) for each in wanted]
+            try:
+                for sequence, read in zip(wanted, reads, strict=True):
+                    self._mend(sequence, await read, end)
+            finally:
+                await cancel(*reads)
+
+    def _mend(self, sequence: int, found: api.Stored | None, end: int) -> None:
+        self._send_due.set()
+        with self._changed:
+            if found and found.seq == sequence:
+                subject = api.ack_subject(self._topic, self._group, sequence)
+                self._buffer.offer(sequence, (found.record(self._topic), subject))
+            elif sequence == self._order.next:
+                self._skip_to(min(found.seq, end) if found else end)
 
     async def _audit(self, session: Session) -> None:
         self._audit_due, hole = False, self._hole
         stream, durable = await asyncio.gather(
             api.stream(session, self._topic), api.durable(session, self._topic, self._group)
         )
-        if stream is None or durable is None or durable.created[:19] != self._created[:19]:
-            raise Lost(f'The stream of "{self._topic}", or its durable {self._group}, was deleted.')
+        if stream is None or durable is None or durable.config.get("description") != self._mark:
+            raise Lost(f'The durable {self._group} of "{self._topic}" was deleted or taken over.')
         with self._changed:
             self._order.saw(durable.delivered.stream_seq)
             if not durable.num_pending or self._order.delivered >= stream.span.end:

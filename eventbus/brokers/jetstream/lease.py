@@ -53,7 +53,7 @@ class Lease:
         return time.monotonic() < self._valid_until
 
     async def acquire(self, replicas: int) -> bool:
-        session = await self._link.session()
+        session = await self._link.session("leases")
         revision, claim = await self._read(session)
         if not revision and await api.stream(session, _STREAM) is None:
             await _create_bucket(session, replicas)
@@ -95,7 +95,7 @@ class Lease:
 
     async def _write(self, owner: str | None) -> None:
         async with self._writing:
-            session = await self._link.session()
+            session = await self._link.session("leases")
             while True:
                 if self.is_held and await self._try_to_write(session, owner):
                     return

@@ -20,7 +20,8 @@ logger = logging.getLogger("eventbus.nats")
 
 T = TypeVar("T")
 
-_REQUEST_TIMEOUT = 5.0
+LONGEST_SILENCE = 5.0
+_LONGEST_REQUEST = 60.0
 _TUNING = {
     # nats-py would send what it had buffered before we could repeat what was lost ahead of it.
     "allow_reconnect": False,
@@ -45,7 +46,7 @@ class Session:
     def __init__(self, address: str) -> None:
         self.client = Client()
         self.closed = False
-        self.on_close: set[Callable[[], None]] = set()
+        self.on_close: set[Callable[[], object]] = set()
         self._address = address
 
     async def publish(
@@ -57,26 +58,28 @@ class Session:
             raise self.interruption() from None
 
     async def request(self, subject: str, body: bytes, headers: Any = None) -> bytes | None:
-        """None if nothing listens to the subject."""
+        """None if nothing listens to the subject.
+
+        On a slow link the answer queues behind messages, so only silence shows a dead connection.
+        """
+        asking = spawn(self.client.request(subject, body, _LONGEST_REQUEST, headers=headers))
+        self.on_close.add(asking.cancel)
         try:
-            async with asyncio.timeout(_REQUEST_TIMEOUT) as scope:
-
-                def give_up() -> None:
-                    if not scope.expired():
-                        scope.reschedule(0)
-
-                self.on_close.add(give_up)
-                try:
-                    answer = await self.client.request(
-                        subject, body, 2 * _REQUEST_TIMEOUT, headers=headers
-                    )
-                finally:
-                    self.on_close.discard(give_up)
+            while not (asking.done() or self.closed):
+                heard = self.client.stats["in_msgs"]
+                await asyncio.wait([asking], timeout=LONGEST_SILENCE)
+                if not asking.done() and self.client.stats["in_msgs"] == heard:
+                    await self.close()
+            if not asking.done() or asking.cancelled():
+                raise self.interruption()
+            return asking.result().data
         except errors.NoRespondersError:
             return None
         except (errors.Error, OSError):
             raise self.interruption() from None
-        return answer.data
+        finally:
+            self.on_close.discard(asking.cancel)
+            asking.cancel()
 
     @contextlib.asynccontextmanager
     async def inbox(
@@ -97,8 +100,7 @@ class Session:
                 await subscription.unsubscribe()
 
     def interruption(self) -> Interrupted:
-        what = "closed the connection" if self.closed else "did not answer"
-        return Interrupted(f"NATS at {self._address} {what}.")
+        return Interrupted(f"NATS at {self._address} did not answer.")
 
     async def ended(self) -> None:
         self.closed = True
@@ -118,7 +120,7 @@ class Link:
         self.loop = asyncio.new_event_loop()
         self._settings = settings
         self._troubles = troubles
-        self._session: Session | None = None
+        self._sessions: dict[str, Session] = {}
         self._connecting = asyncio.Lock()
         self._thread = threading.Thread(
             target=self.loop.run_forever, name="eventbus-nats", daemon=True
@@ -141,14 +143,19 @@ class Link:
         self._thread.join()
         self.loop.close()
 
-    async def session(self) -> Session:
-        async with self._connecting:
-            if self._session and (self._session.closed or not self._session.client.is_connected):
-                await self._session.close()
-                self._session = None
-            if self._session is None:
-                self._session = await self._connect()
-            return self._session
+    async def session(self, purpose: str = "") -> Session:
+        """Each purpose has a connection of its own, where nothing else can hold it up."""
+        if not self._is_up(purpose):
+            async with self._connecting:
+                if not self._is_up(purpose):
+                    if old := self._sessions.pop(purpose, None):
+                        await old.close()
+                    self._sessions[purpose] = await self._connect()
+        return self._sessions[purpose]
+
+    def _is_up(self, purpose: str) -> bool:
+        session = self._sessions.get(purpose)
+        return session is not None and not session.closed and session.client.is_connected
 
     async def _connect(self) -> Session:
         address = self._settings.address
@@ -180,32 +187,39 @@ class Link:
         return session
 
     async def _shut_down(self) -> None:
-        if self._session:
-            await self._session.close()
         await cancel(*(asyncio.all_tasks() - {asyncio.current_task()}))
-        if self._session:
-            await self._session.close()
+        for session in self._sessions.values():
+            await session.close()
 
 
 def _reason(error: Exception) -> str:
     return " ".join(str(error).removeprefix("nats: ").split()).strip("'.") or "no answer"
 
 
+def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """A task whose failure is not logged if nobody is left to ask for it."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return task
+
+
 async def cancel(*tasks: asyncio.Task[Any] | None) -> None:
     """Insists, since nats-py swallows a cancellation that arrives in some of its waits."""
-    given = [task for task in tasks if task is not None]
-    while running := [task for task in given if not task.done()]:
+    cancelled_too = False
+    while running := [task for task in tasks if task is not None and not task.done()]:
         for task in running:
             task.cancel()
-        await asyncio.wait(running, timeout=0.1)
-    for task in given:
-        if not task.cancelled():
-            task.exception()
+        try:
+            await asyncio.wait(running, timeout=0.1)
+        except asyncio.CancelledError:
+            cancelled_too = True
+    if cancelled_too:
+        raise asyncio.CancelledError
 
 
 async def race(*works: Coroutine[Any, Any, None]) -> None:
     """Runs them until the first one ends, and ends as it did."""
-    tasks = [asyncio.create_task(work) for work in works]
+    tasks = [spawn(work) for work in works]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:

@@ -14,7 +14,7 @@ from nats.aio.msg import Msg
 
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.jetstream import api
-from eventbus.brokers.jetstream.link import Link, Session, doze
+from eventbus.brokers.jetstream.link import LONGEST_SILENCE, Link, Session, doze
 from eventbus.brokers.jetstream.settings import Settings
 from eventbus.brokers.jetstream.wire import encode
 from eventbus.brokers.troubles import Troubles
@@ -25,7 +25,6 @@ Report = Callable[[BrokerError | None], None]
 
 _QUEUE = 100_000
 _IN_FLIGHT = 1000
-_RESEND_AFTER = 5.0
 _RETRY_SECONDS = 0.1
 _decode_answer = msgspec.json.Decoder(api.Answer).decode
 
@@ -145,7 +144,9 @@ class _Pipeline:
                     parcels = [(number, self.unanswered[number]) for number in numbers]
                 if not in_flight:
                     self._heard_at = now
-                elif now > self._heard_at + _RESEND_AFTER or (oldest and now > oldest.deadline):
+                elif now > self._heard_at + LONGEST_SILENCE:
+                    await session.close()
+                elif oldest and now > oldest.deadline:
                     break
                 for number, parcel in parcels:
                     await self._publish(session, number, parcel, inbox)

@@ -50,7 +50,9 @@ class PullBuffer(Generic[T]):
         """When the silence will have shown that what is requested is not coming."""
         if not self.requested:
             return math.inf
-        return min(self._last_expiry, self._last_heard + 2 * _HEARTBEAT) + _GRACE
+        # On a slow link, messages go on arriving after their pull has expired.
+        quiet_from = max(self._last_expiry, self._last_heard)
+        return min(quiet_from, self._last_heard + 2 * _HEARTBEAT) + _GRACE
 
     def pull(self, now: float) -> Pull | None:
         """The pull to send now, if any."""

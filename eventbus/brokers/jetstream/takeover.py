@@ -1,6 +1,7 @@
 """What the holder of a lease does before it consumes: set the durable up, and learn its debts."""
 
 import asyncio
+import uuid
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ _STALLED_AFTER = 20
 class Inheritance(NamedTuple):
     stream: api.Stream
     durable: api.Durable
+    delivered: int
     unacked: Sequence[int]
     fresh: bool
 
@@ -68,8 +70,10 @@ class Takeover:
         self._group = membership.group
         self._start: int | None = None
         self._named: set[int] = set()
-        self._debt: tuple[str, int, int] | None = None
+        self._debt: tuple[str, int] | None = None
+        self._delivered = 0
         self._fruitless = 0
+        self._mark = f"eventbus {uuid.uuid4().hex}"
 
     async def attempt(self, session: Session, lease: Lease) -> Inheritance:
         await finish_restart(session, lease, self._topic, self._group)
@@ -89,10 +93,12 @@ class Takeover:
         working = {
             "ack_wait": int(self._settings.ack_wait * api.NANOSECONDS),
             "max_ack_pending": self._membership.max_pending,
+            # Tells it from a successor of the same name. Its time of creation shifts on a restart.
+            "description": self._mark,
         }
-        # Not the newer answer: what is delivered from here on is not in the roll.
-        await self._configure(session, durable, working)
-        return Inheritance(stream, durable, unacked, fresh=self._start is not None)
+        durable = await self._configure(session, durable, working)
+        delivered = max([self._delivered, *self._named])
+        return Inheritance(stream, durable, delivered, unacked, fresh=self._start is not None)
 
     async def _look_up(self, session: Session) -> api.Durable | None:
         return await api.durable(session, self._topic, self._group)
@@ -115,7 +121,7 @@ class Takeover:
             )
 
     async def _configure(
-        self, session: Session, durable: api.Durable, wanted: dict[str, int]
+        self, session: Session, durable: api.Durable, wanted: dict[str, Any]
     ) -> api.Durable:
         if wanted.items() <= durable.config.items():
             return durable
@@ -124,10 +130,11 @@ class Takeover:
     def _unacked(self, durable: api.Durable, stream: api.Stream) -> Sequence[int] | None:
         """None while the roll is incomplete."""
         delivered = durable.delivered.stream_seq
-        debt = (durable.created, delivered, durable.num_ack_pending)
-        if debt != self._debt:
+        debt = (durable.created, durable.num_ack_pending)
+        # nats-server 2.9 steps `delivered` back when a redelivery finds its pull gone.
+        if debt != self._debt or delivered > self._delivered:
             # A late ack has changed the set, so the count no longer vouches for the names.
-            self._debt, self._named = debt, set()
+            self._debt, self._delivered, self._named = debt, delivered, set()
         if len(self._named) >= durable.num_ack_pending:
             return sorted(self._named)
         if self._fruitless < _STALLED_AFTER:
@@ -137,19 +144,19 @@ class Takeover:
             *(self._topic, self._group),
         )
         first = min([max(durable.ack_floor.stream_seq, stream.span.start) + 1, *self._named])
-        return range(first, delivered + 1)
+        return range(first, max([self._delivered, *self._named]) + 1)
 
     async def _call_the_roll(self, session: Session, stream: api.Stream, expected: int) -> None:
         size = fitting(self._settings.buffer_size, stream.state.messages, stream.state.bytes)
         before, over = len(self._named), asyncio.Event()
-        batch = min(size, expected)
+        batch = min(size, expected - before)
 
         async def receive(message: Msg) -> None:
             nonlocal batch
             if message.reply:
                 self._named.add(api.read_ack_subject(message.reply)[1])
                 batch -= 1
-            if not (message.reply and batch) or len(self._named) >= expected:
+            if not (message.reply and batch):
                 over.set()
 
         async with session.inbox(receive, over.set) as inbox:
