@@ -146,8 +146,12 @@ def test_a_frozen_relay_is_replaced_and_does_not_go_on_when_it_wakes(site):
     before = Counter(site.numbers()["ann"])
 
     frozen.signal(signal.SIGCONT)
+    # Two relays that both sent would repeat these.
+    publish_many(Step(walker="bob", number=n) for n in range(500))
+    await_empty_outbox()
     assert (frozen.stop(), successor.stop()) == (0, 0)
-    assert first_arrivals(site) == {"ann": list(range(2000))}
+    assert first_arrivals(site) == {"ann": list(range(2000)), "bob": list(range(500))}
+    assert len(site.numbers()["bob"]) == 500
     # The one record that it may already have handed to its producer.
     assert (Counter(site.numbers()["ann"]) - before).total() <= 1
 
