@@ -10,7 +10,7 @@ from eventbus.runtime.plan import Plan
 
 
 def add_target_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("subscriber")
+    parser.add_argument("subscriber", help="as `eventbus handlers` lists it")
     parser.add_argument("--partition", type=int, metavar="N", help="only this partition")
     parser.add_argument("--topic", help="which topic, if the subscriber reads several")
 

@@ -105,7 +105,8 @@ def sources() -> list[Source]:
 
 def source_named(name: str, alias: str | None = None) -> Source:
     """By its topic or its aggregate type."""
-    known = [each for each in sources() if alias in (None, each.connection.alias)]
+    wanted = None if alias is None else get_connection(alias)
+    known = [each for each in sources() if wanted in (None, each.connection)]
     for source in known:
         if name == source.aggregate or source.topic in (name, source.connection.prefixed(name)):
             return source
