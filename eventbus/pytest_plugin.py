@@ -18,13 +18,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.fixture
-def bus(request: pytest.FixtureRequest) -> Iterator["Bus"]:
+def bus(db: None, pytestconfig: pytest.Config) -> Iterator["Bus"]:
     """Publishes, schedules and handles events in the test's own thread and transaction."""
-    try:
-        request.getfixturevalue("db")
-    except pytest.FixtureLookupError:
-        pytest.fail("The bus fixture needs pytest-django. Run: pip install pytest-django", False)
+    # `db` has to be a parameter: by those, pytest-django knows to make the test database.
     from eventbus.testing import Bus
 
-    with Bus(twice=request.config.getoption("eventbus_twice")) as bus:
+    with Bus(twice=pytestconfig.getoption("eventbus_twice")) as bus:
         yield bus

@@ -18,7 +18,7 @@ from tests.waiting import wait_until
 
 SETTINGS = """
 INSTALLED_APPS = ["eventbus"]
-DATABASES = {{"default": {{"ENGINE": "django.db.backends.sqlite3"}}}}
+DATABASES = {{"default": {{"ENGINE": "django.db.backends.sqlite3", "NAME": "real.sqlite3"}}}}
 EVENTBUS = {{"default": {{"URL": "kafka://{address}", "SERVICE": "shop"}}}}
 """
 TESTS = """
@@ -43,7 +43,8 @@ class TestB(TransactionTestCase):
         publish(Rang(), outbox=False)
 
 def test_twice(bus):
-    assert bus.twice
+    publish(Rang())
+    assert (bus.twice, bus.published) == (True, [Rang()])
 """
 
 
@@ -51,22 +52,33 @@ class Knocked(Event, aggregate="door", name="knocked"):
     pass
 
 
+@pytest.fixture
+def run(listeners, tmp_path, spawn):
+    (tmp_path / "settings.py").write_text(SETTINGS.format(address=listeners.add()))
+    (tmp_path / "test_bell.py").write_text(TESTS)
+    variables = {"DJANGO_SETTINGS_MODULE": "settings", "PYTHONPATH": ROOT}
+    return lambda *command: spawn([sys.executable, "-m", *command], env=variables, cwd=tmp_path)
+
+
+def test_the_fixture_alone_brings_a_test_database(run, tmp_path):
+    process = run("pytest", "--eventbus-twice", "test_bell.py::test_twice")
+    assert process.wait(120) == 0
+    assert not (tmp_path / "real.sqlite3").exists()
+
+
 @pytest.mark.parametrize(
     ("runner", "summary"),
     [
         (["django", "test"], "FAILED (failures=1)"),
-        (["pytest", "-p", "no:xdist", "--eventbus-twice"], "1 failed, 3 passed"),
+        (["pytest", "--eventbus-twice"], "1 failed, 3 passed"),
     ],
 )
-def test_only_the_forgetful_test_fails(listeners, tmp_path, spawn, runner, summary):
-    (tmp_path / "settings.py").write_text(SETTINGS.format(address=(address := listeners.add())))
-    (tmp_path / "test_bell.py").write_text(TESTS)
-    variables = {"DJANGO_SETTINGS_MODULE": "settings", "PYTHONPATH": ROOT}
-    process = spawn([sys.executable, "-m", *runner], env=variables, cwd=tmp_path)
+def test_only_the_forgetful_test_fails(run, listeners, runner, summary):
+    process = run(*runner)
 
     assert process.wait(120) == 1
     assert summary in process.output
-    assert f"A test tried to reach the real broker at {address}." in process.output
+    assert f"A test tried to reach the real broker at {next(iter(listeners))}." in process.output
     assert listeners.called() == []
 
 
