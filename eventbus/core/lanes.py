@@ -85,11 +85,11 @@ class Lane:
         self.stuck_since = None
         self.owner.stuck.pop(self.key, None)
 
-    def weigh(self, size: int) -> None:
-        """Notes the size of a head that has a row, which the ack manager no longer counts."""
+    def weigh(self, size: int | None) -> None:
+        """Notes the size of a head that has a row, which acks no longer count. None ends that."""
         owner = self.owner
-        owner.stored_bytes += size - owner.weights.pop(self.key, 0)
-        if size:
+        owner.stored_bytes += (size or 0) - owner.weights.pop(self.key, 0)
+        if size is not None:
             owner.weights[self.key] = size
 
 
@@ -113,6 +113,7 @@ class Owned:
     loading: dict[LaneKey, bool] = field(default_factory=dict)
     """For each load under way, whether rows may have been added since it was asked for."""
     weights: dict[LaneKey, int] = field(default_factory=dict)
+    """The lanes with rows that have been given a place in memory."""
     stored_bytes: int = 0
     """The sum of `weights`: the bytes that lanes with rows cannot do without."""
     stored_below: int = 0

@@ -116,7 +116,7 @@ class Parking:
             lane.weigh(rows[0].record.size)
         elif not outdated:
             lane.queue, lane.behind = lane.behind or [], None
-            lane.weigh(0)
+            lane.weigh(None)
             lane.unstick()
         self.move_on(lane)
         self.revive(owner)
@@ -154,17 +154,15 @@ class Parking:
         """A lane keeps its head in memory, and so its attempts, while there is room for that."""
         waiting: list[Delivery] = []
         evicted: list[Lane] = []
-        with_rows = sum(lane.behind is not None for lane in owner.stuck.values())
         for lane in lanes:
             if not (unstored := lane.unstored()):
                 continue
-            if lane.behind is not None or self._has_room(owner, with_rows):
-                with_rows += lane.behind is None
+            if lane.key in owner.weights or self._has_room(owner, len(owner.weights)):
                 del lane.queue[lane.running or 1 :]
                 lane.behind = []
                 lane.weigh(lane.queue[0].record.size if lane.queue else 0)
                 self._expect_rows(lane)
-            elif lane.running:
+            elif lane.running or not lane.queue:
                 continue
             else:
                 evicted.append(lane)
@@ -193,7 +191,7 @@ class Parking:
         self.revive(lane.owner)
 
     def _leave_to_rows(self, lane: Lane) -> None:
-        lane.weigh(0)
+        lane.weigh(None)
         lane.unstick()
         del lane.owner.lanes[lane.key]
         lane.owner.parked.add(lane.key)

@@ -117,8 +117,8 @@ def memory_is_bounded(scenario, history):
         unfinished=limits.max_pending,
         unfinished_bytes=2 * limits.max_pending_bytes + (fetch + 1) * LARGEST_RECORD,
         buffered=limits.max_pending + fetch,
-        # Those of unfinished records, and those that work off rows or wait for one to be stored.
-        lanes=limits.max_pending * (2 * widest + 1),
+        # Those of unfinished records, of skips just stored, moved to rows, and revived from them.
+        lanes=limits.max_pending * (2 * widest + 2),
     )
     for event in history:
         if type(event) is Weighed and any(map(int.__gt__, event, bound)):

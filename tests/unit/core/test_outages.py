@@ -95,8 +95,8 @@ def test_a_success_that_was_already_under_way_does_not_end_an_outage():
     bench.feed("abcde")
     bench.fail(0, 1, 2)
     bench.succeed(3)
-    bench.work(60, bad=always)
-    assert bench.rows == {}
+    bench.feed("fgh")
+    assert bench.running == [4, 7]
 
 
 def test_giving_up_is_never_excused():

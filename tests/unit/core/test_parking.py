@@ -2,6 +2,7 @@
 
 from eventbus.core.commands import Load, Park, Stop
 from eventbus.core.retry import RetryPolicy
+from eventbus.core.work import Failure
 from tests.unit.core.bench import ERROR, P0, Bench, offsets, rules
 
 ONCE = RetryPolicy(attempts=1, detect_outages=False)
@@ -213,3 +214,17 @@ def test_a_batch_from_rows_keeps_its_lane_in_order():
     bench.feed("aaaa")
     bench.replay("a")
     assert [offsets(run) for run in bench.runs] == [[0, 1, 2]]
+
+
+def test_a_lane_that_waits_for_a_skip_to_be_stored_takes_no_room_from_the_bound():
+    bench = Bench(rules(retry=RetryPolicy(attempts=1), on_failure="skip"), max_pending=2)
+    for number in range(20):
+        bench.database_is_up = False
+        bench.feed([f"order-{number}"] * 2)
+        if 2 * number in bench.running:
+            bench.progress(2 * number, hung=True)
+            bench.fail(2 * number, failure=Failure("GiveUp", "", retry=False))
+        bench.wait(1)
+        bench.database_is_up = True
+        bench.step()
+    assert len(bench.engine.owned[P0].lanes) <= 4
