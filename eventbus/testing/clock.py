@@ -12,6 +12,11 @@ from eventbus.publishing import clock
 
 
 class _LikeDatetime(type):
+    """Its classes make and recognise plain datetimes, for code that says `timezone.datetime`."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> datetime:
+        return datetime(*args, **kwargs)  # noqa: DTZ001
+
     def __instancecheck__(cls, value: object) -> bool:
         return isinstance(value, datetime)
 

@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import pytest
+from asgiref.sync import sync_to_async
 from django.contrib.auth.models import Group
 from django.db import transaction
 from django.test import TestCase
@@ -20,11 +21,15 @@ from eventbus import (
     Record,
     Subscriber,
     Tombstone,
+    apublish,
     cancel,
     publish,
     publish_many,
     schedule,
+    subscribe,
 )
+from eventbus.testing import BusMixin
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("only_own_declarations")
 HOUR = timedelta(hours=1)
@@ -281,6 +286,19 @@ def test_advance_stops_at_each_schedule_so_that_a_chain_of_them_keeps_time(bus, 
     assert timezone.template_localtime(start, use_tz=True).tzinfo.key == "UTC"
 
 
+def test_the_datetime_that_django_happens_to_export_is_still_the_plain_one(bus):
+    assert type(timezone.datetime(2030, 1, 1, tzinfo=UTC)) is datetime
+    assert type(timezone.datetime.fromisoformat("2030-01-01")) is datetime
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_subscription_reads_from_the_bus_in_the_background(bus):
+    records = []
+    with subscribe("watcher", "trip", records.append):
+        bus.deliver(Booked())
+        wait_until(lambda: [record.key for record in records] == [b"t-1"])
+
+
 @pytest.mark.parametrize("delta", [30, -HOUR])
 def test_advance_refuses_what_is_not_a_step_forward(bus, delta):
     with pytest.raises(ValueError, match="takes a timedelta that is not negative"):
@@ -313,3 +331,14 @@ def test_publish_handle_schedule_and_retry_need_no_thread_and_no_sleep(bus, on, 
 def test_a_misspelt_option_is_refused(bus):
     with pytest.raises(AttributeError, match="twise"):
         bus.twise = True
+
+
+class AsyncTests(BusMixin, TestCase):
+    async def test_an_async_test_drains_through_sync_to_async(self):
+        @Subscriber("trips").handler("trip")
+        async def note(event: Booked):
+            await Group.objects.acreate(name=event.trip)
+
+        await apublish(Booked())
+        await sync_to_async(self.bus.drain)()
+        assert (await Group.objects.aget()).name == "t-1"
