@@ -65,7 +65,7 @@ class _Builder:
                 message = message_of(
                     cls, data[cls], connection.aggregate(aggregate), kafka=self._kafka
                 )
-                key = _unused_key(message.get("name", message["title"]), self.messages)
+                key = _unused_key(message.get("name") or cls.__name__, self.messages)
                 self._keys[aggregate, cls] = key
                 self.messages[key] = message
                 listed[key] = {"$ref": f"#/components/messages/{key}"}
