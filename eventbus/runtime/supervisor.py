@@ -77,12 +77,15 @@ def supervise(
         threads = [start(service.name, service.run) for service in services]
         if until is not None:
             start("The wait for idleness", watch)
-        ending.wait()
+        # Short waits: a signal that lands on another thread does not wake this one to handle it.
+        while not ending.wait(_LOOK_EVERY):
+            pass
         for service in services:
             service.stop()
         deadline = time.monotonic() + patience
         for thread in threads:
-            thread.join(max(0, deadline - time.monotonic()))
+            while thread.is_alive() and time.monotonic() < deadline:
+                thread.join(_LOOK_EVERY)
             if thread.is_alive():
                 failures.append(f"{thread.name} did not stop within {patience:g} s.")
     return failures
