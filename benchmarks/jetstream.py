@@ -84,6 +84,7 @@ def plain(url: str, job: Job) -> None:
                     job.handle(len(messages))
                     for message in messages:
                         await message.ack()
+            await client.flush()
 
     asyncio.run(loop())
 
