@@ -45,9 +45,10 @@ class Chart:
     hints: list[Hint]
 
 
-def lag_chart(points: Sequence[Point], period: Period, now: float) -> Chart | None:
+def lag_chart(points: Sequence[Point], period: Period, now: float, noise: float) -> Chart | None:
+    """A lag of no more than `noise` stays low in the chart, rather than being blown up."""
     lags: Series = [(point.at, point.lag) for point in points]
-    return _chart({"waiting": lags}, period, now, lambda value: f"{value:,.0f}")
+    return _chart({"waiting": lags}, period, now, lambda value: f"{value:,.0f}", 4 * noise)
 
 
 def throughput_chart(points: Sequence[Point], period: Period, now: float) -> Chart | None:
@@ -61,17 +62,21 @@ def throughput_chart(points: Sequence[Point], period: Period, now: float) -> Cha
         return [(b.at, max(0, total(b) - total(a)) / (b.at - a.at)) for a, b in pairwise(spaced)]
 
     series = {"handled": rates(lambda p: p.handled), "arriving": rates(lambda p: p.arrived)}
-    return _chart(series, period, now, per_second)
+    return _chart(series, period, now, per_second, 0)
 
 
 def _chart(
-    series: dict[str, Series], period: Period, now: float, show: Callable[[float], str]
+    series: dict[str, Series],
+    period: Period,
+    now: float,
+    show: Callable[[float], str],
+    least: float,
 ) -> Chart | None:
     if len(first := next(iter(series.values()))) < 2:
         return None
     end = max(first[-1][0], now - period.step)
     start = min(first[0][0], end - _SHORTEST * period.step)
-    top = _round_up(max(value for values in series.values() for _, value in values))
+    top = _round_up(max(least, *(value for values in series.values() for _, value in values)))
 
     def x(at: float) -> float:
         return _WIDTH * (at - start) / (end - start)
@@ -89,7 +94,7 @@ def _chart(
     width = _WIDTH * stride * period.step / (end - start)
     return Chart(
         traces=[trace(name, values) for name, values in series.items()],
-        levels=[show(top), show(top / 2), "0"],
+        levels=[show(top).replace(".0", ""), show(top / 2).replace(".0", ""), "0"],
         times=[_clock(at, pattern) for at in (start, (start + end) / 2, end)],
         hints=[
             Hint(

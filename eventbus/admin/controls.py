@@ -99,7 +99,7 @@ def seek(request: HttpRequest, name: str) -> HttpResponse:
             )
         except (BrokerError, Refused) as error:
             form.add_error(None, str(error))
-    rows = [(*move.partition, move.now, move.to) for move in moves]
+    rows = [(*move.partition, move.now, move.to, move.end, move.ahead) for move in moves]
     return page(
         request,
         "seek",
@@ -133,7 +133,7 @@ def _seek(request: HttpRequest, plan: Plan) -> HttpResponse:
     except signing.BadSignature:
         text = "That preview has expired, so nothing was moved. Make another."
         return go(request, request.get_full_path(), text, messages.ERROR)
-    moves = [Move(Partition(topic, number), now, to) for topic, number, now, to in rows]
+    moves = [Move(Partition(topic, number), *offsets) for topic, number, *offsets in rows]
     offsets = {move.partition: move.to for move in moves}
     done = controls.seek(plan, offsets, request.user.get_username())
     details = "; ".join(f"{move.partition} from {move.now} to {move.to}" for move in moves)

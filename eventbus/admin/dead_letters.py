@@ -1,11 +1,10 @@
 """Dead letters: by cause, one by one, and what to do with them."""
 
-from typing import Any
+from datetime import UTC, datetime
 from urllib.parse import urlencode
 
 from django import forms
 from django.contrib import messages
-from django.db.models import Count, Max, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 
 from eventbus.admin.pages import (
@@ -23,6 +22,7 @@ from eventbus.models import DeadLetter
 from eventbus.operations import dead_letters
 from eventbus.operations.events import shown_events, source_of
 from eventbus.operations.wording import counted
+from eventbus.publishing import clock
 
 State = DeadLetter.State
 
@@ -39,6 +39,10 @@ class _Selection(forms.Form):
     q = forms.CharField(required=False)
     below = forms.IntegerField(required=False, min_value=0, max_value=BIGGEST_NUMBER)
     all = forms.BooleanField(required=False)
+
+
+class _Confirmation(forms.Form):
+    shown_at = forms.FloatField(min_value=0, max_value=2**35)
 
 
 class _Chosen:
@@ -91,7 +95,7 @@ def listing(request: HttpRequest) -> HttpResponse:
 
 def detail(request: HttpRequest, pk: int) -> HttpResponse:
     chosen = _Chosen(request)
-    if (letter := dead_letters.stored(chosen.alias, ids=[pk]).first()) is None:
+    if (letter := dead_letters.stored(chosen.alias, ids=[min(pk, BIGGEST_NUMBER)]).first()) is None:
         text = f"Dead letter {pk} is gone: it has been handled or discarded."
         return go(request, _list_url(request, chosen), text, messages.WARNING)
     events = []
@@ -130,54 +134,39 @@ def discard(request: HttpRequest) -> HttpResponse:
 
 
 def _act(request: HttpRequest, verb: str, text: str) -> HttpResponse:
-    """Rows stored after the confirmation was shown are left alone."""
+    """What has failed since the confirmation was shown is left alone."""
     chosen = _Chosen(request)
     back = _list_url(request, chosen)
     if not (chosen.ids or chosen.data["all"]):
         return go(request, back, "Select the dead letters first.", messages.WARNING)
-    rows, count = chosen.failed, 0
     if request.method == "POST":
-        newest = cleaned(_Confirmation(request.POST))["newest"]
+        seconds = cleaned(_Confirmation(request.POST))["shown_at"]
+        shown_at = clock.for_database(datetime.fromtimestamp(seconds, UTC))
         act = dead_letters.discard if verb == "Discard" else dead_letters.replay
-        count = act(rows.filter(pk__lte=newest))
-    elif (found := rows.aggregate(count=Count("*"), newest=Max("pk")))["count"]:
-        return _confirm(request, verb, text, back, rows, found)
+        count = act(chosen.failed.filter(failed_at__lte=shown_at))
+    else:
+        shown_at = clock.now()
+        if count := chosen.failed.count():
+            rows = dead_letters.without_payloads(chosen.failed).order_by("-pk")[:_MOST_SHOWN]
+            return page(
+                request,
+                "confirm",
+                f"{verb} {counted(count, 'dead letter')}?",
+                verb=verb,
+                text=text,
+                back=back,
+                parent="Dead letters",
+                destroys=verb == "Discard",
+                fields={"shown_at": shown_at.timestamp()},
+                items=[(row.aggregate_id, row.handler, row.error) for row in rows],
+                unshown=max(0, count - _MOST_SHOWN),
+            )
     if not count:
         return go(request, back, "Those dead letters have been dealt with.", messages.WARNING)
     which = f"Ids: {', '.join(map(str, chosen.ids))}" if chosen.ids else f"Filter: {chosen.filters}"
     letters = counted(count, "dead letter")
     log(request, f"{verb}ed {letters}", f"{which}.", chosen.data["subscriber"])
     return go(request, back, f"{letters} will be {verb.lower()}ed.")
-
-
-class _Confirmation(forms.Form):
-    newest = forms.IntegerField(min_value=0, max_value=BIGGEST_NUMBER)
-
-
-def _confirm(
-    request: HttpRequest,
-    verb: str,
-    text: str,
-    back: str,
-    rows: QuerySet[DeadLetter],
-    found: dict[str, Any],
-) -> HttpResponse:
-    examples = dead_letters.without_payloads(rows).order_by("-pk")[:_MOST_SHOWN]
-    return page(
-        request,
-        "confirm",
-        f"{verb} {counted(found['count'], 'dead letter')}?",
-        verb=verb,
-        text=text,
-        back=back,
-        parent="Dead letters",
-        destroys=verb == "Discard",
-        fields={"newest": found["newest"]},
-        items=[
-            (each.aggregate_id or "no aggregate", each.handler, each.error) for each in examples
-        ],
-        unshown=max(0, found["count"] - _MOST_SHOWN),
-    )
 
 
 def _list_url(request: HttpRequest, chosen: _Chosen) -> str:

@@ -1,9 +1,11 @@
 """The outbox, and its rows that the broker will not take."""
 
 from collections.abc import Callable
+from typing import Any
 
 from django import forms
 from django.contrib import messages
+from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponse
 
 from eventbus.admin.pages import cleaned, go, log, page, url
@@ -17,15 +19,20 @@ class _Row(forms.Form):
     id = forms.IntegerField()
 
 
+def outbox_figures() -> dict[str, Any]:
+    """An outbox may be in another database, whose outage must not take the console down."""
+    connections = map(get_connection, aliases())
+    try:
+        return {"outboxes": [(c, each) for c in connections for each in status.outbox_statuses(c)]}
+    except DatabaseError as error:
+        return {"outbox_error": str(error).strip().partition("\n")[0]}
+
+
 def outbox(request: HttpRequest) -> HttpResponse:
-    connections = [get_connection(alias) for alias in aliases()]
-    return page(
-        request,
-        "outbox",
-        "Outbox",
-        outboxes=[(each, found) for each in connections for found in status.outbox_statuses(each)],
-        stuck=[(each, row) for each in connections for row in status.stuck_rows(each)],
-    )
+    figures = outbox_figures()
+    connections = [] if "outbox_error" in figures else map(get_connection, aliases())
+    stuck = [(each, row) for each in connections for row in status.stuck_rows(each)]
+    return page(request, "outbox", "Outbox", stuck=stuck, **figures)
 
 
 def retry(request: HttpRequest) -> HttpResponse:
@@ -58,7 +65,7 @@ def _act(
             back=back,
             parent="Outbox",
             destroys=act is status.discard_row,
-            items=[(row.aggregate_id or "no aggregate", row.topic, row.error)],
+            items=[(row.aggregate_id, row.topic, row.error)],
         )
     if row is None or not act(connection, *wanted):
         return go(request, back, "That event is not stuck any more.", messages.WARNING)

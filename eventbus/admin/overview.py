@@ -8,6 +8,7 @@ from typing import Any
 from django.http import HttpRequest, HttpResponse
 
 from eventbus.admin.charts import lag_chart
+from eventbus.admin.outbox import outbox_figures
 from eventbus.admin.pages import BROKER_TIMEOUT, page
 from eventbus.conf import aliases, get_connection
 from eventbus.models import MalformedSchedule
@@ -19,7 +20,6 @@ from eventbus.operations.standing import Standing
 from eventbus.operations.subscribers import known_plans
 from eventbus.operations.verdicts import Status, judge
 from eventbus.publishing.declared import schedule_topics
-from eventbus.publishing.status import outbox_statuses
 
 _SPARKLINE = history.Period(15 * 60, history.PERIODS["hour"].step)
 _MOST_DAYS = 60
@@ -35,7 +35,7 @@ def overview(request: HttpRequest) -> HttpResponse:
         {
             "standing": each,
             "verdict": judge(each),
-            "sparkline": lag_chart(pasts[each.plan.group], _SPARKLINE, each.now),
+            "sparkline": lag_chart(pasts[each.plan.group], _SPARKLINE, each.now, each.jitter),
         }
         for each in found
     ]
@@ -47,7 +47,7 @@ def overview(request: HttpRequest) -> HttpResponse:
         rows=rows,
         unwell=sum(row["verdict"].status is not Status.OK for row in rows),
         silent=list({each.broker_error: each for each in found if each.broker_error}.values()),
-        outboxes=[(each, status) for each in connections for status in outbox_statuses(each)],
+        **outbox_figures(),
         upcoming=[inquiry.answer() for inquiry in inquiries],
         several_connections=len(connections) > 1,
     )

@@ -40,7 +40,7 @@ def subscriber(request: HttpRequest, name: str) -> HttpResponse:
         blockers=standing.blockers[:_MOST_BLOCKERS],
         period=chosen,
         periods=history.PERIODS,
-        lag_chart=lag_chart(points, period, standing.now),
+        lag_chart=lag_chart(points, period, standing.now, standing.jitter),
         throughput_chart=throughput_chart(points, period, standing.now),
         partitions=partitions.get_page(request.GET.get("page")),
         is_paused=standing.controls.pause_of(None) is not None,

@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 
+from eventbus.brokers.offsets import resume_at
 from eventbus.core.records import Partition
 from eventbus.models import LastReading
 from eventbus.monitoring.reports import Holding
@@ -24,6 +25,8 @@ class Place(msgspec.Struct, frozen=True, array_like=True):
     start: int
     end: int
     committed: int | None
+    level: int
+    """Where a consumer would go on: the commit, if there is one and the log still has it."""
     lag: int
     unmoved_since: float
     """Since when events have been waiting at this same commit."""
@@ -107,10 +110,12 @@ def follow(
 
 def _place(was: Place | None, position: Position, holding: Holding | None, now: float) -> Place:
     span, committed, lag = position.span, position.committed, position.lag
-    finished = level = span.end - lag
+    # A broker that acks each record leaves out of the lag what is finished above the commit.
+    finished = span.end - lag
+    level = finished if committed is None else resume_at(committed, span)
     # A report from before a seek speaks of another place.
-    if holding is not None and holding.level <= level:
-        finished = max(level, min(holding.finished, span.end))
+    if holding is not None and holding.level == level:
+        finished = max(finished, min(holding.finished, span.end))
     unmoved_since, written_at, rewound_from = now, None, None
     if was is not None and lag:
         rewound_from = was.rewound_from
@@ -118,7 +123,7 @@ def _place(was: Place | None, position: Position, holding: Holding | None, now: 
             finished = max(finished, was.finished)
             if was.lag:
                 unmoved_since = was.unmoved_since
-                written_at = was.oldest_written_at if was.end - was.lag == level else None
+                written_at = was.oldest_written_at if was.level == level else None
         elif committed is not None and committed < (was.committed or 0):
             rewound_from, finished = max(rewound_from or 0, was.committed or 0), level
         if level >= (rewound_from or 0):
@@ -128,6 +133,7 @@ def _place(was: Place | None, position: Position, holding: Holding | None, now: 
         start=span.start,
         end=span.end,
         committed=committed,
+        level=level,
         lag=lag,
         unmoved_since=unmoved_since,
         finished=finished,

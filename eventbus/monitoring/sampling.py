@@ -80,7 +80,7 @@ def _dated(
 
     worst = heapq.nlargest(_MOST_DATED, filter(is_unattended, reading.places), lambda p: p.lag)
     ranges = {
-        place.partition: Span(place.end - place.lag, place.end - place.lag + _LOOK_AHEAD)
+        place.partition: Span(place.level, place.level + _LOOK_AHEAD)
         for place in worst
         if place.oldest_written_at is None
     }

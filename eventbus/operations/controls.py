@@ -66,14 +66,21 @@ class Move:
     partition: Partition
     now: int
     to: int
+    end: int
+    ahead: int
+    """Records finished above the commit. Which ones they are is not known here."""
 
     @property
     def repeats(self) -> int:
-        return max(0, self.now - self.to)
+        return max(0, self.now - self.to) + min(self.ahead, self.end - max(self.now, self.to))
 
     @property
     def skips(self) -> int:
-        return max(0, self.to - self.now)
+        return max(0, min(self.to, self.end - self.ahead) - self.now)
+
+    @property
+    def is_exact(self) -> bool:
+        return not (self.ahead and self.now < self.to < self.end)
 
 
 def preview_seek(
@@ -87,7 +94,11 @@ def preview_seek(
         topic = topic_named(plan, topic)
     places = _selected(plan, standing.places, topic, number)
     targets = _targets(plan, places, target)
-    return [Move(p.partition, p.end - p.lag, targets[p.partition]) for p in places]
+    return [
+        Move(each.partition, now, to, max(each.end, to), min(each.finished, each.end) - now)
+        for each in places
+        for now, to in [(each.level, targets[each.partition])]
+    ]
 
 
 def effect_of(moves: Sequence[Move]) -> str:
@@ -96,7 +107,11 @@ def effect_of(moves: Sequence[Move]) -> str:
         *([f"{counted(repeats, 'event')} will be handled again"] if repeats else []),
         *([f"{counted(skips, 'event')} will be skipped, and never handled"] if skips else []),
     ]
-    return f"{'; '.join(effects) or 'No event will be repeated or skipped'}."
+    if not effects:
+        return "No event will be repeated or skipped."
+    if all(move.is_exact for move in moves):
+        return f"{'; '.join(effects)}."
+    return f"Up to {'; up to '.join(effects)}."
 
 
 def seek(plan: Plan, offsets: Mapping[Partition, int], by: str) -> bool:

@@ -22,7 +22,6 @@ from eventbus.runtime.plan import Plan
 T = TypeVar("T")
 
 _GRACE = 0.6
-_STORE_EVERY = 2.0
 
 
 class Inquiry(Generic[T]):
@@ -89,12 +88,8 @@ def _refreshed(
     except BrokerError as error:
         return [dataclasses.replace(s, now=time.time(), broker_error=str(error)) for s in stored]
     # With every consumer dead, this is all that keeps the trend and the charts going.
-    due = [
-        taken[each.plan.group]
-        for each in stored
-        if each.plan.handlers and (each.age is None or each.age >= _STORE_EVERY)
-    ]
-    if due:
+    # A subscription's own process stores its readings, so that they end when it does.
+    if due := [taken[each.plan.group] for each in stored if each.plan.handlers]:
         with contextlib.suppress(DatabaseError), transaction.atomic(connection.database):
             readings.save(due, connection.database, subscription=False)
             history.record(due, connection.database)

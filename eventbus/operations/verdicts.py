@@ -124,18 +124,20 @@ def _stalled(standing: Standing) -> Verdict | None:
     if not (stalled := [place for place, seconds in times.items() if seconds]):
         return None
     place = max(stalled, key=times.__getitem__)
-    others = f" and of {counted(len(stalled) - 1, 'other')}" if len(stalled) > 1 else ""
-    reason = f"The commit of {place.partition}{others} has not moved for {duration(times[place])}"
+    commit, seconds = f"commit of {place.partition}", duration(times[place])
+    others = f" {len(stalled):,} partitions are stalled in all." if len(stalled) > 1 else ""
+    reason = f"The {commit} has not moved for {seconds}"
     if (holding := standing.holdings.get(place.partition)) is None:
         advice = "The consumer's log will say why it has not been given the partition."
-        return Verdict(Status.STALLED, f"{reason}, and no process owns it.", advice)
+        return Verdict(Status.STALLED, f"{reason}, and no process owns it.{others}", advice)
     for blocker in standing.blockers:
         if blocker.pins_commit and (blocker.topic, blocker.partition) == place.partition:
             advice = "The partition is full, so nothing more is fetched. " if holding.full else ""
             advice += _ADVICE[blocker.activity if blocker.task_id is None else "task"]
-            return Verdict(Status.STALLED, f"{reason}: {activity(blocker)}.", advice)
+            reason = f"{_name(blocker)} has blocked the {commit} for {seconds}"
+            return Verdict(Status.STALLED, f"{reason}: {_activity(blocker)}.{others}", advice)
     advice = "The consumer's log will say whether it can fetch, decode and commit."
-    return Verdict(Status.STALLED, f"{reason}, though no handler is holding it.", advice)
+    return Verdict(Status.STALLED, f"{reason}, though no handler is holding it.{others}", advice)
 
 
 _ADVICE = {
@@ -148,17 +150,19 @@ _ADVICE = {
 }
 
 
-def activity(blocker: Blocker) -> str:
-    """What the event is doing, as a clause."""
-    event = blocker.aggregate_id or f"offset {blocker.offset}"
+def _name(blocker: Blocker) -> str:
+    return blocker.aggregate_id or f"Offset {blocker.offset}"
+
+
+def _activity(blocker: Blocker) -> str:
     if blocker.task_id is not None:
-        return f"the Celery task {blocker.handler} has not finished {event}"
+        return f"its Celery task {blocker.handler} has not finished"
     return {
-        "running": f"{blocker.handler} is still running on {event}",
-        "retrying": f"{blocker.handler} has failed on {event}",
-        "queued": f"{event} is waiting for its turn at {blocker.handler}",
-        "elsewhere": f"the partition's previous owner is still handling {event}",
-        "storing": f"{event} is waiting for the database",
+        "running": f"{blocker.handler} is still running",
+        "retrying": f"{blocker.handler} has failed",
+        "queued": f"it is waiting for its turn at {blocker.handler}",
+        "elsewhere": "the partition's previous owner is still handling it",
+        "storing": "it is waiting for the database",
     }[blocker.activity]
 
 
@@ -169,9 +173,8 @@ def _retrying(standing: Standing) -> Verdict | None:
     when = f"is due in {duration(first.retry_in)}" if first.retry_in else "is under way"
     return Verdict(
         Status.BACKING_OFF,
-        f"{first.handler} has failed on {first.aggregate_id or f'offset {first.offset}'}"
-        f"{' and others' if len(failing) > 1 else ''}. Attempt {first.attempt} of "
-        f"{first.attempts} {when}. {first.error}",
+        f"{_name(first)}{', among others,' if len(failing) > 1 else ''} has failed in "
+        f"{first.handler}. Attempt {first.attempt} of {first.attempts} {when}. {first.error}",
         _ADVICE["retrying"],
     )
 
@@ -186,7 +189,7 @@ def _partly_paused(standing: Standing) -> Verdict | None:
 
 def _rewound(standing: Standing) -> Verdict | None:
     again = sum(
-        min(place.rewound_from, place.end) - (place.end - place.lag)
+        min(place.rewound_from, place.end) - place.level
         for place in standing.places
         if place.rewound_from is not None
     )
@@ -241,7 +244,7 @@ def _well(standing: Standing) -> Verdict:
     if standing.catch_up:
         return Verdict(Status.OK, f"Catching up, in about {duration(standing.catch_up)}.")
     if (slow := next(iter(standing.blockers), None)) and slow.activity != "queued":
-        return Verdict(Status.OK, f"No stall so far, but {activity(slow)}.")
+        return Verdict(Status.OK, f"{_name(slow)} is taking a while: {_activity(slow)}.")
     if not standing.rate:
         return Verdict(Status.OK, "Events are waiting, but not for long enough to show a trend.")
     return Verdict(Status.OK, "Keeping up with what arrives.")

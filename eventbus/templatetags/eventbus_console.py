@@ -4,6 +4,8 @@ import time
 from datetime import datetime, timedelta
 
 from django import template
+from django.utils.html import format_html_join
+from django.utils.safestring import SafeString, mark_safe
 
 from eventbus.operations import wording
 
@@ -23,6 +25,12 @@ def duration(value: object) -> str:
     if isinstance(value, timedelta):
         value = value.total_seconds()
     return wording.duration(value) if isinstance(value, int | float) else _DASH
+
+
+@register.filter
+def dotted(name: str) -> SafeString:
+    """Lets a long name wrap at its dots."""
+    return format_html_join(mark_safe("<wbr>."), "{}", ((part,) for part in name.split(".")))
 
 
 @register.filter

@@ -1,0 +1,161 @@
+"""A subscriber named "shop" with its monitor, running in this process, and users of the admin."""
+
+import io
+import json
+import re
+import threading
+import uuid
+from html import unescape
+
+import pytest
+from django.contrib.auth.models import Permission, User
+from django.core.management import call_command
+from django.test import Client
+
+from eventbus import Envelope, Subscriber
+from eventbus.brokers import broker_for
+from eventbus.conf import get_connection
+from eventbus.declare.registry import isolated
+from eventbus.monitoring import reports
+from eventbus.monitoring import service as monitoring
+from eventbus.operations.lag import standings
+from eventbus.operations.subscribers import plan_named
+from eventbus.operations.verdicts import judge
+from eventbus.ports.broker import Outgoing, TopicSpec
+from eventbus.runtime.service import SubscriberService
+from tests.waiting import wait_until
+
+CONSOLE = "/admin/eventbus/console/"
+
+
+class Shop:
+    """Its handler notes (order, step), and waits while the order is `slow`."""
+
+    def __init__(self, settings):
+        self.seen = []
+        self.slow = set()
+        self._settings = settings
+        self._running = []
+        self._namespace = f"t{uuid.uuid4().hex[:10]}"
+        self.topic = f"{self._namespace}.order"
+        self.group = f"{self._namespace}.site.shop"
+        self.connect(f"memory://{self._namespace}")
+
+    def connect(self, url, **more):
+        own = {"SERVICE": "site", "NAMESPACE": self._namespace, "COMMIT_INTERVAL": 0.05}
+        own["OUTBOX_DATABASES"] = ["default"]
+        self._settings.EVENTBUS = {"default": {"URL": url, "DRAIN_TIMEOUT": 0.5, **own, **more}}
+
+    def declare(self, partitions=1, handler=None, **options):
+        def work(envelope: Envelope[dict]):
+            wait_until(lambda: envelope.aggregate_id not in self.slow, 300)
+            self.seen.append((envelope.aggregate_id, envelope.event["step"]))
+
+        Subscriber("shop", **options).handler("order", name="work")(handler or work)
+        if partitions:
+            self.admin.create_topic(TopicSpec(name=self.topic, partitions=partitions), 60)
+
+    @property
+    def admin(self):
+        return broker_for(get_connection()).admin()
+
+    def send(self, order, *steps, partition=0, **data):
+        attributes = {"specversion": "1.0", "type": "order.stepped", "source": "/tests"}
+        for step in steps:
+            named = attributes | {"id": f"e{step}-{uuid.uuid4().hex}"}
+            headers = [(f"ce_{name}", text.encode()) for name, text in named.items()]
+            value = json.dumps({"step": step, **data}).encode()
+            self.send_raw(order.encode(), value, headers, partition)
+
+    def send_raw(self, key, value, headers=(), partition=0):
+        errors, producer = [], broker_for(get_connection()).producer()
+        producer.send(Outgoing(self.topic, key, value, headers, partition=partition), errors.append)
+        producer.flush(60)
+        producer.close()
+        assert errors == [None]
+
+    def start(self):
+        subscriber = SubscriberService(plan_named("shop"))
+        for service in (subscriber, monitoring.Monitor([subscriber])):
+            self._running.append((service, threading.Thread(target=service.run, daemon=True)))
+        for _, thread in self._running:
+            thread.start()
+        self.wait(lambda standing: standing.holdings)
+
+    def stop(self):
+        self.slow.clear()
+        for service, _ in self._running:
+            service.stop()
+        while self._running:
+            self._running.pop()[1].join(60)
+
+    def settle(self):
+        """As `consume --until-idle` does."""
+        wait_until(lambda: all(service.is_idle() for service, _ in self._running * 2))
+
+    @property
+    def standing(self):
+        return standings([plan_named("shop")], 60)[0]
+
+    def wait(self, condition):
+        def look():
+            return condition(standing := self.standing) and standing
+
+        return wait_until(look, message=lambda: repr(self.standing), interval=0.1)
+
+    def wait_for_status(self, status):
+        return judge(self.wait(lambda standing: judge(standing).status == status))
+
+    def wait_until_paused(self, *numbers):
+        self.wait(
+            lambda s: tuple(sorted(h.number for h in s.holdings.values() if h.paused)) == numbers
+        )
+
+    def command(self, *arguments):
+        call_command("eventbus", *map(str, arguments), stdout=(out := io.StringIO()))
+        return out.getvalue().strip()
+
+    def lag(self, *fields):
+        fields = fields or ("committed", "end", "lag", "status")
+        return [tuple(map(row.get, fields)) for row in json.loads(self.command("lag", "--json"))]
+
+
+@pytest.fixture
+def shop(settings, transactional_db, monkeypatch):
+    monkeypatch.setattr(monitoring, "_OBEY_EVERY", 0.1)
+    monkeypatch.setattr(reports, "REPORT_EVERY", 0.2)
+    with isolated():
+        yield (shop := Shop(settings))
+        shop.stop()
+
+
+@pytest.fixture
+def staff(transactional_db):
+    """`staff("view_console")` is a client logged in with just those permissions."""
+
+    def log_in(*codenames, **options):
+        user = User.objects.create_user(f"user{User.objects.count()}", is_staff=True)
+        user.user_permissions.set(Permission.objects.get(codename=each) for each in codenames)
+        client = Client(**options)
+        client.force_login(user)
+        return client
+
+    return log_in
+
+
+@pytest.fixture
+def operator(staff):
+    return staff("view_console", "view_payloads", "operate")
+
+
+def text_of(response):
+    assert response.status_code == 200
+    html = response.content.decode().replace("<wbr>", "").replace("\N{WORD JOINER}", "")
+    return " ".join(unescape(re.sub(r"<[^>]*>", " ", html)).split())
+
+
+def confirm(client, address, shown=None):
+    """Posts a confirmation page's form, and returns the text of the page that follows."""
+    html = (shown or client.get(address)).content.decode()
+    fields = re.findall(r'<input type="hidden" name="(\w+)" value="([^"]*)"', html)
+    return text_of(client.post(address, dict(fields), follow=True))

@@ -1,0 +1,159 @@
+"""Verdicts from made-up histories: a reading every ten seconds."""
+
+import pytest
+
+from eventbus.brokers.offsets import position
+from eventbus.conf import get_connection
+from eventbus.core.records import Partition
+from eventbus.declare.subscribers import SubscriberOptions
+from eventbus.monitoring.readings import follow
+from eventbus.monitoring.reports import Blocker, HandlerFigures, Holding, Report
+from eventbus.operations.dead_letters import Tally
+from eventbus.operations.standing import Standing
+from eventbus.operations.verdicts import judge
+from eventbus.operations.wording import duration
+from eventbus.ports.broker import Span
+from eventbus.runtime.plan import Plan
+
+ORDER = Partition("order", 0)
+
+
+def after(*history, active_for=999, owned=True, blockers=(), handlers=(), **more):
+    """`history` is (commit, end) pairs."""
+    plan, reading = Plan(SubscriberOptions("shop"), get_connection(), {"order": []}), None
+    for place, (commit, end) in enumerate(history):
+        now = 1000.0 + 10 * place
+        reading = follow(reading, plan, [position("g", ORDER, Span(0, end), commit)], {}, now)
+    holding = Holding(*ORDER, commit, 0, commit, None, active_for, 0, False, False)
+    report = Report(
+        group="g",
+        process="host:1",
+        at=now,
+        uptime=999,
+        holdings=[holding] if owned else [],
+        blockers=list(blockers),
+        handlers=list(handlers),
+    )
+    return Standing(**{"plan": plan, "now": now, "reading": reading, "reports": [report]} | more)
+
+
+def blocker(**fields):
+    place = {"topic": "order", "partition": 0, "offset": 5, "age": 20, "pins_commit": True}
+    return Blocker(**place, aggregate_id="o-7", handler="bill", attempts=10, **fields)
+
+
+@pytest.mark.parametrize(
+    ("history", "status"),
+    [
+        ([(5, 5), (5, 5), (5, 5), (5, 5)], "ok"),
+        ([(0, 10**6), (500, 10**6 + 500), (1000, 10**6 + 1000), (1500, 10**6 + 1500)], "ok"),
+        ([(0, 10), (995, 1020), (1990, 2030), (2985, 3040)], "ok"),
+        ([(0, 0), (10, 500), (990, 1000), (1000, 1500), (1990, 2000)], "ok"),
+        ([(5, 5), (5, 5), (5, 5), (5, 6)], "ok"),
+        ([(0, 1), (1, 4), (2, 7), (3, 10)], "falling_behind"),
+        ([(5, 6), (5, 6), (5, 6)], "stalled"),
+        ([(5, 6), (5, 6), (5, 6), (6, 7)], "ok"),
+        ([(90, 90), (10, 90), (50, 90)], "rewound"),
+        ([(90, 90), (10, 90), (90, 95)], "ok"),
+        ([(90, 90), (10, 90), (10, 90), (10, 90)], "stalled"),
+    ],
+    ids=[
+        "idle",
+        "a huge lag that holds steady",
+        "a rise within a commit's worth",
+        "bursts",
+        "a first event after a long rest",
+        "a tiny lag that keeps rising",
+        "one event that never finishes",
+        "a stall that is over",
+        "a commit that went back",
+        "back where it was",
+        "a stall after a rewind",
+    ],
+)
+def test_the_trend_decides(history, status):
+    assert judge(after(*history)).status == status
+
+
+def test_falling_behind_gives_both_rates():
+    assert judge(after((0, 100), (100, 400), (200, 700), (300, 1000))).reason == (
+        "The lag has grown from 100 to 700 in 30 s: events arrive at 30/s and are handled at 10/s."
+    )
+
+
+def test_the_time_to_catch_up_allows_for_what_arrives():
+    standing = after((0, 1000), (300, 1100), (600, 1200))
+    assert (standing.rate, standing.arrival_rate, standing.catch_up) == (30, 10, 30)
+
+
+def test_a_rewind_is_not_counted_as_work():
+    assert after((100, 100), (0, 100), (40, 100)).rate == 2
+
+
+def test_a_partition_that_was_just_resumed_or_assigned_is_not_stalled():
+    assert judge(after((5, 9), (5, 9), (5, 9), active_for=3)).status == "ok"
+
+
+def test_a_partition_that_nobody_owns_is_stalled():
+    assert judge(after((5, 9), (5, 9), (5, 9), owned=False)).reason == (
+        "The commit of order[0] has not moved for 20 s, and no process owns it."
+    )
+
+
+def test_a_stall_names_its_aggregate():
+    task = blocker(activity="running", task_id="t-1")
+    assert judge(after((5, 9), (5, 9), (5, 9), blockers=[task])).reason == (
+        "o-7 has blocked the commit of order[0] for 20 s: its Celery task bill has not finished."
+    )
+
+
+def test_a_blocker_that_the_commit_has_passed_is_not_shown():
+    assert after((6, 9), blockers=[blocker(activity="running")]).blockers == []
+
+
+def test_waiting_for_a_retry_is_backing_off_however_long_it_lasts():
+    waiting = blocker(activity="retrying", attempt=4, retry_in=8, error="KeyError: 'vat'")
+    assert judge(after((5, 9), (5, 9), (5, 9), blockers=[waiting]))[:2] == (
+        "backing_off",
+        "o-7 has failed in bill. Attempt 4 of 10 is due in 8 s. KeyError: 'vat'",
+    )
+
+
+def test_a_retry_that_hangs_is_a_stall():
+    hung = blocker(activity="running", attempt=2, running_for=19, error="KeyError")
+    assert judge(after((5, 9), (5, 9), (5, 9), blockers=[hung])).status == "stalled"
+
+
+def test_an_outage_is_backing_off():
+    counts = {"rate": 0, "error_rate": 1, "busy": 0, "running": 0, "succeeded": 0, "failed": 9}
+    figures = HandlerFigures(name="bill", outage="OSError: down", **counts)
+    assert judge(after((5, 9), (5, 9), (5, 9), handlers=[figures]))[:2] == (
+        "backing_off",
+        "bill fails for every aggregate. OSError: down",
+    )
+
+
+@pytest.mark.parametrize(
+    ("letters", "more", "status"),
+    [
+        (Tally(failed=1), {}, "dead_letters"),
+        (Tally(failed=1), {"reports": []}, "dead_letters"),
+        (Tally(draining=3), {}, "draining"),
+        (Tally(draining=3), {"reports": []}, "stopped"),
+    ],
+)
+def test_rows_in_the_database_are_never_plain_ok(letters, more, status):
+    assert judge(after((9, 9), letters=letters, **more)).status == status
+
+
+def test_old_figures_get_no_verdict():
+    assert judge(after((9, 9), now=1090.0, broker_error="down"))[:2] == (
+        "unknown",
+        "The broker does not answer. These figures are 1 min 30 s old.",
+    )
+
+
+def test_durations():
+    assert list(map(duration, [-3, 59.6, 61, 754, 3660, 90_000, 10**8])) == [
+        *("0 s", "1 min", "1 min 1 s", "12 min", "1 h 1 min", "1 d 1 h", "1,157 d"),
+    ]
