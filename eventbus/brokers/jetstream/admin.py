@@ -132,7 +132,9 @@ def _position(
         return position(group, partition, span, None)
     floor = durable.ack_floor if durable.num_ack_pending else durable.delivered
     lag = durable.num_pending + durable.num_ack_pending
-    committed = floor.stream_seq if lag else span.end
+    # Until its first ack, a durable that starts further in reports a floor of 0.
+    start = durable.config.get("opt_start_seq", 1) - 1
+    committed = max(floor.stream_seq, start) if lag else span.end
     return Position(group=group, partition=partition, span=span, committed=committed, lag=lag)
 
 
