@@ -1,5 +1,6 @@
 """Reads from a handler's annotation what it wants to be given."""
 
+import functools
 import inspect
 import types
 import typing
@@ -25,8 +26,8 @@ class Wants:
 
 def read_wants(function: Callable[..., Any], aggregate: str, *, batch: bool) -> Wants:
     who = dotted_name(function)
-    wanted = _hint(function, _only_parameter(function).annotation)
-    is_list = typing.get_origin(wanted) in (list, Sequence)
+    wanted = _unaliased(_hint(function, _only_parameter(function).annotation))
+    is_list = typing.get_origin(wanted) in (list, Sequence) and bool(typing.get_args(wanted))
     if is_list and not batch:
         raise Mistake(
             "E111",
@@ -41,14 +42,15 @@ def read_wants(function: Callable[..., Any], aggregate: str, *, batch: bool) -> 
         )
     if is_list:
         (wanted,) = typing.get_args(wanted)
-    if wanted is Record:
+    choices = _alternatives(wanted)
+    if choices == [Record]:
         return Wants("record")
-    if typing.get_origin(wanted) is not Envelope:
-        return Wants("event", _events(who, aggregate, wanted))
-    (wanted,) = typing.get_args(wanted)
-    if dict in (wanted, typing.get_origin(wanted)):
+    if any(typing.get_origin(choice) is not Envelope for choice in choices):
+        return Wants("event", _events(who, aggregate, choices))
+    choices = [inner for choice in choices for inner in _alternatives(*typing.get_args(choice))]
+    if len(choices) == 1 and dict in (choices[0], typing.get_origin(choices[0])):
         return Wants("envelope")
-    return Wants("envelope", _events(who, aggregate, wanted))
+    return Wants("envelope", _events(who, aggregate, choices))
 
 
 def returned_type(function: Callable[..., Any]) -> Any:
@@ -61,10 +63,10 @@ def returned_type(function: Callable[..., Any]) -> Any:
 
 
 def _only_parameter(function: Callable[..., Any]) -> inspect.Parameter:
-    signature = inspect.signature(function)
     try:
+        signature = inspect.signature(function)
         (name,) = signature.bind(None).arguments
-    except TypeError:
+    except (TypeError, ValueError):
         raise Mistake(
             "E110",
             f"{dotted_name(function)} cannot be called with one argument.",
@@ -84,9 +86,7 @@ def _hint(function: Callable[..., Any], annotation: Any) -> Any:
     # Only this annotation is evaluated: the others may name what only a type checker imports.
     holder = types.SimpleNamespace(__annotations__={"it": annotation})
     try:
-        return typing.get_type_hints(holder, getattr(inspect.unwrap(function), "__globals__", {}))[
-            "it"
-        ]
+        return typing.get_type_hints(holder, _globals_of(function))["it"]
     except (NameError, AttributeError, TypeError, SyntaxError) as error:
         raise Mistake(
             "E112",
@@ -95,10 +95,28 @@ def _hint(function: Callable[..., Any], annotation: Any) -> Any:
         ) from error
 
 
-def _events(who: str, aggregate: str, wanted: Any) -> dict[str, type[Event]]:
-    is_union = typing.get_origin(wanted) in (typing.Union, types.UnionType)
+def _globals_of(function: Any) -> dict[str, Any]:
+    function = inspect.unwrap(function)
+    if isinstance(function, functools.partial):
+        return _globals_of(function.func)
+    holder = function if inspect.isroutine(function) else inspect.unwrap(type(function).__call__)
+    return getattr(holder, "__globals__", {})
+
+
+def _unaliased(hint: Any) -> Any:
+    """The value of a `type` statement. Its class is told by name, since Python 3.11 lacks it."""
+    return _unaliased(hint.__value__) if type(hint).__name__ == "TypeAliasType" else hint
+
+
+def _alternatives(hint: Any) -> list[Any]:
+    if typing.get_origin(hint := _unaliased(hint)) not in (typing.Union, types.UnionType):
+        return [hint]
+    return [each for member in typing.get_args(hint) for each in _alternatives(member)]
+
+
+def _events(who: str, aggregate: str, roots: Sequence[Any]) -> dict[str, type[Event]]:
     classes: dict[str, type[Event]] = {}
-    for root in typing.get_args(wanted) if is_union else (wanted,):
+    for root in roots:
         for cls in _family(who, aggregate, root):
             for name in cls.__wire__.names:
                 if (other := classes.setdefault(name, cls)) is not cls:

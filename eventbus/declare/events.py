@@ -1,16 +1,19 @@
 """Event classes, and the names they go by on the wire."""
 
+import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
 
 import msgspec
 
-from eventbus.declare.errors import Mistake, suggest
+from eventbus.declare.errors import Mistake, nearest, suggest
 
 TOMBSTONE = "eventbus.tombstone"
 """The type of a record that has neither a value nor a type."""
+
+_CLASS_OPTIONS = ("aggregate", "key", "name", "aliases")
 
 
 @dataclass(frozen=True)
@@ -36,23 +39,37 @@ class _EventMeta(msgspec.StructMeta):
     ) -> "_EventMeta":
         inherited = next((base.__wire__ for base in bases if hasattr(base, "__wire__")), Wire())
         aliases = options.pop("aliases", ())
+        if isinstance(aliases, str) or not isinstance(aliases, Iterable):
+            aliases = [aliases]
         namespace["__wire__"] = wire = Wire(
             aggregate=options.pop("aggregate", inherited.aggregate),
             key=options.pop("key", inherited.key),
             name=options.pop("name", None),
-            aliases=(aliases,) if isinstance(aliases, str) else tuple(aliases),
+            aliases=tuple(aliases),
             builtin=options.pop("builtin", False),
         )
-        for given in (wire.aggregate, wire.key, wire.name, *wire.aliases):
-            if given is not None and not (isinstance(given, str) and given):
+        optional = [each for each in (wire.aggregate, wire.key, wire.name) if each is not None]
+        for given in (*optional, *wire.aliases):
+            if not (isinstance(given, str) and given):
                 raise TypeError(
                     f"The event class {title} was given {given!r}. Its aggregate, key, name and "
                     "aliases must be strings that are not empty."
                 )
         options.update(frozen=True, kw_only=True)
-        return super().__new__(mcls, title, bases, namespace, **options)
+        try:
+            return super().__new__(mcls, title, bases, namespace, **options)
+        except TypeError as error:
+            # Whatever is left of the options is msgspec's to judge.
+            for option in options:
+                if f"'{option}'" in str(error) and (meant := nearest(option, _CLASS_OPTIONS)):
+                    raise TypeError(
+                        f'The event class {title} has no option "{option}". Did you mean "{meant}"?'
+                    ) from None
+            raise
 
 
+# Again, because mypy prefers the rules of a base class to those of the metaclass.
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(msgspec.field,))
 class Event(msgspec.Struct, metaclass=_EventMeta, frozen=True):
     """A fact about one aggregate. Only a class with a `name` is published or received.
 
@@ -86,6 +103,8 @@ def named_events(root: type[Event] = Event) -> Iterator[type[Event]]:
 
 
 def dotted_name(thing: Any) -> str:
+    if isinstance(thing, functools.partial):
+        return dotted_name(thing.func)
     return f"{thing.__module__}.{getattr(thing, '__qualname__', type(thing).__qualname__)}"
 
 

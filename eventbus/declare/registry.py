@@ -76,7 +76,7 @@ def isolated() -> Iterator[None]:
 
 def _app_label(declaration: Declaration) -> str:
     function = function_of(declaration.target)
-    app = apps.get_containing_app_config(function.__module__)
+    app = apps.get_containing_app_config(dotted_name(function))
     if app is None:
         raise Mistake(
             "E122",
