@@ -81,7 +81,7 @@ def test_metadata_of_the_declared_size_comes_back_and_a_longer_one_is_refused_al
     world.leave(first)
     second = world.join(fits)
     world.until(lambda: len(second.owned) == 2)
-    assert (second.owned[fits].metadata, second.owned[overflows].metadata) == ("x" * 4096, "")
+    assert (second.owned[fits].metadata, second.owned[overflows].metadata) == ("x" * limit, "")
 
 
 @everywhere

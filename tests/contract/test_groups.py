@@ -102,5 +102,6 @@ def test_a_partition_added_later_is_read_from_its_beginning_despite_latest(world
     world.reaches(member, old, 2)
     world.admin.alter_topic(TopicSpec(name=old.topic, partitions=2), 60)
     added = Partition(old.topic, 1)
+    world.writer = world.producer()  # An older one would not know of it yet.
     world.write(added, 3)
     assert world.reaches(member, added, 3) == [0, 1, 2]

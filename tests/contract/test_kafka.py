@@ -209,10 +209,10 @@ def test_the_java_producer_picks_the_partitions_that_the_contract_expects(world,
 
 @on_kafka
 def test_a_header_name_that_is_not_utf_8_does_not_stop_the_partition(world, kafka):
-    partition = world.partition()
+    partition = world.partition(100)
     write_with_headers(kafka, partition.topic, [(b"a", b"1"), (b"\xff", b"2"), (b"c", b"3")])
     write_with_headers(kafka, partition.topic, [(b"\xff", b"4")])
     member = world.join(partition)
-    world.reaches(member, partition, 2)
-    headers = [list(each.headers) for each in member.records[partition]]
+    world.reaches(member, partition, 102)
+    headers = [list(each.headers) for each in member.records[partition][100:]]
     assert headers == [[("a", b"1"), ("c", b"3")], []]

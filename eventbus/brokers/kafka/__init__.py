@@ -1,12 +1,13 @@
 """Apache Kafka, through confluent-kafka."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.kafka.admin import KafkaAdmin
 from eventbus.brokers.kafka.consumer import KafkaConsumer
 from eventbus.brokers.kafka.errors import logger
+from eventbus.brokers.kafka.fenced import FencedProducer
 from eventbus.brokers.kafka.producer import KafkaProducer
 from eventbus.brokers.kafka.settings import ClientSettings
 from eventbus.brokers.kafka.watch import Watch
@@ -15,6 +16,9 @@ from eventbus.conf import Connection
 from eventbus.ports.broker import Capabilities, Listener, Membership
 
 __all__ = ["KafkaBroker", "connect"]
+
+# The broker takes 4,096 characters, and confluent-kafka sends a closing NUL as one of them.
+_CAPABILITIES = Capabilities(commit_metadata=4095)
 
 
 class KafkaBroker:
@@ -27,7 +31,7 @@ class KafkaBroker:
         defaults: Mapping[str, Any] | None = None,
         capabilities: Capabilities | None = None,
     ) -> None:
-        self.capabilities = capabilities or Capabilities()
+        self.capabilities = capabilities or _CAPABILITIES
         self._settings = ClientSettings(connection, defaults or {})
         self._troubles = Troubles(logger)
         self._admin = KafkaAdmin(self._settings, self.capabilities)
@@ -39,9 +43,12 @@ class KafkaBroker:
     def producer(self) -> KafkaProducer:
         return KafkaProducer(self._settings, self._troubles)
 
+    def fenced_producer(self, name: str, is_current: Callable[[], bool]) -> FencedProducer:
+        return FencedProducer(self._settings, name, is_current)
+
     def admin(self) -> KafkaAdmin:
         return self._admin
 
 
 def connect(connection: Connection) -> KafkaBroker:
-    return KafkaBroker(connection)
+    return KafkaBroker(connection, capabilities=Capabilities(fencing=True))

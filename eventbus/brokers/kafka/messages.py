@@ -2,11 +2,16 @@
 
 import gc
 from collections.abc import Callable, Iterable
+from operator import methodcaller
 from typing import Any
 
 from confluent_kafka import KafkaError
 
 from eventbus.core.records import Headers, Partition, Record
+
+# For a name that is not UTF-8, `headers` returns a result with an exception still set. Python
+# notices that here, but not in a plain call once the loop is hot, and would raise somewhere later.
+_headers_of = methodcaller("headers")
 
 
 class Run:
@@ -45,7 +50,7 @@ def sort_into_runs(
         expected = offset + 1
         key = message.key()
         try:
-            headers = message.headers() or ()
+            headers = _headers_of(message) or ()
         except (SystemError, UnicodeDecodeError):
             headers = _readable_headers(message)
         append(
@@ -66,7 +71,7 @@ def sort_into_runs(
 def _readable_headers(message: Any) -> Headers:
     """Leaves out those whose names are not UTF-8, for which `headers` has just raised."""
     try:
-        pairs = message.headers()
+        pairs = _headers_of(message)
     except (SystemError, UnicodeDecodeError):
         return ()
     # It has kept its list, with a null pointer for each such name: touching one would crash.

@@ -41,18 +41,11 @@ class KafkaProducer:
             report(BrokerUnavailable("The producer is closed."))
             return
         try:
-            self._client.get().produce(
-                record.topic,
-                record.value,
-                record.key,
-                _ANY_PARTITION if record.partition is None else record.partition,
-                on_delivery=partial(self._on_delivery, record.topic, report),
-                headers=list(record.headers),
-            )
+            produce(self._client.get(), record, partial(self._on_delivery, record.topic, report))
         except BufferError:
             report(BrokerUnavailable("Too many records are waiting to be sent to Kafka."))
         except KafkaException as error:
-            report(self._explain(error.args[0], record.topic))
+            report(explain_send(error.args[0], record.topic, self._diagnosis))
         except BrokerError as error:
             report(error)
 
@@ -92,7 +85,7 @@ class KafkaProducer:
 
     def _on_delivery(self, topic: str, report: Report, error: KafkaError | None, _: Any) -> None:
         if error is not None:
-            report(self._explain(error, topic))
+            report(explain_send(error, topic, self._diagnosis))
             return
         if CONNECTION in self._troubles:
             self._diagnosis.clear()
@@ -104,9 +97,21 @@ class KafkaProducer:
         if self._diagnosis.refused:
             report_outage(self._troubles, self._diagnosis.unreachable())
 
-    def _explain(self, error: KafkaError, topic: str) -> BrokerError:
-        if error.code() in _NO_TOPIC:
-            return BrokerError(f'The topic "{topic}" does not exist.')
-        if error.code() in _DROPPED:
-            return BrokerUnavailable("The producer was closed before Kafka confirmed the record.")
-        return self._diagnosis.explain(error, f'write to "{topic}"')
+
+def produce(client: Producer, record: Outgoing, on_delivery: Callable[..., None]) -> None:
+    client.produce(
+        record.topic,
+        record.value,
+        record.key,
+        _ANY_PARTITION if record.partition is None else record.partition,
+        on_delivery=on_delivery,
+        headers=list(record.headers),
+    )
+
+
+def explain_send(error: KafkaError, topic: str, diagnosis: Diagnosis) -> BrokerError:
+    if error.code() in _NO_TOPIC:
+        return BrokerError(f'The topic "{topic}" does not exist.')
+    if error.code() in _DROPPED:
+        return BrokerUnavailable("The producer was closed before Kafka confirmed the record.")
+    return diagnosis.explain(error, f'write to "{topic}"')

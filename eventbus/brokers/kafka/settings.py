@@ -42,6 +42,8 @@ _PRODUCER = {
     "linger.ms": 1,
     "socket.nagle.disable": True,
     "delivery.timeout.ms": 30_000,
+    "topic.metadata.refresh.interval.ms": 30_000,
+    "metadata.max.age.ms": 900_000,
     # How long a send waits for a topic that the broker does not know.
     "topic.metadata.propagation.max.ms": 3000,
 }
@@ -90,6 +92,11 @@ class ClientSettings:
 
     def producer(self) -> dict[str, Any]:
         return self._over(_PRODUCER)
+
+    def fenced_producer(self, name: str) -> dict[str, Any]:
+        # A whole transaction waits for a missing topic, and for each pause between retries.
+        quick = {"topic.metadata.propagation.max.ms": 100, "retry.backoff.ms": 10}
+        return self._over(_PRODUCER | quick) | {"transactional.id": name}
 
     def admin(self) -> dict[str, Any]:
         return self._over({}) | {"allow.auto.create.topics": False}
