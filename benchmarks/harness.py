@@ -117,7 +117,7 @@ class Bench:
             return running.peak_megabytes()
 
     def _window(self, trial: Trial) -> tuple[float, int, float]:
-        """Seconds, events and CPU seconds, from the end of the warm-up until near the last event."""
+        """Seconds, events and CPU seconds, from the warm-up's end to near the last event."""
         endless = trial.subject in _WITHOUT_BROKER
         most = float("inf") if endless else 0.95 * trial.traffic.events
         with self._running(trial, "none" if endless else self._topic(trial.traffic)) as running:
@@ -148,10 +148,16 @@ class Bench:
         path.write_bytes(bytes(8 * (traffic.keys + 1 + latencies)))
         job = {
             **trial.job,
-            **{"bootstrap": self.kafka.bootstrap, "topic": topic, "fetch": FETCH},
-            **{"group": f"g{uuid.uuid4().hex[:12]}", "database": self._database},
-            **{"keys": traffic.keys, "partitions": traffic.partitions, "redis": self._redis.url},
-            **{"tally": str(path), "folder": str(self._folder)},
+            "bootstrap": self.kafka.bootstrap,
+            "topic": topic,
+            "fetch": FETCH,
+            "group": f"g{uuid.uuid4().hex[:12]}",
+            "database": self._database,
+            "keys": traffic.keys,
+            "partitions": traffic.partitions,
+            "redis": self._redis.url,
+            "tally": str(path),
+            "folder": str(self._folder),
         }
         with ExitStack() as stack, path.open("r+b") as file:
 

@@ -1,4 +1,4 @@
-"""FastStream, acking after each event. It refuses max_workers with that policy."""
+"""FastStream, acking after the work. It refuses max_workers then, so batches are its best."""
 
 import asyncio
 import inspect
@@ -14,13 +14,13 @@ is_async = inspect.iscoroutinefunction(handle)
 broker = KafkaBroker(JOB["bootstrap"], config=JOB["fetch"], logger=None, apply_types=False)
 
 
-async def decoder(message: Any) -> Any:
-    raw = message.raw_message
-    return decode(raw.headers(), raw.value())
+async def decoder(batch: Any) -> Any:
+    return {"events": [decode(each.headers(), each.value()) for each in batch.raw_message]}
 
 
-async def receive(event: Any) -> None:
-    await handle(event) if is_async else handle(event)
+async def receive(body: Any) -> None:
+    for event in body["events"]:
+        await handle(event) if is_async else handle(event)
 
 
 # A member for each partition is the only concurrency that keeps order.
@@ -31,6 +31,8 @@ for _ in range(JOB["partitions"] if is_async else 1):
         auto_offset_reset="earliest",
         fetch_max_wait_ms=JOB["fetch"]["fetch.wait.max.ms"],
         ack_policy=AckPolicy.ACK,
+        batch=True,
+        max_records=2000,
         decoder=decoder,
     )(receive)
 
