@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import math
 import queue
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -150,10 +151,12 @@ class Feeder:
     def _commit_last(self, checkpoints: Checkpoints) -> None:
         for partition, checkpoint in checkpoints.items():
             self.committer.offer(partition, checkpoint)
-        give_up_at = time.monotonic() + RELEASE_GRACE
+        give_up_at = math.inf
         for _ in range(_LAST_COMMIT_TRIES):
             if self.committer.flush(self._consumer):
                 return
+            # From the first refusal: a commit that waits out a rebalance is refused only once.
+            give_up_at = min(give_up_at, time.monotonic() + RELEASE_GRACE)
             if time.monotonic() > give_up_at:
                 break
             time.sleep(0.1)
