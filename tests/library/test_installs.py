@@ -55,7 +55,7 @@ urls = [reverse(f"admin:eventbus_{m._meta.model_name}_changelist") for m in mode
 pages = [client.get(url, follow=True) for url in urls]
 assert {page.status_code for page in pages} == {200}
 html = "".join(page.content.decode() for page in pages)
-assert "orders" in html
+assert "orders" in html and "/static/eventbus/" in html
 missing = [path for path in re.findall(r'"/static/([^"?]+)', html) if not finders.find(path)]
 assert not missing, missing
 """
@@ -97,7 +97,8 @@ class NewProject:
     def start(self, script):
         """uv stands in for pip, because its cache makes a second environment nearly free."""
         prologue = f'. {self._venv}/bin/activate; pip() {{ "{find_uv_bin()}" pip "$@"; }}\n'
-        clean = {"DJANGO_SETTINGS_MODULE": None, "PYTHONPATH": None, "C_FORCE_ROOT": "1"}
+        clean = dict.fromkeys(["DJANGO_SETTINGS_MODULE", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE"])
+        clean["C_FORCE_ROOT"] = "1"
         return self._spawn(["bash", "-ec", prologue + script], env=clean, cwd=self.folder)
 
     def run(self, script):
