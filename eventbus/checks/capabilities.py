@@ -29,7 +29,8 @@ def _beyond(
     if most is not None and (topic.partitions or 0) > most:
         yield Mistake(
             "E040",
-            f"{path} has {topic.partitions} partitions, but a topic on {broker} has at most {most}.",
+            f"{path} has {topic.partitions} partitions, "
+            f"but a topic on {broker} has at most {most}.",
             f'Set "PARTITIONS" to {most}. Aggregates run in parallel within a partition too.',
         )
     if not capabilities.compaction and "compact" in str(topic.config.get("cleanup.policy")):

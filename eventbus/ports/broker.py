@@ -33,6 +33,8 @@ class Capabilities:
     compaction: bool = True
     seek_by_time: bool = True
     manages_topics: bool = True
+    fencing: bool = False
+    """It is a `FencingBroker`."""
     max_partitions: int | None = None
     """A topic that is created with more gets this many."""
     topic_settings: frozenset[str] | None = None
@@ -216,3 +218,11 @@ class Broker(Protocol):
 
     def admin(self) -> Admin:
         """Shared by the process."""
+
+
+class FencingBroker(Broker, Protocol):
+    def fenced_producer(self, name: str, is_current: Callable[[], bool]) -> Producer:
+        """Nothing of an earlier producer of this name can follow its records in a partition.
+
+        It sends only while `is_current()`, which must hold for one of them at a time.
+        """

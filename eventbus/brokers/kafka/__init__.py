@@ -1,6 +1,7 @@
 """Apache Kafka, through confluent-kafka."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from eventbus.brokers.forks import PerProcess
@@ -51,4 +52,4 @@ class KafkaBroker:
 
 
 def connect(connection: Connection) -> KafkaBroker:
-    return KafkaBroker(connection, capabilities=Capabilities(fencing=True))
+    return KafkaBroker(connection, capabilities=replace(_CAPABILITIES, fencing=True))

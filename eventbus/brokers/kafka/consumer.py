@@ -18,7 +18,14 @@ from eventbus.brokers.kafka.starts import Starts
 from eventbus.brokers.kafka.watch import Watch
 from eventbus.brokers.offsets import report_jump
 from eventbus.core.records import Checkpoint, Partition
-from eventbus.ports.broker import Assignment, BrokerError, Fetched, Listener, Membership, MetadataTooLarge
+from eventbus.ports.broker import (
+    Assignment,
+    BrokerError,
+    Fetched,
+    Listener,
+    Membership,
+    MetadataTooLarge,
+)
 
 _BATCH = 2000
 _RETRY_SECONDS = 0.5
