@@ -1,5 +1,6 @@
 """Worker threads that look after Django's database connections."""
 
+import contextlib
 import logging
 import queue
 import threading
@@ -47,8 +48,10 @@ class Crew:
         rested_at = clock()
         work = take()
         while work is not None:
-            if clock() - rested_at > _LONGEST_STRETCH and not self.pinned:
-                _recycle(probe=True)
+            if clock() - rested_at > _LONGEST_STRETCH:
+                if not self.pinned:
+                    _recycle()
+                _close_dropped()
             ends_at = clock() + _LONGEST_STRETCH
             try:
                 while (went_well := work()) and clock() < ends_at:
@@ -65,12 +68,19 @@ class Crew:
         connections.close_all()
 
 
-def _recycle(*, probe: bool = False) -> None:
+def _recycle() -> None:
     try:
         close_old_connections()
-        for connection in connections.all(initialized_only=True) if probe else ():
-            # A server drops idle connections, and a handler should not pay an attempt for that.
-            if connection.connection is not None and not connection.is_usable():
-                connection.close()
     except Exception:
         logger.debug("A database connection could not be closed.", exc_info=True)
+
+
+def _close_dropped() -> None:
+    """A server drops idle connections, and a handler should not pay an attempt for that."""
+    for connection in connections.all(initialized_only=True):
+        # Inside a transaction, its owner has to hear that the work so far is gone.
+        if connection.connection is None or connection.in_atomic_block:
+            continue
+        with contextlib.suppress(Exception):
+            if not connection.is_usable():
+                connection.close()

@@ -44,7 +44,7 @@ class Claim:
             elif row.token != self.token:
                 row.deaths = row.deaths + 1 if row.level == level else 1
             row.token, row.level = self.token, level
-            row.save()
+            row.save(using=self.using)
         return row.deaths >= _DEATHS_BEFORE_PROBATION or self._suspects.exists()
 
     def verify(self) -> None:

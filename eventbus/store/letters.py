@@ -137,7 +137,7 @@ class Letters:
             # It may belong to another lane, which has to hear of it.
             successor.state = State.REPLAYED
         self._insert(successors)
-        row.delete()
+        row.delete(using=self._claim.using)
         return None
 
     def _insert(self, rows: list[DeadLetter]) -> None:

@@ -1,0 +1,76 @@
+import pytest
+from asgiref.sync import sync_to_async
+from django.db import connection, connections
+
+from eventbus import RetryPolicy
+from eventbus.core.records import Partition
+from eventbus.executors import crew
+from eventbus.models import DeadLetter, Ownership
+from eventbus.store.claims import Claim
+from tests.runtime.conftest import Tick
+
+
+def ask(query, *parameters):
+    with connection.cursor() as cursor:
+        cursor.execute(query, parameters or None)
+        return cursor.fetchone()[0]
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize("kind", ["thread", "coroutine"])
+def test_a_connection_dropped_while_idle_costs_no_attempt(rig, monkeypatch, kind):
+    """F21"""
+    monkeypatch.setitem(connections.settings["default"], "CONN_MAX_AGE", None)
+    monkeypatch.setattr(crew, "_LONGEST_STRETCH", 0)
+    backends = []
+
+    def work(event: Tick):
+        backends.append(ask("SELECT pg_backend_pid()"))
+
+    async def work_later(event: Tick):
+        await sync_to_async(work)(event)
+
+    declare = rig.handler(subscriber={"concurrency": 1}, retry=RetryPolicy(attempts=1))
+    declare(work if kind == "thread" else work_later)
+    rig.send("a")
+    rig.settle()
+    assert ask("SELECT pg_terminate_backend(%s, 30000)", backends[0])
+
+    rig.send("a")
+    rig.settle()
+
+    assert (len(backends), DeadLetter.objects.count()) == (2, 0)
+
+
+def test_the_query_log_does_not_grow_with_debug_on(rig, settings, monkeypatch):
+    """F21"""
+    settings.DEBUG = True
+    monkeypatch.setattr(crew, "_LONGEST_STRETCH", 0)
+    logged = []
+
+    @rig.handler(subscriber={"concurrency": 1})
+    def work(event: Tick):
+        ask("SELECT 1")
+        logged.append([query["sql"] for query in connection.queries].count("SELECT 1"))
+
+    for _ in range(3):
+        rig.send("a")
+        rig.settle()
+
+    assert logged == [1, 1, 1]
+
+
+class EverythingToDefault:
+    def db_for_write(self, model, **hints):
+        return "default"
+
+
+@pytest.mark.django_db(databases=["default", "other"])
+def test_a_claim_stays_in_our_database_whatever_the_routers_say(settings):
+    settings.DATABASE_ROUTERS = [EverythingToDefault()]
+    claim = Claim("s", "t.s", Partition("clock", 0), "other")
+
+    claim.take(0)
+
+    assert Ownership.objects.using("other").get().token == claim.token
+    assert not Ownership.objects.using("default").exists()
