@@ -13,6 +13,7 @@ from eventbus.declare.handlers import Handler
 from eventbus.executors.crew import Crew
 from eventbus.executors.jobs import InProcessExecutor, Job
 from eventbus.ports.executor import Report
+from eventbus.store.turns import has_one_writer, in_turn
 
 logger = logging.getLogger("eventbus")
 
@@ -29,6 +30,9 @@ class ThreadExecutor(InProcessExecutor):
         self._concurrency = concurrency
         self._crew = Crew(handlers[0].subscriber.name)
         self._replaced: list[Job] = []
+        for name, (handler, call) in self._calls.items():
+            if handler.dedupe and has_one_writer(connection.database):
+                self._calls[name] = handler, partial(in_turn, connection.database, call)
 
     def submit(self, runs: Sequence[Run]) -> None:
         crew = self._crew

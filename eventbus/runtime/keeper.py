@@ -25,6 +25,7 @@ from eventbus.runtime.plan import Plan
 from eventbus.runtime.router import Router
 from eventbus.store.claims import Claim, Superseded
 from eventbus.store.letters import Letters, wished_for
+from eventbus.store.turns import in_turn
 
 logger = logging.getLogger("eventbus")
 
@@ -130,15 +131,25 @@ class Keeper:
             self._look()
 
     def _persist(self, what: str, action: Callable[[], T]) -> T:
-        return persist(self._plan.name, what, action, self._closed)
+        attempt = partial(in_turn, self._plan.connection.database, action, urgent=True)
+        return persist(self._plan.name, what, attempt, self._closed)
 
     def _take(self, tenure: _Tenure, assignment: Assignment) -> None:
         claim, what = tenure.claim, "claim a partition in the database"
         if not (tenure.ended or self._put_up_fence(tenure)):
             self._postponed.append(partial(self._take, tenure, assignment))
             return
-        # After an outage the partition may be another's by now, and must not be taken from it.
-        suspicious = self._persist(what, lambda: not tenure.ended and claim.take(assignment.offset))
+
+        def take() -> bool:
+            # After an outage the partition may be another's by now, and must not be taken from it.
+            if tenure.ended:
+                raise Abandoned
+            return claim.take(assignment.offset)
+
+        try:
+            suspicious = self._persist(what, take)
+        except Abandoned:
+            return
         if tenure.ended:
             return
         stored = self._persist(what, tenure.letters.survey)

@@ -17,7 +17,7 @@ _LONGEST_WAIT = 2.0
 
 
 class Abandoned(Exception):
-    """The subscriber has ended."""
+    """The subscriber, or the assignment that the work was for, has ended."""
 
 
 def persist(who: str, what: str, action: Callable[[], T], closed: threading.Event) -> T:
@@ -26,6 +26,8 @@ def persist(who: str, what: str, action: Callable[[], T], closed: threading.Even
     while True:
         try:
             result = action()
+        except Abandoned:
+            raise
         except Exception as error:
             # The first failure is often just a connection that the server dropped while idle.
             if wait > _FIRST_WAIT and not told:
