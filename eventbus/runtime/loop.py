@@ -138,6 +138,7 @@ class Loop:
 
     def assigned(self, assignments: Mapping[int, Assignment]) -> None:
         self.joined = True
+        self._cut_farewells_short({each.partition for each in assignments.values()})
         for epoch, each in assignments.items():
             self.engine.assign(each.partition, epoch, each.offset, each.metadata)
             if self.stopping:
@@ -218,23 +219,30 @@ class Loop:
         self.workers.watch(now)
         self._farewells = [each for each in self._farewells if not self._is_over(each, now)]
 
+    def _cut_farewells_short(self, returning: set[Partition]) -> None:
+        """The feeder stops waiting for a stalled loop, and may be given the partitions again."""
+        for farewell in self._farewells:
+            if farewell.checkpoints is None and not returning.isdisjoint(farewell.partitions):
+                self._end_assignments(farewell, time.monotonic())
+
     def _is_over(self, farewell: _Farewell, now: float) -> bool:
         if farewell.checkpoints is None:
             if now < farewell.deadline and not all(
                 map(self.engine.is_drained, farewell.partitions)
             ):
                 return False
-            farewell.deadline = now + RELEASE_GRACE
-            limit = self.feeder.committer.metadata_limit
-            farewell.checkpoints = {
-                p: self.engine.checkpoint(p, limit) for p in farewell.partitions
-            }
-            for partition in farewell.partitions:
-                self._release(partition, farewell)
+            self._end_assignments(farewell, now)
         if farewell.unreleased and now < farewell.deadline:
             return False
-        farewell.then(farewell.checkpoints)
+        farewell.then(farewell.checkpoints or {})
         return True
+
+    def _end_assignments(self, farewell: _Farewell, now: float) -> None:
+        farewell.deadline = now + RELEASE_GRACE
+        limit = self.feeder.committer.metadata_limit
+        farewell.checkpoints = {p: self.engine.checkpoint(p, limit) for p in farewell.partitions}
+        for partition in farewell.partitions:
+            self._release(partition, farewell)
 
     def _release(self, partition: Partition, farewell: _Farewell) -> None:
         epoch = self.engine.owned[partition].epoch

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from django.db import DatabaseError
+from django.db import DatabaseError, InterfaceError
 
 from eventbus.brokers import broker_for
 from eventbus.core.engine import Engine
@@ -84,7 +84,7 @@ class SubscriberService:
                 and not has_wishes(plan.group, plan.topics, plan.connection.database)
                 and self._has_nothing_in_hand()
             )
-        except (BrokerError, DatabaseError, TimeoutError):
+        except (BrokerError, DatabaseError, InterfaceError, TimeoutError):
             close_connections()
             return False
 
