@@ -72,13 +72,14 @@ def test_a_rewound_group_stores_nothing_twice_and_replays_in_order(rig, broken):
 
 def test_an_owner_whose_claim_was_overwritten_claims_again(rig, broken):
     rig.settle()
-    Ownership.objects.update(token=uuid.uuid4())
+    Ownership.objects.update(token=(usurper := uuid.uuid4()))
 
     rig.send("a")
     rig.send("b")
     rig.settle()
 
     assert (DeadLetter.objects.get().aggregate_id, rig.committed()) == ("a", 2)
+    assert Ownership.objects.get().token not in (usurper, None)
 
 
 def test_the_rows_of_a_removed_handler_stay_and_say_so(rig, broken):
@@ -112,6 +113,7 @@ def test_the_list_shows_outside_text_as_text(rig, broken):
         ("h", "held", 1),
     ]
     assert json.loads(command("list", "--json", "--key", "b")) == []
+    assert command("list", "--subscriber", "typo") == "No dead letter matches.\n"
 
 
 def test_a_wrong_choice_changes_nothing(rig, broken):
@@ -123,6 +125,7 @@ def test_a_wrong_choice_changes_nothing(rig, broken):
     for arguments, complaint in [
         ([], "Say what to discard"),
         ([failed, "999999"], "No dead letter has the id 999999"),
+        (["9" * 30], "No dead letter has the id 999999"),
         ([held], f"{held} has not failed"),
         (["--key", "b"], "No dead letter matches"),
     ]:

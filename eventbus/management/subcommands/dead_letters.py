@@ -8,7 +8,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
-from django.db.models import QuerySet
+from django.db.models import BigIntegerField, QuerySet
 
 from eventbus.management.display import print_table
 from eventbus.models import DeadLetter
@@ -40,6 +40,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(command: BaseCommand, options: Namespace) -> None:
+    for wanted in options.ids:
+        if abs(wanted) > BigIntegerField.MAX_BIGINT:
+            raise _unknown(wanted)
+    narrowed = bool(options.ids) or options.subscriber is not None or options.key is not None
     rows = dead_letters.stored(
         options.connection, ids=options.ids, subscriber=options.subscriber, key=options.key
     )
@@ -47,9 +51,14 @@ def run(command: BaseCommand, options: Namespace) -> None:
         rows = rows.only(*_FIELDS, "state", "failed_at").order_by(
             "subscriber", "topic", "partition", "aggregate_id", "offset", "index", "step"
         )
-        (_print_json if options.json else _print_table)(command, rows)
+        if options.json:
+            _print_json(command, rows)
+        elif rows.exists():
+            _print_table(command, rows)
+        else:
+            text = "No dead letter matches." if narrowed else "There are no dead letters."
+            command.stdout.write(text)
         return
-    narrowed = bool(options.ids) or options.subscriber is not None or options.key is not None
     if not (narrowed or options.all):
         raise CommandError(f"Say what to {options.action}: ids, --subscriber, --key or --all.")
     _check_ids(options.ids, rows)
@@ -61,11 +70,15 @@ def run(command: BaseCommand, options: Namespace) -> None:
     command.stdout.write(f"{count:,} {noun} will be {options.action}ed.")
 
 
+def _unknown(wanted: int) -> CommandError:
+    return CommandError(f"No dead letter has the id {wanted}, so nothing was done.")
+
+
 def _check_ids(ids: list[int], rows: QuerySet[DeadLetter]) -> None:
     states = dict(rows.values_list("pk", "state")) if ids else {}
     for wanted in ids:
         if wanted not in states:
-            raise CommandError(f"No dead letter has the id {wanted}, so nothing was done.")
+            raise _unknown(wanted)
     if ids and DeadLetter.State.FAILED not in states.values():
         raise CommandError(
             f"{ids[0]} has not failed: it is waiting for its turn. Name the failed dead letter "
@@ -85,9 +98,7 @@ def _print_json(command: BaseCommand, rows: QuerySet[DeadLetter]) -> None:
 
 
 def _print_table(command: BaseCommand, rows: QuerySet[DeadLetter]) -> None:
-    if not (total := rows.count()):
-        command.stdout.write("There are no dead letters.")
-        return
+    total = rows.count()
     print_table(
         command,
         ("Id", "State", "Subscriber", "Handler", "Aggregate", "Event", "Error"),
