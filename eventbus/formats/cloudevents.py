@@ -9,6 +9,7 @@ from eventbus.core.records import Headers, Record
 from eventbus.formats.context import key_text
 from eventbus.formats.headers import HeaderView, check_charset, is_json, media_type, record_headers
 from eventbus.formats.jsontext import ANY, FIELDS, data_of, name_in, parse, quoted
+from eventbus.formats.limits import check_attributes
 from eventbus.ports.format import DecodeError, Draft, Message
 
 MARKS = ("ce_specversion", "ce_id", "ce_source", "ce_type")
@@ -41,6 +42,7 @@ def read_structured(record: Record, content_type: str | None) -> Message:
     check_charset(content_type, record.value)
     fields = parse(record.value or b"", FIELDS, "The structured CloudEvent")
     data, encoded = data_of(fields.pop("data", None)), data_of(fields.pop("data_base64", None))
+    check_attributes(len(fields), "The structured CloudEvent")
     attributes = {f"ce_{name.lower()}": _attribute(name, raw) for name, raw in fields.items()}
 
     def attribute(name: str) -> str | None:

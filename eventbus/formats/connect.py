@@ -50,9 +50,14 @@ def _explained(value: Any, schema: Any, path: str) -> Any:
         raise DecodeError(
             f"The value at `{path[:200]}` is {quoted(value)}, which does not fit its schema."
         ) from None
-    if isinstance(value, list):
-        return [_explained(item, schema.get("items"), f"{path}[...]") for item in value]
+    if isinstance(value, list) and _may_convert(items := schema.get("items")):
+        path += "[...]"
+        return [_explained(item, items, path) for item in value]
     return value
+
+
+def _may_convert(schema: Any) -> bool:
+    return isinstance(schema, dict) and not schema.keys().isdisjoint(("name", "fields", "items"))
 
 
 def _decimal(value: Any, scale: Any) -> Any:

@@ -12,6 +12,7 @@ from eventbus.declare.errors import Mistake
 from eventbus.formats import connect
 from eventbus.formats.headers import HeaderView
 from eventbus.formats.jsontext import ANY, FIELDS, data_of, dump, embedded, name_in, parse, quoted
+from eventbus.formats.limits import check_attributes
 from eventbus.formats.plain import Labels
 from eventbus.ports.format import TOMBSTONE, UNTYPED, DecodeError, Draft, Message
 
@@ -44,6 +45,7 @@ class Outbox(_ReadOnly):
             fields = _fields(data)
         if self._is_envelope(fields, labels.type_header(headers)):
             data = data_of(fields.pop("payload"))
+            check_attributes(len(fields), "The outbox router's envelope")
         else:
             fields = {}
         message = Message(
@@ -85,6 +87,7 @@ class Changes(_ReadOnly):
         if op in ("c", "u", "r") and after is None:
             raise DecodeError(f'The change event has the op "{op}", but no row "after".')
         source = change["source"] if isinstance(change.get("source"), dict) else {}
+        check_attributes(len(source), 'The change event\'s "source"')
         message = Message(
             type=op,
             aggregate_id=key,

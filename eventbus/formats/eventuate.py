@@ -12,12 +12,13 @@ from eventbus.core.records import Headers
 from eventbus.formats.context import key_text
 from eventbus.formats.headers import SOURCE, TIME, context_of, merged
 from eventbus.formats.jsontext import dump, embedded, parse
-from eventbus.formats.limits import check_count
+from eventbus.formats.limits import check_attributes, check_count
 from eventbus.formats.unreadable import unreadable
 from eventbus.ports.format import DecodeError, Draft, Message
 
 MAGIC = b"a8c79db675e14c4cbf1eb77d0d6d0f00"
 
+_PAIRS_AN_EVENT = 10
 _LAYOUT = struct.Struct("<4H")
 _GROUP = struct.Struct("<2H")
 _LENGTH = struct.Struct("<I")
@@ -33,6 +34,7 @@ _ENVELOPE = msgspec.json.Decoder(_Envelope)
 
 def read_single(key: bytes | None, value: bytes, what: str = "The Eventuate message") -> Message:
     envelope = parse(value, _ENVELOPE, what)
+    check_attributes(len(envelope.headers), what)
     headers = {
         name: item if isinstance(item, str) else dump(item).decode()
         for name, item in envelope.headers.items()
@@ -54,7 +56,7 @@ def read_single(key: bytes | None, value: bytes, what: str = "The Eventuate mess
 
 
 def read_many(value: bytes, limits: Limits) -> list[Message]:
-    cursor = _Cursor(value)
+    cursor = _Cursor(value, _PAIRS_AN_EVENT * limits.events)
     block_length, template, schema, version = cursor.unpack(_LAYOUT, "its header")
     if (block_length, template, schema) != (0, 1, 1):
         raise DecodeError(
@@ -107,8 +109,10 @@ def _time(date: str | None) -> str | None:
 class _Cursor:
     """No length in the record is trusted further than the record goes."""
 
-    def __init__(self, value: bytes) -> None:
+    def __init__(self, value: bytes, most_pairs: int) -> None:
         self._value = value
+        self._most_pairs = most_pairs
+        self._pairs = 0
         self.position = len(MAGIC)
 
     def unpack(self, layout: struct.Struct, inside: str) -> tuple[Any, ...]:
@@ -124,7 +128,13 @@ class _Cursor:
         return self._take(self.unpack(_LENGTH, "a string's length")[0], "a string")
 
     def skip_pairs(self) -> None:
-        for _ in range(2 * self.count()):
+        self._pairs += (count := self.count())
+        if self._pairs > self._most_pairs:
+            raise DecodeError(
+                f"The multi-message record has over {self._most_pairs:,} header pairs. To allow "
+                'it, raise "EVENTS" in the connection\'s "LIMITS".'
+            )
+        for _ in range(2 * count):
             self.string()
 
     def _take(self, size: int, inside: str) -> bytes:

@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 PARSE_ERRORS = (msgspec.DecodeError, UnicodeError, RecursionError)
 
+_VALUES_WALKED = 32
 _FIELD_NAME = re.compile(rb'"(\w+)"\s*:')
 
 
@@ -98,8 +99,11 @@ def _cause(text: bytes, error: Exception) -> str:
         return f"is in {encoding.upper()}, not UTF-8. Have its producer write UTF-8"
     try:
         text.decode()
-    except UnicodeDecodeError:
-        return f"is not UTF-8{_place_of_bad_byte(text)}. Have its producer write UTF-8"
+    except UnicodeDecodeError as bad:
+        # A walk for the whole path costs a step in Python for each value.
+        is_small = sum(map(text.count, (b",", b"[", b"{"))) <= _VALUES_WALKED
+        place = _place_of_bad_byte(text) if is_small else _field_before(text, bad.start)
+        return f"is not UTF-8{place}. Have its producer write UTF-8"
     return f"is not valid JSON{_surroundings(text, error)}: {error}"
 
 
@@ -107,9 +111,12 @@ def _surroundings(text: bytes, error: Exception) -> str:
     if not (position := re.search(r"\(byte (\d+)\)", str(error))):
         return ""
     at = int(position[1])
+    return f" at {quoted(text[at : at + 8].decode(errors='replace'))}{_field_before(text, at)}"
+
+
+def _field_before(text: bytes, at: int) -> str:
     fields = _FIELD_NAME.findall(text[max(0, at - 200) : at])
-    field = f", after the field {quoted(fields[-1].decode())}" if fields else ""
-    return f" at {quoted(text[at : at + 8].decode(errors='replace'))}{field}"
+    return f", after the field {quoted(fields[-1].decode())}" if fields else ""
 
 
 def _is_json_in(encoding: str, text: bytes) -> bool:

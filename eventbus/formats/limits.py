@@ -9,6 +9,8 @@ from eventbus.conf import Limits
 from eventbus.core.records import Headers, Record
 from eventbus.ports.format import DecodeError, Draft, Format, Message
 
+MAX_ATTRIBUTES = 1000
+
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _IRRELEVANT = bytes(set(range(256)) - set(b'[]{}"'))
 _STRING = re.compile(rb'"[^"]*"?')
@@ -44,6 +46,12 @@ class Limited:
 def check_count(count: int, limits: Limits) -> None:
     if count > limits.events:
         raise _past(f"The record holds {count:,} events", "EVENTS", limits.events)
+
+
+def check_attributes(count: int, what: str) -> None:
+    """Each takes a step in Python, on the subscriber's loop."""
+    if count > MAX_ATTRIBUTES:
+        raise DecodeError(f"{what} has {count:,} attributes, and the limit is {MAX_ATTRIBUTES:,}.")
 
 
 def _check_size(value: bytes | None, limits: Limits) -> None:

@@ -11,6 +11,7 @@ from tests.formats.samples import (
     format_of,
     multi_message,
     record,
+    structured,
 )
 
 
@@ -91,3 +92,34 @@ def test_events_are_counted_before_any_is_read():
 def test_what_could_not_be_read_is_not_written():
     with pytest.raises(ValueError, match=r'"order.placed" cannot be published.*"SIZE"'):
         format_of(limits={"SIZE": 10}).write(draft())
+
+
+CROWD = {f"a{n}": 1 for n in range(1001)}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        (None, structured(**CROWD)),
+        (None, eventuate(**CROWD)),
+        ("debezium", {"op": "c", "after": {}, "source": CROWD}),
+        ("debezium-outbox", {"payload": "{}", **CROWD}),
+    ],
+    ids=["structured", "eventuate", "change", "outbox"],
+)
+def test_attributes_are_limited(name, value):
+    with pytest.raises(DecodeError, match="attributes, and the limit is 1,000"):
+        format_of(name).read(record(value))
+
+
+def test_a_multi_message_records_header_pairs_are_limited():
+    value = multi_message()[:40] + b"\0\0\x0b\0" + bytes(8 * 11)
+    with pytest.raises(DecodeError, match="over 10 header pairs"):
+        format_of(limits={"EVENTS": 1}).read(record(value))
+
+
+def test_a_bad_byte_among_many_values_is_placed_without_visiting_them():
+    value = b'{"lines":[' + b"1," * 1000 + b'1],"caf\xe9":1}'
+    value = value.replace(b'"caf', b'"note":1,"caf')
+    with pytest.raises(DecodeError, match="not UTF-8, after the field 'note'"):
+        format_of("json").read(record(value))

@@ -1,6 +1,7 @@
 """The real client, against a stand-in for Schema Registry's server."""
 
 import json
+import threading
 from contextlib import closing
 from uuid import UUID
 
@@ -236,5 +237,19 @@ def test_writing_takes_up_a_new_version_and_outlasts_an_outage():
         registry.failure = None
         for _ in range(2):
             prefix = registry.add("AVRO", ORDER_AVRO)
-            assert format.write(draft())[0] == prefix + AVRO_BODY
+            wait_until(lambda prefix=prefix: format.write(draft())[0] == prefix + AVRO_BODY)
     assert format.write(draft())[0] == prefix + AVRO_BODY
+
+
+def test_writing_with_a_known_schema_does_not_wait_for_the_registry(monkeypatch):
+    askers = []
+    with closing(StandIn()) as registry:
+        format = format_of("registry", registry={**registry.settings, "cache.latest.ttl.sec": 0})
+        prefix = registry.add("AVRO", ORDER_AVRO)
+        format.write(draft())
+        monkeypatch.setattr(
+            "confluent_kafka.schema_registry.SchemaRegistryClient.get_latest_version",
+            lambda *_, **__: askers.append(threading.current_thread()),
+        )
+        assert format.write(draft())[0] == prefix + AVRO_BODY
+        assert threading.current_thread() not in wait_until(lambda: askers)

@@ -48,6 +48,7 @@ class Schemas:
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = {**_DEFAULTS, **options}
         self._client = SchemaRegistryClient(self._options)
+        self._fresh_for: float = self._options["cache.latest.ttl.sec"]
         self._lock = threading.Lock()
         self._entries: LRUCache[SchemaId, _Entry] = LRUCache(_SCHEMAS_KEPT)
         self._latest: dict[str, tuple[float, int, Codec]] = {}
@@ -71,18 +72,29 @@ class Schemas:
         raise FormatUnavailable(f"Schema {schema_id} is being fetched.", _FIRST_WAIT)
 
     def latest(self, subject: str) -> tuple[int, Codec]:
-        """The subject's newest schema. It may wait; in an outage the last one seen serves."""
-        known = self._latest.get(subject)
-        if known is None or time.monotonic() >= known[0]:
-            try:
-                found = self._ask_latest(subject, known and known[1:])
-            except FormatUnavailable:
-                if known is None:
-                    raise
-                found = known[1:]
-            fresh_until = time.monotonic() + self._options["cache.latest.ttl.sec"]
-            self._latest[subject] = known = (fresh_until, *found)
+        """The subject's newest known schema. It waits only if none is known."""
+        if (known := self._latest.get(subject)) is None:
+            return self._keep(subject, self._ask_latest(subject, None), self._fresh_for)
+        if time.monotonic() >= known[0]:
+            # A time and not a flag, which a fork would leave set for ever.
+            self._keep(subject, known[1:], self._fresh_for + _DEFAULTS["timeout"])
+            threading.Thread(
+                target=self._refresh, args=(subject, known[1:]), name="eventbus-schema", daemon=True
+            ).start()
         return known[1:]
+
+    def _refresh(self, subject: str, known: tuple[int, Codec]) -> None:
+        try:
+            self._keep(subject, self._ask_latest(subject, known), self._fresh_for)
+        except FormatUnavailable:
+            self._keep(subject, known, self._fresh_for)
+        except Mistake:
+            # The next writer asks for itself, and gets the error.
+            self._latest.pop(subject, None)
+
+    def _keep(self, subject: str, found: tuple[int, Codec], seconds: float) -> tuple[int, Codec]:
+        self._latest[subject] = (time.monotonic() + seconds, *found)
+        return found
 
     def _ask_latest(self, subject: str, known: tuple[int, Codec] | None) -> tuple[int, Codec]:
         try:
