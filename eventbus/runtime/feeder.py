@@ -50,6 +50,8 @@ class Feeder:
     def __init__(self, plan: Plan, broker: Broker, client: Client) -> None:
         self.poll_timeout = IDLE_POLL
         self.committer = Committer(plan.name, broker.capabilities.commit_metadata)
+        self.away_since: float | None = None
+        """When it last listened for orders; None while it does."""
         self._plan = plan
         self._broker = broker
         self._client = client
@@ -206,7 +208,10 @@ class Feeder:
             if self._commit_due:
                 self._commit_due = False
                 self.committer.flush(self._consumer)
-            if condition() or (left := deadline - time.monotonic()) <= 0:
+            self.away_since = now = time.monotonic()
+            if condition() or now >= deadline:
                 return
+            self.away_since = None
             with contextlib.suppress(queue.Empty):
-                self._orders.get(timeout=left)()
+                self._orders.get(timeout=deadline - now)()
+            self.away_since = time.monotonic()

@@ -32,6 +32,8 @@ logger = logging.getLogger("eventbus")
 _WATCH_EVERY = 0.025
 _BUSY_POLL = 0.02
 _ACK_EACH_EVERY = 0.005
+_BROKER_PATIENCE = 8.0
+"""Seconds that a stop waits for one answer from the broker."""
 
 
 @dataclass
@@ -56,6 +58,8 @@ class Loop:
         self.plan = plan
         self.joined = False
         self.stopping = False
+        self.gave_up = False
+        """It has stopped without its feeder, which is stuck in a call to the broker."""
         self.stopped_by: str | None = None
         """The failure of a handler with on_failure="stop"."""
         self.on_assigned: list[Callable[[Partition], None]] = []
@@ -85,7 +89,7 @@ class Loop:
         self._restarts: dict[Partition, Future[None]] = {}
         self._superseded: dict[Partition, int] = {}
         self._owes_more = False
-        self._next_commit = self._next_watch = 0.0
+        self._next_commit = self._next_watch = self._stopped_at = 0.0
 
     def post(self, action: Callable[[], object]) -> None:
         self._inbox.put(action)
@@ -123,6 +127,7 @@ class Loop:
 
     def stop(self) -> None:
         self.stopping = True
+        self._stopped_at = self._stopped_at or time.monotonic()
         for partition in self.engine.owned:
             self.engine.drain(partition)
         self.feeder.close()
@@ -162,6 +167,7 @@ class Loop:
     def let_go(
         self, partitions: Sequence[Partition], patience: float, then: Callable[[Checkpoints], None]
     ) -> None:
+        partitions = [each for each in partitions if each in self.engine.owned]
         for partition in partitions:
             self.engine.drain(partition)
         self._farewells.append(_Farewell(partitions, time.monotonic() + patience, then))
@@ -185,7 +191,7 @@ class Loop:
 
     def _wake_at(self) -> float:
         wake_at = self._next_commit
-        if self.engine.dispatcher.flights or self._farewells:
+        if self.engine.dispatcher.flights or self._farewells or self.stopping:
             wake_at = min(wake_at, self._next_watch)
         deadline = self.engine.deadline
         return wake_at if deadline is None else min(wake_at, deadline)
@@ -217,7 +223,25 @@ class Loop:
 
     def _watch(self, now: float) -> None:
         self.workers.watch(now)
+        if self.stopping and not self._farewells:
+            self._give_up_on_a_silent_broker(now)
         self._farewells = [each for each in self._farewells if not self._is_over(each, now)]
+
+    def _give_up_on_a_silent_broker(self, now: float) -> None:
+        """The database still has to hear of a clean exit, and of lanes that are running."""
+        away_since, owned = self.feeder.away_since, list(self.engine.owned)
+        if away_since is None or now < max(away_since, self._stopped_at) + _BROKER_PATIENCE:
+            return
+        drain_ends_at = self._stopped_at + self.plan.connection.drain_timeout
+        if now < drain_ends_at and not all(map(self.engine.is_drained, owned)):
+            return
+        logger.warning(
+            "%s stops without an answer from its broker. What it could not commit will be "
+            "delivered again.",
+            self.plan.name,
+        )
+        self.let_go(owned, 0, lambda _: setattr(self, "gave_up", True))
+        self._end_assignments(self._farewells[-1], now)
 
     def _cut_farewells_short(self, returning: set[Partition]) -> None:
         """The feeder stops waiting for a stalled loop, and may be given the partitions again."""

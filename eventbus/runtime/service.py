@@ -40,7 +40,7 @@ class SubscriberService:
         self._start("keeper", loop.keeper.run)
         self._start("feeder", self._feed)
         try:
-            while self._feeding and self._crash is None:
+            while self._feeding and self._crash is None and not loop.gave_up:
                 loop.turn()
         finally:
             loop.feeder.close()

@@ -2,8 +2,9 @@ import threading
 from datetime import timedelta
 
 from eventbus.core.records import Partition
-from eventbus.models import Handover
+from eventbus.models import Handover, Ownership
 from eventbus.ports.broker import Assignment
+from eventbus.runtime.commits import Committer
 from eventbus.runtime.loop import Loop
 from eventbus.runtime.plan import plans
 from tests.runtime.conftest import Tick
@@ -49,3 +50,23 @@ def test_a_handed_over_lane_is_leased_for_as_long_as_its_thread_runs(rig, monkey
     wait_until(Handover.objects.filter(expires_at__gt=later).exists)
     may_end.set()
     wait_until(lambda: not Handover.objects.exists())
+
+
+def test_a_stop_does_not_wait_out_a_commit_that_the_broker_never_answers(rig, monkeypatch, caplog):
+    asked, answers = threading.Event(), threading.Event()
+    monkeypatch.setattr("eventbus.runtime.loop._BROKER_PATIENCE", 0.05)
+    monkeypatch.setattr(Committer, "_send", lambda *_: asked.set() or (answers.wait(120) and {}))
+
+    @rig.handler()
+    def work(event: Tick): ...
+
+    rig.send("a")
+    rig.start()
+    assert asked.wait(60)
+
+    rig.stop()
+    token = Ownership.objects.get().token
+    answers.set()
+
+    assert token is None
+    assert "s stops without an answer from its broker" in caplog.text
