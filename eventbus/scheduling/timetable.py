@@ -22,6 +22,7 @@ _BYTES_A_STEP = 4 * 2**20
 _SECOND = 1_000_000
 _DAY = 86_400 * _SECOND
 _LONGEST_WAIT = 30
+_REMEMBER_ERASED = 3600 * _SECOND
 
 _WAITING, _FIRING, _SUPERSEDED, _FINISHED, _ERASING, _UNREADABLE = range(6)
 
@@ -34,6 +35,7 @@ CREATE TABLE revisions (
     tries INT DEFAULT 0, value BLOB, UNIQUE (id, revision)
 );
 CREATE INDEX agenda ON revisions (state, due);
+CREATE TABLE erased (id BLOB, revision BLOB, seq INT, PRIMARY KEY (id, revision)) WITHOUT ROWID;
 CREATE TABLE days (day INTEGER PRIMARY KEY, count INT);
 CREATE TRIGGER added AFTER INSERT ON revisions WHEN new.state = {_WAITING} BEGIN
     INSERT INTO days VALUES (new.day, 1) ON CONFLICT (day) DO UPDATE SET count = count + 1;
@@ -47,11 +49,16 @@ CREATE TRIGGER removed AFTER DELETE ON revisions WHEN old.state <= {_FIRING} BEG
 END;
 BEGIN;
 """
+# A revision that follows its own tombstone is a late repeat: it replaces nothing, and is erased.
+_DISMISS_REPEATS = f"""
+UPDATE revisions NOT INDEXED SET state = {_SUPERSEDED}, due = 0 WHERE seq >= ? AND EXISTS (
+    SELECT 1 FROM erased WHERE erased.id = revisions.id AND erased.revision = revisions.revision
+)"""
 _SUPERSEDE = f"""
 UPDATE revisions SET state = {_SUPERSEDED}, due = 0 WHERE seq IN (
     SELECT old.seq FROM (
         SELECT id, max(seq) AS seq FROM revisions NOT INDEXED
-        WHERE seq >= ? AND state <> {_UNREADABLE} GROUP BY id
+        WHERE seq >= ? AND state NOT IN ({_UNREADABLE}, {_SUPERSEDED}) GROUP BY id
     ) AS new CROSS JOIN revisions AS old ON old.id = new.id AND old.seq < new.seq
     WHERE +old.state NOT IN ({_SUPERSEDED}, {_ERASING})
 )"""
@@ -81,6 +88,7 @@ class Timetable:
         self._end = end
         self._unsettled_from: int | None = None
         self._in_flight = 0
+        self._forget_at = self._forget_below = 0
         self._db = sqlite3.connect("", isolation_level=None, check_same_thread=False)
         self._db.executescript(_SCHEMA)
 
@@ -99,6 +107,8 @@ class Timetable:
             rows = [row for record in run if (row := _row(record, malformed))]
             if erased:
                 self._db.executemany("DELETE FROM revisions WHERE id = ? AND revision = ?", rows)
+                remember = f"INSERT OR REPLACE INTO erased VALUES (?, ?, {records[-1].offset:d})"
+                self._db.executemany(remember, rows)
             else:
                 self._db.executemany(
                     "INSERT OR IGNORE INTO revisions (id, revision, seq, state, due, day, value) "
@@ -131,6 +141,9 @@ class Timetable:
         if not self.loaded:
             return []
         self._settle()
+        if now >= self._forget_at:
+            self._db.execute("DELETE FROM erased WHERE seq < ?", (self._forget_below,))
+            self._forget_at, self._forget_below = now + _REMEMBER_ERASED, self.position
         orders: list[Order] = []
         for state, condition in ((_SUPERSEDED, ""), (_FINISHED, _IS_OLDEST)):
             # With room of their own, so that events which cannot be sent do not stop the cleaning.
@@ -179,6 +192,7 @@ class Timetable:
 
     def _settle(self) -> None:
         if self._unsettled_from is not None:
+            self._db.execute(_DISMISS_REPEATS, (self._unsettled_from,))
             self._db.execute(_SUPERSEDE, (self._unsettled_from,))
             self._unsettled_from = None
 

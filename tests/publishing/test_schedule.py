@@ -17,6 +17,7 @@ from eventbus.ports.broker import TopicSpec
 from eventbus.publishing.relay import Relay
 from eventbus.scheduling.scheduler import Scheduler, schedulers
 from eventbus.scheduling.states import read_state, scheduler_states, schedules_by_day
+from eventbus.scheduling.timetable import Timetable
 from tests.publishing.events import Step
 from tests.waiting import wait_until
 
@@ -74,11 +75,11 @@ def test_an_id_can_be_used_again_and_each_call_has_its_own_event_id(memory):
     assert len({dict(record.headers)["ce_id"] for record in memory.records()}) == 2
 
 
-def test_a_repeat_after_a_crash_has_the_same_event_id(memory):
+def test_a_repeat_after_a_crash_has_the_same_event_id(memory, monkeypatch):
     schedule(Step(walker="ann"), delay=timedelta(0))
-    settle(memory)
-    written = memory.records("shop.schedules")[0]
-    memory.write("shop.schedules", (written.key, written.value), partition=written.partition)
+    with monkeypatch.context() as dies_before_its_tombstone:
+        dies_before_its_tombstone.setattr(Timetable, "erasures", lambda self, now: [])
+        settle(memory)
     settle(memory)
     first, second = memory.records()
     assert dict(first.headers)["ce_id"] == dict(second.headers)["ce_id"]

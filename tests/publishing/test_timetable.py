@@ -86,6 +86,26 @@ def test_a_repeat_of_a_superseded_revision_does_not_replace_the_newer_one():
     assert carry_out(timetable, 5) == [("fire", b"a/2"), ("erase", b"a/1")]
 
 
+def test_a_repeat_that_follows_its_own_tombstone_does_not_replace_the_newer_one():
+    timetable = loaded((b"a/1", at(1)), (b"a/2", at(5)), (b"a/1", None), (b"a/1", at(1)))
+    assert carry_out(timetable, 5) == [("fire", b"a/2"), ("erase", b"a/1")]
+
+
+def test_a_late_repeat_does_not_outlive_a_cancellation_that_was_erased_an_hour_ago():
+    timetable = loaded((b"a/1", at(1)), (b"a/2", CANCEL), (b"a/1", None), (b"a/2", None))
+    assert carry_out(timetable, 0) == carry_out(timetable, 3599) == []
+    read(timetable, (b"a/1", at(1)))
+    assert timetable.days() == {}
+    assert carry_out(timetable, 3599) == [("erase", b"a/1")]
+
+
+def test_erased_revisions_are_not_remembered_for_ever():
+    timetable = loaded((b"a/1", at(1)), (b"a/1", None))
+    assert carry_out(timetable, 0) == carry_out(timetable, 3600) == []
+    read(timetable, (b"a/1", at(1)))
+    assert carry_out(timetable, 3600) == [("fire", b"a/1")]
+
+
 def test_a_failed_dispatch_is_retried_and_never_erased():
     timetable = loaded((b"a/1", at(1)))
     (order,) = timetable.orders(SECOND)
