@@ -86,6 +86,7 @@ class Connection(Section, frozen=True, kw_only=True):
     outbox_databases: tuple[str, ...] | None = None
     """By default, all that the routers let eventbus migrate."""
     outbox_notify: bool = True
+    relay_transactions: bool = False
     relay_poll: Seconds | None = None
     relay_lease: Annotated[float, msgspec.Meta(ge=1)] = 10.0
     publish_timeout: Seconds = 10.0

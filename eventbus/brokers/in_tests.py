@@ -42,6 +42,9 @@ class _OutOfReach:
     def producer(self) -> NoReturn:
         self._refuse()
 
+    def fenced_producer(self, name: str, is_current: Callable[[], bool]) -> NoReturn:
+        self._refuse()
+
     def admin(self) -> NoReturn:
         self._refuse()
 

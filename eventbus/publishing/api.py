@@ -9,7 +9,7 @@ from django.db import connections, transaction
 from eventbus.conf import get_connection
 from eventbus.declare.events import Event
 from eventbus.publishing import clock
-from eventbus.publishing.direct import send_now
+from eventbus.publishing.direct import send_after_commit, send_now
 from eventbus.publishing.drafts import parcel_of
 from eventbus.publishing.outbox import callers_database, store
 
@@ -24,8 +24,8 @@ def publish(
 ) -> str:
     """Publishes the event if, and only if, the transaction on `using` commits. Returns its id.
 
-    With `outbox=False` it is sent as that transaction commits, and the caller waits for the broker:
-    a failure raises `PublishFailed`, and a crash at that moment loses the event.
+    With `outbox=False` it is sent as that transaction commits, and the caller waits for the broker.
+    A failure loses the event: it is logged, and outside a transaction raises `PublishFailed`.
     """
     (event_id,) = publish_many(
         [event], headers=headers, outbox=outbox, using=using, connection=connection
@@ -48,11 +48,11 @@ def publish_many(
         store(parcels, settings, using)
     elif parcels:
         database = callers_database(settings, using)
-        if connections[database].connection is None:
-            # There is no transaction, and `on_commit` would connect only to find that out.
+        # Without a connection there is no transaction, and asking would connect.
+        if connections[database].connection is None or transaction.get_autocommit(database):
             send_now(parcels, settings)
         else:
-            transaction.on_commit(functools.partial(send_now, parcels, settings), database)
+            transaction.on_commit(functools.partial(send_after_commit, parcels, settings), database)
     return [parcel.event_id for parcel in parcels]
 
 

@@ -65,6 +65,11 @@ class Backlog:
     def is_empty(self) -> bool:
         return not self._rows.exists()
 
+    def is_all_refused(self, attempts: int) -> bool:
+        """Whether every row has been refused after so many attempts, or is held behind one."""
+        refused = Q(state=State.FAILED, refused=True, attempts__gte=attempts)
+        return not self._rows.exclude(refused | Q(state=State.HELD)).exists()
+
     def ready(self, skip_topics: Collection[str]) -> list[Row]:
         """The oldest rows that may be sent: for each lane, an unbroken run from its first."""
         rows: list[Row] = []

@@ -5,13 +5,14 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
+from typing import cast
 
 import msgspec
 
 from eventbus.brokers import broker_for
 from eventbus.conf import Connection
 from eventbus.models import OutboxRow
-from eventbus.ports.broker import BrokerError, Outgoing, Producer
+from eventbus.ports.broker import BrokerError, FencingBroker, Outgoing, Producer
 from eventbus.publishing.backlog import WINDOW, Row
 from eventbus.publishing.placement import Placement
 
@@ -27,8 +28,9 @@ class Courier:
     that it refuses: nothing less keeps a later row from overtaking a refused one.
     """
 
-    def __init__(self, connection: Connection, may_send: Callable[[], bool]) -> None:
+    def __init__(self, connection: Connection, database: str, may_send: Callable[[], bool]) -> None:
         self._connection = connection
+        self._database = database
         self._may_send = may_send
         self._placement = Placement(connection)
         self._producer: Producer | None = None
@@ -110,7 +112,7 @@ class Courier:
         try:
             record = self._record_of(row)
             if (producer := self._producer) is None:
-                producer = self._producer = broker_for(self._connection).producer()
+                producer = self._producer = self._new_producer()
         except BrokerError as error:
             self._report(row, error)
         else:
@@ -119,6 +121,14 @@ class Courier:
             producer.send(record, functools.partial(self._report, row))
         self.sending[row.lane] = row
         started[row.lane] = queue
+
+    def _new_producer(self) -> Producer:
+        connection, broker = self._connection, broker_for(self._connection)
+        if not (connection.relay_transactions and broker.capabilities.fencing):
+            return broker.producer()
+        name = f"{connection.service}.relay.{connection.alias}.{self._database}"
+        fencing = cast(FencingBroker, broker)
+        return fencing.fenced_producer(connection.prefixed(name), self._may_send)
 
     def _record_of(self, row: Row) -> Outgoing:
         if row.version != OutboxRow.VERSION:

@@ -1,5 +1,6 @@
 """Sending without the outbox: the caller waits for the broker's answer."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -20,14 +21,17 @@ _producers: dict[tuple[int, Broker], Producer] = {}
 
 def send_now(parcels: Sequence[Parcel], connection: Connection) -> None:
     """Returns only if the broker has confirmed every one."""
-    producer = _producer(connection)
     reports: dict[str, BrokerError | None] = {}
-    for parcel in parcels:
-        producer.send(parcel.record, functools.partial(reports.__setitem__, parcel.event_id))
-    deadline = time.monotonic() + connection.publish_timeout
-    while len(reports) < len(parcels) and time.monotonic() < deadline:
-        # In slices, since a flush also waits for other threads' records.
-        producer.flush(0.01)
+    try:
+        producer = _producer(connection)
+        for parcel in parcels:
+            producer.send(parcel.record, functools.partial(reports.__setitem__, parcel.event_id))
+        deadline = time.monotonic() + connection.publish_timeout
+        while len(reports) < len(parcels) and time.monotonic() < deadline:
+            # In slices, since a flush also waits for other threads' records.
+            producer.flush(0.01)
+    except BrokerError as trouble:
+        reports = {parcel.event_id: reports.get(parcel.event_id, trouble) for parcel in parcels}
 
     silence = BrokerError(
         f"{connection.address} gave no answer within {connection.publish_timeout:g} s; the record "
@@ -43,6 +47,12 @@ def send_now(parcels: Sequence[Parcel], connection: Connection) -> None:
         )
         logger.error("%s", message)
         raise PublishFailed(message, tuple(parcel.event_id for parcel, _ in failures))
+
+
+def send_after_commit(parcels: Sequence[Parcel], connection: Connection) -> None:
+    """Only logs a failure: an exception would make Django skip the later `on_commit` callbacks."""
+    with contextlib.suppress(PublishFailed):
+        send_now(parcels, connection)
 
 
 def _producer(connection: Connection) -> Producer:

@@ -7,14 +7,16 @@ import time
 
 from django.db import Error, connections
 
+from eventbus.brokers import broker_for
 from eventbus.conf import Connection, aliases, get_connection
 from eventbus.publishing.backlog import Backlog
 from eventbus.publishing.complaints import Complaints
 from eventbus.publishing.courier import Courier
 from eventbus.publishing.lease import Lease, LeaseLost
 from eventbus.publishing.outbox import channel_of, has_outbox, home_database, outbox_databases
+from eventbus.publishing.status import stuck_rows_in
 from eventbus.publishing.wakeups import Wakeups, can_notify
-from eventbus.runtime.supervisor import Service
+from eventbus.runtime.supervisor import Service, Stopped
 
 logger = logging.getLogger("eventbus.relay")
 
@@ -25,6 +27,7 @@ _STANDBY_POLL = 1.0
 _NO_OUTBOX_POLL = 10.0
 _LOOK_AT_FAILED_EVERY = 1.0
 _LOOK_FOR_ORPHANS_EVERY = 15.0
+_HOPELESS_AFTER_ATTEMPTS = 5
 
 
 def relays() -> list[Service]:
@@ -45,7 +48,7 @@ class Relay:
         self._optional = database != home_database(connection)
         self._lease = Lease(channel_of(connection), database, connection.relay_lease)
         self._backlog = Backlog(channel_of(connection), database, self._lease)
-        self._courier = Courier(connection, lambda: self._lease.valid)
+        self._courier = Courier(connection, database, lambda: self._lease.valid)
         self._stopping = threading.Event()
         self._leading = False
         self._made_way = False
@@ -60,6 +63,9 @@ class Relay:
         return f'The relay of "{self._connection.alias}" on the database "{self._database}"'
 
     def run(self) -> None:
+        capabilities = broker_for(self._connection).capabilities
+        if self._connection.relay_transactions and not capabilities.fencing:
+            self._complain("fence", "ignores RELAY_TRANSACTIONS: this broker has no transactions.")
         listen = self._connection.outbox_notify and can_notify(self._database)
         poll = self._connection.relay_poll or (_POLL_WITH_NOTIFY if listen else _POLL_WITHOUT)
         wakeups = Wakeups(self._database, self._stopping, listen=listen)
@@ -89,9 +95,15 @@ class Relay:
         self._stopping.set()
 
     def is_idle(self) -> bool:
-        """Whether the outbox is empty, whoever emptied it. A stuck row is work left undone."""
+        """Whether the outbox is empty, whoever emptied it. A stuck row is work left undone.
+
+        Raises `Stopped` if all that is left waits for rows that the broker keeps refusing.
+        """
         try:
-            return (self._optional and not has_outbox(self._database)) or self._backlog.is_empty()
+            if (self._optional and not has_outbox(self._database)) or self._backlog.is_empty():
+                return True
+            self._explain_wait()
+            return False
         except Error:
             with contextlib.suppress(Error):
                 connections[self._database].close()
@@ -142,6 +154,16 @@ class Relay:
         finally:
             self._stand_down()
         self._lease.release()
+
+    def _explain_wait(self) -> None:
+        for row in stuck_rows_in(self._connection, self._database, 1):
+            cause = f'Row {row.id}, "{row.event_type}" for "{row.topic}", is stuck: {row.error}'
+            if self._backlog.is_all_refused(_HOPELESS_AFTER_ATTEMPTS):
+                raise Stopped(
+                    f"The outbox cannot be emptied. {cause} Remove the cause, or discard the row "
+                    "in the admin."
+                )
+            self._complain("idle", f"is not idle. {cause}")
 
     def _guard(self) -> None:
         """A query may hang for longer than the lease, while the producer goes on retrying."""

@@ -51,7 +51,8 @@ def outbox_statuses(connection: Connection) -> list[OutboxStatus]:
 
 def stuck_rows(connection: Connection, limit: int = 100) -> list[StuckRow]:
     """The oldest rows that the broker has not taken, without their payloads."""
-    found = [row for each in _databases(connection) for row in _stuck(connection, each, limit)]
+    databases = _databases(connection)
+    found = [row for each in databases for row in stuck_rows_in(connection, each, limit)]
     return sorted(found, key=lambda row: row.created_at)[:limit]
 
 
@@ -107,7 +108,7 @@ def _status(connection: Connection, database: str) -> OutboxStatus:
     )
 
 
-def _stuck(connection: Connection, database: str, limit: int) -> list[StuckRow]:
+def stuck_rows_in(connection: Connection, database: str, limit: int) -> list[StuckRow]:
     rows = _rows(connection, database)
     failed = list(rows.filter(state=State.FAILED).defer("value", "headers").order_by("id")[:limit])
     behind = rows.filter(lane__in=[row.lane for row in failed], state__in=[State.READY, State.HELD])

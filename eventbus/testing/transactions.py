@@ -9,7 +9,7 @@ from django.db import DatabaseError, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.test import TestCase
 
-from eventbus.publishing.direct import send_now
+from eventbus.publishing.direct import send_after_commit
 
 
 def as_if_autocommit(action: Callable[[], object]) -> None:
@@ -26,7 +26,7 @@ def send_uncommitted() -> None:
     """Sends what `publish(outbox=False)` has left for a commit that will never come."""
     for connection in _in_transaction():
         for _, callback, *_ in list(connection.run_on_commit):
-            if isinstance(callback, partial) and callback.func is send_now:
+            if isinstance(callback, partial) and callback.func is send_after_commit:
                 callback()
 
 

@@ -64,7 +64,15 @@ class Member:
         return [record.offset for record in self.records[partition]]
 
     def commit(self, partition, level, metadata="", finished=()):
-        assert self.consumer.commit({partition: Checkpoint(level, metadata, finished)}) == {}
+        """Insists, as the runtime does: Kafka may refuse a commit that meets a rebalance."""
+        refusals = []
+
+        def accepted():
+            refused = self.consumer.commit({partition: Checkpoint(level, metadata, finished)})
+            refusals.extend(refused.values())
+            return not refused
+
+        wait_until(accepted, 10, lambda: refusals[-1], interval=0.1)
 
 
 class World:

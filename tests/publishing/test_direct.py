@@ -23,11 +23,23 @@ def test_it_is_on_the_broker_as_soon_as_the_transaction_has_committed(site):
     assert not OutboxRow.objects.exists()
 
 
-def test_a_refused_event_raises_at_the_commit(site):
+def test_a_refused_event_raises_outside_a_transaction(site):
     site.configure(OPTIONS={"topic.metadata.propagation.max.ms": 100})
-    with pytest.raises(PublishFailed, match="does not exist") as failure, transaction.atomic():
-        ids = publish_many([Step(walker="ann"), Hop(walker="ann")], outbox=False)
-    assert failure.value.event_ids == (ids[1],)
+    with pytest.raises(PublishFailed, match="does not exist") as failure:
+        publish_many([Step(walker="ann"), Hop(walker="ann")], outbox=False)
+    (refused,) = failure.value.event_ids
+    assert refused.encode() != dict(site.records()[0].headers)["ce_id"]
+
+
+def test_a_failure_at_the_commit_is_logged_and_stops_no_later_callback(site, caplog):
+    site.configure(OPTIONS={"topic.metadata.propagation.max.ms": 100})
+    called = []
+    with transaction.atomic():
+        lost = publish(Hop(walker="ann"), outbox=False)
+        publish(Step(walker="ann", number=1), outbox=False)
+        transaction.on_commit(lambda: called.append("later"))
+    assert (site.numbers(), called) == ({"ann": [1]}, ["later"])
+    assert [r.levelname for r in caplog.records if lost in r.getMessage()] == ["ERROR"]
 
 
 def test_a_silent_broker_raises_after_the_timeout(settings, spawn):

@@ -57,7 +57,11 @@ def test_a_rolled_back_transaction_publishes_nothing(site):
     assert site.numbers() == {"ann": [2]}
 
 
-def test_f4_a_record_too_large_for_the_broker_holds_only_its_aggregate(site, kafka, serve):
+@pytest.mark.parametrize("transactions", [False, True])
+def test_f4_a_record_too_large_for_the_broker_holds_only_its_aggregate(
+    site, kafka, serve, transactions
+):
+    site.configure(RELAY_TRANSACTIONS=transactions)
     site.configure(AGGREGATES={"walk": {"TOPIC": "small"}}, OUTBOX_DATABASES=["default"])
     kafka.create_topic(site.topic("small"), config={"max.message.bytes": 20_000})
     others = [f"walker {n}" for n in range(20)]

@@ -11,10 +11,10 @@ from eventbus.models import OutboxRow, RelayLease
 from eventbus.ports.broker import BrokerError
 from eventbus.publishing import backlog, courier
 from eventbus.publishing import relay as relay_module
-from eventbus.publishing.backlog import WINDOW
 from eventbus.publishing.lease import Lease, LeaseLost
 from eventbus.publishing.relay import Relay
 from eventbus.publishing.status import discard_row, outbox_statuses, retry_row, stuck_rows
+from eventbus.runtime.supervisor import Stopped
 from tests.publishing.events import Hop, Step
 
 pytestmark = pytest.mark.django_db
@@ -43,6 +43,13 @@ def faults(monkeypatch):
 
     monkeypatch.setattr(MemoryProducer, "send", faulty)
     return Faults
+
+
+@pytest.fixture
+def window(monkeypatch):
+    for module in (backlog, courier):
+        monkeypatch.setattr(module, "WINDOW", 100)
+    return 100
 
 
 @pytest.fixture
@@ -80,6 +87,18 @@ def test_discarding_it_lets_the_rest_go_in_order(memory, stuck):
     assert not OutboxRow.objects.exists()
 
 
+def test_the_wait_for_idleness_names_the_stuck_row_and_then_gives_up(memory, stuck, caplog):
+    relay = Relay(memory.connection)
+    assert not relay.is_idle()
+    assert f"is not idle. Row {stuck.id}," in caplog.text
+    for _ in range(5):
+        memory.drain()
+    with pytest.raises(Stopped, match=f"Row {stuck.id}, .* is stuck: No, "):
+        relay.is_idle()
+    publish(Step(walker="bob", number=2))
+    assert not relay.is_idle()
+
+
 def test_only_a_stuck_row_can_be_discarded(memory, stuck):
     assert not discard_row(memory.connection, "default", stuck.id + 1)
     assert not discard_row(memory.connection, "no such database", stuck.id)
@@ -107,15 +126,15 @@ def test_retries_back_off_until_an_operator_asks(memory, faults, fake_clock, mon
     assert relay.run_once() == 1
 
 
-def test_more_held_rows_than_one_read_takes_do_not_hide_other_aggregates(memory, faults):
-    publish_many(Step(walker="ann", padding="poison" * (n == 0)) for n in range(WINDOW + 10))
+def test_more_held_rows_than_one_read_takes_do_not_hide_other_aggregates(memory, faults, window):
+    publish_many(Step(walker="ann", padding="poison" * (n == 0)) for n in range(window + 10))
     publish(Step(walker="bob", number=1))
     memory.drain()
     assert memory.numbers() == {"bob": [1]}
 
 
-def test_a_long_backlog_of_one_aggregate_does_not_delay_another(memory):
-    publish_many(Step(walker="ann", number=n) for n in range(WINDOW + 10))
+def test_a_long_backlog_of_one_aggregate_does_not_delay_another(memory, window):
+    publish_many(Step(walker="ann", number=n) for n in range(window + 10))
     publish(Step(walker="bob", number=1))
     Relay(memory.connection).run_once()
     assert memory.numbers()["bob"] == [1]
@@ -153,9 +172,7 @@ def test_an_unanswered_row_shows_an_error_and_is_not_sent_twice(memory, faults, 
     assert memory.numbers() == {"ann": [1, 2], "bob": [1]}
 
 
-def test_a_topic_that_never_answers_does_not_stop_another(memory, faults, monkeypatch):
-    for module in (backlog, courier):
-        monkeypatch.setattr(module, "WINDOW", 100)
+def test_a_topic_that_never_answers_does_not_stop_another(memory, faults, window):
     faults.ignored.add(b"slow")
     publish_many(Step(walker=f"slow {n}") for n in range(1000))
     publish(Hop(walker="ann", number=1))

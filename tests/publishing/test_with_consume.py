@@ -1,6 +1,11 @@
 """The relay and the scheduler inside `consume`."""
 
+import pytest
+
+from eventbus import publish
+from eventbus.models import OutboxRow
 from tests.acceptance.site import Site
+from tests.publishing.events import Step
 
 HANDLERS = """
 from datetime import timedelta
@@ -34,3 +39,14 @@ def test_a_deduplicated_handler_publishes_once_and_passes_on_its_lineage(
     assert first == ["o-1-0", "None", "None"]
     assert second[1:] == ["o-1-0", "o-1-0"]
     assert third[1:] == ["o-1-0", second[0]]
+
+
+@pytest.mark.postgres
+@pytest.mark.django_db(transaction=True)
+@pytest.mark.parametrize("processes", ["1", "2"])
+def test_until_idle_fails_on_a_row_that_is_always_refused(site, processes):
+    publish(Step(walker="ann"))
+    OutboxRow.objects.update(version=2, attempts=4)
+    job = site.python("-m", "django", "consume", "--until-idle", "--processes", processes)
+    job.wait_for_line("The outbox cannot be emptied.")
+    assert job.wait() == 1

@@ -124,6 +124,8 @@ class FencedProducer:
             if not error.args[0].txn_requires_abort():
                 raise
             client.abort_transaction(_TIMEOUT)
+            # A refusal leaves a gap in its sequence numbers, which would fail the next record.
+            self._drop_client()
             culprits = {n: each for n, each in errors.items() if each.code() not in _BYSTANDER}
             return self._after_abort(batch, culprits, error.args[0])
         self._diagnosis.clear()

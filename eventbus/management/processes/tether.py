@@ -16,7 +16,7 @@ from eventbus.management.processes.channel import GAVE_UP, STOP, VARIABLE, Answe
 from eventbus.management.services import are_idle, run_until_stopped
 from eventbus.runtime.persistence import close_connections
 from eventbus.runtime.service import SubscriberService
-from eventbus.runtime.supervisor import Service
+from eventbus.runtime.supervisor import Service, Stopped
 from eventbus.telemetry.metrics.inspector import Inspector
 
 logger = logging.getLogger("eventbus")
@@ -32,6 +32,7 @@ class Tether:
         self._channel = channel
         self._sending = threading.Lock()
         self._released = threading.Event()
+        self._never_idle: Stopped | None = None
 
     @classmethod
     def inherited(cls) -> Self | None:
@@ -52,6 +53,8 @@ class Tether:
             if any(each.loop.stopped_by for each in subscribers):
                 error.returncode = GAVE_UP
             raise
+        if self._never_idle is not None:
+            raise CommandError(str(self._never_idle), returncode=GAVE_UP)
 
     def run(self) -> None:
         self._released.wait()
@@ -81,6 +84,10 @@ class Tether:
     def _reply(self, answer: Callable[[Question], Answer], question: Question) -> None:
         try:
             line = msgspec.json.encode(answer(question)) + b"\n"
+        except Stopped as reason:
+            self._never_idle = reason
+            self.stop()
+            return
         finally:
             close_connections()
         with self._sending, contextlib.suppress(OSError):
