@@ -172,7 +172,7 @@ def test_a_stuck_lane_moves_to_the_database_and_drains_by_itself(site, kafka, ha
     site.install(f"""
         shop = Subscriber("shop", max_pending=100, concurrency=1)
 
-        @handler("order", timeout=0.1, retry=RetryPolicy(attempts=10**6, delay=0.05, max_delay=0.05))
+        @handler("order", timeout=0.1, retry=RetryPolicy(attempts=9999, delay=0.05, max_delay=0.05))
         def work(event: Stepped):
             if event.order_id == "o-0" and not is_open("mended"):
                 wait_for("mended") if {hanging} else 1 / 0

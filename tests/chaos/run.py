@@ -73,7 +73,7 @@ class Chaos:
             OPTIONS={"session.timeout.ms": 3000, "heartbeat.interval.ms": 300},
         )
         site.sql(
-            "CREATE TABLE effect (id bigserial PRIMARY KEY, subscriber text, order_id text, step int)"
+            "CREATE TABLE effect (id serial PRIMARY KEY, subscriber text, order_id text, step int)"
         )
         self.consumers = [site.consume(), site.consume()]
         self.worker = site.worker()
