@@ -50,10 +50,11 @@ class RetryPolicy:
             )
         object.__setattr__(self, "on", kinds)
 
-    def wait(self, failures: int, random: Random) -> float:
-        """Seconds to wait after a delivery's `failures`-th failure, less up to a fifth."""
-        doubled = self.delay * 2.0 ** min(failures - 1, 64)
-        return min(doubled, self.max_delay) * random.uniform(0.8, 1.0)
+
+def backoff(policy: RetryPolicy, failures: int, random: Random) -> float:
+    """Seconds to wait after a delivery's `failures`-th failure, less up to a fifth."""
+    doubled = policy.delay * 2.0 ** min(failures - 1, 64)
+    return min(doubled, policy.max_delay) * random.uniform(0.8, 1.0)
 
 
 def _is_duration(value: object) -> bool:

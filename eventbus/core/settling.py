@@ -7,6 +7,7 @@ from eventbus.core.dispatch import Dispatcher, Flight, Line
 from eventbus.core.intake import Intake
 from eventbus.core.lanes import Lane
 from eventbus.core.parking import Parking
+from eventbus.core.retry import backoff
 from eventbus.core.timers import Timers
 from eventbus.core.work import Delivery, Failure, Outcome, Progress
 
@@ -161,7 +162,7 @@ class Settler:
             return
         wait = failure.retry_after
         if wait is None:
-            wait = policy.wait(delivery.failures if excused else attempt, self._random)
+            wait = backoff(policy, delivery.failures if excused else attempt, self._random)
             if excused:
                 line.outage.sleepers[lane] = None
         delivery.attempt += not excused
