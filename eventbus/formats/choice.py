@@ -69,7 +69,7 @@ def _registry(connection: Connection, aggregate: Aggregate) -> Format:
         raise Mistake(
             "E032",
             f'The format "registry" needs a package that is not installed: {error}.',
-            'Run: pip install "django-eventbus[registry]"',
+            'Run: pip install "confluent-kafka[avro,json,protobuf]"',
         ) from error
     inner = RegistryFormat(connection, aggregate)
     return EncodedKeys(Limited(inner, connection.limits), inner.aggregate_id)
