@@ -3,7 +3,10 @@
 import logging
 import time
 
+from eventbus.formats.printable import printable
+
 _REPEAT_AFTER = 30.0
+_LONGEST = 2000
 
 
 class Complaints:
@@ -16,4 +19,4 @@ class Complaints:
     def make(self, subject: str, line: str) -> None:
         if (now := time.monotonic()) >= self._quiet_until.get(subject, now):
             self._quiet_until[subject] = now + _REPEAT_AFTER
-            self._logger.warning("%s", line)
+            self._logger.warning("%s", printable(line, _LONGEST))
