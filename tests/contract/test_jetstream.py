@@ -5,6 +5,7 @@ import base64
 import contextlib
 import json
 import random
+import shutil
 import threading
 
 import nats as nats_py
@@ -207,6 +208,123 @@ def test_a_server_that_is_killed_is_one_line_each_way_and_nothing_is_repeated(
     down, up = said()
     assert down.startswith(f"NATS at {private_nats.address} is unreachable: ")
     assert up == f"NATS at {private_nats.address} is reachable again."
+
+
+def test_the_first_owner_after_a_restart_keeps_its_place(private_nats, open_world, said):
+    world = open_world(private_nats.url)
+    world.writer = world.producer()
+    partition = world.partition(2)
+    first = world.join(partition)
+    world.reaches(first, partition, 2)
+    first.commit(partition, 2)
+    world.leave(first)
+    private_nats.restart()
+    world.write(partition, 1)
+
+    second = world.join(partition)
+    assert world.reaches(second, partition, 3) == [2]
+    assert (second.revocations, [line for line in said() if world.group in line]) == ([], [])
+
+
+def test_a_server_without_jetstream_is_one_line_each_way(private_nats, open_world, said):
+    world = open_world(private_nats.url, lease=120)
+    world.writer = world.producer()
+    partition = world.partition(1)
+    member = world.join(partition)
+    world.reaches(member, partition, 1)
+
+    def about_the_group():
+        return [line for line in said() if line.startswith(world.group)]
+
+    private_nats.arguments = ["-js=false"]
+    private_nats.restart()
+    world.until(about_the_group)
+    private_nats.arguments = []
+    private_nats.restart()
+
+    world.write(partition, 1)
+    assert world.reaches(member, partition, 2) == [0, 1]
+    down, *_, up = about_the_group()
+    assert "JetStream is not running" in down
+    assert up == f'{world.group} can consume "{partition.topic}" now.'
+
+
+@contextlib.contextmanager
+def forgetting(server, pattern, copy):
+    """The server stops, and loses what was written meanwhile to the folder of that pattern."""
+    server.stop()
+    (folder,) = server.folder.glob(f"jetstream/*/streams/{pattern}")
+    shutil.copytree(folder, copy)
+    server.start()
+    yield
+    server.stop()
+    shutil.rmtree(folder)
+    shutil.copytree(copy, folder)
+    server.start()
+
+
+def test_acks_that_a_server_forgot_are_not_left_to_be_repeated_after_later_events(
+    private_nats, open_world, tmp_path
+):
+    world = open_world(private_nats.url, lease=120, ack_wait=600)
+    world.writer = world.producer()
+    partition = world.partition(3)
+    member = world.join(partition)
+    world.reaches(member, partition, 3)
+    with forgetting(private_nats, "topic*/obs", tmp_path / "copy"):
+        member.commit(partition, 2)
+        wait_until(lambda: not member.consumer._seats[partition].owes_acks)
+    member.commit(partition, 3)
+    world.leave(member)
+
+    assert world.reaches(world.join(partition), partition, 3) == []
+
+
+@pytest.mark.parametrize("written", [1, 4])
+@pytest.mark.parametrize("lost", ["topic*", "topic*/msgs"], ids=["restored", "cut-short"])
+def test_new_events_in_the_place_of_those_that_a_server_lost_are_handled(
+    private_nats, open_world, tmp_path, said, lost, written
+):
+    direct = open_world(private_nats.url)
+    direct.writer = direct.producer()
+    partition = direct.partition(2)
+    with contextlib.closing(Proxy(private_nats)) as proxy:
+        world = open_world(proxy.url, lease=120)
+        member = world.join(partition)
+        world.reaches(member, partition, 2)
+        with forgetting(private_nats, lost, tmp_path / "copy"):
+            direct.write(partition, 3)
+            world.reaches(member, partition, 5)
+            member.commit(partition, 5)
+            wait_until(lambda: world.position(partition).lag == 0)
+            proxy.refusing = True
+        direct.write(partition, written)
+        proxy.refusing = False
+
+        offsets = world.reaches(member, partition, 2 + written)
+        assert offsets == [0, 1, 2, 3, 4, *range(2, 2 + written)]
+        assert [line for line in said() if "has lost events" in line]
+        world.leave(member)
+
+
+def test_a_durable_past_the_end_of_its_stream_goes_on_at_the_start(
+    private_nats, open_world, tmp_path, said
+):
+    world = open_world(private_nats.url)
+    world.writer = world.producer()
+    partition = world.partition(2)
+    with forgetting(private_nats, "topic*/msgs", tmp_path / "copy"):
+        world.write(partition, 3)
+        first = world.join(partition)
+        world.reaches(first, partition, 5)
+        first.commit(partition, 5)
+        world.leave(first)
+    world.write(partition, 1)
+
+    member = world.join(partition)
+    world.until(lambda: member.ends)
+    assert member.offsets(partition) == [0, 1, 2]
+    assert [line for line in said() if "past the log's end" in line]
 
 
 def test_deleted_messages_are_passed_over_without_alarm(direct, nats, said):

@@ -14,7 +14,7 @@ def connect(connection: Connection) -> Broker:
         raise Mistake(
             "E005",
             f'EVENTBUS["{connection.alias}"]["URL"] names NATS, but nats-py is not installed.',
-            'Run: pip install "django-eventbus[nats]"',
+            "Run: pip install nats-py",
         )
     from eventbus.brokers.jetstream.broker import JetStreamBroker
 

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+from collections.abc import Callable
 
 from nats.aio.msg import Msg
 
@@ -11,13 +12,14 @@ from eventbus.brokers.jetstream.lease import Lease, Lost
 from eventbus.brokers.jetstream.ledger import Ledger
 from eventbus.brokers.jetstream.link import Interrupted, Session, cancel, doze, logger, race, spawn
 from eventbus.brokers.jetstream.pulls import FAST, PullBuffer
+from eventbus.brokers.jetstream.rollback import rolled_back_to
 from eventbus.brokers.jetstream.sequencer import Sequencer
 from eventbus.brokers.jetstream.settings import Settings
 from eventbus.brokers.jetstream.takeover import Inheritance, fitting
 from eventbus.brokers.jetstream.wire import decode
 from eventbus.brokers.offsets import report_jump
 from eventbus.core.records import Checkpoint, Partition, Record
-from eventbus.ports.broker import Assignment, Fetched
+from eventbus.ports.broker import Assignment, Fetched, Span
 
 _ACK_AND_NEXT = b"+NXT " + api.pull_body(1, FAST)
 _CONFIRM_EVERY = 0.2
@@ -72,6 +74,8 @@ class Feed:
         self._hole: range | None = None
         self._last_new = (-1, -1)
         """The number and sequence of the latest first delivery."""
+        self._newest: Record | None = None
+        self._server: str | None = None
         self._sent = 0
         """How many of the unconfirmed acks have left on this connection."""
         self._failure: Exception | None = None
@@ -104,15 +108,34 @@ class Feed:
         with self._changed:
             self._buffer.close()
 
-    async def serve(self, session: Session) -> None:
+    async def serve(self, session: Session, began: Callable[[], None]) -> None:
         """Until it raises. After anything but `Lost`, call it again."""
         with self._changed:
             self._buffer.restart()
-            self.ledger.doubt()
+            self.ledger.doubt(confirmed_too=session.server != self._server)
+        self._server = session.server
         self._failure, self._last_new, self._sent = None, (-1, -1), 0
-        await self._audit(session)
+        delivered = self._order.delivered
+        await self._require_same_log(session, await self._audit(session), delivered)
+        began()
         async with session.inbox(self._receive, self._send_due.set) as inbox:
             await race(self._send(session, inbox), self._repair(session), self._confirm(session))
+
+    async def _require_same_log(self, session: Session, span: Span, delivered: int) -> None:
+        intact = await rolled_back_to(session, self._topic, span, delivered, self._newest)
+        if intact is not None:
+            with self._changed:
+                offset = min(intact, next(iter(self.ledger.open), self._dispatched_below))
+            await self._lease.plan_restart(offset)
+            raise Lost(
+                f'NATS has lost events of "{self._topic}", as after a power cut or a restore. '
+                f"{self._group} goes back to offset {offset}."
+            )
+
+    def _offer(self, record: Record, subject: str) -> None:
+        if self._newest is None or record.offset > self._newest.offset:
+            self._newest = record
+        self._buffer.offer(record.offset + 1, (record, subject))
 
     def _end(self) -> int | None:
         order = self._order
@@ -139,7 +162,7 @@ class Feed:
             if order.was_settled(sequence):
                 self._failure = Lost(f"NATS has forgotten acks of {self._group}.")
             elif sequence > self._dispatched_below:
-                self._buffer.offer(sequence, (record, message.reply))
+                self._offer(record, message.reply)
             elif record.offset not in self.ledger.open:
                 self.ledger.due.append(message.reply)
 
@@ -232,11 +255,11 @@ class Feed:
         with self._changed:
             if found and found.seq == sequence:
                 subject = api.ack_subject(self._topic, self._group, sequence)
-                self._buffer.offer(sequence, (found.record(self._topic), subject))
+                self._offer(found.record(self._topic), subject)
             elif sequence == self._order.next:
                 self._skip_to(min(found.seq, end) if found else end)
 
-    async def _audit(self, session: Session) -> None:
+    async def _audit(self, session: Session) -> Span:
         self._audit_due, hole = False, self._hole
         stream, durable = await asyncio.gather(
             api.stream(session, self._topic), api.durable(session, self._topic, self._group)
@@ -254,3 +277,4 @@ class Feed:
                 resumed = min(hole.stop - 1, stream.span.start)
                 report_jump(logger, self._group, self._partition, hole.start - 1, resumed)
         self._send_due.set()
+        return stream.span

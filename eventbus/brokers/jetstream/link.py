@@ -49,6 +49,11 @@ class Session:
         self.on_close: set[Callable[[], object]] = set()
         self._address = address
 
+    @property
+    def server(self) -> str | None:
+        """Changes when the server restarts."""
+        return self.client._server_info.get("server_id")
+
     async def publish(
         self, subject: str, body: bytes, reply: str = "", headers: dict[str, str] | None = None
     ) -> None:

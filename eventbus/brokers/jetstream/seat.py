@@ -56,6 +56,7 @@ class Seat:
         self._changed = changed
         self._membership = membership
         self._topic, self._group = topic, membership.group
+        self._subject = f"{self._group} {topic}"
         self._moved = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
         link.loop.call_soon_threadsafe(self._start)
@@ -132,7 +133,8 @@ class Seat:
                 self.assignment = self.assignment or feed.assignment
                 self._changed.notify_all()
             with contextlib.closing(feed):
-                await race(self._retrying(feed.serve), self._until_moved())
+                serving = self._retrying(partial(feed.serve, began=self._recovered))
+                await race(serving, self._until_moved())
 
     async def _plan_move(self, offset: int, _: Session) -> None:
         await self.lease.plan_restart(offset)
@@ -143,7 +145,7 @@ class Seat:
             self._moved.clear()
 
     async def _retrying(self, work: Callable[[Session], Awaitable[T]]) -> T:
-        subject, wait = f"{self._group} {self._topic}", _FIRST_RETRY
+        wait = _FIRST_RETRY
         while True:
             try:
                 result = await work(await self._link.session())
@@ -156,9 +158,12 @@ class Seat:
                 pass  # The link has said so.
             except BrokerError as error:
                 line = f'{self._group} cannot consume "{self._topic}". {error} Retrying.'
-                self._troubles.begin(subject, line, kind=line)
+                self._troubles.begin(self._subject, line, kind=line)
             else:
-                self._troubles.end(subject, f'{self._group} can consume "{self._topic}" now.')
+                self._recovered()
                 return result
             await asyncio.sleep(wait)
             wait = min(wait * 2, _SLOWEST_RETRY)
+
+    def _recovered(self) -> None:
+        self._troubles.end(self._subject, f'{self._group} can consume "{self._topic}" now.')

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
+import msgspec
 from nats.aio.msg import Msg
 
 from eventbus.brokers.jetstream import api
@@ -85,6 +86,12 @@ class Takeover:
                 self._start = await self._resolve_start(session, stream)
             durable = await create_durable(session, self._topic, self._group, self._start)
         self._require_fit(durable.config)
+        if (delivered := durable.delivered.stream_seq) > stream.span.end:
+            # Either the stream has grown between the two answers, or it has lost its end.
+            stream = await api.existing_stream(session, self._topic)
+            if delivered > stream.span.end:
+                await lease.plan_restart(delivered)
+                return await self.attempt(session, lease)
         while (unacked := self._unacked(durable, stream)) is None:
             durable = await self._configure(session, durable, _ROLL_CALL)
             await self._call_the_roll(session, stream, durable.num_ack_pending)
@@ -125,7 +132,10 @@ class Takeover:
     ) -> api.Durable:
         if wanted.items() <= durable.config.items():
             return durable
-        return await api.put_durable(session, self._topic, self._group, durable.config | wanted)
+        config = durable.config | wanted
+        # After a restart, nats-server 2.9 answers the first change with the durable as it was.
+        await api.put_durable(session, self._topic, self._group, config)
+        return msgspec.structs.replace(durable, config=config)
 
     def _unacked(self, durable: api.Durable, stream: api.Stream) -> Sequence[int] | None:
         """None while the roll is incomplete."""
