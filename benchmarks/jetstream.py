@@ -3,7 +3,7 @@
     python -m benchmarks.jetstream [backlog] [far] [idle] [--scale 0.1]
 
 Both sides call the same handler and ack each message; the engine is not part of either.
-It exits 1 if a target is missed.
+It prints a Markdown table, and exits 1 if a target is missed.
 """
 
 import argparse
@@ -12,12 +12,13 @@ import contextlib
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import nats
 from nats.js.api import ConsumerConfig
 
-from benchmarks.publishing import Figure
 from eventbus.brokers.jetstream.wire import name_of, subjects_of
 from eventbus.core.records import Checkpoint, Partition
 from eventbus.ports.broker import Outgoing
@@ -29,6 +30,7 @@ BUFFER, MAX_PENDING = 1000, 10_000
 BACKLOG, FAR_BACKLOG, IDLE_SECONDS = 200_000, 50_000, 120
 ROUND_TRIP = SECONDS_A_BUFFER = 0.1
 HEADERS = [("ce_specversion", b"1.0"), ("ce_type", b"order.placed"), ("ce_source", b"/shop")]
+HEAD = "| JetStream | Plain `fetch` loop | eventbus | Ratio | Target |\n" + "| --- " * 5 + "|"
 _PROTOCOL_MESSAGE = re.compile(rb"(?:^|\r\n)H?(?:PUB|MSG) ")
 
 
@@ -89,40 +91,66 @@ def plain(url: str, job: Job) -> None:
     asyncio.run(loop())
 
 
-SUBJECTS = {"plain fetch loop": plain, "eventbus": adapter}
+SUBJECTS = (plain, adapter)
 
 
-def backlog(server: Nats, scale: float) -> Iterator[Figure]:
-    count, rates = _whole_buffers(BACKLOG * scale), []
+class Row(NamedTuple):
+    title: str
+    figures: Sequence[float]
+    """In the order of `SUBJECTS`."""
+    style: str = ",.0f"
+    least_ratio: float = 0
+
+    @property
+    def ratio(self) -> float:
+        return self.figures[1] / self.figures[0]
+
+    @property
+    def met(self) -> bool:
+        return self.ratio >= self.least_ratio
+
+    def __str__(self) -> str:
+        figures = [format(each, self.style) for each in self.figures]
+        ratio = f"{self.ratio:.2f}" if self.met else f"**{self.ratio:.2f}, missed**"
+        target = f"at least {self.least_ratio}" if self.least_ratio else ""
+        return f"| {' | '.join([self.title, *figures, ratio, target])} |"
+
+
+def backlog(server: Nats, scale: float) -> Iterator[Row]:
+    count = _whole_buffers(BACKLOG * scale)
     partition = _stream(server, count)
-    for name, subject in SUBJECTS.items():
-        subject(server.url, job := Job(partition, count))
-        rates.append(job.rate)
-        yield Figure(f"loopback, no-op: {name}", f"{job.rate:,.0f} events/s")
-    yield Figure("loopback, no-op: ratio", f"{rates[1] / rates[0]:.2f}")
+    jobs = []
+    for subject in SUBJECTS:
+        jobs.append(Job(partition, count))
+        subject(server.url, jobs[-1])
+    yield Row("Loopback, no-op handler: events/s", [job.rate for job in jobs])
 
 
-def far(server: Nats, scale: float) -> Iterator[Figure]:
-    count, rates = _whole_buffers(FAR_BACKLOG * scale), []
+def far(server: Nats, scale: float) -> Iterator[Row]:
+    count, rates, messages = _whole_buffers(FAR_BACKLOG * scale), [], []
     partition = _stream(server, count)
-    for name, subject in SUBJECTS.items():
+    for subject in SUBJECTS:
         with contextlib.closing(Proxy(server, delay=ROUND_TRIP / 2)) as proxy:
             subject(proxy.url, job := Job(partition, count, SECONDS_A_BUFFER / BUFFER))
         rates.append(job.rate)
-        yield Figure(f"100 ms away: {name}", f"{job.rate:,.0f} events/s")
-        yield Figure("  protocol messages an event", f"{_messages(proxy) / count:.3f}")
-    ratio = rates[1] / rates[0]
-    yield Figure("100 ms away: ratio", f"{ratio:.2f}", ">= 1.5", ratio >= 1.5)
+        messages.append(_messages(proxy) / count)
+    yield Row("100 ms round trip, 100 ms a buffer: events/s", rates, least_ratio=1.5)
+    yield Row("The same: protocol messages an event", messages, ".3f")
 
 
-def idle(server: Nats, scale: float) -> Iterator[Figure]:
+def idle(server: Nats, scale: float) -> Iterator[Row]:
     partition, seconds = _stream(server, 0), IDLE_SECONDS * scale
-    for name, subject in SUBJECTS.items():
+
+    def watch(subject: Callable[[str, Job], None]) -> Proxy:
         with contextlib.closing(Proxy(server)) as proxy:
             subject(proxy.url, Job(partition, 1, seconds=seconds))
-        pulls = proxy.from_clients.count(b".CONSUMER.MSG.NEXT.")
-        yield Figure(f"idle for {seconds:.0f} s: {name}", f"{pulls} pulls")
-        yield Figure("  protocol messages in all", str(_messages(proxy)))
+        return proxy
+
+    with ThreadPoolExecutor() as pool:
+        proxies = list(pool.map(watch, SUBJECTS))
+    pulls = [proxy.from_clients.count(b".CONSUMER.MSG.NEXT.") for proxy in proxies]
+    yield Row(f"Idle for {seconds:.0f} s: pulls", pulls)
+    yield Row("The same: all protocol messages, leases included", list(map(_messages, proxies)))
 
 
 def _whole_buffers(events: float) -> int:
@@ -146,7 +174,7 @@ def _stream(server: Nats, count: int) -> Partition:
     return partition
 
 
-MEASUREMENTS: dict[str, Callable[[Nats, float], Iterator[Figure]]] = {
+MEASUREMENTS: dict[str, Callable[[Nats, float], Iterator[Row]]] = {
     "backlog": backlog,
     "far": far,
     "idle": idle,
@@ -162,13 +190,15 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.names) - MEASUREMENTS.keys():
         parser.error(f"{min(unknown)} is not one of {', '.join(MEASUREMENTS)}")
+    if not options.scale > 0:
+        parser.error("--scale must be above 0")
     all_met = True
     with Nats() as server:
+        print(HEAD)
         for name in options.names or MEASUREMENTS:
-            for figure in MEASUREMENTS[name](server, options.scale):
-                verdict = figure.target and f"{figure.target}: {'met' if figure.met else 'MISSED'}"
-                print(f"{figure.name:<44}{figure.value:>20}   {verdict}".rstrip(), flush=True)
-                all_met &= figure.met
+            for row in MEASUREMENTS[name](server, options.scale):
+                print(row, flush=True)
+                all_met &= row.met
     return 0 if all_met else 1
 
 
