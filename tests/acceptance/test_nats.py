@@ -16,6 +16,22 @@ from tests.acceptance.test_main_job import BUSY, ONE_SLOW_STEP
 from tests.contract.proxy import Proxy
 from tests.contract.world import World
 
+NOTING = """
+    @handler("order")
+    def work(event: Stepped):
+        note("done", event)
+"""
+PAGES = """
+from django.contrib.auth.models import User
+from django.test import Client
+client = Client(SERVER_NAME="localhost")
+client.force_login(User.objects.get_or_create(username="ada", is_staff=True, is_superuser=True)[0])
+for page in ["", "subscribers/shop/", "subscribers/shop/seek/", "events/", "outbox/", "schedules/"]:
+    answer = client.get(f"/admin/eventbus/console/{page}")
+    assert answer.status_code == 200, page
+    print(answer.content.decode())
+"""
+
 
 class NatsSite(Site):
     def __init__(self, folder, spawn, broker_url, *others):
@@ -128,12 +144,7 @@ def test_20_000_events_are_handled_once_and_in_order_over_a_link_that_keeps_bein
     with contextlib.closing(
         Proxy(nats, delay=0.005, cut_after=lambda: chance.randint(2_000, 800_000))
     ) as proxy:
-        handlers = """
-            @handler("order")
-            def work(event: Stepped):
-                note("done", event)
-        """
-        site.install(handlers, URL=proxy.url)
+        site.install(NOTING, URL=proxy.url)
         site.produce(interleaved(500, 40))
 
         site.run("consume", "--until-idle", timeout=240)
@@ -175,6 +186,34 @@ def test_an_order_with_more_waiting_than_max_pending_stalls_no_other(site):
     assert site.steps("done")["o-0"] == list(range(1000))
 
 
+def test_an_operator_pauses_seeks_and_sees_the_server_go_and_come_back(
+    tmp_path, private_nats, postgres_url, spawn
+):
+    site = NatsSite(tmp_path / "site", spawn, private_nats.url, postgres_url)
+    site.install(NOTING, admin=True, settings='ALLOWED_HOSTS = ["localhost"]')
+    site.produce(interleaved(1, 2))
+    consumer = site.consume()
+    consumer.wait_until(lambda: site.place() == (2, 0))
+
+    site.run("eventbus", "pause", "shop")
+    consumer.wait_for_line("shop is paused")
+    site.produce([("o-0", 2)])
+    pages = site.run("shell", "-c", PAGES)
+    assert "Paused" in pages
+    assert f"{site.topic}[0]@2" in pages
+    assert (site.place(), site.steps("done")) == ((2, 1), {"o-0": [0, 1]})
+
+    site.run("eventbus", "seek", "shop", "--offset", "1", "--partition", "0", "--yes")
+    consumer.wait_for_line("shop has moved")
+    private_nats.kill()
+    assert f"NATS at {private_nats.address} is unreachable" in site.run("shell", "-c", PAGES)
+    private_nats.start()
+    site.run("eventbus", "resume", "shop")
+
+    consumer.wait_until(lambda: site.place() == (3, 0))
+    assert site.steps("done") == {"o-0": [0, 1, 1, 2]}
+
+
 def test_declared_streams_carry_published_and_scheduled_events(site):
     site.install(ONE_SLOW_STEP, create=False, TOPICS={"order": {"PARTITIONS": 1}})
     site.run("eventbus", "topics", "apply")
@@ -184,7 +223,7 @@ def test_declared_streams_carry_published_and_scheduled_events(site):
         "eventbus.publish(Stepped(order_id='outbox', step=0));"
         "eventbus.schedule(Stepped(order_id='later', step=0), delay=datetime.timedelta(seconds=1))"
     )
-    site.run("shell", "-c", script)
+    assert site.run("shell", "-v", "0", "-c", script) == ""
 
     consumer = site.consume()
 
