@@ -23,7 +23,9 @@ _MOST_MOVES_SHOWN = 50
 
 class _PartitionForm(forms.Form):
     topic = forms.CharField(required=False)
-    partition = forms.IntegerField(required=False, min_value=0, max_value=2**31 - 1)
+    partition = forms.IntegerField(
+        required=False, min_value=0, max_value=controls.HIGHEST_PARTITION
+    )
 
 
 class _SeekForm(_PartitionForm):
@@ -38,6 +40,7 @@ class _SeekForm(_PartitionForm):
         topics = [("", "All topics"), *((topic, topic) for topic in plan.topics)]
         self.fields["topic"] = forms.ChoiceField(choices=topics, required=False)
         self.fields["partition"].widget.attrs["placeholder"] = "All"
+        self.fields["offset"].widget.attrs["placeholder"] = "Of one partition"
 
     def clean(self) -> dict[str, Any]:
         data = self.cleaned_data

@@ -51,6 +51,7 @@ class _Chosen:
     def __init__(self, request: HttpRequest) -> None:
         self.data = data = cleaned(_Selection(request.GET))
         self.filters = {name: data[name] for name in _FILTERS if data[name]}
+        self.is_narrowed = bool(self.filters.keys() - {"connection"})
         self.alias: str = data["connection"] or aliases()[0]
         number = forms.IntegerField(min_value=0, max_value=BIGGEST_NUMBER)
         try:

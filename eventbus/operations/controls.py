@@ -23,6 +23,7 @@ from eventbus.ports.broker import BrokerError, Start
 from eventbus.runtime.plan import Plan
 
 Kind = Control.Kind
+HIGHEST_PARTITION = 2**31 - 1
 _TIMEOUT = 10.0
 _QUICK_TIMEOUT = 1.5
 
@@ -45,6 +46,8 @@ def pause(plan: Plan, partition: Partition | None, by: str) -> bool:
         (standing,) = standings([plan], _QUICK_TIMEOUT)
         if standing.reading is not None:
             _selected(plan, standing.places, *partition)
+        elif not 0 <= partition.number <= HIGHEST_PARTITION:
+            raise Refused(f'"{partition.topic}" cannot have a partition {partition.number}.')
     if _controls(plan).pause_of(partition):
         return False
     _row(plan, Kind.PAUSE, partition, by).save(using=plan.connection.database)

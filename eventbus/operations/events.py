@@ -1,10 +1,12 @@
 """Records as people read them, and finding recent ones without moving any group."""
 
+import heapq
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from itertools import islice
 
 import msgspec
 
@@ -143,31 +145,41 @@ def shown_events(source: Source, record: Record, patience: float = 0) -> list[Sh
 
 
 def recent(source: Source, count: int, key: str | None, timeout: float) -> Findings:
-    """Reads backwards until it has `count`, or has run out of records, time or `MOST_SEARCHED`."""
+    """Reads backwards until it has the newest `count`, or runs out of time or `MOST_SEARCHED`."""
     deadline = time.monotonic() + timeout
     admin = broker_for(source.connection).admin()
-    left = _spans(source, timeout)
-    found: list[ShownEvent] = []
+    left = {each: span for each, span in _spans(source, timeout).items() if span.start < span.end}
+    found: dict[int, list[ShownEvent]] = defaultdict(list)
+    reached: dict[int, int] = {}  # The time of each partition's earliest record read.
+    newest: list[ShownEvent] = []
     seen: Counter[str] = Counter()
-    searched, took = 0, 0.0
-    while left := {each: span for each, span in left.items() if span.start < span.end}:
+    searched, took, wanted = 0, 0.0, left
+    while wanted:
         began = time.monotonic()
-        if searched and (
-            len(found) >= count or searched >= MOST_SEARCHED or began + 2 * took > deadline
-        ):
+        if searched and (searched >= MOST_SEARCHED or began + 2 * took > deadline):
             break
-        depth = max(1, _RECORDS_A_READ // len(left))
+        depth = max(1, _RECORDS_A_READ // len(wanted))
         depth = min(depth, count) if key is None else depth
-        ranges = {each: Span(max(s.start, s.end - depth), s.end) for each, s in left.items()}
-        for record in admin.read(ranges, max(deadline - began, 0.1)):
+        ranges = {each: Span(max(s.start, s.end - depth), s.end) for each, s in wanted.items()}
+        for record in reversed(admin.read(ranges, max(deadline - began, 0.1))):
             events = shown_events(source, record, deadline - time.monotonic())
             seen.update(filter(None, (each.aggregate_id for each in events)))
-            found += [each for each in events if _is_of(each, key)]
+            found[record.partition] += [each for each in reversed(events) if _is_of(each, key)]
+            reached[record.partition] = record.timestamp
         searched += sum(span.end - span.start for span in ranges.values())
-        left = {each: Span(span.start, ranges[each].start) for each, span in left.items()}
+        left |= {each: Span(left[each].start, span.start) for each, span in ranges.items()}
+        wanted = left = {each: span for each, span in left.items() if span.start < span.end}
+        # Merged, not sorted: a partition keeps its order, whatever its producers' clocks said.
+        newest = list(islice(heapq.merge(*found.values(), key=_time_of, reverse=True), count))
+        if len(newest) == count:
+            last = _time_of(newest[-1])
+            wanted = {
+                each: span
+                for each, span in left.items()
+                if len(found[each.number]) < count and reached.get(each.number, last + 1) > last
+            }
         took = time.monotonic() - began
-    found.sort(key=_place_in_time)
-    return Findings(found[::-1][:count], searched, not left, seen.most_common(5))
+    return Findings(newest, searched, not left, seen.most_common(5))
 
 
 def at_offset(source: Source, number: int, offset: int, timeout: float) -> list[ShownEvent]:
@@ -217,8 +229,8 @@ def _is_of(event: ShownEvent, key: str | None) -> bool:
     return key is None or event.aggregate_id == printable(key, 255)
 
 
-def _place_in_time(event: ShownEvent) -> tuple[int, int, int]:
-    return event.record.timestamp, event.record.partition, event.record.offset
+def _time_of(event: ShownEvent) -> int:
+    return event.record.timestamp
 
 
 def _read(source: Source, record: Record, deadline: float) -> list[Message]:

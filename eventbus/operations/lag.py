@@ -54,7 +54,8 @@ def standings(plans: Sequence[Plan], timeout: float) -> list[Standing]:
         before = {each.plan.group: each.reading for each in stored if each.reading}
         live = {each.plan.group: each.reports for each in stored}
         ask = partial(take_readings, some, before, live)
-        asked.append((connection, stored, Inquiry(connection, ask, timeout)))
+        inquiry = Inquiry(connection, ask, timeout)
+        asked.append((connection, _with_letters(connection, stored), inquiry))
     found = {each.plan.name: each for arguments in asked for each in _refreshed(*arguments)}
     return [found[plan.name] for plan in plans]
 
@@ -63,9 +64,9 @@ def _stored(connection: Connection, plans: Sequence[Plan]) -> list[Standing]:
     groups, database, now = [plan.group for plan in plans], connection.database, time.time()
     try:
         last, live = readings.load(groups, database), reports.live(groups, database)
-        asked, tallies = controls.load(groups, database), dead_letters.tallies(connection.alias)
+        asked = controls.load(groups, database)
     except DatabaseError as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = _first_line(error)
         return [Standing(plan=plan, now=now, reading=None, database_error=cause) for plan in plans]
     return [
         Standing(
@@ -74,10 +75,24 @@ def _stored(connection: Connection, plans: Sequence[Plan]) -> list[Standing]:
             reading=last.get(plan.group),
             reports=live[plan.group],
             controls=asked[plan.group],
-            letters=tallies.get(plan.name, dead_letters.Tally()),
         )
         for plan in plans
     ]
+
+
+def _with_letters(connection: Connection, stored: list[Standing]) -> list[Standing]:
+    """Counting a big table is slow, so it is done while the broker is being asked."""
+    if stored[0].database_error:
+        return stored
+    try:
+        tallies = dead_letters.tallies(connection.alias)
+    except DatabaseError as error:
+        return [dataclasses.replace(each, database_error=_first_line(error)) for each in stored]
+    return [dataclasses.replace(s, letters=tallies.get(s.plan.name, s.letters)) for s in stored]
+
+
+def _first_line(error: DatabaseError) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def _refreshed(

@@ -36,6 +36,11 @@ class Standing:
         return self.reading.places if self.reading else ()
 
     @property
+    def missing_topics(self) -> list[str]:
+        existing = {place.topic for place in self.places}
+        return [topic for topic in self.plan.topics if topic not in existing]
+
+    @property
     def lag(self) -> int | None:
         return self.reading.now.lag if self.reading else None
 

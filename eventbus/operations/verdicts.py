@@ -233,8 +233,7 @@ def _set_aside(standing: Standing) -> Verdict | None:
 
 
 def _well(standing: Standing) -> Verdict:
-    existing = {place.topic for place in standing.places}
-    if missing := [topic for topic in standing.plan.topics if topic not in existing]:
+    if missing := standing.missing_topics:
         advice = "Check its name, or create it with manage.py eventbus topics apply."
         return Verdict(Status.UNKNOWN, f'The topic "{missing[0]}" does not exist.', advice)
     if not standing.reports:

@@ -1,10 +1,11 @@
 """How the console's pages write figures. None, for a figure that is not known, is a dash."""
 
+import re
 import time
 from datetime import datetime, timedelta
 
 from django import template
-from django.utils.html import format_html_join
+from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString, mark_safe
 
 from eventbus.operations import wording
@@ -13,6 +14,8 @@ register = template.Library()
 register.filter(wording.counted)
 
 _DASH = "\N{EN DASH}"
+_INNER_DOT = re.compile(r"\.(?=[^\W\d])")
+_DURATION = re.compile(r"\b(\d{1,3} (?:d|h|min|s)\b(?: \d\d? (?:h|min|s)\b)?)")
 
 
 @register.filter
@@ -30,7 +33,17 @@ def duration(value: object) -> str:
 @register.filter
 def dotted(name: str) -> SafeString:
     """Lets a long name wrap at its dots."""
-    return format_html_join(mark_safe("<wbr>."), "{}", ((part,) for part in name.split(".")))
+    return format_html_join(mark_safe("<wbr>."), "{}", ((part,) for part in _INNER_DOT.split(name)))
+
+
+@register.filter
+def prose(text: str) -> SafeString:
+    """Lets a sentence wrap inside a dotted name, and never inside a duration."""
+    pieces = (
+        (format_html('<span class="eb-whole">{}</span>', piece) if place % 2 else dotted(piece),)
+        for place, piece in enumerate(_DURATION.split(text))
+    )
+    return format_html_join("", "{}", pieces)
 
 
 @register.filter

@@ -23,7 +23,7 @@ USERNAME = "demo"
 WELCOME = """
   The shop is open.
 
-    Admin     {admin}
+    Console   {admin}eventbus/console/
     Username  {username}
     Password  {password}
 

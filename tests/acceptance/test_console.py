@@ -45,7 +45,7 @@ def test_an_unfinished_task_pins_the_commit_and_the_admin_names_it(site, kafka, 
         @shared_task(bind=True)
         def render(self, event: Stepped):
             if event.order_id == "o-slow":
-                print("My id is", self.request.id)
+                print(f"My id is {self.request.id}")
                 wait_for("slow")
             note("done", event)
     """)

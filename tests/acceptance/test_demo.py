@@ -11,8 +11,7 @@ from urllib.parse import urlencode
 from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
 
 import pytest
-from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
-from confluent_kafka.admin import AdminClient
+from confluent_kafka import Consumer, TopicPartition
 
 from tests.family import descendants, is_running
 from tests.services.service import free_port
@@ -34,16 +33,15 @@ def env(tmp_path):
 
 def submit(browser, url, **fields):
     token = re.search(r'csrfmiddlewaretoken" value="(\w+)', browser.open(url).read().decode())[1]
-    browser.open(url, urlencode({"csrfmiddlewaretoken": token, **fields}).encode())
+    return browser.open(url, urlencode({"csrfmiddlewaretoken": token, **fields}).encode())
 
 
 def billing_commits(env):
-    admin = AdminClient({"bootstrap.servers": env["KAFKA_URL"].partition("://")[2]})
-    partitions = [TopicPartition("order", number) for number in range(4)]
-    asked = admin.list_consumer_group_offsets(
-        [ConsumerGroupTopicPartitions("shop.billing", partitions)]
-    )
-    return asked["shop.billing"].result(30).topic_partitions
+    """Through a consumer that never joins: the admin client can crash on a new coordinator."""
+    address = env["KAFKA_URL"].partition("://")[2]
+    onlooker = Consumer({"bootstrap.servers": address, "group.id": "shop.billing"})
+    with contextlib.closing(onlooker):
+        return onlooker.committed([TopicPartition("order", number) for number in range(4)], 30)
 
 
 def test_the_demo_shows_a_slow_and_a_broken_order_and_leaves_nothing_running(env, spawn, tmp_path):
@@ -58,9 +56,9 @@ def test_the_demo_shows_a_slow_and_a_broken_order_and_leaves_nothing_running(env
     (tmp_path / "shop.sqlite3").write_text("left by the last run")
     demo = spawn(MAKE_DEMO, env=env)
     mend = demo.wait_for_line("taxrate/add", 120).strip()
-    admin, username, password = (
+    console, username, password = (
         demo.wait_for_line(f"    {label} ").split()[1]
-        for label in ("Admin", "Username", "Password")
+        for label in ("Console", "Username", "Password")
     )
 
     letters = "SELECT substr(aggregate_id, 1, 6), state FROM eventbus_deadletter ORDER BY id"
@@ -72,7 +70,10 @@ def test_the_demo_shows_a_slow_and_a_broken_order_and_leaves_nothing_running(env
     assert invoices("slow") == {("paid", False)}
 
     browser = build_opener(ProxyHandler({}), HTTPCookieProcessor())
-    submit(browser, f"{admin}login/", username=username, password=password, next="/admin/")
+    overview = submit(browser, browser.open(console).url, username=username, password=password)
+    assert overview.url == console
+    subscriber = f"{console}subscribers/billing/"
+    demo.wait_until(lambda: b"<code>slow-" in browser.open(subscriber).read())
     submit(browser, mend, country="IS", percent="24")
     replay = demo.wait_for_line("replay --all").split()[1:]
     assert spawn([sys.executable, *replay], env=env).wait() == 0

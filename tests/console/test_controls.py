@@ -6,11 +6,14 @@ from django.core.management import CommandError
 from django.db import OperationalError
 
 from eventbus import subscribe
+from eventbus.brokers.memory.admin import MemoryAdmin
 from eventbus.core.records import Partition
 from eventbus.models import Control
 from eventbus.monitoring import controls as stored_controls
 from eventbus.operations import controls
 from eventbus.operations.subscribers import known_plans, plan_named
+from eventbus.ports.broker import BrokerUnavailable
+from tests.console.conftest import CONSOLE, confirm, text_of
 from tests.waiting import wait_until
 
 
@@ -69,6 +72,7 @@ def test_a_running_subscriber_is_paused_moved_and_resumed(on_each_broker):
 
     shop.slow.add("o-1")
     shop.command("resume", "shop")
+    shop.wait_until_paused()
     assert "2 events left to handle again" in shop.wait_for_status("rewound").reason
     shop.slow.clear()
     shop.settle()
@@ -102,6 +106,41 @@ def test_a_waiting_seek_comes_before_the_next_owners_first_record(shop):
     shop.settle()
 
     assert (shop.seen, Control.objects.count()) == ([("o-1", 2)], 0)
+
+
+def test_a_waiting_seek_is_shown_and_can_be_dropped(shop, operator):
+    def wait_to_seek():
+        controls._row(plan_named("shop"), Control.Kind.SEEK, Partition(shop.topic, 0), "", 1).save()
+
+    shop.declare()
+    shop.command("pause", "shop")
+    wait_to_seek()
+    assert shop.command("seek", "shop", "--cancel") == "Cancelled 1 waiting seek."
+    wait_to_seek()
+    page = f"{CONSOLE}subscribers/shop/"
+    assert "A seek of 1 partition is waiting" in text_of(operator.get(page))
+    assert "The seek is dropped." in confirm(operator, f"{page}seek/cancel/")
+    assert [row.kind for row in Control.objects.all()] == ["pause"]
+
+
+def test_the_admin_seeks_by_time_without_time_zones(on_each_broker, operator, settings):
+    shop, settings.USE_TZ = on_each_broker, False
+    shop.declare()
+    shop.send("o-1", 0, 1)
+    preview = operator.get(f"{CONSOLE}subscribers/shop/seek/?to=time&time=2099-01-01T00:00")
+    assert "2 events will be skipped" in text_of(preview)
+
+
+@pytest.mark.parametrize("number", [-1, 2**31])
+def test_an_impossible_partition_is_refused_with_the_broker_down(shop, monkeypatch, number):
+    def fail(*arguments):
+        raise BrokerUnavailable("The broker does not answer.")
+
+    shop.declare()
+    monkeypatch.setattr(MemoryAdmin, "positions", fail)
+    with pytest.raises(CommandError, match=f"cannot have a partition {number}."):
+        shop.command("pause", "shop", "--partition", number)
+    assert Control.objects.count() == 0
 
 
 def test_the_preview_counts_what_is_finished_above_a_pinned_commit(shop):

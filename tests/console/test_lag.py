@@ -1,11 +1,12 @@
 """F26, on Apache Kafka."""
 
+import io
 import threading
 import time
 
 import pytest
 from confluent_kafka import Producer, TopicPartition
-from django.core.management import CommandError
+from django.core.management import CommandError, call_command
 from django.db import OperationalError, connection
 from django.test.utils import CaptureQueriesContext
 
@@ -102,6 +103,14 @@ def test_a_call_that_never_returns_does_not_hold_the_page(shop, operator, monkey
             shop.command("lag", "--json")
     finally:
         over.set()
+
+
+def test_a_missing_topic_is_not_passed_over_in_json(shop):
+    shop.declare(partitions=0)
+    out, errors = io.StringIO(), io.StringIO()
+    call_command("eventbus", "lag", "--json", stdout=out, stderr=errors)
+    assert out.getvalue() == "[]\n"
+    assert errors.getvalue() == f'shop reads "{shop.topic}", which does not exist.\n'
 
 
 def test_the_command_needs_no_database(shop, monkeypatch):

@@ -17,6 +17,7 @@ from eventbus.publishing import clock
 from eventbus.publishing.declared import schedule_topic
 from eventbus.publishing.outbox import channel_of
 from eventbus.scheduling.states import PartitionState, write_state
+from eventbus.templatetags.eventbus_console import prose
 from tests.console.conftest import CONSOLE, confirm, text_of
 
 LETTERS = f"{CONSOLE}dead-letters/"
@@ -145,6 +146,24 @@ def test_dead_letters_are_grouped_searched_and_paged(store, operator):
     found = text_of(operator.get(f"{LETTERS}?q=o-0"))
     assert "1 dead letter " in found
     assert "o-0 unknown work 1 " in found
+
+
+def test_a_search_that_finds_nothing_does_not_say_that_all_is_well(store, operator):
+    store("o-17")
+    text = text_of(operator.get(f"{LETTERS}?q=o-1"))
+    assert "No dead letter matches" in text
+    assert "A search needs the whole aggregate id." in text
+
+
+def test_the_overview_says_what_to_do(shop, operator):
+    shop.send("o-1", 0)
+    assert "Start one with manage.py consume shop." in text_of(operator.get(CONSOLE))
+
+
+def test_a_sentence_keeps_a_figure_with_its_unit_and_markup_as_text():
+    assert prose("<b> took 1 min 9 s: a.b_c is 5 shops.") == (
+        '&lt;b&gt; took <span class="eb-whole">1 min 9 s</span>: a<wbr>.b_c is 5 shops.'
+    )
 
 
 def test_rows_behind_no_failed_one_are_draining(store, operator):

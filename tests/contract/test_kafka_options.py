@@ -4,7 +4,7 @@ import pytest
 
 from eventbus.brokers.kafka import connect
 from eventbus.declare.errors import Mistake
-from eventbus.ports.broker import BrokerError
+from eventbus.ports.broker import BrokerError, BrokerUnavailable, Membership
 from tests.contract.world import connection_to
 from tests.services import free_port
 
@@ -64,6 +64,20 @@ def test_checking_options_starts_no_client():
     options = {"security.protocol": "SASL_PLAINTEXT", "sasl.mechanism": "OAUTHBEARER"}
     connect(connection_to("kafka://127.0.0.1:9092", oauth_cb=calls.append, **options))
     assert calls == []
+
+
+def test_a_token_callback_that_raises_is_the_reason_given():
+    def fetch_token(_):
+        raise TimeoutError("the provider is down")
+
+    options = {"security.protocol": "SASL_PLAINTEXT", "sasl.mechanism": "OAUTHBEARER"}
+    url = f"kafka://127.0.0.1:{free_port()}"
+    broker = connect(connection_to(url, oauth_cb=fetch_token, **options))
+    reason = r'\["oauth_cb"\] gave no token. It raised TimeoutError: the provider is down'
+    with pytest.raises(BrokerUnavailable, match=reason):
+        broker.admin().spans(["orders"], 1)
+    with pytest.raises(BrokerUnavailable, match=reason):
+        broker.consumer(Membership(group="shop", topics=["orders"]), None)
 
 
 def test_a_missing_certificate_file_is_one_clear_error(tmp_path):

@@ -1,6 +1,7 @@
 """A broker of our own: its TLS and SASL listeners, and what happens while it is down."""
 
 import base64
+import contextlib
 import json
 import subprocess
 import time
@@ -11,6 +12,7 @@ from eventbus.core.records import Checkpoint, Partition
 from eventbus.ports.broker import BrokerUnavailable, Outgoing, Span
 from tests.services import Kafka
 from tests.services.service import find_program
+from tests.waiting import wait_until
 
 PASSWORD = "correct-horse"
 LOGIN_MODULE = "org.apache.kafka.common.security.{}LoginModule required {};"
@@ -105,7 +107,20 @@ def test_a_client_certificate_reaches_every_client(open_world, secured, certific
 
 
 def test_an_oauth_callback_reaches_every_client(sasl):
-    assert_every_client_works(sasl("OAUTHBEARER", oauth_cb=lambda _: token(600)))
+    world = sasl("OAUTHBEARER", oauth_cb=lambda _: token(600))
+    assert_every_client_works(world)
+    with contextlib.closing(world.broker.fenced_producer(world.group, lambda: True)) as fenced:
+        world.writer = fenced
+        world.partition(1)
+
+
+def test_a_token_that_cannot_be_renewed_is_one_line(sasl, said):
+    tokens = [token(3)]
+    world = sasl("OAUTHBEARER", oauth_cb=lambda _: tokens.pop())
+    producer = world.producer()
+    producer.send(Outgoing("orders", b"k", b"v"), lambda error: None)
+    (line,) = wait_until(lambda: producer.poll(0.1) or [each for each in said() if "oauth" in each])
+    assert line.endswith("gave no token. It raised IndexError: pop from empty list. Retrying.")
 
 
 def test_an_admin_client_that_has_idled_past_its_token_gets_another(sasl):

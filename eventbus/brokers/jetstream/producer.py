@@ -119,8 +119,8 @@ class _Pipeline:
     async def _run(self) -> None:
         while True:
             while not self.unanswered:
-                await self._work.wait()
-                self._work.clear()
+                # The timer keeps this task referenced, so it is not reported as destroyed at exit.
+                await doze(self._work, 3600)
             try:
                 await self._serve(await self._link.session())
             except BrokerError as error:

@@ -7,8 +7,9 @@ from confluent_kafka import KafkaError, KafkaException
 
 from eventbus.brokers.kafka.errors import logger
 from eventbus.brokers.kafka.options import check_options, check_url
+from eventbus.brokers.troubles import Troubles
 from eventbus.conf import Connection
-from eventbus.ports.broker import BrokerError
+from eventbus.ports.broker import BrokerError, BrokerUnavailable
 
 Client = TypeVar("Client")
 
@@ -64,6 +65,7 @@ class ClientSettings:
         self._alias = connection.alias
         self._service = connection.service
         self._given = {**defaults, **connection.options}
+        self._troubles = Troubles(logger)
         self._secrets = [
             str(value)
             for name, value in self._given.items()
@@ -107,12 +109,19 @@ class ClientSettings:
         settings: Mapping[str, Any],
         on_error: Callable[[KafkaError], None],
     ) -> Client:
+        callbacks = {"error_cb": on_error, "logger": _DebugLog()}
+        if "oauth_cb" in settings:
+            callbacks["oauth_cb"] = self._token_source()
         try:
-            return kind({**settings, "error_cb": on_error, "logger": _DebugLog()})
-        except KafkaException as error:
+            return kind({**settings, **callbacks})
+        except (KafkaException, SystemError) as error:
+            # A consumer that gets no usable token runs its callbacks with the exception pending.
+            cause = error.__cause__ if isinstance(error, SystemError) else error
+            if not isinstance(cause, KafkaException):
+                raise
             raise BrokerError(
                 f'No Kafka client can be made from EVENTBUS["{self._alias}"]["OPTIONS"]: '
-                f"{self.safe(error.args[0].str())}."
+                f"{self.safe(cause.args[0].str())}."
             ) from None
 
     def safe(self, text: str) -> str:
@@ -120,6 +129,29 @@ class ClientSettings:
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return " ".join(text.split()).rstrip(".")
+
+    def _token_source(self) -> Callable[[str | None], Any]:
+        """Fetches the first token now: confluent-kafka would hide why it failed, after 10 s."""
+        unused = [self._token(self._given.get("sasl.oauthbearer.config"))]
+
+        def next_token(config: str | None) -> Any:
+            try:
+                return unused.pop() if unused else self._token(config)
+            except BrokerUnavailable as error:
+                self._troubles.begin("token", f"{error} Retrying.")
+                raise
+
+        return next_token
+
+    def _token(self, config: str | None) -> Any:
+        setting = f'EVENTBUS["{self._alias}"]["OPTIONS"]["oauth_cb"]'
+        try:
+            token = self._given["oauth_cb"](config)
+        except Exception as error:
+            reason = self.safe(f"{type(error).__name__}: {error}")
+            raise BrokerUnavailable(f"{setting} gave no token. It raised {reason}.") from None
+        self._troubles.end("token", f"{setting} gives tokens again.")
+        return token
 
     def _over(self, ours: Mapping[str, Any]) -> dict[str, Any]:
         replaced = {name for names in _SYNONYMS if names & self._given.keys() for name in names}

@@ -34,6 +34,9 @@ def run(command: BaseCommand, options: Namespace) -> None:
     rows = [row for standing, verdict in judged for row in _rows(standing, verdict)]
     if options.json:
         command.stdout.write(json.dumps(rows, indent=2))
+        for each in found:
+            for topic in each.missing_topics:
+                command.stderr.write(f'{each.plan.name} reads "{topic}", which does not exist.')
         return
     if not plans:
         command.stdout.write("There are no subscribers.")

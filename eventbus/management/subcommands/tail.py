@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
@@ -31,7 +32,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(command: BaseCommand, options: Namespace) -> None:
     if not 0 <= options.count <= events.MOST_SEARCHED:
         raise CommandError(f"--count is {options.count}. Give 0 to {events.MOST_SEARCHED}.")
+    try:
+        _print_events(command, options)
+    except BrokenPipeError:
+        # As after `| head`. What is still buffered would fail again when Python exits.
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), command.stdout.fileno())
 
+
+def _print_events(command: BaseCommand, options: Namespace) -> None:
     def show(event: ShownEvent) -> None:
         command.stdout.write(_as_json(event) if options.json else _as_line(event))
         command.stdout.flush()
@@ -45,6 +54,9 @@ def run(command: BaseCommand, options: Namespace) -> None:
                 show(event)
         if len(findings.events) < options.count and not findings.complete:
             command.stderr.write(f"Only the last {findings.searched:,} records were searched.")
+        elif not (findings.events or follower):
+            state = "is empty" if options.key is None else f"has no event of {options.key}"
+            command.stderr.write(plain(f"{source.topic} {state}."))
     if follower is not None:
         with contextlib.suppress(KeyboardInterrupt):
             _follow(command, follower, show)

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
@@ -58,11 +59,13 @@ def from_broker(connection: Connection, plans: Sequence[Plan], timeout: float) -
 
 
 def from_database(connection: Connection, plans: Sequence[Plan]) -> Iterator[Sample]:
+    # One query for all, since it reads the whole table.
+    rows = DeadLetter.objects.using(connection.database).filter(group__in=[p.group for p in plans])
+    grouped = rows.values_list("group", "state").annotate(count=Count("*"))
+    counts = Counter({(group, state): count for group, state, count in grouped})
     for plan in plans:
-        rows = DeadLetter.objects.using(connection.database).filter(group=plan.group)
-        counts = dict(rows.values_list("state").annotate(Count("id")))
-        waiting = counts.get(State.HELD, 0) + counts.get(State.REPLAYED, 0)
-        yield metrics.DEAD_LETTERS.sample(counts.get(State.FAILED, 0), plan.name)
+        waiting = counts[plan.group, State.HELD] + counts[plan.group, State.REPLAYED]
+        yield metrics.DEAD_LETTERS.sample(counts[plan.group, State.FAILED], plan.name)
         yield metrics.HELD.sample(waiting, plan.name)
     for outbox in outbox_statuses(connection):
         labels = connection.alias, outbox.database
