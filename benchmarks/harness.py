@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import psycopg
+
 from benchmarks.peers import PEERS, python_of
 from benchmarks.traffic import Traffic, Writer
 from tests.processes import ROOT, Process
@@ -189,6 +191,10 @@ class Bench:
         if not self._migrated and trial.subject not in PEERS:
             finish("django", "migrate", "--run-syncdb")
             self._migrated = True
+        if trial.job["work"].startswith("insert"):
+            # Every run reads the same events, which the last one's inbox would pass over.
+            with psycopg.connect(self._database) as connection:
+                connection.execute("TRUNCATE eventbus_inboxentry, django_site_invoice")
         if trial.job.get("held"):
             finish("benchmarks.subjects.hold_lanes")
         if trial.job["work"].startswith("task"):
