@@ -90,14 +90,15 @@ def noop(session: Session) -> Iterator[Row]:
 
 
 def blocking(session: Session) -> Iterator[Row]:
+    # The warm-up covers the filling of `max_pending`, which is work done ahead.
     job = {"work": "block", "concurrency": 64}
     found = session.rates(
         {
-            "eventbus": ours(BACKLOG, **job),
-            "with 4 slow keys": ours(BACKLOG, **job, slow_keys=4),
-            "eventbus at 256": ours(Traffic(400_000, keys=2000), "block", concurrency=256),
+            "eventbus": ours(BACKLOG, warm_up=3, **job),
+            "with 4 slow keys": ours(BACKLOG, warm_up=3, slow_keys=4, **job),
+            "eventbus at 256": ours(Traffic(400_000, keys=2000), "block", 3, concurrency=256),
             "bare loop": Trial("bare-loop", BACKLOG, job),
-            "pyrallel-consumer": Trial("pyrallel-consumer", BACKLOG, job),
+            "pyrallel-consumer": Trial("pyrallel-consumer", BACKLOG, job, warm_up=3),
         }
     )
     others = [found[name] for name in ("pyrallel-consumer", "bare loop") if name in found]
@@ -113,9 +114,9 @@ def coroutines(session: Session) -> Iterator[Row]:
     job = {"work": "wait"}
     found = session.rates(
         {
-            "eventbus": ours(WIDE, "wait"),
+            "eventbus": ours(WIDE, "wait", warm_up=3),
             "bare asyncio": Trial("bare-asyncio", WIDE, job),
-            "pyrallel-consumer": Trial("pyrallel-consumer", WIDE, job),
+            "pyrallel-consumer": Trial("pyrallel-consumer", WIDE, job, warm_up=3),
             "faststream": Trial("faststream", WIDE, job, warm_up=5),
         }
     )

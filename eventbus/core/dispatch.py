@@ -13,6 +13,7 @@ from eventbus.core.timers import Timers
 from eventbus.core.work import Delivery, Rules, Run
 
 CHUNK_SECONDS = 0.002
+STREAK_SECONDS = 0.05
 MAX_CHUNK = 512
 _RATE_SLACK = 0.02
 """Seconds of a rate's allowance that may be spent at once."""
@@ -42,6 +43,9 @@ class Line:
     ready: deque[Lane] = field(default_factory=deque)
     outage: Outage = field(default_factory=Outage)
     chunk: int = 1
+    """How many calls a run may hold."""
+    streak: int = 1
+    """How many it may hold if they are all of one lane, and so keep no other waiting."""
     last_run: int = 0
     allowed_at: float = 0.0
     wakes_at: float = 0.0
@@ -53,8 +57,15 @@ class Line:
     def measure(self, calls: int, seconds: float) -> None:
         """Chunks shrink at once, and grow in steps."""
         if self.pool.chunks:
-            fitting = int(CHUNK_SECONDS * calls / seconds) if seconds > 0 else MAX_CHUNK
-            self.chunk = max(1, min(fitting, MAX_CHUNK, max(self.chunk, calls * 4)))
+            pace = calls / seconds if seconds > 0 else MAX_CHUNK / CHUNK_SECONDS
+            most = min(MAX_CHUNK, max(self.streak, calls * 4))
+            self.chunk = min(int(CHUNK_SECONDS * pace), most) or 1
+            self.streak = min(int(STREAK_SECONDS * pace), most) or 1
+
+    def shrink(self, calls: int) -> None:
+        """A run was cut short after `calls`."""
+        self.streak = calls or 1
+        self.chunk = min(self.chunk, self.streak)
 
 
 @dataclass(eq=False, slots=True)
@@ -121,21 +132,22 @@ class Dispatcher:
     def _start(self, line: Line) -> bool:
         """False if the handler has to wait."""
         rules, now = line.rules, self._timers.now
-        size = rules.batch or line.chunk
+        size, streak = rules.batch or line.chunk, rules.batch or line.streak
         if rules.rate:
             if self._waits(line, line.allowed_at):
                 return False
-            size = min(size, max(1, int(rules.rate * (1 if rules.batch else _RATE_SLACK))))
+            allowed = max(1, int(rules.rate * (1 if rules.batch else _RATE_SLACK)))
+            size = streak = min(size, allowed)
         if line.outage.open:
             if self._waits(line, line.outage.probe_at):
                 return False
             line.outage.probe(line.ready, now, self._random)
-            size = 1
-        lanes, deliveries, suspect = _gather(line, size)
+            size = streak = 1
+        lanes, deliveries, suspect = _gather(line, size, streak)
         if deliveries:
             line.last_run = self.newest_run = number = self.newest_run + 1
             line.pool.free -= 1
-            run = Run(number, rules.name, deliveries, suspect)
+            run = Run(number, rules.name, deliveries, suspect, len(lanes) == 1)
             self.flights[number] = Flight(run, line, lanes, now)
             self._commands.append(run)
             if rules.rate:
@@ -151,16 +163,16 @@ class Dispatcher:
         return until > now
 
 
-def _gather(line: Line, size: int) -> tuple[list[Lane], list[Delivery], bool]:
-    """Up to `size` deliveries from the heads of the first lanes, and whether it is a suspect."""
+def _gather(line: Line, size: int, streak: int) -> tuple[list[Lane], list[Delivery], bool]:
+    """Up to `size` deliveries from the first lanes, or `streak` from one; and if it is suspect."""
     ready, name = line.ready, line.rules.name
     lanes: list[Lane] = []
     deliveries: list[Delivery] = []
     cap = 0
-    while ready and size:
+    while ready and size > 0:
         lane = ready.popleft()
         owner, queue = lane.owner, lane.queue
-        head, most = queue[0], size
+        head, most = queue[0], size if lanes else streak
         if owner.halted:
             if owner.closed or not finishes_an_event(head):
                 owner.shelved.append(lane)

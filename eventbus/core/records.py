@@ -1,12 +1,50 @@
 """What a broker stores, and where."""
 
 import zlib
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 
-Headers = Sequence[tuple[str, bytes | None]]
+Header = tuple[str, bytes | None]
+Headers = Sequence[Header]
+
+_pack = msgspec.msgpack.encode
+_unpack = msgspec.msgpack.Decoder(dict[str, bytes | None]).decode
+
+
+class PackedHeaders(Sequence[Header]):
+    """Headers with distinct names, as one MessagePack map.
+
+    As a list, six headers are nineteen objects, and thousands of waiting records would outgrow
+    the processor's cache.
+    """
+
+    __slots__ = ("packed",)
+
+    def __init__(self, packed: bytes) -> None:
+        self.packed = packed
+
+    def __iter__(self) -> Iterator[Header]:
+        return iter(_unpack(self.packed).items())
+
+    def __len__(self) -> int:
+        return len(_unpack(self.packed))
+
+    def __getitem__(self, index: Any) -> Any:
+        return [*self][index]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and [*self] == [*other]
+
+    def __repr__(self) -> str:
+        return repr([*self])
+
+
+def packed(headers: Headers) -> Headers:
+    if headers and len(named := dict(headers)) == len(headers):
+        return PackedHeaders(_pack(named))
+    return headers
 
 
 class Partition(NamedTuple):
@@ -32,9 +70,16 @@ class Record(msgspec.Struct, frozen=True, gc=False):
     """Bytes of key and value, as back-pressure counts them."""
 
 
+def unpacked(record: Record) -> Record:
+    """With plain headers, for a record that is to be encoded or given to a user's code."""
+    if type(record.headers) is PackedHeaders:
+        return msgspec.structs.replace(record, headers=[*iter(record.headers)])
+    return record
+
+
 def fingerprint(record: Record) -> int:
     """Tells a record from another that took its offset after the topic was recreated."""
-    parts = (record.timestamp, record.key, record.value, record.headers)
+    parts = (record.timestamp, record.key, record.value, unpacked(record).headers)
     return zlib.crc32(msgspec.msgpack.encode(parts))
 
 

@@ -39,7 +39,7 @@ class Settler:
             return
         self._succeed(flight, news.done)
         if flight.line.rules.batch is None:
-            flight.line.chunk = max(1, news.done)
+            flight.line.shrink(news.done)
             self._keep_one(flight)
         if news.frees_slot and flight.holds_slot:
             flight.holds_slot = False
@@ -65,7 +65,7 @@ class Settler:
         elif line.rules.batch is not None and len(outcome.run.deliveries) > 1:
             self._split(flight, outcome.failure)
         else:
-            line.chunk = max(1, outcome.done)
+            line.shrink(outcome.done)
             self._keep_one(flight)
             self._fail(flight, outcome.failure)
 

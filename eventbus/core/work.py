@@ -61,6 +61,7 @@ class Run(msgspec.Struct, frozen=True, eq=False):
     deliveries: list[Delivery]
     suspect: bool = False
     """It may be what killed the previous process, so it must run alone."""
+    one_lane: bool = False
 
 
 class Failure(msgspec.Struct, frozen=True):

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from eventbus.core.records import unpacked
 from eventbus.core.work import Delivery
 from eventbus.declare.envelope import Envelope
 from eventbus.declare.handlers import Handler
@@ -26,7 +27,7 @@ class Arguments:
         self.build: Callable[[Delivery], Any] = getattr(self, handler.wants.shape)
 
     def record(self, delivery: Delivery) -> Any:
-        return delivery.record
+        return unpacked(delivery.record)
 
     def event(self, delivery: Delivery) -> Any:
         message = delivery.message

@@ -11,6 +11,7 @@ from asgiref.sync import async_to_sync
 from django.db import connections, transaction
 
 from eventbus.conf import Connection
+from eventbus.core.records import unpacked
 from eventbus.core.work import Delivery
 from eventbus.declare.envelope import delivery_uuid
 from eventbus.declare.handlers import Handler, cannot_dedupe
@@ -123,7 +124,7 @@ def _through_middleware(
         return HandlerCall(
             subscriber=handler.subscriber.name,
             handler=handler.name,
-            records=[delivery.record for delivery in members(unit)],
+            records=[unpacked(delivery.record) for delivery in members(unit)],
             envelopes=[arguments.envelope(delivery) for delivery in decoded],
         )
 

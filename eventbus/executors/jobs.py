@@ -15,6 +15,7 @@ from eventbus.ports.executor import HUNG_AFTER, Report
 
 _CUT_AFTER = 0.025
 """Seconds after which a chunk is taken to have met a slow event."""
+_CUT_ONE_LANE_AFTER = 0.15
 
 
 class Job:
@@ -73,6 +74,8 @@ class InProcessExecutor:
             if job.since is None or job.hung or now - job.since < _CUT_AFTER:
                 continue
             if not job.is_cut:
+                if job.run.one_lane and now - job.since < _CUT_ONE_LANE_AFTER:
+                    continue
                 self.recall(job.run)
                 if job.size > 1:
                     job.since = now

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
+
 from eventbus.conf import Limits
-from eventbus.core.records import Headers, Record
+from eventbus.core.records import Headers, PackedHeaders, Record
 from eventbus.formats import cloudevents, eventuate, spring
 from eventbus.formats.headers import HeaderView, foreign_charset, is_json
 from eventbus.formats.jsontext import FIELDS, parse
@@ -18,6 +20,19 @@ _KEY_ATTRIBUTES = frozenset({"ce_partitionkey", "ce_subject"})
 _OUTBOX = ("It looks like Debezium's outbox.", "debezium-outbox")
 _REMEMBERED = 1024
 _LONGEST_REMEMBERED = 1024
+
+
+class _Marks(msgspec.Struct, gc=False):
+    """The headers that the short cut needs. Reading only these makes no object of the others."""
+
+    ce_type: bytes
+    ce_specversion: bytes
+    ce_id: bytes
+    ce_source: bytes
+    content_type: bytes | None = msgspec.field(default=None, name="content-type")
+
+
+_read_marks = msgspec.msgpack.Decoder(_Marks).decode
 
 
 class Detecting:
@@ -36,30 +51,34 @@ class Detecting:
 
     def read(self, record: Record) -> Sequence[Message]:
         # Every record passes here: each call and lookup shows in the product's throughput.
-        headers: dict[str, Any] = dict(record.headers)
+        headers = record.headers
         value: Any = record.value
         try:
-            type = self._types[
-                headers["ce_type"],
-                headers["ce_specversion"],
+            if type(headers) is PackedHeaders:
+                marks = _read_marks(headers.packed)
+            else:
+                marks = msgspec.convert(dict(headers), _Marks)
+            name = self._types[
+                marks.ce_type,
+                marks.ce_specversion,
                 # Without one, only the names show that it is not there in another letter case.
-                headers.get("content-type") or tuple(headers),
+                marks.content_type or tuple(dict(headers)),
             ]
-            id = headers["ce_id"].decode().strip()
-            source = headers["ce_source"].decode().strip()
+            id = marks.ce_id.decode().strip()
+            source = marks.ce_source.decode().strip()
             if id and source and value[0] == 123:  # "{"
                 size = len(value)
                 if size <= self._harmless or (
                     size <= self._size and not is_deeper(value, self._depth)
                 ):
                     if (key := record.key) is not None:
-                        return (Message(type, key.decode(), value, id, source),)
-                    if _KEY_ATTRIBUTES.isdisjoint(map(str.lower, map(str.strip, headers))):
-                        return (Message(type, None, value, id, source),)
-        except (LookupError, AttributeError, TypeError, UnicodeDecodeError):
+                        return (Message(name, key.decode(), value, id, source),)
+                    if _KEY_ATTRIBUTES.isdisjoint(map(str.lower, map(str.strip, dict(headers)))):
+                        return (Message(name, None, value, id, source),)
+        except (LookupError, TypeError, ValueError, msgspec.ValidationError):
             pass
         messages = self._careful.read(record)
-        self._remember(record, headers, messages[0])
+        self._remember(record, dict(headers), messages[0])
         return messages
 
     def write(self, draft: Draft) -> tuple[bytes | None, Headers]:

@@ -170,7 +170,9 @@ class Loop:
         partitions = [each for each in partitions if each in self.engine.owned]
         for partition in partitions:
             self.engine.drain(partition)
-        self._farewells.append(_Farewell(partitions, time.monotonic() + patience, then))
+        # Long enough for the recalls, or every lane of a chunk would pass for running.
+        deadline = time.monotonic() + max(patience, _WATCH_EVERY)
+        self._farewells.append(_Farewell(partitions, deadline, then))
         self._next_watch = 0.0
 
     # From the keeper

@@ -164,7 +164,7 @@ class Letters:
             timestamp=record.timestamp,
             key=record.key,
             value=record.value,
-            headers=msgspec.msgpack.encode(record.headers),
+            headers=msgspec.msgpack.encode(list(record.headers)),
             size=record.size,
             aggregate_id=printable(aggregate_id or "", 255),
             event_id=printable(event_id(record, message, delivery.index), 255),

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from eventbus import Event
+from eventbus.core.records import packed
 from eventbus.formats import DecodeError
 from eventbus.formats.context import event_time, lineage, text_headers
 from eventbus.formats.limits import is_deeper
@@ -201,4 +202,5 @@ def test_damaged_records_give_events_or_a_decode_error(formats, name):
 def test_a_record_reads_the_same_whatever_was_read_before_it():
     chance, practised = random.Random(1), format_of()
     for each in variations(chance, SEEDS["cloudevents"][0], 2000):
-        assert outcome(practised, each) == outcome(format_of(), each)
+        small = msgspec.structs.replace(each, headers=packed(each.headers))
+        assert outcome(practised, small) == outcome(practised, each) == outcome(format_of(), each)

@@ -80,6 +80,37 @@ def test_events_in_a_chunk_with_a_slow_one_go_on_without_it(rig):
     wait_until(lambda: rig.committed() == 2202)
 
 
+def test_a_lane_that_turns_slow_in_a_long_run_has_its_earlier_events_committed(rig):
+    release = threading.Event()
+
+    @rig.handler()
+    def work(event: Tick):
+        if event.number == 990:
+            release.wait(60)
+
+    for number in range(1000):
+        rig.send("a", number)
+    rig.start()
+
+    wait_until(lambda: rig.committed() == 990)
+    release.set()
+    wait_until(lambda: rig.committed() == 1000)
+
+
+def test_a_handler_of_records_gets_a_plain_list_of_headers(rig):
+    seen = []
+
+    @rig.handler()
+    def raw(record: Record):
+        seen.append(record.headers)
+
+    rig.send("a", id="e-1")
+    rig.settle()
+
+    assert type(seen[0]) is list
+    assert ("ce_id", b"e-1") in seen[0]
+
+
 def test_no_more_calls_run_at_once_than_the_concurrency(rig):
     meeting, threads = threading.Barrier(3, timeout=60), set()
 

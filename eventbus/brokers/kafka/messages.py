@@ -1,13 +1,13 @@
 """librdkafka's messages as Records. This loop runs once for every event."""
 
 import gc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from operator import methodcaller
 from typing import Any
 
 from confluent_kafka import KafkaError
 
-from eventbus.core.records import Headers, Partition, Record
+from eventbus.core.records import Headers, Partition, Record, packed
 
 # For a name that is not UTF-8, `headers` returns a result with an exception still set. Python
 # notices that here, but not in a plain call once the loop is hot, and would raise somewhere later.
@@ -27,11 +27,14 @@ class Run:
 
 
 def sort_into_runs(
-    messages: Iterable[Any], on_error: Callable[[KafkaError], None]
+    messages: list[Any], on_error: Callable[[KafkaError], None]
 ) -> dict[Partition, Run]:
+    """Empties `messages` as it goes, so that each reuses the memory of the one before."""
     runs: dict[Partition, Run] = {}
     topic, number, expected = "", -1, -1
-    for message in messages:
+    messages.reverse()
+    while messages:
+        message = messages.pop()
         if (error := message.error()) is not None:
             if error.code() == KafkaError._PARTITION_EOF:
                 _run_of(runs, message.topic(), message.partition()).end = message.offset()
@@ -60,7 +63,7 @@ def sort_into_runs(
                 offset,
                 key,
                 message.value(),
-                headers,
+                packed(headers),
                 message.timestamp()[1],
                 len(message) + len(key) if key else len(message),
             )

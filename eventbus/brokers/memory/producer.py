@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from eventbus.brokers.memory.cluster import Cluster
 from eventbus.brokers.partitioning import partition_for
-from eventbus.core.records import Partition, Record
+from eventbus.core.records import Partition, Record, packed
 from eventbus.ports.broker import BrokerError, BrokerUnavailable, Outgoing
 
 _LARGEST_RECORD = 1_000_000  # librdkafka's default, so that a test fails where production would.
@@ -63,6 +63,6 @@ class MemoryProducer:
                 raise BrokerError(f'The topic "{topic}" has no partition {number}.')
             # Times never fall, so that a log can be searched by them.
             now = max(int(time.time() * 1000), log[-1].timestamp if log else 0)
-            headers = tuple(record.headers)
+            headers = packed(tuple(record.headers))
             log.append(Record(topic, number, len(log), key, record.value, headers, now, size))
             self._cluster.changed.notify_all()

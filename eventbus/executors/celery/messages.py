@@ -1,12 +1,14 @@
 """The one argument of a task that eventbus sends: plain JSON, whatever its events hold."""
 
 import base64
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from eventbus.core.records import Record
+from eventbus.core.records import PackedHeaders, Record
 from eventbus.core.work import Delivery, LaneKey
 from eventbus.ports.format import Message
 
@@ -39,30 +41,36 @@ class _Parcel(msgspec.Struct, array_like=True, gc=False):
     """The message's data is the record's value, which travels once."""
     index: int
     attempt: int
+    packed_headers: bytes | None
+    """If given, they take the place of the record's."""
 
 
 _decode_parcels = msgspec.msgpack.Decoder(list[_Parcel]).decode
 
 
 def pack(deliveries: Sequence[Delivery]) -> str:
+    """Compressed, because Celery goes on to encode the text three more times."""
     parcels = []
     for delivery in deliveries:
-        record, message = delivery.record, delivery.message
-        same = message is not None and message.data == record.value
-        if same:
-            message = msgspec.structs.replace(message, data=None)
+        record, message, packed = delivery.record, delivery.message, None
+        if same := message is not None and message.data == record.value:
+            message = replace(message, data=None)
+        if type(headers := record.headers) is PackedHeaders:
+            record, packed = replace(record, headers=()), headers.packed
         parcels.append(
-            _Parcel(delivery.lane, record, message, same, delivery.index, delivery.attempt)
+            _Parcel(delivery.lane, record, message, same, delivery.index, delivery.attempt, packed)
         )
-    return base64.b64encode(msgspec.msgpack.encode(parcels)).decode()
+    return base64.b64encode(zlib.compress(msgspec.msgpack.encode(parcels), 1)).decode()
 
 
 def unpack(order: Order) -> list[Delivery]:
     deliveries = []
-    for parcel in _decode_parcels(base64.b64decode(order.deliveries)):
+    for parcel in _decode_parcels(zlib.decompress(base64.b64decode(order.deliveries))):
         record, message = parcel.record, parcel.message
         if message is not None and parcel.data_is_value:
-            message = msgspec.structs.replace(message, data=record.value)
+            message = replace(message, data=record.value)
+        if parcel.packed_headers is not None:
+            record = replace(record, headers=PackedHeaders(parcel.packed_headers))
         deliveries.append(
             Delivery(
                 order.handler, parcel.lane, record, message, parcel.index, attempt=parcel.attempt

@@ -23,15 +23,16 @@ MESSAGE = {
     "lease": 30.0,
     "sent": 1.5,
     "deliveries": (
-        "kZahYYildG9waWOjam9iqXBhcnRpdGlvbgCmb2Zmc2V0B6NrZXnEAWGldmFsdWXEC3sia2V5IjoiYSJ9p2hlYW"
-        "RlcnORkqF0wKl0aW1lc3RhbXAMpHNpemUMiaR0eXBlqWRlcG90LmpvYqxhZ2dyZWdhdGVfaWShYaRkYXRhwKJp"
-        "ZKNlLTGmc291cmNlpHNob3CkdGltZcCqYXR0cmlidXRlc8CmYmVmb3JlwKp1bnJlYWRhYmxlwMMAAg=="
+        "eAG9kD0OgkAUhNGYWOgp6DWx9TLmwT5g/WE3uw8TNBZ22imNNbJgMB5iEzmY6x2M5UzxzZcpbiWcahKSh9VSBK"
+        "0ERZy4SL1GRJFGGlYrzLse1FtYZ9iN9r7L/twH//BIEBgqfS1Ksi3xDWqCjRwbzXc4PhvKJbYMpaCpQ78gjhXG"
+        "QLjgrATDgMDeOatwMmu0yFSIRidCmi/IPoFI8SAj1LYJMBLKdVmq3CIEa7Rvr29/oH75v3Y3OLq7PnBzpbM="
     ),
 }
 
 
-def test_a_stored_message_is_read():
-    (delivery,) = unpack(read_order({**MESSAGE, "added later": True}))
+@pytest.mark.parametrize("place", [0, 1], ids=["listed headers", "packed headers"])
+def test_a_stored_message_is_read(place):
+    delivery = unpack(read_order({**MESSAGE, "added later": True}))[place]
     assert (delivery.handler, delivery.lane, delivery.attempt) == ("plain", "a", 2)
     assert delivery.record == Record("job", 0, 7, b"a", b'{"key":"a"}', [("t", None)], 12, 12)
     assert delivery.message == Message("depot.job", "a", b'{"key":"a"}', "e-1", "shop")

@@ -65,9 +65,13 @@ def test_a_batch_never_jumps_another_handlers_delivery():
     assert [offsets(run) for run in bench.runs] == [[0, 2]]
 
 
-def chunk_sizes(seconds_each, rounds):
+MANY_LANES = [f"k{number}" for number in range(2_000)]
+ONE_LANE = "a" * 2_000
+
+
+def chunk_sizes(keys, seconds_each, rounds):
     bench = Bench(slots=1, chunks=True)
-    bench.feed("a" * 2_000)
+    bench.feed(keys)
     for _ in range(rounds):
         size = len(bench.runs[0].deliveries)
         bench.end(bench.runs[0], size, seconds=size * seconds_each)
@@ -79,12 +83,24 @@ def chunk_sizes(seconds_each, rounds):
     [(0, [1, 4, 16, 64, 256, 512, 512]), (0.000_19, [1, 4, 10, 10, 10, 10, 10]), (0.01, [1] * 7)],
 )
 def test_chunks_grow_to_two_milliseconds(seconds_each, sizes):
-    assert chunk_sizes(seconds_each, 6)[1] == sizes
+    assert chunk_sizes(MANY_LANES, seconds_each, 6)[1] == sizes
 
 
-def test_chunks_shrink_at_once():
-    bench, _ = chunk_sizes(0, 3)
-    bench.end(bench.runs[0], 64, seconds=1)
+@pytest.mark.parametrize(("seconds_each", "sizes"), [(0.009, [1, 4, 5, 5]), (0.03, [1, 1, 1, 1])])
+def test_one_lanes_backlog_goes_in_runs_of_fifty_milliseconds(seconds_each, sizes):
+    assert chunk_sizes(ONE_LANE, seconds_each, 3)[1] == sizes
+
+
+def test_a_long_run_holds_one_lane_and_then_gives_the_others_their_turn():
+    bench, _ = chunk_sizes("aaaaaaabbbbbbc", 0.009, 4)
+    lanes = ["".join(each.lane for each in run.deliveries) for run in bench.said[Run]]
+    assert lanes == ["a", "bbbb", "c", "aaaaa", "bb"]
+
+
+@pytest.mark.parametrize("keys", [MANY_LANES, ONE_LANE])
+def test_chunks_shrink_at_once(keys):
+    bench, _ = chunk_sizes(keys, 0, 3)
+    bench.end(bench.runs[0], 64, seconds=4)
     assert len(bench.running) == 1
 
 
