@@ -13,17 +13,15 @@ _pack = msgspec.msgpack.encode
 _unpack = msgspec.msgpack.Decoder(dict[str, bytes | None]).decode
 
 
-class PackedHeaders(Sequence[Header]):
+@Sequence.register
+class PackedHeaders(msgspec.Struct, gc=False, eq=False):
     """Headers with distinct names, as one MessagePack map.
 
     As a list, six headers are nineteen objects, and thousands of waiting records would outgrow
     the processor's cache.
     """
 
-    __slots__ = ("packed",)
-
-    def __init__(self, packed: bytes) -> None:
-        self.packed = packed
+    packed: bytes
 
     def __iter__(self) -> Iterator[Header]:
         return iter(_unpack(self.packed).items())
@@ -43,7 +41,7 @@ class PackedHeaders(Sequence[Header]):
 
 def packed(headers: Headers) -> Headers:
     if headers and len(named := dict(headers)) == len(headers):
-        return PackedHeaders(_pack(named))
+        return PackedHeaders(_pack(named))  # type: ignore[return-value]
     return headers
 
 
@@ -72,7 +70,7 @@ class Record(msgspec.Struct, frozen=True, gc=False):
 
 def unpacked(record: Record) -> Record:
     """With plain headers, for a record that is to be encoded or given to a user's code."""
-    if type(record.headers) is PackedHeaders:
+    if isinstance(record.headers, PackedHeaders):
         return msgspec.structs.replace(record, headers=[*iter(record.headers)])
     return record
 

@@ -54,7 +54,7 @@ class Detecting:
         headers = record.headers
         value: Any = record.value
         try:
-            if type(headers) is PackedHeaders:
+            if isinstance(headers, PackedHeaders):
                 marks = _read_marks(headers.packed)
             else:
                 marks = msgspec.convert(dict(headers), _Marks)

@@ -55,7 +55,7 @@ def pack(deliveries: Sequence[Delivery]) -> str:
         record, message, packed = delivery.record, delivery.message, None
         if same := message is not None and message.data == record.value:
             message = replace(message, data=None)
-        if type(headers := record.headers) is PackedHeaders:
+        if isinstance(headers := record.headers, PackedHeaders):
             record, packed = replace(record, headers=()), headers.packed
         parcels.append(
             _Parcel(delivery.lane, record, message, same, delivery.index, delivery.attempt, packed)
