@@ -6,8 +6,6 @@ It starts its own servers, and kills the broker. It prints a Markdown table, and
 is missed. A request goes through Django's test client, so it counts the server's time alone.
 """
 
-import argparse
-import os
 import statistics
 import sys
 import tempfile
@@ -17,19 +15,18 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import django
 from confluent_kafka import Producer
-from django.core.management import call_command
 from django.db import connection
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
 
+from benchmarks.standalone import django_project, run
 from tests.processes import Process
 from tests.services import Kafka, Postgres
 from tests.waiting import wait_until
 
 PARTITIONS, ROWS, REQUESTS = 1000, 1_000_000, 5
-HEAD = "| Case | Page | Median (lowest to highest) | Queries | Target |\n" + "| --- " * 5 + "|"
+HEAD = "| Case | Page | Median (lowest to highest) | Queries | Target |"
 SETTINGS = """\
 import dj_database_url
 from project.settings import INSTALLED_APPS, MIDDLEWARE, TEMPLATES
@@ -162,15 +159,10 @@ def _bench(scale: float) -> Iterator[Bench]:
         postgres = stack.enter_context(Postgres())
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         text = SETTINGS.format(database=postgres.create_database(), kafka=kafka.url)
-        (folder / "bench_settings.py").write_text(text)
         (folder / "shop").mkdir()
         (folder / "shop" / "__init__.py").touch()
         (folder / "shop" / "handlers.py").write_text(HANDLERS)
-        sys.path.insert(0, str(folder))
-        os.environ.update(DJANGO_SETTINGS_MODULE="bench_settings", PYTHONPATH=str(folder))
-        django.setup()
-        stack.callback(connection.close)
-        call_command("migrate", verbosity=0)
+        stack.enter_context(django_project(folder, text))
 
         from django.contrib.auth.models import User
 
@@ -178,20 +170,11 @@ def _bench(scale: float) -> Iterator[Bench]:
         yield Bench(kafka, client, folder, scale)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--scale", type=float, default=1.0, help="a fraction of the full size")
-    all_met = True
-    with _bench(parser.parse_args().scale) as bench:
-        print(HEAD)
-        for measure in (many_partitions, many_dead_letters, broker_killed):
-            for figure in measure(bench):
-                print(figure, flush=True)
-                all_met &= figure.met
-    return 0 if all_met else 1
+def pages(bench: Bench) -> Iterator[Figure]:
+    """One measurement, since each case builds on the one before."""
+    for case in (many_partitions, many_dead_letters, broker_killed):
+        yield from case(bench)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run(__doc__, HEAD, _bench, {"pages": pages}))

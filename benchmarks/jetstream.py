@@ -6,7 +6,6 @@ Both sides call the same handler and ack each message; the engine is not part of
 It prints a Markdown table, and exits 1 if a target is missed.
 """
 
-import argparse
 import asyncio
 import contextlib
 import re
@@ -19,6 +18,7 @@ from typing import NamedTuple
 import nats
 from nats.js.api import ConsumerConfig
 
+from benchmarks.standalone import run
 from eventbus.brokers.jetstream.wire import name_of, subjects_of
 from eventbus.core.records import Checkpoint, Partition
 from eventbus.ports.broker import Outgoing
@@ -30,7 +30,7 @@ BUFFER, MAX_PENDING = 1000, 10_000
 BACKLOG, FAR_BACKLOG, IDLE_SECONDS = 200_000, 50_000, 120
 ROUND_TRIP = SECONDS_A_BUFFER = 0.1
 HEADERS = [("ce_specversion", b"1.0"), ("ce_type", b"order.placed"), ("ce_source", b"/shop")]
-HEAD = "| JetStream | Plain `fetch` loop | eventbus | Ratio | Target |\n" + "| --- " * 5 + "|"
+HEAD = "| JetStream | Plain `fetch` loop | eventbus | Ratio | Target |"
 _PROTOCOL_MESSAGE = re.compile(rb"(?:^|\r\n)H?(?:PUB|MSG) ")
 
 
@@ -116,7 +116,13 @@ class Row(NamedTuple):
         return f"| {' | '.join([self.title, *figures, ratio, target])} |"
 
 
-def backlog(server: Nats, scale: float) -> Iterator[Row]:
+class Bench(NamedTuple):
+    server: Nats
+    scale: float
+
+
+def backlog(bench: Bench) -> Iterator[Row]:
+    server, scale = bench
     count = _whole_buffers(BACKLOG * scale)
     partition = _stream(server, count)
     jobs = []
@@ -126,7 +132,8 @@ def backlog(server: Nats, scale: float) -> Iterator[Row]:
     yield Row("Loopback, no-op handler: events/s", [job.rate for job in jobs])
 
 
-def far(server: Nats, scale: float) -> Iterator[Row]:
+def far(bench: Bench) -> Iterator[Row]:
+    server, scale = bench
     count, rates, messages = _whole_buffers(FAR_BACKLOG * scale), [], []
     partition = _stream(server, count)
     for subject in SUBJECTS:
@@ -138,7 +145,8 @@ def far(server: Nats, scale: float) -> Iterator[Row]:
     yield Row("The same: protocol messages an event", messages, ".3f")
 
 
-def idle(server: Nats, scale: float) -> Iterator[Row]:
+def idle(bench: Bench) -> Iterator[Row]:
+    server, scale = bench
     partition, seconds = _stream(server, 0), IDLE_SECONDS * scale
 
     def watch(subject: Callable[[str, Job], None]) -> Proxy:
@@ -174,33 +182,11 @@ def _stream(server: Nats, count: int) -> Partition:
     return partition
 
 
-MEASUREMENTS: dict[str, Callable[[Nats, float], Iterator[Row]]] = {
-    "backlog": backlog,
-    "far": far,
-    "idle": idle,
-}
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("names", nargs="*", metavar="measurement", help="default: all")
-    parser.add_argument("--scale", type=float, default=1.0, help="a fraction of the full size")
-    options = parser.parse_args()
-    if unknown := set(options.names) - MEASUREMENTS.keys():
-        parser.error(f"{min(unknown)} is not one of {', '.join(MEASUREMENTS)}")
-    if not options.scale > 0:
-        parser.error("--scale must be above 0")
-    all_met = True
+@contextlib.contextmanager
+def _bench(scale: float) -> Iterator[Bench]:
     with Nats() as server:
-        print(HEAD)
-        for name in options.names or MEASUREMENTS:
-            for row in MEASUREMENTS[name](server, options.scale):
-                print(row, flush=True)
-                all_met &= row.met
-    return 0 if all_met else 1
+        yield Bench(server, scale)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run(__doc__, HEAD, _bench, {m.__name__: m for m in (backlog, far, idle)}))

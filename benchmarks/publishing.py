@@ -3,10 +3,9 @@
     python -m benchmarks.publishing [drain] [latency] [schedules] [--scale 0.1]
 
 It starts its own servers, unless EVENTBUS_TEST_KAFKA and EVENTBUS_TEST_POSTGRES name running ones.
-It exits 1 if a target is missed.
+It prints a Markdown table, and exits 1 if a target is missed.
 """
 
-import argparse
 import json
 import os
 import statistics
@@ -15,7 +14,7 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -24,9 +23,10 @@ from typing import Any, NamedTuple
 import django
 from confluent_kafka import Producer
 from django.core.management import call_command
-from django.db import connection, transaction
+from django.db import transaction
 
 import eventbus
+from benchmarks.standalone import django_project, run
 from eventbus import Event, Subscriber
 from tests.processes import Process
 from tests.services import Kafka, Postgres
@@ -41,6 +41,7 @@ EVENTBUS = {{"default": {{"URL": {kafka!r}, "SERVICE": "bench", "NAMESPACE": {na
 """
 BACKLOG, AGGREGATES = 200_000, 1000
 COMMITS = 500
+HEAD = "| Publishing | Result | Target |"
 FUTURE_SCHEDULES, DUE_SCHEDULES = 1_000_000, 1000
 
 
@@ -63,6 +64,10 @@ class Figure(NamedTuple):
     value: str
     target: str = ""
     met: bool = True
+
+    def __str__(self) -> str:
+        value = self.value if self.met else f"**{self.value}, missed**"
+        return f"| {self.name[0].upper()}{self.name[1:]} | {value} | {self.target} |"
 
 
 class Bench(NamedTuple):
@@ -232,40 +237,9 @@ def _bench(scale: float) -> Iterator[Bench]:
         stack.callback(postgres.drop_database, database)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         text = SETTINGS.format(database=database, kafka=kafka.url, namespace=namespace)
-        (folder / "bench_settings.py").write_text(text)
-        sys.path.insert(0, str(folder))
-        os.environ.update(DJANGO_SETTINGS_MODULE="bench_settings", PYTHONPATH=str(folder))
-        django.setup()
-        stack.callback(connection.close)
-        call_command("migrate", verbosity=0)
+        stack.enter_context(django_project(folder, text))
         yield Bench(kafka, namespace, folder, scale)
 
 
-MEASUREMENTS: dict[str, Callable[[Bench], Iterator[Figure]]] = {
-    "drain": drain,
-    "latency": latency,
-    "schedules": schedules,
-}
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("names", nargs="*", metavar="measurement", help="default: all")
-    parser.add_argument("--scale", type=float, default=1.0, help="a fraction of the full size")
-    options = parser.parse_args()
-    if unknown := set(options.names) - MEASUREMENTS.keys():
-        parser.error(f"{min(unknown)} is not one of {', '.join(MEASUREMENTS)}")
-    all_met = True
-    with _bench(options.scale) as bench:
-        for name in options.names or MEASUREMENTS:
-            for figure in MEASUREMENTS[name](bench):
-                verdict = figure.target and f"{figure.target}: {'met' if figure.met else 'MISSED'}"
-                print(f"{figure.name:<44}{figure.value:>20}   {verdict}".rstrip(), flush=True)
-                all_met &= figure.met
-    return 0 if all_met else 1
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run(__doc__, HEAD, _bench, {m.__name__: m for m in (drain, latency, schedules)}))
