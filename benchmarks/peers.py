@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 PEERS = {
@@ -17,7 +18,9 @@ _HOME = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "eventb
 
 
 def python_of(peer: str) -> Path:
-    folder = _HOME / PEERS[peer].replace("==", "-")
+    # A peer must run on the same build of Python as we do.
+    build = f"{zlib.crc32(sys.version.encode()):08x}"
+    folder = _HOME / build / PEERS[peer].replace("==", "-")
     python, installed = folder / "bin" / "python", folder / "installed"
     if not installed.exists():
         print(f"Installing {PEERS[peer]}.")
