@@ -86,6 +86,7 @@ class Bench(NamedTuple):
                 "enable.idempotence": True,
                 "partitioner": "murmur2_random",
                 "queue.buffering.max.messages": 0,
+                "log_level": 3,
             }
         )
 

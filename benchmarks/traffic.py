@@ -31,6 +31,7 @@ class Writer:
                 "bootstrap.servers": kafka.bootstrap,
                 "enable.idempotence": True,
                 "linger.ms": linger_ms,
+                "log_level": 3,  # A new broker's warnings would break up the table.
             }
         )
         self._ids = str(uuid.uuid4())[:24].encode()

@@ -13,6 +13,7 @@ from benchmarks.traffic import Traffic
 T = TypeVar("T")
 
 BACKLOG = Traffic(1_000_000)
+LONG = Traffic(3_000_000)
 WIDE = Traffic(1_000_000, keys=10_000)
 
 
@@ -78,10 +79,10 @@ def against_best(title: str, figures: Mapping[str, Figure], target: float) -> It
 def noop(session: Session) -> Iterator[Row]:
     found = session.rates(
         {
-            "eventbus": ours(BACKLOG, "noop"),
-            "eventbus, batch": ours(BACKLOG, "noop_batch", batch=500),
-            "bare loop": Trial("bare-loop", BACKLOG, {"work": "noop"}),
-            **{peer: Trial(peer, BACKLOG, {"work": "noop"}) for peer in PEERS},
+            "eventbus": ours(LONG, "noop"),
+            "eventbus, batch": ours(LONG, "noop_batch", batch=500),
+            "bare loop": Trial("bare-loop", LONG, {"work": "noop"}),
+            **{peer: Trial(peer, LONG, {"work": "noop"}) for peer in PEERS},
         }
     )
     yield at_least("No-op typed handler", found["eventbus"], found["bare loop"], 0.5)

@@ -9,6 +9,8 @@ from collections.abc import Callable
 
 from django.db import close_old_connections, connections, reset_queries
 
+from eventbus.executors.work_queue import WorkQueue
+
 logger = logging.getLogger("eventbus")
 
 Work = Callable[[], bool]
@@ -30,7 +32,7 @@ class Crew:
         self.pinned = 0
         """While above zero, someone may have a cursor open between two pieces of work."""
         self._name = name
-        self._queue: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
+        self._queue: WorkQueue[Work | None] = WorkQueue()
         self.put: Callable[[Work], None] = self._queue.put
 
     def hire(self) -> None:

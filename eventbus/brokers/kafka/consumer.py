@@ -12,7 +12,7 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.kafka.admin import KafkaAdmin
 from eventbus.brokers.kafka.errors import Diagnosis, Unreachable, logger
-from eventbus.brokers.kafka.messages import Run, sort_into_runs
+from eventbus.brokers.kafka.messages import Appetite, Run, sort_into_runs
 from eventbus.brokers.kafka.settings import ClientSettings
 from eventbus.brokers.kafka.starts import Starts
 from eventbus.brokers.kafka.watch import Watch
@@ -27,7 +27,6 @@ from eventbus.ports.broker import (
     MetadataTooLarge,
 )
 
-_BATCH = 2000
 _RETRY_SECONDS = 0.5
 _SPARE_AFTER = 2.0
 _WATCHED = {
@@ -66,6 +65,7 @@ class KafkaConsumer:
         self._waiting: set[Partition] = set()
         """Given to us, but not to the listener: their look-ups have failed so far."""
         self._retry_at = 0.0
+        self._appetite = Appetite()
         self._announced = settings.classic
         self._in_group_since: float | None = None
         self._cut_off = False
@@ -99,7 +99,7 @@ class KafkaConsumer:
             # `consume` alone would wait out its timeout for a full batch.
             if (first := client.poll(timeout)) is None:
                 return []
-            messages = client.consume(_BATCH - 1, 0)
+            messages = client.consume(self._appetite.now() - 1, 0)
         except KafkaException as error:
             raise self._diagnosis.explain(error.args[0], f"serve {self._group}") from None
         messages.insert(0, first)

@@ -1,6 +1,7 @@
 """librdkafka's messages as Records. This loop runs once for every event."""
 
 import gc
+import time
 from collections.abc import Callable
 from operator import methodcaller
 from typing import Any
@@ -12,6 +13,27 @@ from eventbus.core.records import Headers, Partition, Record, packed
 # For a name that is not UTF-8, `headers` returns a result with an exception still set. Python
 # notices that here, but not in a plain call once the loop is hot, and would raise somewhere later.
 _headers_of = methodcaller("headers")
+
+
+_SMALL_BATCH, _LARGE_BATCH = 500, 2000
+_QUICK_PACE = 60_000
+
+
+class Appetite:
+    """How many messages one poll takes.
+
+    A small batch stays in the processor's cache until it is handled. Slower polls mean that busy
+    handlers make this thread wait for the GIL, so each of its turns has to fetch more.
+    """
+
+    def __init__(self) -> None:
+        self._size, self._taken_at = _SMALL_BATCH, 0.0
+
+    def now(self) -> int:
+        before, self._taken_at = self._taken_at, time.monotonic()
+        is_quick = self._taken_at - before < self._size / _QUICK_PACE
+        self._size = _SMALL_BATCH if is_quick else _LARGE_BATCH
+        return self._size
 
 
 class Run:
