@@ -61,7 +61,7 @@ class Writer:
             self.send(count)
             if not count % 5000:
                 self._producer.poll(0)
-        self.flush()
+        self._finish()
         return self.topic
 
     def pace(self, per_second: int) -> None:
@@ -70,8 +70,9 @@ class Writer:
         for count in range(self._traffic.events):
             time.sleep(max(0, began + count / per_second - time.monotonic()))
             self.send(count, time.monotonic_ns())
-        self.flush()
+        self._finish()
 
-    def flush(self) -> None:
+    def _finish(self) -> None:
         if self._producer.flush(300):
             raise RuntimeError("Kafka did not take the benchmark's events.")
+        self._producer.close()
