@@ -8,6 +8,8 @@ import dj_database_url
 import pytest
 from django.db import connections
 
+from eventbus.declare import registry
+from eventbus.declare.events import named_events
 from tests.processes import Process
 from tests.services import Kafka, Nats, Postgres, Redis, Unavailable
 from tests.services.sharing import Borrower, Owner
@@ -153,6 +155,18 @@ def spawn(request, tmp_path):
     yield start
     for process in reversed(processes):
         process.close()
+
+
+@pytest.fixture
+def only_own_declarations(request, monkeypatch):
+    """Hides the handlers and the events of other tests, but not the events of the test's module."""
+    foreign = {cls for cls in named_events() if cls.__module__ != request.module.__name__}
+    foreign |= {cls for cls in named_events() if "<locals>" in cls.__qualname__}
+    monkeypatch.setattr(
+        registry, "named_events", lambda: (cls for cls in named_events() if cls not in foreign)
+    )
+    with registry.isolated():
+        yield
 
 
 @pytest.fixture(autouse=True)

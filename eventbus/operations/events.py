@@ -14,7 +14,7 @@ from eventbus.brokers import broker_for
 from eventbus.conf import Connection, aliases, get_connection
 from eventbus.core.records import Partition, Record
 from eventbus.declare.errors import suggest
-from eventbus.declare.events import named_events
+from eventbus.declare.registry import declared_events
 from eventbus.formats import format_for
 from eventbus.formats.context import event_id, key_text, text_headers
 from eventbus.formats.printable import printable
@@ -97,7 +97,7 @@ def sources() -> list[Source]:
     for plan in known_plans():
         for topic, handlers in plan.topics.items():
             add(plan.connection, topic, handlers[0].aggregate if handlers else topic)
-    published = {cls.__wire__.aggregate for cls in named_events()}
+    published = {cls.__wire__.aggregate for cls in declared_events()}
     for connection in map(get_connection, aliases()):
         own = published if connection.alias == "default" else set()
         for aggregate in filter(None, {*connection.aggregates, *own}):

@@ -15,7 +15,6 @@ from django.test import Client
 from eventbus import Envelope, Subscriber
 from eventbus.brokers import broker_for
 from eventbus.conf import get_connection
-from eventbus.declare.registry import isolated
 from eventbus.monitoring import reports
 from eventbus.monitoring import service as monitoring
 from eventbus.operations.lag import standings
@@ -121,12 +120,11 @@ class Shop:
 
 
 @pytest.fixture
-def shop(settings, transactional_db, monkeypatch):
+def shop(settings, transactional_db, only_own_declarations, monkeypatch):
     monkeypatch.setattr(monitoring, "_OBEY_EVERY", 0.1)
     monkeypatch.setattr(reports, "REPORT_EVERY", 0.2)
-    with isolated():
-        yield (shop := Shop(settings))
-        shop.stop()
+    yield (shop := Shop(settings))
+    shop.stop()
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from django.core.checks import run_checks
 
 
 @pytest.fixture
-def check(settings):
+def check(settings, only_own_declarations):
     def messages(url="nats://127.0.0.1:4222", **connection):
         settings.EVENTBUS = {"default": {"URL": url, "SERVICE": "shop", **connection}}
         return [(each.id, f"{each.msg} {each.hint}") for each in run_checks(tags=["eventbus"])]

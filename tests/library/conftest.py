@@ -13,9 +13,6 @@ from pathlib import Path
 import pytest
 from celery import Celery, _state
 
-from eventbus.declare import registry
-from eventbus.declare.events import named_events
-
 NPM_PACKAGES = ["@asyncapi/specs@6.11.1", "pyright@1.1.414"]
 PRELUDE = """\
 from celery import shared_task
@@ -33,18 +30,6 @@ class Paid(OrderEvent, name="order.paid"):
 
 billing = Subscriber("billing")
 """
-
-
-@pytest.fixture
-def only_own_declarations(request, monkeypatch):
-    """Hides the handlers and the events of other tests, but not the events of the test's module."""
-    foreign = {cls for cls in named_events() if cls.__module__ != request.module.__name__}
-    foreign |= {cls for cls in named_events() if "<locals>" in cls.__qualname__}
-    monkeypatch.setattr(
-        registry, "named_events", lambda: (cls for cls in named_events() if cls not in foreign)
-    )
-    with registry.isolated():
-        yield
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from uuid import UUID
 
 from eventbus.conf import Aggregate, Connection
 from eventbus.core.records import Headers, Record
-from eventbus.declare.events import named_events
+from eventbus.declare.registry import declared_events
 from eventbus.formats.context import key_text
 from eventbus.formats.headers import SOURCE, TIME, HeaderView, record_headers
 from eventbus.formats.jsontext import ANY, FIELDS, data_of, key_of, parse
@@ -104,7 +104,7 @@ def _split(framed: bytes, what: str, is_header: bool) -> tuple[SchemaId, bytes]:
 @functools.cache
 def _names_of(aggregate_type: str, event_type: str) -> frozenset[str]:
     names = {event_type}
-    for cls in named_events():
+    for cls in declared_events():
         if (cls.__wire__.aggregate, cls.__wire__.name) == (aggregate_type, event_type):
             names.update(cls.__wire__.aliases)
     return frozenset(names)
