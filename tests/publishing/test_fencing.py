@@ -49,7 +49,16 @@ def test_a_record_handed_over_before_a_takeover_cannot_follow_the_successors(sit
     site.await_numbers({"ann": [1, 2]})
 
 
-def test_a_relay_that_was_shut_out_but_holds_the_lease_goes_on(site, serve):
+class Garbling(fenced.Producer):
+    """As confluent-kafka now and then is, when a delivery report follows a fatal error."""
+
+    def flush(self, timeout):
+        raise SystemError("a callback returned a result with an exception set")
+
+
+@pytest.mark.parametrize("client", [fenced.Producer, Garbling])
+def test_a_relay_that_was_shut_out_but_holds_the_lease_goes_on(site, serve, monkeypatch, client):
+    monkeypatch.setattr(fenced, "Producer", client)
     publish(Step(walker="ann", number=1))
     serve(Relay(site.connection))
     site.await_numbers({"ann": [1]})

@@ -168,6 +168,7 @@ class FencedProducer:
     def _drop_client(self) -> None:
         client, self._client = self._client, None
         if client is not None:
-            with contextlib.suppress(KafkaException):
+            # A fatal error comes out as SystemError if a delivery report is served after it.
+            with contextlib.suppress(KafkaException, SystemError):
                 client.purge()
                 client.flush(1)
