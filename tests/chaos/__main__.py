@@ -13,7 +13,7 @@ from tests.services import Kafka, Postgres, Redis
 
 parser = argparse.ArgumentParser("make chaos")
 parser.add_argument("--events", type=int, default=100_000, help=f"a multiple of {ORDERS}")
-parser.add_argument("--kills", type=int, default=56)
+parser.add_argument("--kills", type=int, default=63)
 parser.add_argument("--seed", type=int, default=random.randrange(10**6))
 options = parser.parse_args()
 folder, numbers = Path(tempfile.mkdtemp(prefix="eventbus-chaos-")), itertools.count()
