@@ -4,7 +4,7 @@ BIN := .venv/bin
 WORKERS ?= 4
 KAFKA_PORT ?= 9092
 
-.PHONY: chaos bench help demo test lint kafka
+.PHONY: chaos bench help demo test test-all lint kafka
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-8s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -14,7 +14,10 @@ demo: .venv/installed ## Run the example shop until Ctrl-C; PORT=8000 is the adm
 
 test: .venv/installed-dev ## Run the tests and list those skipped; ARGS="..." goes to pytest
 	$(BIN)/python -m pytest -q --ds project.settings project
-	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile -m 'not slow' $(ARGS)
+
+test-all: test .venv/installed-all ## Also run the slow tests, and those that need more servers
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow $(ARGS)
 
 lint: .venv/installed-dev ## Check style, types and layers
 	$(BIN)/ruff check
@@ -42,3 +45,7 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml requirements.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check -e '.[demo,dev]'
 	@touch $@ .venv/installed
+
+.venv/installed-all: .venv/installed-dev
+	$(BIN)/pip install --quiet --disable-pip-version-check -e '.[demo,dev,test-all]'
+	@touch $@

@@ -22,9 +22,9 @@ from benchmarks.standalone import run
 from eventbus.brokers.jetstream.wire import name_of, subjects_of
 from eventbus.core.records import Checkpoint, Partition
 from eventbus.ports.broker import Outgoing
-from tests.contract.proxy import Proxy
 from tests.contract.world import World, unique
 from tests.services import Nats
+from tests.services.proxy import Proxy
 
 BUFFER, MAX_PENDING = 1000, 10_000
 BACKLOG, FAR_BACKLOG, IDLE_SECONDS = 200_000, 50_000, 120

@@ -11,17 +11,19 @@ from django.db import connections
 from eventbus.declare import registry
 from eventbus.declare.events import named_events
 from tests.processes import Process
-from tests.services import Kafka, Nats, Postgres, Redis, Unavailable
+from tests.services import SERVICES, Kafka, MariaDB, MySQL, Nats, Postgres, Redis, Unavailable
+from tests.services.proxy import Proxy
 from tests.services.sharing import Borrower, Owner
 
 SHARED = pytest.StashKey()
 PROCESSES = pytest.StashKey()
 SKIPPING_FORBIDDEN = os.environ.get("EVENTBUS_REQUIRE_SERVICES") == "1"
-ON_SQLITE = os.environ.get("EVENTBUS_TEST_DATABASE") == "sqlite"
+TEST_DATABASE = os.environ.get("EVENTBUS_TEST_DATABASE", "postgres")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "postgres: Django's test database must be PostgreSQL")
+    config.addinivalue_line("markers", "slow: only `make test-all` runs it")
     if hasattr(config, "workerinput"):
         config.stash[SHARED] = Borrower(config.workerinput["services"])
     else:
@@ -87,6 +89,25 @@ def postgres(pytestconfig):
 @pytest.fixture(scope="session")
 def nats(pytestconfig):
     return _shared(Nats, pytestconfig)
+
+
+@pytest.fixture(scope="session")
+def mariadb(pytestconfig):
+    return _shared(MariaDB, pytestconfig)
+
+
+@pytest.fixture(scope="session")
+def mysql(pytestconfig):
+    return _shared(MySQL, pytestconfig)
+
+
+@pytest.fixture
+def proxy_to():
+    """`proxy_to(server)` gives a Proxy that ends with the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda server, **options: stack.enter_context(
+            contextlib.closing(Proxy(server, record=False, **options))
+        )
 
 
 @pytest.fixture
@@ -172,18 +193,20 @@ def only_own_declarations(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def _postgres_marker(request):
     if request.node.get_closest_marker("postgres"):
-        if ON_SQLITE:
-            pytest.skip("needs postgres: EVENTBUS_TEST_DATABASE is sqlite")
+        if TEST_DATABASE != "postgres":
+            pytest.skip(f"needs postgres: EVENTBUS_TEST_DATABASE is {TEST_DATABASE}")
         request.getfixturevalue("postgres")
 
 
 @pytest.fixture(scope="session")
 def django_db_modify_db_settings(pytestconfig, tmp_path_factory):
-    """Each pytest process has its own databases: on PostgreSQL if there is one, else SQLite."""
+    """Each pytest process has its own databases: on the chosen server, else in SQLite files."""
     server = None
-    if not ON_SQLITE:
-        with contextlib.nullcontext() if SKIPPING_FORBIDDEN else contextlib.suppress(Unavailable):
-            server = Postgres.running_at(pytestconfig.stash[SHARED].url("postgres"))
+    if TEST_DATABASE != "sqlite":
+        is_optional = TEST_DATABASE == "postgres" and not SKIPPING_FORBIDDEN
+        with contextlib.suppress(Unavailable) if is_optional else contextlib.nullcontext():
+            url = pytestconfig.stash[SHARED].url(TEST_DATABASE)
+            server = SERVICES[TEST_DATABASE].running_at(url)
     with contextlib.ExitStack() as stack:
         for alias, database in connections.settings.items():
             name = f"test_{alias}_{uuid.uuid4().hex[:12]}"

@@ -7,10 +7,10 @@ import uuid
 from collections import defaultdict
 from typing import NamedTuple
 
-import psycopg
 from confluent_kafka import Producer
 
 from tests.processes import ROOT
+from tests.services import MariaDB, Postgres
 
 HANDLERS = """\
 import asyncio, os, signal, time
@@ -26,10 +26,14 @@ from celery import Celery
 from tests.settings import *
 
 INSTALLED_APPS = [*{apps!r}, "eventbus", "shop"]
-DATABASES = {{"default": dj_database_url.parse({database!r})}}
+# The variables let one process go through a proxy.
+DATABASES = {{"default": dj_database_url.parse(os.environ.get("SITE_DATABASE", {database!r}))}}
 EVENTBUS = {{"default": {eventbus!r}}}
+EVENTBUS["default"]["URL"] = os.environ.get("SITE_BROKER", EVENTBUS["default"]["URL"])
 
-app = Celery("shop", broker={redis!r}, fixups=["celery.fixups.django:fixup"])
+app = Celery(
+    "shop", broker=os.environ.get("SITE_REDIS", {redis!r}), fixups=["celery.fixups.django:fixup"]
+)
 app.conf.update(
     task_default_queue={namespace!r},
     broker_transport_options={{"global_keyprefix": {namespace!r}}},
@@ -176,9 +180,14 @@ class Site:
         return json.loads(self.run("eventbus", "dead-letters", "list", "--json"))
 
     def sql(self, statement, *parameters):
-        with psycopg.connect(self.database_url, autocommit=True) as connection:
-            cursor = connection.execute(statement, parameters or None)
-            return cursor.fetchall() if cursor.description else None
+        with self.connect() as connection, connection.cursor() as cursor:
+            cursor.execute(statement, parameters or None)
+            return list(cursor.fetchall()) if cursor.description else None
+
+    def connect(self):
+        """A connection to the site's database, in autocommit mode."""
+        kind = MariaDB if self.database_url.startswith("mysql") else Postgres
+        return kind.running_at(self.database_url).connect()
 
     def stored(self):
         """(aggregate id, offset, state) of each row, quicker than `dead_letters`."""

@@ -14,9 +14,9 @@ import pytest
 from eventbus.brokers.jetstream.wire import name_of
 from eventbus.core.records import Checkpoint, Partition
 from eventbus.ports.broker import BrokerUnavailable, Outgoing
-from tests.contract.proxy import Proxy
 from tests.contract.world import unique
 from tests.services import Nats
+from tests.services.proxy import Proxy
 from tests.waiting import wait_until
 
 

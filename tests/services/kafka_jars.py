@@ -3,13 +3,12 @@
 import fcntl
 import functools
 import hashlib
-import os
 import re
 import shutil
 import subprocess
 from pathlib import Path
 
-from tests.services.service import Unavailable, find_program
+from tests.services.service import Unavailable, cache_folder, find_program
 
 POM = Path(__file__).with_name("pom.xml")
 COPY_JARS = "org.apache.maven.plugins:maven-dependency-plugin:3.6.1:copy-dependencies"
@@ -27,9 +26,8 @@ def java():
 
 def jars():
     """The folder of jars. It is named after the pom, and exists only when it is complete."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "eventbus"
+    cache = cache_folder()
     folder = cache / f"kafka-{hashlib.sha256(POM.read_bytes()).hexdigest()[:12]}"
-    cache.mkdir(parents=True, exist_ok=True)
     with (cache / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():

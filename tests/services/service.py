@@ -36,6 +36,13 @@ def is_free(port):
     return True
 
 
+def cache_folder():
+    """Where what the tests download is kept between runs."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "eventbus"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
 def find_program(name, package, also_in=()):
     folders = [*map(str, also_in), os.environ.get("PATH", ""), "/usr/sbin"]
     if found := shutil.which(name, path=os.pathsep.join(folders)):
