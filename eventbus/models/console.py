@@ -5,8 +5,10 @@
 
 from django.db import models
 
+from eventbus.models.base import Table
 
-class Presence(models.Model):
+
+class Presence(Table):
     """One process's latest report on one subscriber. It counts until `expires_at`."""
 
     id = models.UUIDField(primary_key=True)
@@ -22,7 +24,7 @@ class Presence(models.Model):
         return str(self.id)
 
 
-class LastReading(models.Model):
+class LastReading(Table):
     """What the broker last said of a group, with as much of the past as a verdict needs."""
 
     group_id = models.UUIDField(primary_key=True)
@@ -39,7 +41,7 @@ class LastReading(models.Model):
         return str(self.group_id)
 
 
-class Sample(models.Model):
+class Sample(Table):
     """One point of a chart. A group has a fixed number of slots, which are overwritten in turn."""
 
     id = models.UUIDField(primary_key=True)
@@ -62,7 +64,7 @@ class Sample(models.Model):
         return f"{self.lag} at {self.at}"
 
 
-class Control(models.Model):
+class Control(Table):
     """A pause, which lasts until it is deleted, or a seek, which its partition's owner deletes."""
 
     class Kind(models.TextChoices):

@@ -5,9 +5,10 @@ from django.db import models
 from django.utils import timezone
 
 from eventbus.core.records import Headers, Record
+from eventbus.models.base import Table
 
 
-class DeadLetter(models.Model):
+class DeadLetter(Table):
     """A delivery that failed for good, or one that waits in the database for its turn."""
 
     class State(models.TextChoices):

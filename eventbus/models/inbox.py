@@ -1,7 +1,9 @@
 from django.db import models
 
+from eventbus.models.base import Table
 
-class InboxEntry(models.Model):
+
+class InboxEntry(Table):
     """Proof that a delivery's transaction committed."""
 
     id = models.UUIDField(primary_key=True)

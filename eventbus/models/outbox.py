@@ -2,8 +2,10 @@
 
 from django.db import models
 
+from eventbus.models.base import Table
 
-class OutboxRow(models.Model):
+
+class OutboxRow(Table):
     """One record, ready to send. It is deleted once the broker has confirmed it."""
 
     VERSION = 1
@@ -52,7 +54,7 @@ class OutboxRow(models.Model):
         return f"{self.event_type} {self.event_id} for {self.topic}"
 
 
-class RelayLease(models.Model):
+class RelayLease(Table):
     """Only the holder of `token` sends the channel's rows, and only until `expires_at`."""
 
     channel = models.CharField(max_length=255, primary_key=True)

@@ -2,8 +2,10 @@
 
 from django.db import models
 
+from eventbus.models.base import Table
 
-class Ownership(models.Model):
+
+class Ownership(Table):
     """Written at each assignment. Only the holder of `token` may change the partition's rows."""
 
     id = models.UUIDField(primary_key=True)
@@ -22,7 +24,7 @@ class Ownership(models.Model):
         return str(self.id)
 
 
-class Handover(models.Model):
+class Handover(Table):
     """A lane whose handler outlived a revoke. Its process renews the lease until it ends."""
 
     partition_id = models.UUIDField(db_index=True)
@@ -36,7 +38,7 @@ class Handover(models.Model):
         return self.lane
 
 
-class Suspect(models.Model):
+class Suspect(Table):
     """A delivery started after an unclean exit. The row outlives it only if its process dies."""
 
     identity = models.UUIDField(primary_key=True)

@@ -2,8 +2,10 @@
 
 from django.db import models
 
+from eventbus.models.base import Table
 
-class MalformedSchedule(models.Model):
+
+class MalformedSchedule(Table):
     """A record of a schedule topic that the scheduler set aside, whole, with the cause."""
 
     id = models.UUIDField(primary_key=True)

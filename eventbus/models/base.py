@@ -1,0 +1,43 @@
+"""The base of eventbus's models, whose rows are no business of a project's signal receivers."""
+
+from typing import Any, TypeVar
+
+from django.db import models, router, transaction
+
+M = TypeVar("M", bound=models.Model)
+
+
+class QuietQuerySet(models.QuerySet[M]):
+    def delete(self) -> tuple[int, dict[str, int]]:
+        """One statement, with no `pre_delete` or `post_delete`. No table refers to another."""
+        self._for_write = True
+        count = self.order_by()._raw_delete(self.db) or 0
+        return count, {self.model._meta.label: count}
+
+
+class Table(models.Model):
+    """Saving and deleting send no signals: a receiver that publishes would set itself off again."""
+
+    objects = QuietQuerySet.as_manager()
+
+    class Meta:
+        abstract = True
+
+    def save_base(
+        self,
+        raw: bool = False,
+        force_insert: Any = False,
+        force_update: bool = False,
+        using: str | None = None,
+        update_fields: Any = None,
+    ) -> None:
+        using = using or router.db_for_write(type(self), instance=self)
+        table = self._meta.concrete_model
+        with transaction.mark_for_rollback_on_error(using):
+            self._save_table(raw, table, force_insert, force_update, using, update_fields)  # type: ignore[attr-defined]
+        self._state.db, self._state.adding = using, False
+
+    def delete(self, using: Any = None, keep_parents: bool = False) -> tuple[int, dict[str, int]]:
+        return (
+            type(self)._default_manager.using(using or self._state.db).filter(pk=self.pk).delete()
+        )
