@@ -1,0 +1,121 @@
+"""What Django has no public way to do with a connection."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.utils import DatabaseErrorWrapper
+
+# libpq's PGTransactionStatusType.
+_IN_TRANSACTION, _IN_FAILED_TRANSACTION = 2, 3
+_KEEPALIVE = {
+    "TCP_KEEPIDLE": 10,
+    "TCP_KEEPINTVL": 5,
+    "TCP_KEEPCNT": 4,
+    "TCP_USER_TIMEOUT": 30_000,
+}
+
+
+def thread_connections() -> list[BaseDatabaseWrapper]:
+    """This thread's connection for each database that can be used. None of them is opened."""
+    found = []
+    for alias in connections:
+        with contextlib.suppress(ImproperlyConfigured):
+            found.append(connections[alias])
+    return found
+
+
+def around_driver_calls(
+    connection: BaseDatabaseWrapper,
+    before: Callable[[], None],
+    after: Callable[[BaseException | None], None],
+) -> None:
+    """Has the two called around each connect, query, fetch, commit and rollback."""
+
+    class Wrapper(DatabaseErrorWrapper):
+        def __enter__(self) -> None:
+            before()
+
+        def __exit__(self, *exception: Any) -> None:
+            after(exception[1])
+            super().__exit__(*exception)
+
+    vars(connection)["wrap_database_errors"] = Wrapper(connection)
+
+
+def driver_in_transaction(connection: BaseDatabaseWrapper) -> bool | None:
+    """Whether the server has a transaction open, whatever Django believes. None if unknown."""
+    driver = connection.connection
+    if driver is None:
+        return False
+    if connection.vendor == "postgresql":
+        return _postgresql_status(driver) in (_IN_TRANSACTION, _IN_FAILED_TRANSACTION)
+    return bool(driver.in_transaction) if connection.vendor == "sqlite" else None
+
+
+def is_aborted(connection: BaseDatabaseWrapper) -> bool:
+    """Whether PostgreSQL would answer a COMMIT by rolling back, which it does without an error."""
+    if connection.vendor != "postgresql" or connection.connection is None:
+        return False
+    return _postgresql_status(connection.connection) == _IN_FAILED_TRANSACTION
+
+
+def abandon_transaction(connection: BaseDatabaseWrapper) -> None:
+    """Rolls back and closes, however many `atomic` blocks were entered and never left."""
+    connection.in_atomic_block = connection.closed_in_transaction = False
+    connection.savepoint_ids, connection.atomic_blocks = [], []
+    with contextlib.suppress(Exception):
+        connection.rollback()
+        # An in-memory SQLite database is never closed.
+        connection.set_autocommit(connection.settings_dict["AUTOCOMMIT"])
+    connection.needs_rollback = False
+    with contextlib.suppress(Exception):
+        connection.close()
+
+
+def keep_alive(connection: BaseDatabaseWrapper) -> None:
+    """Has the kernel give up within 30 s on a server that has vanished from the network."""
+    if any(name.startswith(("keepalives", "tcp_")) for name in connection.settings_dict["OPTIONS"]):
+        return
+    with contextlib.suppress(OSError), _socket_of(connection.connection) as opened:
+        opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _KEEPALIVE.items():
+            if hasattr(socket, name):
+                opened.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def interrupt(connection: BaseDatabaseWrapper) -> bool:
+    """Makes the call that another thread is waiting in raise. False if there is no socket."""
+    try:
+        with _socket_of(connection.connection) as opened:
+            opened.shutdown(socket.SHUT_RDWR)
+    except OSError:
+        return False
+    return True
+
+
+def _postgresql_status(driver: Any) -> int:
+    # psycopg2 has no `pgconn`, and psycopg 3's `info` is slow.
+    holder = driver.pgconn if hasattr(driver, "pgconn") else driver.info
+    return int(holder.transaction_status)
+
+
+@contextlib.contextmanager
+def _socket_of(driver: Any) -> Iterator[socket.socket]:
+    """Raises `OSError` if it has none."""
+    try:
+        # PyMySQL keeps a socket object; the other drivers give its descriptor.
+        descriptor = getattr(driver, "_sock", driver).fileno()
+    except Exception as error:
+        raise OSError("The connection has no socket.") from error
+    duplicate = os.dup(descriptor)
+    # Making a socket object applies the default timeout, which the duplicate would share.
+    was_blocking = os.get_blocking(duplicate)
+    with socket.socket(fileno=duplicate) as opened:
+        os.set_blocking(duplicate, was_blocking)
+        yield opened

@@ -1,0 +1,48 @@
+"""Inserts of many rows, in statements that no server finds too large."""
+
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from django.db import connections, models, transaction
+
+M = TypeVar("M", bound=models.Model)
+
+_ROWS_A_STATEMENT = 500
+# Escaping can double a value, and MySQL's smallest usual max_allowed_packet is 4 MiB.
+_BYTES_A_STATEMENT = 1 << 20
+
+
+def insert(rows: Sequence[M], using: str, *, unless_same: str | None = None) -> None:
+    """Writes all of the rows or none.
+
+    `unless_same` names a unique field: a row whose value of it exists is left out. Outside
+    PostgreSQL, one that another transaction writes at that very moment raises `IntegrityError`.
+    """
+    if not rows:
+        return
+    table = type(rows[0])._default_manager.using(using)
+    with transaction.atomic(using, savepoint=False):
+        for batch in _batches(rows):
+            if unless_same is None:
+                table.bulk_create(batch)
+            elif connections[using].vendor == "postgresql":
+                table.bulk_create(batch, ignore_conflicts=True)
+            else:
+                # Here `ignore_conflicts` would hide other errors too, and lose the row.
+                new = {getattr(row, unless_same): row for row in batch}
+                same = table.filter(**{f"{unless_same}__in": list(new)})
+                existing = set(same.values_list(unless_same, flat=True))
+                table.bulk_create([row for key, row in new.items() if key not in existing])
+
+
+def _batches(rows: Sequence[M]) -> Iterator[list[M]]:
+    batch: list[M] = []
+    room = _BYTES_A_STATEMENT
+    for row in rows:
+        size = sum(len(each) for each in vars(row).values() if isinstance(each, bytes | str))
+        if batch and (size > room or len(batch) == _ROWS_A_STATEMENT):
+            yield batch
+            batch, room = [], _BYTES_A_STATEMENT
+        batch.append(row)
+        room -= size
+    yield batch

@@ -1,0 +1,181 @@
+"""Bounds on eventbus's own waits for the database: for a connection, an answer or a lock."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from django.db import Error, OperationalError, connections, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from eventbus.database import drivers
+from eventbus.database.watchdog import watchdog
+
+CONNECT_TIMEOUT = 5
+ANSWER_TIMEOUT = 10.0
+LOCK_TIMEOUT = 1
+IDLE_TIMEOUT = 10
+"""Seconds after which the server ends a transaction of ours that a frozen process has left open."""
+
+_LONGEST_ANSWER_TIMEOUT = 640.0
+_SHORTAGE_LASTS = 3.0
+_LOCK_NOT_AVAILABLE, _DEADLOCK = "55P03", "40P01"
+_MYSQL_LOCK_ERRORS = (1205, 1213)
+_MYSQL_CONNECTION_LIMITS = (1040, 1203, 1226)
+_POSTGRESQL_CONNECTION_LIMITS = (
+    "too many clients",
+    "too many connections",
+    "remaining connection slots",
+    "no more connections allowed",
+)
+
+_shortage_until = 0.0
+
+
+class NoAnswer(OperationalError):
+    """The database was silent for too long, and the connection has been shut."""
+
+    def __init__(self, alias: str, seconds: float) -> None:
+        super().__init__(f'The database "{alias}" gave no answer within {seconds:g} s.')
+
+
+def use_own_connections() -> None:
+    """Bounds every wait of this thread's connections. Call it before the thread's first query.
+
+    It is for threads that run only eventbus's SQL. Their connections are always in autocommit
+    mode, and are never taken from Django's pool, which handlers may exhaust.
+    """
+    for connection in drivers.thread_connections():
+        bound_waits(connection)
+
+
+def bound_waits(connection: BaseDatabaseWrapper) -> None:
+    """What `use_own_connections` does, for one connection that is not open yet."""
+    options = dict(connection.settings_dict["OPTIONS"])
+    options.pop("pool", None)
+    if connection.vendor in ("postgresql", "mysql"):
+        options.setdefault("connect_timeout", CONNECT_TIMEOUT)
+        limit = _AnswerLimit(connection)
+        drivers.around_driver_calls(connection, limit.start, limit.stop)
+    connection.settings_dict = {**connection.settings_dict, "OPTIONS": options, "AUTOCOMMIT": True}
+
+
+class _AnswerLimit:
+    """It doubles each time that it is reached, so that a query that is only slow does finish."""
+
+    def __init__(self, connection: BaseDatabaseWrapper) -> None:
+        self._connection = connection
+        self._seconds = ANSWER_TIMEOUT
+        self._reached_at = 0.0
+        self._depth = 0
+
+    def start(self) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            if time.monotonic() > self._reached_at + 2 * self._seconds:
+                self._seconds = ANSWER_TIMEOUT
+            watchdog.start(self._connection, self._seconds)
+
+    def stop(self, error: BaseException | None) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
+        if error is not None and is_connection_limit(error):
+            note_shortage()
+        if watchdog.stop(self._connection) and error is not None:
+            waited, self._reached_at = self._seconds, time.monotonic()
+            self._seconds = min(2 * waited, _LONGEST_ANSWER_TIMEOUT)
+            self._connection.errors_occurred = True
+            raise NoAnswer(self._connection.alias, waited) from error
+
+
+@contextlib.contextmanager
+def answer_within(connection: BaseDatabaseWrapper, seconds: float) -> Iterator[None]:
+    """Bounds statements of ours on a handler's connection. Raises `NoAnswer`."""
+    watchdog.start(connection, seconds)
+    try:
+        yield
+    except Error as error:
+        if watchdog.stop(connection):
+            raise NoAnswer(connection.alias, seconds) from error
+        raise
+    finally:
+        watchdog.stop(connection)
+
+
+@contextlib.contextmanager
+def short_transaction(using: str) -> Iterator[None]:
+    """`atomic`, which neither waits long for a lock nor keeps its own if the process freezes.
+
+    Inside another transaction, as in a test, it is a plain `atomic`.
+    """
+    connection = connections[using]
+    is_outermost = not connection.in_atomic_block
+    with contextlib.ExitStack() as stack:
+        if is_outermost and connection.vendor == "mysql":
+            stack.enter_context(mysql_timeouts(connection, idle=IDLE_TIMEOUT))
+        stack.enter_context(transaction.atomic(using))
+        if is_outermost and connection.vendor == "postgresql":
+            # Local to the transaction, so that PgBouncer gives them to no other client.
+            with connection.cursor() as cursor:
+                cursor.execute(
+                    f"SELECT set_config('lock_timeout', '{LOCK_TIMEOUT}s', true), "
+                    f"set_config('idle_in_transaction_session_timeout', '{IDLE_TIMEOUT}s', true), "
+                    f"set_config('tcp_user_timeout', '{IDLE_TIMEOUT}s', true)"
+                )
+        yield
+
+
+@contextlib.contextmanager
+def mysql_timeouts(connection: BaseDatabaseWrapper, idle: int | None = None) -> Iterator[None]:
+    """Shortens the session's waits for locks, and then puts them back."""
+    limits = {"innodb_lock_wait_timeout": LOCK_TIMEOUT, "lock_wait_timeout": LOCK_TIMEOUT}
+    if idle is not None:
+        limits["wait_timeout"] = idle
+    changes = (f"@eventbus_{name} = @@{name}, {name} = {value}" for name, value in limits.items())
+    with connection.cursor() as cursor:
+        cursor.execute(f"SET {', '.join(changes)}")
+    try:
+        yield
+    finally:
+        # It fails only on a connection that is broken, and so about to be closed.
+        with contextlib.suppress(Error), connection.cursor() as cursor:
+            cursor.execute(f"SET {', '.join(f'{name} = @eventbus_{name}' for name in limits)}")
+
+
+def is_lock_timeout(error: BaseException) -> bool:
+    """Whether a statement failed only because another transaction has a lock."""
+    if not isinstance(error, OperationalError):
+        return False
+    cause = error.__cause__
+    state = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
+    return (
+        state in (_LOCK_NOT_AVAILABLE, _DEADLOCK)
+        or _mysql_code(error) in _MYSQL_LOCK_ERRORS
+        or "database is locked" in str(error)
+    )
+
+
+def is_connection_limit(error: BaseException) -> bool:
+    """Whether connecting failed because the server, or Django's pool, has none to spare."""
+    if type(error).__name__ not in ("OperationalError", "PoolTimeout"):
+        return False
+    # PostgreSQL's drivers give no code for a failure to connect.
+    return (
+        any(text in str(error) for text in _POSTGRESQL_CONNECTION_LIMITS)
+        or _mysql_code(error) in _MYSQL_CONNECTION_LIMITS
+        or "PoolTimeout" in (type(error).__name__, type(error.__cause__).__name__)
+    )
+
+
+def note_shortage() -> None:
+    """Asks this process's worker threads to close their connections whenever they can."""
+    global _shortage_until
+    _shortage_until = time.monotonic() + _SHORTAGE_LASTS
+
+
+def is_short_of_connections() -> bool:
+    return time.monotonic() < _shortage_until
+
+
+def _mysql_code(error: BaseException) -> object:
+    return error.args[0] if error.args else None
