@@ -99,6 +99,13 @@ class Consumer(Protocol):
         With `acks_each` it does not wait: acks are repeated until confirmed, and `close` waits.
         """
 
+    def confirm_ownership(self) -> Mapping[Partition, float]:
+        """Until when, by `ports.clock.uptime`, no other member can be given each partition.
+
+        Call it after every poll, and several times a second otherwise. It asks the broker when
+        that is due, waiting a bounded time, and returns only what is new since the last call.
+        """
+
     def pause(self, partition: Partition) -> None: ...
 
     def resume(self, partition: Partition) -> None:

@@ -1,7 +1,10 @@
 """Members joining and leaving."""
 
+import math
+
 from eventbus.core.records import Partition
 from eventbus.ports.broker import TopicSpec
+from eventbus.ports.clock import uptime
 from tests.contract.brokers import in_every_kind_of_group, in_partitioned_groups
 
 
@@ -105,3 +108,34 @@ def test_a_partition_added_later_is_read_from_its_beginning_despite_latest(world
     world.writer = world.producer()  # An older one would not know of it yet.
     world.write(added, 3)
     assert world.reaches(member, added, 3) == [0, 1, 2]
+
+
+@in_every_kind_of_group
+def test_an_owner_is_given_proof_that_is_renewed_and_a_spare_member_gets_none(world):
+    partition = world.partition(1)
+    owner = world.join(partition)
+    first = world.until(owner.consumer.confirm_ownership)
+    assert first.keys() == {partition}
+    assert first[partition] > uptime()
+
+    spare = world.join(partition)
+    world.until(lambda: spare.assignments)
+    assert spare.consumer.confirm_ownership() == {}
+    if first[partition] < math.inf:
+        assert world.until(owner.consumer.confirm_ownership)[partition] > first[partition]
+
+
+@in_partitioned_groups
+def test_confirming_ownership_moves_no_commit(world):
+    partition = world.partition(3)
+    owner = world.join(partition)
+    world.reaches(owner, partition, 3)
+    owner.commit(partition, 2, "note")
+    if world.until(owner.consumer.confirm_ownership)[partition] < math.inf:
+        world.until(owner.consumer.confirm_ownership)
+    world.leave(owner)
+
+    successor = world.join(partition)
+
+    assignment = world.until(lambda: successor.owned)[partition]
+    assert (assignment.offset, assignment.metadata) == (2, "note")

@@ -41,6 +41,7 @@ class JetStreamConsumer:
         self._seats = {seat.partition: seat for seat in seats}
         self._owned: dict[Partition, Assignment] = {}
         """What the listener has been told."""
+        self._confirmed: dict[Partition, float] = {}
         self._paused: set[Partition] = set()
         self._announced = False
         self._open_in: int | None = os.getpid()
@@ -77,6 +78,12 @@ class JetStreamConsumer:
                         line = f"NATS at {self._address} is not confirming acks."
                         refused[partition] = BrokerUnavailable(line)
         return refused
+
+    def confirm_ownership(self) -> dict[Partition, float]:
+        with self._changed:
+            held = {p: self._seats[p].lease.trusted_until for p in self._owned if self._holds(p)}
+        before, self._confirmed = self._confirmed, held
+        return {each: until for each, until in held.items() if until != before.get(each)}
 
     def pause(self, partition: Partition) -> None:
         if partition in self._owned:
@@ -152,4 +159,5 @@ class JetStreamConsumer:
         finally:
             for partition in partitions:
                 del self._owned[partition]
+                self._confirmed.pop(partition, None)
                 self._paused.discard(partition)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 import uuid
 
 import msgspec
@@ -10,6 +9,7 @@ import msgspec
 from eventbus.brokers.jetstream import api
 from eventbus.brokers.jetstream.link import Link, Session
 from eventbus.ports.broker import BrokerError, BrokerUnavailable
+from eventbus.ports.clock import TRUSTED_SHARE, uptime
 
 _BUCKET = "eventbus-owners"
 _STREAM = f"KV_{_BUCKET}"
@@ -50,7 +50,12 @@ class Lease:
 
     @property
     def is_held(self) -> bool:
-        return time.monotonic() < self._valid_until
+        return uptime() < self._valid_until
+
+    @property
+    def trusted_until(self) -> float:
+        """Early enough to hand running lanes over before a rival takes the lease."""
+        return self._valid_until - self.seconds * (1 - TRUSTED_SHARE)
 
     async def acquire(self, replicas: int) -> bool:
         session = await self._link.session("leases")
@@ -59,8 +64,8 @@ class Lease:
             await _create_bucket(session, replicas)
         if revision != self._revision or self._seen_at is None:
             self.rival_is_alive = self._seen_at is not None
-            self._revision, self._seen_at = revision, time.monotonic()
-        if claim.owner not in (None, self._me) and time.monotonic() < self._seen_at + claim.seconds:
+            self._revision, self._seen_at = revision, uptime()
+        if claim.owner not in (None, self._me) and uptime() < self._seen_at + claim.seconds:
             return False
         self.restart_at = claim.restart_at
         return await self._try_to_write(session, self._me)
@@ -70,7 +75,7 @@ class Lease:
         while True:
             await asyncio.sleep(self.seconds / _RENEWALS)
             try:
-                async with asyncio.timeout(self._valid_until - time.monotonic()):
+                async with asyncio.timeout(self._valid_until - uptime()):
                     await self._insist()
             except TimeoutError:
                 raise Lost(f"The lease of {self._name} could not be renewed in time.") from None
@@ -109,7 +114,7 @@ class Lease:
                     return
 
     async def _try_to_write(self, session: Session, owner: str | None) -> bool:
-        claim, began = Claim(_VERSION, owner, self.seconds, self.restart_at), time.monotonic()
+        claim, began = Claim(_VERSION, owner, self.seconds, self.restart_at), uptime()
         headers = {"Nats-Expected-Last-Subject-Sequence": str(self._revision)}
         data = await session.request(self._subject, msgspec.json.encode(claim), headers)
         if data is None:

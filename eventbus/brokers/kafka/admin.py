@@ -144,6 +144,15 @@ class KafkaAdmin:
             for name, topic in found.items()
         }
 
+    def group_settings(self, group: str, timeout: float) -> dict[str, str]:
+        """Empty where the broker has none to show."""
+        if not self._capabilities.manages_topics:
+            return {}
+        with self._calls.to(f"describe {group}", timeout) as call:
+            resource = ConfigResource(ResourceType.GROUP, group)
+            futures = call.client.describe_configs([resource], request_timeout=call.left)
+            return {name: entry.value for name, entry in call.result(futures[resource]).items()}
+
     def create_topic(self, spec: TopicSpec, timeout: float) -> None:
         self._require_management()
         topic = NewTopic(

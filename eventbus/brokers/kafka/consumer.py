@@ -13,6 +13,7 @@ from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.kafka.admin import KafkaAdmin
 from eventbus.brokers.kafka.errors import Diagnosis, Unreachable, logger
 from eventbus.brokers.kafka.messages import Appetite, Run, sort_into_runs
+from eventbus.brokers.kafka.session import GroupSession
 from eventbus.brokers.kafka.settings import ClientSettings
 from eventbus.brokers.kafka.starts import Starts
 from eventbus.brokers.kafka.watch import Watch
@@ -26,6 +27,7 @@ from eventbus.ports.broker import (
     Membership,
     MetadataTooLarge,
 )
+from eventbus.ports.clock import uptime
 
 _RETRY_SECONDS = 0.5
 _SPARE_AFTER = 2.0
@@ -58,6 +60,7 @@ class KafkaConsumer:
         self._listener = listener
         self._watch = watch
         self._starts = Starts(admin, membership)
+        self._session = GroupSession(settings, admin, group)
         self._diagnosis = Diagnosis(settings.address, settings.safe)
         self._next: dict[Partition, int] = {}
         self._paused: set[Partition] = set()
@@ -89,6 +92,7 @@ class KafkaConsumer:
 
     def poll(self, timeout: float) -> list[Fetched]:
         client = self._client
+        self._session.polled()
         try:
             if self._waiting and time.monotonic() >= self._retry_at:
                 self._retry_look_ups()
@@ -117,6 +121,9 @@ class KafkaConsumer:
             each: BrokerError(f"This member of {self._group} does not own {each}.")
             for each in checkpoints.keys() - owned.keys()
         }
+
+    def confirm_ownership(self) -> dict[Partition, float]:
+        return self._session.confirm(self._commit)
 
     def pause(self, partition: Partition) -> None:
         if partition in self._next and partition not in self._paused:
@@ -198,7 +205,7 @@ class KafkaConsumer:
             TopicPartition(*partition, point.level, point.metadata)
             for partition, point in checkpoints.items()
         ]
-        doing = f"commit for {self._group}"
+        doing, sent_at = f"commit for {self._group}", uptime()
         try:
             answers = self._client.commit(offsets=offsets, asynchronous=False)
         except KafkaException as error:
@@ -209,11 +216,13 @@ class KafkaConsumer:
                 return {each: why for refused in alone for each, why in refused.items()}
             return dict.fromkeys(checkpoints, refusal)
         self._diagnosis.clear()
-        return {
+        refused = {
             Partition(each.topic, each.partition): self._diagnosis.explain(each.error, doing)
             for each in answers
             if each.error is not None
         }
+        self._session.accepted({p: c for p, c in checkpoints.items() if p not in refused}, sent_at)
+        return refused
 
     def _on_assign(self, client: Consumer, given: list[TopicPartition]) -> None:
         partitions = [Partition(each.topic, each.partition) for each in given]
@@ -265,6 +274,7 @@ class KafkaConsumer:
         offsets = {each.partition: each.offset for each in assignments}
         self._next |= offsets
         self._adrift.update(offsets)
+        self._session.add(assignments)
         # librdkafka remembers a pause from an earlier assignment.
         self._client.resume(_listed(offsets))
         self._listener.assigned(assignments)
@@ -282,6 +292,7 @@ class KafkaConsumer:
         finally:
             for partition in partitions:
                 del self._next[partition]
+            self._session.remove(partitions)
             self._paused.difference_update(partitions)
             self._adrift.difference_update(partitions)
 

@@ -14,6 +14,7 @@ from eventbus.ports.broker import BrokerError, BrokerUnavailable
 Client = TypeVar("Client")
 
 _SESSION_MS = 10_000
+_MAX_POLL_INTERVAL_MS = 300_000
 _SECRET_WORDS = ("password", "secret", "passphrase", "key.pem", "oauthbearer.config")
 _SYNONYMS = [
     {"linger.ms", "queue.buffering.max.ms"},
@@ -80,6 +81,10 @@ class ClientSettings:
     def cooperative(self) -> bool:
         strategy = self._given.get("partition.assignment.strategy", "cooperative-sticky")
         return not self.classic or "cooperative" in strategy
+
+    @property
+    def max_poll_interval(self) -> float:
+        return int(self._given.get("max.poll.interval.ms", _MAX_POLL_INTERVAL_MS)) / 1000
 
     def consumer(self, group: str) -> dict[str, Any]:
         ours = {**_CONSUMER, "group.id": group}

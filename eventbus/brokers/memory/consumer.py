@@ -1,6 +1,7 @@
 """One member of an in-memory group."""
 
 import logging
+import math
 from collections.abc import Mapping
 from datetime import datetime
 
@@ -33,6 +34,7 @@ class MemoryConsumer:
         self._next: dict[Partition, int] = {}
         self._told_end: dict[Partition, int] = {}
         self._paused: set[Partition] = set()
+        self._unconfirmed: set[Partition] = set()
         self._announced = False
         self._closed = False
         self._group = self._join()
@@ -62,6 +64,11 @@ class MemoryConsumer:
                 else:
                     self._group.commits[partition] = Checkpoint(point.level, point.metadata)
         return refused
+
+    def confirm_ownership(self) -> dict[Partition, float]:
+        """A member is never evicted: a partition moves only once its owner has let it go."""
+        confirmed, self._unconfirmed = self._unconfirmed.intersection(self._next), set()
+        return dict.fromkeys(confirmed, math.inf)
 
     def pause(self, partition: Partition) -> None:
         if partition in self._next:
@@ -153,6 +160,7 @@ class MemoryConsumer:
                 commits[partition] = Checkpoint(offset)
             self._group.owners[partition] = self
             self._next[partition] = offset
+            self._unconfirmed.add(partition)
             assignments.append(
                 Assignment(
                     partition=partition,
