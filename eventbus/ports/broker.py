@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import msgspec
 
@@ -44,12 +44,32 @@ class Capabilities:
 # Consuming
 
 
+class SavedCommit(NamedTuple):
+    """Our own record of a group's commit, for when the broker has forgotten it."""
+
+    offset: int
+    log_id: str
+    """The `Assignment.log_id` under which it was committed."""
+
+
+def _no_saved_commits(partitions: Sequence[Partition]) -> Mapping[Partition, SavedCommit]:
+    return {}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Membership:
     group: str
     topics: Sequence[str]
     start: Start = "earliest"
     max_pending: int = 10_000
+    saved_commits: Callable[[Sequence[Partition]], Mapping[Partition, SavedCommit]] = (
+        _no_saved_commits
+    )
+    """Asked about partitions for which the broker has no commit, including other members'.
+
+    The consumer may call it on any thread. It may wait a bounded time, and raises
+    `BrokerUnavailable` if it cannot tell. Those partitions then wait, and it is asked again.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +82,8 @@ class Assignment:
     """The end offset at the time of the assignment."""
     fresh: bool = False
     """The group had no commit here."""
+    log_id: str = ""
+    """Tells this log from an earlier one of the same name: Kafka's topic id. Empty if unknown."""
 
 
 class Fetched(msgspec.Struct, frozen=True):
