@@ -87,13 +87,13 @@ if redis.call('HEXISTS', KEYS[2], ARGV[1]) == 1 then return end
 """
 _CLAIM = f"""
 local era = redis.call('HGET', KEYS[1], 'era')
-if not era or string.sub(era, 1, #ARGV[3]) ~= ARGV[3] then
-  era = ARGV[2]
+if not era or string.sub(era, 1, #ARGV[2]) ~= ARGV[2] then
+  era = ARGV[1]
   redis.call('DEL', KEYS[1])
   redis.call('HSET', KEYS[1], 'era', era)
-  redis.call('SET', KEYS[2], '1', 'PX', ARGV[4])
+  redis.call('SET', KEYS[2], '1', 'PX', ARGV[3])
 end
-redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])
+for i = 4, #ARGV do redis.call('HSET', KEYS[1], ARGV[i], ARGV[1]) end
 redis.call('EXPIRE', KEYS[1], {KEEP})
 return {{era, redis.call('PTTL', KEYS[2])}}
 """
@@ -175,23 +175,22 @@ class Board:
 
     # The consumer's side.
 
-    def claim(self, partition: str, roll_call: float) -> tuple[str, str, float]:
+    def claim(self, partitions: Iterable[str], roll_call: float) -> tuple[str, str, float]:
         """Returns the claim, the era, and the seconds left of that era's roll call."""
         self._client.ping()
         server = f"{self.link.server}/"
         claim = server + uuid.uuid4().hex[:16]
         era, left = self._claim(
             [self._claims, self._prefix + "roll-call"],
-            [partition, claim, server, max(1, round(roll_call * 1000))],
+            [claim, server, max(1, round(roll_call * 1000)), *partitions],
         )
         return claim, era.decode(), max(left, 0) / 1000
 
-    def era(self) -> str | None:
-        era = self._client.hget(self._claims, "era")
-        return era.decode() if era else None
-
-    def leases(self) -> dict[str, Lease]:
-        return _leases(self._client.hgetall(self._leases))
+    def leases(self) -> tuple[str | None, dict[str, Lease]]:
+        """Returns the era, and the leases that it holds by task id."""
+        pipeline = self._client.pipeline()
+        era, leases = pipeline.hget(self._claims, "era").hgetall(self._leases).execute()
+        return era.decode() if era else None, _leases(leases)
 
     def issue(self, sender: str, task_ids: Iterable[str]) -> None:
         tickets = self._tickets(sender)

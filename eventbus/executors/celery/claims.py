@@ -2,11 +2,11 @@
 
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from eventbus.core.records import Partition
 from eventbus.core.work import LaneKey
-from eventbus.executors.celery.board import Board, Snapshot
+from eventbus.executors.celery.board import Board, Lease, Snapshot
 from eventbus.executors.celery.link import logger
 
 ROLL_CALL = 2.5
@@ -34,11 +34,14 @@ class Claims:
         self.settled_at = 0.0
         """Until then a running task may have no lease."""
 
-    def claim(self, partition: Partition) -> set[LaneKey]:
+    def claim_all(self, partitions: Sequence[Partition]) -> dict[Partition, set[LaneKey]]:
+        if not partitions:
+            return {}
         with self._lock:
-            self._held.pop(partition, None)
-            self._lost.discard(partition)
-        claim, era, wait = self._board.claim(str(partition), min(ROLL_CALL, self._lease))
+            for partition in partitions:
+                self._held.pop(partition, None)
+                self._lost.discard(partition)
+        claim, era, wait = self._board.claim(map(str, partitions), min(ROLL_CALL, self._lease))
         with self._lock:
             if era != self._era:
                 self._lose_era()
@@ -46,21 +49,24 @@ class Claims:
         wait = max(wait, self.settled_at - time.monotonic())
         if wait > ROLL_CALL or self._closing.wait(wait):
             raise Unsettled(f"Redis lost its state, so running tasks get {wait:.0f} s to report")
-        lanes = self.running(partition)
+        era_now, leases = self._board.leases()
+        if era_now != era or not self._board.is_current(era):
+            raise Unsettled("Redis lost its state while partitions were being claimed")
         with self._lock:
-            self._held[partition] = claim
-        return lanes
+            self._held.update(dict.fromkeys(partitions, claim))
+        return _running_lanes(partitions, leases.values())
 
-    def running(self, partition: Partition) -> set[LaneKey]:
-        name = str(partition)
-        leases = self._board.leases().values()
-        return {lane for lease in leases for lane in lease.lanes.get(name, ())}
-
-    def busy(self, partition: Partition, lanes: set[LaneKey]) -> set[LaneKey]:
-        running = self.running(partition)
-        era = self._board.era()
-        known = era == self._era and era is not None and self._board.is_current(era)
-        return lanes & running if known else set(lanes)
+    def still_running(
+        self, lanes: Mapping[Partition, set[LaneKey]]
+    ) -> dict[Partition, set[LaneKey]]:
+        if not lanes:
+            return {}
+        era, leases = self._board.leases()
+        if era is None or era != self._era or not self._board.is_current(era):
+            # Redis has lost its state, so a missing lease proves nothing.
+            return {partition: set(keys) for partition, keys in lanes.items()}
+        running = _running_lanes(lanes, leases.values())
+        return {partition: keys & running[partition] for partition, keys in lanes.items()}
 
     def lost(self) -> set[Partition]:
         with self._lock:
@@ -102,3 +108,13 @@ class Claims:
             self._board.link.address,
             self._lease,
         )
+
+
+def _running_lanes(
+    partitions: Iterable[Partition], leases: Iterable[Lease]
+) -> dict[Partition, set[LaneKey]]:
+    by_name: dict[str, set[LaneKey]] = {}
+    for lease in leases:
+        for name, lanes in lease.lanes.items():
+            by_name.setdefault(name, set()).update(lanes)
+    return {partition: by_name.get(str(partition), set()) for partition in partitions}

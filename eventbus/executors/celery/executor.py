@@ -3,7 +3,7 @@
 import itertools
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from eventbus.conf import Connection
 from eventbus.core.records import Partition
@@ -36,6 +36,7 @@ class CeleryExecutor:
         outage = Outage(f"Redis at {board.link.address}", f"The tasks of {group} wait for it.")
         if eager := [h for h in handlers if routes[h.name].task.app.conf.task_always_eager]:
             worker.serve(eager)
+        self._redis_outage = outage
         self._closing = threading.Event()
         self._numbers = itertools.count(1)
         self._runs = OpenRuns(report)
@@ -95,14 +96,35 @@ class CeleryExecutor:
         self._sender.wake()
         self._monitoring.join(_LAST_WORDS)
 
+    def claim_all(self, partitions: Sequence[Partition]) -> dict[Partition, set[LaneKey]]:
+        """Stops earlier owners' tasks from starting. Returns each partition's running lanes.
+
+        It takes three round trips to Redis, however many partitions there are, and may wait
+        `ROLL_CALL` seconds more. If it raises, none of them is claimed: call it again.
+        """
+        return self._claims.claim_all(partitions)
+
+    def still_running(
+        self, lanes: Mapping[Partition, set[LaneKey]]
+    ) -> dict[Partition, set[LaneKey]]:
+        """Which of the lanes that `claim_all` returned are still running, for each partition.
+
+        It takes one round trip to Redis, and raises if Redis does not answer.
+        """
+        return self._claims.still_running(lanes)
+
     def claim(self, partition: Partition) -> set[LaneKey]:
-        return self._claims.claim(partition)
+        return self.claim_all([partition])[partition]
 
     def busy(self, partition: Partition, lanes: set[LaneKey]) -> set[LaneKey]:
-        return self._claims.busy(partition, lanes)
+        return self.still_running({partition: lanes})[partition]
+
+    def trouble(self) -> str | None:
+        """One printable line while Redis or Celery's broker is not answering. It never waits."""
+        return self._redis_outage.trouble or self._sender.broker_outage.trouble
 
     def fenced_out(self) -> set[Partition]:
-        """Partitions whose claim was overwritten or lost, until `claim` is called for them.
+        """Partitions whose claim was overwritten or lost, until they are claimed again.
 
         It includes those that have rightly moved on, so ask the broker before claiming one again.
         It never waits.

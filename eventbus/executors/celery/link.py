@@ -8,6 +8,8 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from eventbus.formats.printable import printable
+
 logger = logging.getLogger("eventbus.celery")
 
 _TIMEOUT = 5.0
@@ -47,15 +49,17 @@ class Outage:
     def __init__(self, what: str, meanwhile: str) -> None:
         self._what = what
         self._meanwhile = meanwhile
-        self._down = False
+        self.trouble: str | None = None
+        """One line that says what is wrong, for as long as it is."""
 
     def failed(self, error: BaseException) -> None:
-        if not self._down:
-            self._down = True
-            cause = str(error).rstrip(".") or type(error).__name__
-            logger.warning("%s is unavailable: %s. %s", self._what, cause, self._meanwhile)
+        cause = printable(" ".join(str(error).split()), 300).rstrip(".") or type(error).__name__
+        is_new = self.trouble is None
+        self.trouble = line = f"{self._what} is unavailable: {cause}."
+        if is_new:
+            logger.warning("%s %s", line, self._meanwhile)
 
     def over(self) -> None:
-        if self._down:
-            self._down = False
+        if self.trouble is not None:
+            self.trouble = None
             logger.info("%s is back.", self._what)

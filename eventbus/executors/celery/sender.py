@@ -45,7 +45,7 @@ class Sender:
         self._alias, self._group, self._lease = alias, group, lease
         self._routes, self._board, self._runs = routes, board, runs
         self._redis_outage, self._closing = redis_outage, closing
-        self._broker_outage = Outage("Celery's broker", f"The tasks of {group} wait for it.")
+        self.broker_outage = Outage("Celery's broker", f"The tasks of {group} wait for it.")
         self._unsent: deque[OpenRun] = deque()
         self._waiting: list[OpenRun] = []
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -110,13 +110,13 @@ class Sender:
                 **route.options,
             )
         except (OperationalError, RedisError, OSError) as error:
-            self._broker_outage.failed(error)
+            self.broker_outage.failed(error)
             return False
         except Exception as error:
             failure = failure_of(error, route.handler.rules.retry)
             self._board.turn_away(entry.task_id, entry.retries, "failed", Detail(failure=failure))
         else:
-            self._broker_outage.over()
+            self.broker_outage.over()
         if entry.queued_at is None:
             entry.queued_at = time.monotonic()
         return True

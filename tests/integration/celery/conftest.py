@@ -71,9 +71,12 @@ class Consumer:
 
         def claimed():
             with contextlib.suppress(Exception):
-                return [self.executor.claim(partition)]
+                return [self.executor.claim_all([partition])[partition]]
 
         return wait_until(claimed, interval=0.1)[0]
+
+    def still_running(self, *lanes):
+        return self.executor.still_running({JOBS: set(lanes)})[JOBS]
 
 
 class Site:

@@ -1,7 +1,10 @@
 """A lane runs one task at a time, in order, whoever sent it."""
 
 import json
+import threading
 import time
+
+from redis.connection import AbstractConnection
 
 from eventbus.core.records import Partition
 from tests.integration.celery.conftest import JOBS, delivery
@@ -52,10 +55,36 @@ def test_f23_a_new_owner_is_told_of_each_running_lane_until_it_ends(staffed):
     old.executor.close()
     new = staffed.consumer(claim=False)
     assert (new.claim(), new.claim(other)) == ({"running"}, {17})
-    assert new.executor.busy(JOBS, {"running", "idle"}) == {"running"}
+    assert new.still_running("running", "idle") == {"running"}
     staffed.journal.open_gate("running")
-    wait_until(lambda: not new.executor.busy(JOBS, {"running"}))
+    wait_until(lambda: not new.still_running("running"))
     assert staffed.journal.story("running") == ["start 1", "end 1"]
+
+
+def test_f46_500_partitions_take_as_many_round_trips_as_one(staffed, monkeypatch):
+    """F46: partitions are claimed and watched in bulk."""
+    partitions = [Partition("job", number) for number in range(500)]
+    old = staffed.consumer(lease=120)
+    old.claim(partitions[499])
+    old.submit(delivery("plain", "bulk", partition=499, do="wait"))
+    staffed.started("bulk")
+    new = staffed.consumer(lease=120)
+    senders, send = [], AbstractConnection.send_packed_command
+
+    def counted(connection, command, *arguments, **options):
+        # A new connection's greeting is not a cost of the call.
+        if b"CLIENT" not in command[0] and b"INFO" not in command[0]:
+            senders.append(threading.current_thread())
+        return send(connection, command, *arguments, **options)
+
+    monkeypatch.setattr(AbstractConnection, "send_packed_command", counted)
+    running = {partition: set() for partition in partitions} | {partitions[499]: {"bulk"}}
+    assert new.executor.claim_all(partitions) == running
+    assert new.executor.still_running({each: {"bulk", "idle"} for each in partitions}) == running
+    assert senders.count(threading.current_thread()) == 4
+    staffed.journal.open_gate("bulk")
+    assert new.result(new.submit(delivery("plain", "bulk", 2, partition=250))) == (1, None)
+    wait_until(lambda: old.executor.fenced_out() == {JOBS, partitions[499]})
 
 
 def test_a_recalled_task_that_has_not_started_never_does(staffed):

@@ -63,7 +63,7 @@ def test_stored_keys_are_read(redis):
     connection = Connection(alias="default", url="memory://", service="s", namespace="staging")
     board = Board(Link(redis.url), connection, "g")
     lease = Lease("w.1", 4, 30.0, "w@h", 77, {"job[0]": ["a", 5]})
-    assert board.leases() == {"eventbus-ab-1": lease}
+    assert board.leases() == ("/c1", {"eventbus-ab-1": lease})
     assert board.start("eventbus-ab-2", 0, lease, {"job[0]": "/c1"}) == "start"
     news = News("t", "failed", Detail(1.5, 0.25, Failure("OSError", "full")))
     assert board.read("eventbus-ab", b"0-0", 1)[1] == [news]

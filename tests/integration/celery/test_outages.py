@@ -51,7 +51,7 @@ def test_a_lane_whose_worker_and_owner_both_died_is_freed(site):
     worker.kill()
     new = site.consumer(claim=False)
     assert new.claim() == {"orphan"}
-    wait_until(lambda: not new.executor.busy(JOBS, {"orphan"}))
+    wait_until(lambda: not new.still_running("orphan"))
 
 
 def test_f6_a_task_revoked_before_it_starts_is_a_failed_attempt(site, redis):
@@ -146,6 +146,7 @@ def test_a_task_that_ends_while_redis_is_away_reports_later(
     worker.wait_for_line("succeeded")
     unsent = consumer.send("plain", "unsent")
     wait_until(lambda: warnings(caplog, "is unavailable"))
+    assert consumer.executor.trouble().startswith(f"Redis at {private_redis.address} is unavail")
     private_redis.start()
     assert consumer.result(run) == (1, None)
     assert consumer.result(unsent) == (0, None)
@@ -157,11 +158,13 @@ def test_tasks_wait_for_the_broker_and_can_be_recalled_meanwhile(apart, redis, c
     redis.kill()
     kept, recalled = consumer.send("plain", "kept"), consumer.send("plain", "recalled")
     wait_until(lambda: warnings(caplog, "Celery's broker is unavailable"))
+    assert consumer.executor.trouble().startswith("Celery's broker is unavailable: ")
     consumer.executor.recall(recalled)
     assert consumer.result(recalled) == (0, None)
     redis.start()
     assert wait_until(lambda: queued(redis)) == [consumer.task_id(kept)]
     assert len(warnings(caplog, "is unavailable")) == 1
+    wait_until(lambda: consumer.executor.trouble() is None)
 
 
 def test_a_task_that_cannot_be_sent_is_a_failed_attempt(site, monkeypatch):

@@ -7,7 +7,6 @@ import sys
 import pytest
 from django.test import override_settings
 
-from tests.integration.celery.conftest import JOBS
 from tests.integration.celery.site.app import app
 from tests.services.service import free_port
 from tests.waiting import wait_until
@@ -41,7 +40,7 @@ def test_it_works_on_fakeredis(spawn, make_site):
     assert consumer.claim() == {"held"}
     worker.kill()
     assert consumer.result(held) == (0, "WorkerLostError")
-    assert consumer.executor.busy(JOBS, {"held"}) == set()
+    assert consumer.still_running("held") == set()
     recalled = consumer.send("plain", "recalled")
     consumer.task_id(recalled)
     consumer.executor.recall(recalled)
