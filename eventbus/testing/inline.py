@@ -4,11 +4,12 @@ from concurrent.futures import Future
 from typing import Any
 
 from asgiref.sync import async_to_sync
-from celery import states
+from celery import states, uuid
 
 from eventbus.conf import Connection
 from eventbus.declare.handlers import Handler
 from eventbus.executors.calls import prepare
+from eventbus.executors.celery.eager import run_eagerly
 from eventbus.executors.celery.routes import task_of
 from eventbus.executors.context import Unit
 from eventbus.testing.transactions import as_if_autocommit
@@ -36,7 +37,13 @@ class InlineHandler:
 
     def _apply(self, argument: Any) -> Any:
         __tracebackhide__ = True
-        ended = task_of(self._handler).apply((argument,), retries=self._retries, throw=True)
-        if ended.state == states.REJECTED:
-            raise ended.result
-        return ended.get()
+        task, task_id = task_of(self._handler), uuid()
+
+        def apply() -> Any:
+            __tracebackhide__ = True
+            ended = task.apply((argument,), task_id=task_id, retries=self._retries, throw=True)
+            if ended.state == states.REJECTED:
+                raise ended.result
+            return ended.get()
+
+        return run_eagerly(task, task_id, apply)

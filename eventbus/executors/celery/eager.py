@@ -1,0 +1,72 @@
+"""Makes a task that runs through `Task.apply()` end as it would in a worker.
+
+That is how the `bus` fixture and `task_always_eager` run tasks. Left to itself, Celery then
+forgets a `retry(throw=False)`, and returns from `replace()`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from celery.exceptions import Ignore, Retry
+from celery.result import allow_join_result
+
+from eventbus.executors.celery import messages
+
+_retries: dict[str, list[Retry]] = {}
+"""What each running task has asked for, by task id."""
+
+
+class RetryNotSent(Exception):
+    """Takes the place of a `Retry` that no `self.retry()` of the handler's task has made."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} raised Retry, which sends nothing. Call self.retry() instead."
+
+
+def run_eagerly(task: Any, task_id: str, run: Callable[[], Any]) -> Any:
+    """Calls `run`, which runs the task. Raises `Retry` if and only if the task asked for one."""
+    __tracebackhide__ = True
+    if not vars(task).get("eventbus_watched"):
+        _watch(task)
+    asked = _retries[task_id] = []
+    try:
+        result = run()
+    except (Ignore, Retry) as error:
+        if asked:
+            raise asked[-1] from None
+        if isinstance(error, Retry):
+            raise RetryNotSent(task.name) from error
+        raise
+    finally:
+        del _retries[task_id]
+    if asked:
+        raise asked[-1]
+    return result
+
+
+def _watch(task: Any) -> None:
+    """Changes nothing for a call that `run_eagerly` has not made."""
+    own_retry, own_on_replace = task.retry, task.on_replace
+
+    def retry(*args: Any, **kwargs: Any) -> Any:
+        asked = _retries.get(task.request.id)
+        if asked is None:
+            return own_retry(*args, **kwargs)
+        try:
+            asked.append(own_retry(*args, **kwargs))
+        except Retry as error:
+            asked.append(error)
+            raise
+        # Without a signature, which `apply()` would run at once if the task returned it.
+        return Retry(exc=asked[-1].exc, when=asked[-1].when, is_eager=True)
+
+    def on_replace(signature: Any) -> Any:
+        if task.request.id not in _retries:
+            return own_on_replace(signature)
+        if messages.is_ours(task.request.id, signature.args):
+            retry(countdown=0)
+        with allow_join_result():
+            own_on_replace(signature)
+        raise Ignore("Replaced by new task")
+
+    task.retry, task.on_replace, task.eventbus_watched = retry, on_replace, True
