@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 import pytest
+from confluent_kafka import KafkaError, KafkaException
 
 from eventbus import cancel, publish, publish_many, schedule
 from eventbus.brokers import broker_for
@@ -14,7 +15,7 @@ from eventbus.scheduling.scheduler import Scheduler
 from tests.publishing.events import Hop, Step
 from tests.waiting import wait_until
 
-pytestmark = [pytest.mark.postgres, pytest.mark.django_db(transaction=True)]
+pytestmark = pytest.mark.django_db(transaction=True)
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +57,20 @@ class Garbling(fenced.Producer):
         raise SystemError("a callback returned a result with an exception set")
 
 
-@pytest.mark.parametrize("client", [fenced.Producer, Garbling])
+class RaisingBareErrors(fenced.Producer):
+    """The same on Python 3.11, where what it raises may be no exception at all (F36)."""
+
+    def commit_transaction(self, timeout):
+        try:
+            super().commit_transaction(timeout)
+        except KafkaException as error:
+            raise error.args[0] from None
+
+    def flush(self, timeout):
+        raise KafkaError(KafkaError._FATAL)
+
+
+@pytest.mark.parametrize("client", [fenced.Producer, Garbling, RaisingBareErrors])
 def test_a_relay_that_was_shut_out_but_holds_the_lease_goes_on(site, serve, monkeypatch, client):
     monkeypatch.setattr(fenced, "Producer", client)
     publish(Step(walker="ann", number=1))

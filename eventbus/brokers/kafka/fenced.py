@@ -1,6 +1,5 @@
 """A producer that Kafka itself shuts out, once another of the same name has started."""
 
-import contextlib
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -10,7 +9,14 @@ from typing import Any
 from confluent_kafka import KafkaError, KafkaException, Producer
 
 from eventbus.brokers.kafka.errors import Diagnosis
-from eventbus.brokers.kafka.producer import Report, explain_send, produce
+from eventbus.brokers.kafka.producer import (
+    CLIENT_FAILURES,
+    Report,
+    describe_failure,
+    explain_send,
+    produce,
+    purge,
+)
 from eventbus.brokers.kafka.settings import ClientSettings
 from eventbus.ports.broker import BrokerError, BrokerUnavailable, Outgoing
 
@@ -83,7 +89,7 @@ class FencedProducer:
                 batch = batches.pop()
                 try:
                     batches += self._transact(batch)
-                except Exception as error:
+                except (Exception, *CLIENT_FAILURES) as error:
                     # The next client's start ends this transaction, one way or the other.
                     self._drop_client()
                     self._settle(dict.fromkeys(batch, self._outage(error)))
@@ -150,10 +156,13 @@ class FencedProducer:
     ) -> dict[int, BrokerError | None]:
         return {n: explain_send(e, batch[n].topic, self._diagnosis) for n, e in errors.items()}
 
-    def _outage(self, error: Exception) -> BrokerError:
+    def _outage(self, error: object) -> BrokerError:
         if isinstance(error, KafkaException):
             error = self._diagnosis.explain(error.args[0], f'run the transaction "{self._name}"')
-        return BrokerUnavailable(str(error))
+        if isinstance(error, BrokerError):
+            return BrokerUnavailable(str(error))
+        cause = self._settings.safe(describe_failure(error))
+        return BrokerUnavailable(f'The producer "{self._name}" has failed: {cause}.')
 
     def _require_current(self) -> None:
         if self._closed or not self._is_current():
@@ -168,7 +177,4 @@ class FencedProducer:
     def _drop_client(self) -> None:
         client, self._client = self._client, None
         if client is not None:
-            # A fatal error comes out as SystemError if a delivery report is served after it.
-            with contextlib.suppress(KafkaException, SystemError):
-                client.purge()
-                client.flush(1)
+            purge(client, 1)

@@ -1,6 +1,9 @@
 """An idempotent producer that survives forks and its own fatal errors."""
 
 import contextlib
+import itertools
+import threading
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -20,10 +23,80 @@ from eventbus.brokers.troubles import Troubles
 from eventbus.ports.broker import BrokerError, BrokerUnavailable, Outgoing
 
 Report = Callable[[BrokerError | None], None]
+_OnDelivery = Callable[[KafkaError | None], None]
 
 _ANY_PARTITION = -1
+_PURGE_TIMEOUT = 5.0
 _NO_TOPIC = {KafkaError._UNKNOWN_TOPIC, KafkaError.UNKNOWN_TOPIC_OR_PART}
 _DROPPED = {KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT, KafkaError._FATAL}
+
+CLIENT_FAILURES: Any = (KafkaException, KafkaError, SystemError)
+"""How a fatal error comes out of confluent-kafka. `KafkaError` is not even a `BaseException`.
+
+The client goes on calling back with the error pending, so those callbacks may be cut short.
+"""
+
+
+class _TrackedClient:
+    """A librdkafka producer, and the reports that it owes.
+
+    Its delivery callback only takes a note. Reports are made afterwards, where a fatal error
+    cannot cut them short, and `drop` makes those whose notes never came.
+    """
+
+    def __init__(self, producer: Producer) -> None:
+        self.producer = producer
+        self._lock = threading.RLock()
+        self._numbers = itertools.count()
+        self._owed: dict[int, _OnDelivery] = {}
+        self._notes: deque[tuple[int, KafkaError | None]] = deque()
+        self._is_dropped = False
+
+    def send(self, record: Outgoing, on_delivery: _OnDelivery) -> bool:
+        """False if this client has failed or been dropped, and did not take the record."""
+        with self._lock:
+            if self._is_dropped:
+                return False
+            number = next(self._numbers)
+            try:
+                produce(self.producer, record, partial(_take_note, self._notes, number))
+            except KafkaException as error:
+                if error.args[0].code() != KafkaError._FATAL:
+                    raise
+                return False
+            self._owed[number] = on_delivery
+            return True
+
+    def make_reports(self) -> int:
+        """Returns how many are still owed. If one of them raises, the others are made first."""
+        raised = None
+        with self._lock:
+            while self._notes:
+                number, error = self._notes.popleft()
+                try:
+                    if on_delivery := self._owed.pop(number, None):
+                        on_delivery(error)
+                except Exception as failure:
+                    raised = raised or failure
+            if raised is not None:
+                raise raised
+            return len(self._owed)
+
+    def drop(self) -> None:
+        """Takes back what is not sent yet, and makes every report."""
+        with self._lock:
+            self._is_dropped = True
+        purge(self.producer, _PURGE_TIMEOUT)
+        with self._lock:
+            unknown = KafkaError(KafkaError._PURGE_INFLIGHT)
+            self._notes.extend((number, unknown) for number in self._owed)
+            self.make_reports()
+
+
+def _take_note(
+    notes: deque[tuple[int, KafkaError | None]], number: int, error: KafkaError | None, _: Any
+) -> None:
+    notes.append((number, error))
 
 
 class KafkaProducer:
@@ -31,17 +104,14 @@ class KafkaProducer:
         self._settings = settings
         self._troubles = troubles
         self._diagnosis = Diagnosis(settings.address, settings.safe)
-        self._client: PerProcess[Producer] = PerProcess(
-            lambda: settings.build(Producer, settings.producer(), self._on_error)
+        self._client = PerProcess(
+            lambda: _TrackedClient(settings.build(Producer, settings.producer(), self._on_error))
         )
         self._closed = False
 
     def send(self, record: Outgoing, report: Report) -> None:
-        if self._closed:
-            report(BrokerUnavailable("The producer is closed."))
-            return
         try:
-            produce(self._client.get(), record, partial(self._on_delivery, record.topic, report))
+            self._send(record, partial(self._on_delivery, record.topic, report))
         except BufferError:
             report(BrokerUnavailable("Too many records are waiting to be sent to Kafka."))
         except KafkaException as error:
@@ -52,38 +122,50 @@ class KafkaProducer:
     def poll(self, timeout: float) -> None:
         if not self._closed:
             client = self._client.get()
-            try:
-                client.poll(timeout)
-            except KafkaException as error:
-                self._replace(client, error)
+            self._serve(client, client.producer.poll, timeout)
 
     def flush(self, timeout: float) -> int:
         if (client := self._client.current) is None:
             return 0
-        try:
-            return client.flush(timeout)
-        except KafkaException as error:
-            self._replace(client, error)
-            return 0
+        return self._serve(client, client.producer.flush, timeout)
 
     def close(self) -> None:
         self._closed = True
         if (client := self._client.current) is not None:
             self._drop(client)
 
-    def _replace(self, client: Producer, error: KafkaException) -> None:
-        if not error.args[0].fatal():
-            raise error
-        logger.warning("Starting a new producer: %s.", self._settings.safe(error.args[0].str()))
-        self._drop(client)
+    def _send(self, record: Outgoing, on_delivery: _OnDelivery) -> None:
+        # A client that has failed since the last poll refuses the record, and a new one takes it.
+        for _ in range(2):
+            if self._closed:
+                raise BrokerUnavailable("The producer is closed.")
+            client = self._client.get()
+            if client.send(record, on_delivery):
+                return
+            # The poll brings the fatal error's cause, for the log.
+            self._serve(client, client.producer.poll, 0)
+            self._drop(client)
+        raise BrokerUnavailable("The producer has failed, and so has its replacement.")
 
-    def _drop(self, client: Producer) -> None:
+    def _serve(self, client: _TrackedClient, wait: Callable[[float], int], timeout: float) -> int:
+        """Runs the client's callbacks, and replaces it if it has failed. Returns what is owed."""
+        cause = None
+        try:
+            wait(timeout)
+        except CLIENT_FAILURES as error:
+            if isinstance(error, KafkaException) and not error.args[0].fatal():
+                raise
+            cause = describe_failure(error)
+        if cause is not None:
+            logger.warning("Starting a new producer: %s.", self._settings.safe(cause))
+            self._drop(client)
+        return client.make_reports()
+
+    def _drop(self, client: _TrackedClient) -> None:
         self._client.discard(client)
-        with contextlib.suppress(KafkaException):
-            client.purge()
-            client.flush(5)
+        client.drop()
 
-    def _on_delivery(self, topic: str, report: Report, error: KafkaError | None, _: Any) -> None:
+    def _on_delivery(self, topic: str, report: Report, error: KafkaError | None) -> None:
         if error is not None:
             report(explain_send(error, topic, self._diagnosis))
             return
@@ -107,6 +189,25 @@ def produce(client: Producer, record: Outgoing, on_delivery: Callable[..., None]
         on_delivery=on_delivery,
         headers=list(record.headers),
     )
+
+
+def purge(client: Producer, timeout: float) -> None:
+    """Fails the records that are not confirmed yet, and runs their delivery callbacks."""
+    # Twice, because a fatal error that is still queued ends the first flush.
+    for _ in range(2):
+        with contextlib.suppress(*CLIENT_FAILURES):
+            client.purge()
+            client.flush(timeout)
+            return
+
+
+def describe_failure(error: object) -> str:
+    """The text of one of `CLIENT_FAILURES`."""
+    while isinstance(error, SystemError) and error.__cause__ is not None:
+        error = error.__cause__
+    if isinstance(error, KafkaException):
+        error = error.args[0]
+    return error.str() if isinstance(error, KafkaError) else str(error)
 
 
 def explain_send(error: KafkaError, topic: str, diagnosis: Diagnosis) -> BrokerError:
