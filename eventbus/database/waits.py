@@ -59,6 +59,23 @@ def bound_waits(connection: BaseDatabaseWrapper) -> None:
     connection.settings_dict = {**connection.settings_dict, "OPTIONS": options, "AUTOCOMMIT": True}
 
 
+@contextlib.contextmanager
+def own_connection(using: str) -> Iterator[None]:
+    """What `use_own_connections` does, for one block on a thread that is not ours.
+
+    The block gets a new connection. The thread's own, and its transaction, are left alone.
+    """
+    previous, connection = connections[using], connections.create_connection(using)
+    bound_waits(connection)
+    connections[using] = connection
+    try:
+        yield
+    finally:
+        connections[using] = previous
+        with contextlib.suppress(Error):
+            connection.close()
+
+
 class _AnswerLimit:
     """It doubles each time that it is reached, so that a query that is only slow does finish."""
 
@@ -103,7 +120,7 @@ def answer_within(connection: BaseDatabaseWrapper, seconds: float) -> Iterator[N
 
 
 @contextlib.contextmanager
-def short_transaction(using: str) -> Iterator[None]:
+def short_transaction(using: str, idle: int = IDLE_TIMEOUT) -> Iterator[None]:
     """`atomic`, which neither waits long for a lock nor keeps its own if the process freezes.
 
     Inside another transaction, as in a test, it is a plain `atomic`.
@@ -112,17 +129,24 @@ def short_transaction(using: str) -> Iterator[None]:
     is_outermost = not connection.in_atomic_block
     with contextlib.ExitStack() as stack:
         if is_outermost and connection.vendor == "mysql":
-            stack.enter_context(mysql_timeouts(connection, idle=IDLE_TIMEOUT))
+            stack.enter_context(mysql_timeouts(connection, idle=idle))
         stack.enter_context(transaction.atomic(using))
         if is_outermost and connection.vendor == "postgresql":
             # Local to the transaction, so that PgBouncer gives them to no other client.
             with connection.cursor() as cursor:
                 cursor.execute(
                     f"SELECT set_config('lock_timeout', '{LOCK_TIMEOUT}s', true), "
-                    f"set_config('idle_in_transaction_session_timeout', '{IDLE_TIMEOUT}s', true), "
-                    f"set_config('tcp_user_timeout', '{IDLE_TIMEOUT}s', true)"
+                    f"set_config('idle_in_transaction_session_timeout', '{idle}s', true), "
+                    f"set_config('tcp_user_timeout', '{idle}s', true)"
                 )
         yield
+
+
+def short_read(using: str) -> contextlib.AbstractContextManager[None]:
+    """`short_transaction` for queries that only read. On SQLite it would take the write lock."""
+    if connections[using].vendor == "sqlite":
+        return contextlib.nullcontext()
+    return short_transaction(using)
 
 
 @contextlib.contextmanager
@@ -134,12 +158,14 @@ def mysql_timeouts(connection: BaseDatabaseWrapper, idle: int | None = None) -> 
     changes = (f"@eventbus_{name} = @@{name}, {name} = {value}" for name, value in limits.items())
     with connection.cursor() as cursor:
         cursor.execute(f"SET {', '.join(changes)}")
+    session = connection.connection
     try:
         yield
     finally:
         # It fails only on a connection that is broken, and so about to be closed.
-        with contextlib.suppress(Error), connection.cursor() as cursor:
-            cursor.execute(f"SET {', '.join(f'{name} = @eventbus_{name}' for name in limits)}")
+        if connection.connection is session:
+            with contextlib.suppress(Error), connection.cursor() as cursor:
+                cursor.execute(f"SET {', '.join(f'{name} = @eventbus_{name}' for name in limits)}")
 
 
 def is_lock_timeout(error: BaseException) -> bool:
