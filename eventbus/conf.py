@@ -181,6 +181,13 @@ def _connection_mistakes(alias: str, given: Any) -> Iterator[Mistake]:
             f'{path}["DATABASE"] is "{database}", which is not in DATABASES.',
             suggest(database, settings.DATABASES),
         )
+    elif isinstance(database, str) and not settings.DATABASES[database].get("AUTOCOMMIT", True):
+        yield Mistake(
+            "E012",
+            f'DATABASES["{database}"] has "AUTOCOMMIT": False, so nothing that eventbus writes '
+            "there would be committed.",
+            f'Remove that setting, or name a second alias of that database in {path}["DATABASE"].',
+        )
 
 
 def _mistakes_in(kind: Any, given: Any, path: str) -> Iterator[Mistake]:

@@ -23,6 +23,7 @@ TEST_DATABASE = os.environ.get("EVENTBUS_TEST_DATABASE", "postgres")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "postgres: Django's test database must be PostgreSQL")
+    config.addinivalue_line("markers", "row_locks: Django's test database cannot be SQLite")
     config.addinivalue_line("markers", "slow: only `make test-all` runs it")
     if hasattr(config, "workerinput"):
         config.stash[SHARED] = Borrower(config.workerinput["services"])
@@ -191,7 +192,11 @@ def only_own_declarations(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _postgres_marker(request):
+def _database_markers(request):
+    if request.node.get_closest_marker("row_locks"):
+        if TEST_DATABASE == "sqlite":
+            pytest.skip("needs row locks: EVENTBUS_TEST_DATABASE is sqlite")
+        request.getfixturevalue(TEST_DATABASE)
     if request.node.get_closest_marker("postgres"):
         if TEST_DATABASE != "postgres":
             pytest.skip(f"needs postgres: EVENTBUS_TEST_DATABASE is {TEST_DATABASE}")

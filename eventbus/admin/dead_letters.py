@@ -91,6 +91,7 @@ def listing(request: HttpRequest) -> HttpResponse:
         letters=[(each, held.get(each.lane_id, 0) if each.holds_lane else None) for each in shown],
         older=chosen.query(below=shown[-1].pk) if len(letters) > _ROWS_A_PAGE else None,
         backlogs=dead_letters.backlogs(chosen.in_scope, _MOST_SHOWN),
+        orphans=[] if chosen.is_narrowed else dead_letters.orphans(chosen.alias),
     )
 
 

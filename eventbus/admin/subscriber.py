@@ -11,7 +11,7 @@ from eventbus.admin.pages import BROKER_TIMEOUT, page, plan_or_404
 from eventbus.monitoring import history
 from eventbus.operations.lag import standings
 from eventbus.operations.standing import Standing
-from eventbus.operations.verdicts import Status, judge, judge_partitions
+from eventbus.operations.verdicts import Status, judge, judge_partitions, warnings
 
 _PARTITIONS_A_PAGE = 50
 _MOST_BLOCKERS = 6
@@ -36,6 +36,7 @@ def subscriber(request: HttpRequest, name: str) -> HttpResponse:
         plan=plan,
         standing=standing,
         verdict=verdict,
+        warnings=warnings(standing),
         silent=[standing] if standing.broker_error else [],
         blockers=standing.blockers[:_MOST_BLOCKERS],
         period=chosen,

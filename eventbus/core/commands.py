@@ -27,6 +27,12 @@ class Fetch(ForPartition, frozen=True):
     paused: bool
 
 
+class ProofChanged(ForPartition, frozen=True):
+    """The proof of ownership has run out, so that nothing begins; or there is a new one."""
+
+    lapsed: bool
+
+
 class Verdict(msgspec.Struct, frozen=True):
     """A delivery has failed for good."""
 
@@ -86,4 +92,4 @@ class Stop(msgspec.Struct, frozen=True):
     failure: Failure
 
 
-Command = Run | Recall | Fetch | Park | Forget | Load | Failed | OutageChanged | Stop
+Command = Run | Recall | Fetch | ProofChanged | Park | Forget | Load | Failed | OutageChanged | Stop

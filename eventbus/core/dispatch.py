@@ -1,5 +1,6 @@
 """Forms runs from the lanes that are ready, and counts the workers they occupy."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from eventbus.core.work import Delivery, Rules, Run
 CHUNK_SECONDS = 0.002
 STREAK_SECONDS = 0.05
 MAX_CHUNK = 512
+_FORBIDDEN = -math.inf
 _RATE_SLACK = 0.02
 """Seconds of a rate's allowance that may be spent at once."""
 
@@ -102,6 +104,7 @@ class Dispatcher:
             line.pool.lines.append(line)
         self.flights: dict[int, Flight] = {}
         self.newest_run = 0
+        self._begin_by = math.inf
         self._timers = timers
         self._commands = commands
         self._random = random
@@ -118,6 +121,22 @@ class Dispatcher:
         for lane in leaving:
             lane.alarm = None
             self.lines[lane.queue[0].handler].outage.sleepers.pop(lane, None)
+
+    def allow_until(self, time: float) -> None:
+        """Sets `begin_by` of later runs, and of the open ones that `forbid` has not stopped."""
+        self._begin_by = time
+        for flight in self.flights.values():
+            if flight.run.begin_by != _FORBIDDEN:
+                flight.run.begin_by = time
+
+    def forbid(self, owner: Owned) -> None:
+        """Stops even a call that a worker has taken, unless the handler's own code has begun."""
+        for flight in self.flights_of(owner):
+            flight.run.begin_by = _FORBIDDEN
+
+    def flights_of(self, owner: Owned) -> list[Flight]:
+        flights = self.flights.values()
+        return [each for each in flights if any(lane.owner is owner for lane in each.lanes)]
 
     def dispatch(self) -> None:
         for pool in self.pools.values():
@@ -147,7 +166,7 @@ class Dispatcher:
         if deliveries:
             line.last_run = self.newest_run = number = self.newest_run + 1
             line.pool.free -= 1
-            run = Run(number, rules.name, deliveries, suspect, len(lanes) == 1)
+            run = Run(number, rules.name, deliveries, suspect, len(lanes) == 1, self._begin_by)
             self.flights[number] = Flight(run, line, lanes, now)
             self._commands.append(run)
             if rules.rate:
@@ -174,7 +193,7 @@ def _gather(line: Line, size: int, streak: int) -> tuple[list[Lane], list[Delive
         owner, queue = lane.owner, lane.queue
         head, most = queue[0], size if lanes else streak
         if owner.halted:
-            if owner.closed or not finishes_an_event(head):
+            if owner.closed or owner.owned_until is None or not finishes_an_event(head):
                 owner.shelved.append(lane)
                 continue
             most = 1

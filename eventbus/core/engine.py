@@ -1,10 +1,11 @@
 """One subscriber's state machine: time and inputs go in, commands come out."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from random import Random
 
 from eventbus.core.acks import AckCounters, AckManager
-from eventbus.core.commands import Command, Load, Park, Recall
+from eventbus.core.commands import Command, Load, Park, ProofChanged, Recall
 from eventbus.core.dispatch import Dispatcher, PoolSize, finishes_an_event
 from eventbus.core.intake import Intake
 from eventbus.core.lanes import Inheritance, Lane, Limits, Owned, Route
@@ -13,6 +14,8 @@ from eventbus.core.records import Checkpoint, Partition, Record
 from eventbus.core.settling import Settler
 from eventbus.core.timers import Timers
 from eventbus.core.work import Delivery, LaneKey, Outcome, Progress, Rules, Run
+
+_FIRST_PROOF_WITHIN = 5.0
 
 
 class Engine:
@@ -36,6 +39,7 @@ class Engine:
         self._limits = limits
         self._acks_each = acks_each
         self._latest: Owned | None = None
+        self._review_proofs_at = math.inf
         self._commands: list[Command] = []
         self._timers = Timers()
         shared = self._timers, self._commands
@@ -49,6 +53,8 @@ class Engine:
 
     def step(self) -> list[Command]:
         self._timers.fire()
+        if self._timers.now >= self._review_proofs_at:
+            self._review_proofs()
         if self._intake.buffer:
             self._intake.admit()
         self.dispatcher.dispatch()
@@ -59,12 +65,16 @@ class Engine:
     @property
     def deadline(self) -> float | None:
         """When `step` has more to do without any input."""
-        return self._timers.now if self._intake.buffer else self._timers.deadline
+        if self._intake.buffer:
+            return self._timers.now
+        timer = self._timers.deadline
+        soonest = min(self._review_proofs_at, math.inf if timer is None else timer)
+        return None if soonest == math.inf else soonest
 
     # From the broker
 
     def assign(self, partition: Partition, epoch: int, offset: int, metadata: str = "") -> None:
-        """Records are buffered from now on, and handled once `inherit` has been called."""
+        """Records are buffered from now on, and handled after `confirm` and `inherit`."""
         acks = AckManager(
             offset,
             metadata,
@@ -75,6 +85,24 @@ class Engine:
         )
         self.owned[partition] = owner = Owned(partition, epoch, acks)
         self._intake.review(owner)
+        self._timers.after(_FIRST_PROOF_WITHIN, lambda: self._report_lapse(owner))
+
+    def confirm(self, proofs: Mapping[Partition, float]) -> None:
+        """Until these times, the broker will give the partitions to no other member.
+
+        An event begins only before its partition's time, so a member that is frozen or cut off
+        stops by itself, without being told to.
+        """
+        for partition, until in proofs.items():
+            if (owner := self.owned.get(partition)) is None or until <= self._timers.now:
+                continue
+            had_proof, owner.owned_until = owner.owned_until is not None, until
+            if owner.lapsed:
+                owner.lapsed = False
+                self._commands.append(ProofChanged(partition, owner.epoch, lapsed=False))
+            if not had_proof:
+                self._review(owner)
+        self._review_proofs()
 
     def fetched(self, partition: Partition, records: Sequence[Record], end: int | None) -> None:
         if owner := self.owned.get(partition):
@@ -100,9 +128,15 @@ class Engine:
     def revoke(self, partition: Partition) -> dict[LaneKey, Run]:
         """Ends the assignment. Returns the lanes whose runs are still open."""
         self.drain(partition)
+        running = self.running_lanes(partition)
         owner = self.owned.pop(partition)
         owner.closed = True
+        self.dispatcher.forbid(owner)
         self._intake.buffer.drop(partition)
+        return running
+
+    def running_lanes(self, partition: Partition) -> dict[LaneKey, Run]:
+        owner = self.owned[partition]
         return {
             lane.key: flight.run
             for flight in self.dispatcher.flights.values()
@@ -206,21 +240,41 @@ class Engine:
         owner = self.owned.get(partition)
         return owner if owner is not None and owner.epoch == epoch else None
 
+    def _review_proofs(self) -> None:
+        """Halts the partitions whose proofs have run out, and notes when the next one will."""
+        soonest = math.inf
+        for owner in self.owned.values():
+            if owner.owned_until is None:
+                continue
+            if owner.owned_until > self._timers.now:
+                soonest = min(soonest, owner.owned_until)
+                continue
+            owner.owned_until = None
+            self.dispatcher.forbid(owner)
+            self._review(owner)
+            self._report_lapse(owner)
+        self._review_proofs_at = soonest
+        self.dispatcher.allow_until(soonest)
+
+    def _report_lapse(self, owner: Owned) -> None:
+        if owner.owned_until is None and not (owner.lapsed or owner.closed):
+            owner.lapsed = True
+            self._commands.append(ProofChanged(owner.partition, owner.epoch, lapsed=True))
+
     def _review(self, owner: Owned) -> None:
-        owner.halted = owner.suspended or owner.draining
+        owner.halted = owner.suspended or owner.draining or owner.owned_until is None
         if owner.halted:
-            for flight in self.dispatcher.flights.values():
-                if any(lane.owner is owner for lane in flight.lanes):
-                    self._commands.append(Recall(flight.run))
-        else:
-            for lane in owner.shelved:
-                self.dispatcher.enqueue(lane)
-            owner.shelved.clear()
+            self._commands += [Recall(flight.run) for flight in self.dispatcher.flights_of(owner)]
+        # Those that still may not run are shelved again when their turn comes.
+        for lane in owner.shelved:
+            self.dispatcher.enqueue(lane)
+        owner.shelved.clear()
         self._intake.review(owner)
 
     def _is_about_to_run(self, lane: Lane) -> bool:
         return (
             bool(lane.queue)
+            and lane.owner.owned_until is not None
             and finishes_an_event(lane.queue[0])
             and lane.alarm is None
             and not self.dispatcher.lines[lane.queue[0].handler].outage.open

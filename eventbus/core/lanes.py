@@ -127,10 +127,14 @@ class Owned:
     end: int | None = None
     """The broker's end, to be reached once the buffer is empty."""
 
+    owned_until: float | None = None
+    """Until then no other member can be given the partition. None while there is no such proof."""
+    lapsed: bool = False
+    """The lack of a proof has been reported."""
     suspended: bool = False
     draining: bool = False
     closed: bool = False
-    halted: bool = False
-    """Any of the three above: it begins no new event."""
+    halted: bool = True
+    """It begins no new event: it lacks a proof, or is one of the three above."""
     shelved: list[Lane] = field(default_factory=list)
     suspects_below: int = 0

@@ -7,9 +7,11 @@ from eventbus.core.dispatch import Dispatcher, Flight, Line
 from eventbus.core.intake import Intake
 from eventbus.core.lanes import Lane
 from eventbus.core.parking import Parking
-from eventbus.core.retry import backoff
+from eventbus.core.retry import RetryPolicy, backoff
 from eventbus.core.timers import Timers
 from eventbus.core.work import Delivery, Failure, Outcome, Progress
+
+_WHILE_DEFERRED = RetryPolicy(delay=0.1, max_delay=5)
 
 
 class Settler:
@@ -129,10 +131,12 @@ class Settler:
 
     def _split(self, flight: Flight, failure: Failure) -> None:
         deliveries = flight.run.deliveries
-        flight.line.failed += 1
-        for delivery in deliveries:
-            delivery.cap = (len(deliveries) + 1) // 2
+        flight.line.failed += not failure.deferred
         wait = failure.retry_after or 0.0
+        # A batch that is told how long to wait is not waiting for any one of its events.
+        if not (failure.deferred and wait):
+            for delivery in deliveries:
+                delivery.cap = (len(deliveries) + 1) // 2
         self._commands.append(Failed(deliveries, failure, deliveries[0].attempt, wait))
         if not wait:
             self._give_back(flight.lanes)
@@ -148,8 +152,11 @@ class Settler:
             self.stale += 1
             return
         delivery, policy = lane.queue[0], line.rules.retry
-        line.failed += 1
         lane.failure = failure
+        if failure.deferred:
+            self._defer(lane, failure)
+            return
+        line.failed += 1
         delivery.failures += 1
         delivery.first_failure = delivery.first_failure or self._dispatcher.newest_run
         if line.rules.batch is not None:
@@ -167,6 +174,14 @@ class Settler:
                 line.outage.sleepers[lane] = None
         delivery.attempt += not excused
         self._commands.append(Failed([delivery], failure, attempt, wait, excused))
+        self._parking.stick(lane)
+        self._sleep(lane, wait)
+
+    def _defer(self, lane: Lane, failure: Failure) -> None:
+        delivery = lane.queue[0]
+        delivery.deferrals += 1
+        wait = failure.retry_after or backoff(_WHILE_DEFERRED, delivery.deferrals, self._random)
+        self._commands.append(Failed([delivery], failure, delivery.attempt, wait))
         self._parking.stick(lane)
         self._sleep(lane, wait)
 

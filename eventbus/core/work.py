@@ -1,5 +1,6 @@
 """The units of work that the engine hands to executors, and what they report back."""
 
+import math
 from typing import Any, Literal
 
 import msgspec
@@ -41,6 +42,7 @@ class Delivery(msgspec.Struct, gc=False, eq=False):
     attempt: int = 1
     failures: int = 0
     """Counts the failures during an outage too, which `attempt` does not."""
+    deferrals: int = 0
     first_failure: int = 0
     """The number of the newest run at the time this first failed."""
     cap: int = 0
@@ -49,7 +51,7 @@ class Delivery(msgspec.Struct, gc=False, eq=False):
     """It has a row in the database, which answers for it in place of its offset."""
 
 
-class Run(msgspec.Struct, frozen=True, eq=False):
+class Run(msgspec.Struct, eq=False):
     """Deliveries of one handler, for one worker to do in order, stopping at the first failure.
 
     For a batch handler they are one call, and succeed or fail together. They may come from
@@ -62,6 +64,11 @@ class Run(msgspec.Struct, frozen=True, eq=False):
     suspect: bool = False
     """It may be what killed the previous process, so it must run alone."""
     one_lane: bool = False
+    begin_by: float = math.inf
+    """From this time on no call of it may begin, since its partitions may have another owner.
+
+    The engine moves it as ownership is confirmed. A worker reads it just before each call.
+    """
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -75,6 +82,8 @@ class Failure(msgspec.Struct, frozen=True):
     retry_after: float | None = None
     exception: BaseException | None = None
     """None if it was raised in another process."""
+    deferred: bool = False
+    """It had to wait for a lock or a connection. That is no fault of its own, and no attempt."""
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.text}" if self.text else self.kind

@@ -1,6 +1,7 @@
 """What Django has no public way to do with a connection."""
 
 import contextlib
+import functools
 import os
 import socket
 from collections.abc import Callable, Iterator
@@ -65,8 +66,41 @@ def is_aborted(connection: BaseDatabaseWrapper) -> bool:
     return _postgresql_status(connection.connection) == _IN_FAILED_TRANSACTION
 
 
+def around_transaction_ends(
+    connection: BaseDatabaseWrapper,
+    commit: Callable[[Callable[[], None]], None],
+    rollback: Callable[[Callable[[], None]], None],
+) -> None:
+    """Each is called in place of the driver's own method, which it is given."""
+    private: Any = connection
+    private._commit = functools.partial(commit, private._commit)
+    private._rollback = functools.partial(rollback, private._rollback)
+
+
+def wrap_commit_hooks(
+    connection: BaseDatabaseWrapper, first: int, wrap: Callable[[Any], Callable[[], None]]
+) -> None:
+    """Replaces the waiting `on_commit` callbacks, from the `first` on."""
+    hooks: list[Any] = connection.run_on_commit
+    hooks[first:] = [(savepoints, wrap(hook), robust) for savepoints, hook, robust in hooks[first:]]
+
+
+def is_in_test_transaction(connection: BaseDatabaseWrapper) -> bool:
+    """Whether the innermost `atomic` block is a test's own."""
+    blocks: list[Any] = connection.atomic_blocks
+    return bool(blocks and blocks[-1]._from_testcase)
+
+
 def abandon_transaction(connection: BaseDatabaseWrapper) -> None:
-    """Rolls back and closes, however many `atomic` blocks were entered and never left."""
+    """Rolls back and closes, however many `atomic` blocks were entered and never left.
+
+    A test's transaction is kept.
+    """
+    blocks: list[Any] = connection.atomic_blocks
+    if any(block._from_testcase for block in blocks):
+        while not is_in_test_transaction(connection):
+            blocks[-1].__exit__(RuntimeError, RuntimeError(), None)
+        return
     connection.in_atomic_block = connection.closed_in_transaction = False
     connection.savepoint_ids, connection.atomic_blocks = [], []
     with contextlib.suppress(Exception):

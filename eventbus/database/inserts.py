@@ -35,6 +35,17 @@ def insert(rows: Sequence[M], using: str, *, unless_same: str | None = None) -> 
                 table.bulk_create([row for key, row in new.items() if key not in existing])
 
 
+def upsert(model: type[M], rows: Sequence[M], using: str) -> None:
+    """Inserts or overwrites, in the order of the keys so that two writers cannot deadlock."""
+    names_conflict = connections[using].features.supports_update_conflicts_with_target
+    model._default_manager.using(using).bulk_create(
+        sorted(rows, key=lambda row: row.pk),
+        update_conflicts=True,
+        unique_fields=["pk"] if names_conflict else None,
+        update_fields=[field.name for field in model._meta.fields if not field.primary_key],
+    )
+
+
 def _batches(rows: Sequence[M]) -> Iterator[list[M]]:
     batch: list[M] = []
     room = _BYTES_A_STATEMENT

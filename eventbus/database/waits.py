@@ -48,6 +48,17 @@ def use_own_connections() -> None:
         bound_waits(connection)
 
 
+def bound_connecting() -> None:
+    """For a thread of ours that runs handlers: their queries may take as long as they like."""
+    for connection in drivers.thread_connections():
+        if connection.vendor in ("postgresql", "mysql"):
+            options = {
+                "connect_timeout": 2 * CONNECT_TIMEOUT,
+                **connection.settings_dict["OPTIONS"],
+            }
+            connection.settings_dict = {**connection.settings_dict, "OPTIONS": options}
+
+
 def bound_waits(connection: BaseDatabaseWrapper) -> None:
     """What `use_own_connections` does, for one connection that is not open yet."""
     options = dict(connection.settings_dict["OPTIONS"])

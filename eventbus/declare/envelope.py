@@ -33,11 +33,14 @@ class Envelope(msgspec.Struct, Generic[E_co], frozen=True, kw_only=True):
     attempt: int
     subscriber: str
     handler: str
+    renamed_from: str | None = None
+    """The handler's first name, if it has been renamed."""
 
     @property
     def idempotency_key(self) -> str:
         """For outside calls: the same in every retry and replay, and different for each handler."""
-        return str(delivery_uuid(self.subscriber, self.handler, self.source, self.id))
+        handler = self.renamed_from or self.handler
+        return str(delivery_uuid(self.subscriber, handler, self.source, self.id))
 
 
 def delivery_uuid(subscriber: str, handler: str, source: str, event_id: str) -> uuid.UUID:

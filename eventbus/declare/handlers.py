@@ -30,10 +30,16 @@ class Handler:
     """Its `pool` is the handler's `Kind`."""
     dedupe: bool = False
     timeout: float | None = None
+    former_names: tuple[str, ...] = ()
+    """Oldest first. Rows stored under them are its own."""
 
     @property
     def name(self) -> str:
         return self.rules.name
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*self.former_names, self.name)
 
 
 def function_of(target: Any) -> Callable[..., Any]:
@@ -76,7 +82,7 @@ def resolve(
 ) -> Handler:
     options, target = declaration.options, declaration.target
     function = function_of(target)
-    batch = options.get("batch")
+    batch, former = options.get("batch"), options.get("renamed_from", ())
     handler = Handler(
         subscriber=subscriber,
         aggregate=declaration.aggregate,
@@ -92,6 +98,7 @@ def resolve(
         ),
         dedupe=options.get("dedupe", subscriber.dedupe),
         timeout=options.get("timeout"),
+        former_names=(former,) if isinstance(former, str) else tuple(former),
     )
     if handler.dedupe and (
         handler.rules.pool == "async" or returned_type(function) is concurrent.futures.Future

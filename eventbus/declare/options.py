@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, TypedDict, get_args
 
@@ -25,6 +25,7 @@ class HandlerOptions(TypedDict, total=False):
     timeout: float | None
     rate: str | None
     name: str
+    renamed_from: str | Sequence[str]
 
 
 def per_second(rate: object) -> float | None:
@@ -52,6 +53,7 @@ def _optional(rule: _Rule) -> _Rule:
 
 _COUNT: _Rule = (lambda v: type(v) is int and v > 0, "a whole number above zero")
 _DURATION: _Rule = (lambda v: type(v) in (int, float) and 0 < v < math.inf, "seconds, above zero")
+_NAME = _text(200)
 _RULES: dict[str, _Rule] = {
     "retry": (lambda v: isinstance(v, RetryPolicy), "a RetryPolicy(attempts=...)"),
     "on_failure": _one_of(OnFailure),
@@ -59,7 +61,11 @@ _RULES: dict[str, _Rule] = {
     "batch": _optional(_COUNT),
     "timeout": _optional(_DURATION),
     "rate": _optional((per_second, 'a count and a unit, such as "100/s", "30/m" or "500/h"')),
-    "name": _text(200),
+    "name": _NAME,
+    "renamed_from": (
+        lambda v: all(map(_NAME[0], v if isinstance(v, list | tuple) else [v])),
+        "the handler's former name, or a list of them, oldest first",
+    ),
     "concurrency": _COUNT,
     "async_concurrency": _COUNT,
     "celery_concurrency": _COUNT,

@@ -87,10 +87,19 @@ def _app_label(declaration: Declaration) -> str:
 
 
 def _add(handlers: list[Handler], handler: Handler) -> None:
-    if any(other.name == handler.name for other in handlers):
-        raise Mistake(
-            "E123",
-            f'The subscriber "{handler.subscriber.name}" has two handlers named "{handler.name}".',
-            "Give one of them its own name=.",
-        )
+    subscriber = handler.subscriber.name
+    for other in handlers:
+        if other.name == handler.name:
+            raise Mistake(
+                "E123",
+                f'The subscriber "{subscriber}" has two handlers named "{handler.name}".',
+                "Give one of them its own name=.",
+            )
+        for name in sorted({*other.names} & {*handler.names}):
+            raise Mistake(
+                "E123",
+                f'{other.name} and {handler.name} of the subscriber "{subscriber}" would both get '
+                f'the dead letters and inbox rows of "{name}".',
+                "Take that name out of renamed_from=, or give the other handler another name=.",
+            )
     handlers.append(handler)

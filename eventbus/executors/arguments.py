@@ -1,7 +1,8 @@
 """Builds what a handler's annotation asks for."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from eventbus.core.records import unpacked
@@ -10,7 +11,7 @@ from eventbus.declare.envelope import Envelope
 from eventbus.declare.handlers import Handler
 from eventbus.formats.context import event_id, event_time, lineage, text_headers
 from eventbus.formats.payloads import decoder_for
-from eventbus.ports.format import Message
+from eventbus.ports.format import DecodeError, Message
 
 
 class Arguments:
@@ -35,7 +36,13 @@ class Arguments:
 
     def envelope(self, delivery: Delivery) -> Envelope[Any]:
         record, message = delivery.record, delivery.message
-        headers = text_headers(record, message)
+        headers, time = text_headers(record, message), None
+        if self._handler.wants.shape == "envelope":
+            time = event_time(record, message)
+        else:
+            # Only middleware is asking, and must not fail an event that the handler can read.
+            with contextlib.suppress(DecodeError):
+                time = event_time(record, message)
         correlation_id, causation_id = lineage(headers)
         return Envelope(
             event=self.event(delivery),
@@ -44,7 +51,7 @@ class Arguments:
             type=message.type,
             aggregate_type=self._handler.aggregate,
             aggregate_id=message.aggregate_id,
-            time=event_time(record, message),
+            time=time,
             headers=headers,
             correlation_id=correlation_id,
             causation_id=causation_id,
@@ -54,4 +61,31 @@ class Arguments:
             attempt=delivery.attempt,
             subscriber=self._handler.subscriber.name,
             handler=self._handler.name,
+            renamed_from=next(iter(self._handler.former_names), None),
         )
+
+
+class LazyEnvelopes(Sequence[Envelope[Any]]):
+    """A call's envelopes, each decoded when middleware or the handler first asks for it."""
+
+    def __init__(self, arguments: Arguments, deliveries: Sequence[Delivery]) -> None:
+        self._arguments = arguments
+        self._deliveries = deliveries
+        self.decoded: dict[Delivery, Envelope[Any]] = {}
+
+    def __len__(self) -> int:
+        return len(self._deliveries)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        delivery = self._deliveries[index]
+        if delivery not in self.decoded:
+            self.decoded[delivery] = self._arguments.envelope(delivery)
+        return self.decoded[delivery]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} envelopes>"

@@ -1,28 +1,51 @@
-"""One call of a handler, the same in every executor: middleware, the inbox, the user's code."""
+"""The one place where a call of a handler begins and ends, whichever executor makes it.
+
+    own context -> span -> middleware -> inbox -> ownership check -> your handler
+         ^ afterwards: is anything left uncommitted?
+
+A call that returns has run its work and committed it. Otherwise it raises.
+"""
 
 import asyncio
+import contextlib
 import inspect
-from collections.abc import Awaitable, Callable
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import Any
-from uuid import UUID
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 from asgiref.sync import async_to_sync
-from django.db import connections, transaction
 
 from eventbus.conf import Connection
 from eventbus.core.records import unpacked
 from eventbus.core.work import Delivery
-from eventbus.declare.envelope import delivery_uuid
+from eventbus.declare.errors import Mistake
 from eventbus.declare.handlers import Handler, cannot_dedupe
-from eventbus.executors.arguments import Arguments
-from eventbus.executors.context import Unit, handling, members
+from eventbus.executors.arguments import Arguments, LazyEnvelopes
+from eventbus.executors.connections import of_this_thread
+from eventbus.executors.context import Call, Unit, current_run, handling, members
+from eventbus.executors.dedupe import deduplicated
+from eventbus.executors.failures import NotBegun, OwnershipLapsed
 from eventbus.executors.middleware import HandlerCall, load_middleware, wrap
-from eventbus.formats.context import event_id
-from eventbus.store import inbox
+from eventbus.ports.clock import uptime
 from eventbus.telemetry.traces import traced_call
 
-Call = Callable[[Unit], Any]
+__all__ = ["Call", "isolated", "prepare"]
+
+_forks = 0
+"""How many forks lie between this process and the one that imported the module."""
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(after_in_child=_count_fork)
 
 
 def prepare(handler: Handler, connection: Connection, function: Callable[[Any], Any]) -> Call:
@@ -31,112 +54,242 @@ def prepare(handler: Handler, connection: Connection, function: Callable[[Any], 
     It raises what the attempt raises. It returns the function's result, which may be a future
     that the delivery has to wait for.
     """
-    arguments = Arguments(handler)
+    arguments, is_async = Arguments(handler), handler.rules.pool == "async"
     build: Callable[[Any], Any] = arguments.build
+    if connection.middleware:
+        build = _reusing_envelopes(arguments, handler)
     if handler.rules.batch is not None:
         build = _for_each(build)
-    is_async = handler.rules.pool == "async"
-    call = _async_call(function, build) if is_async else _sync_call(function, build, handler)
+    call = (_async_call if is_async else _sync_call)(function, build, handler)
     if handler.dedupe:
-        call = _once(call, handler, connection.database)
+        call = deduplicated(call, handler, connection.database)
     if connection.middleware:
         call = _through_middleware(call, handler, connection, arguments)
-    return traced_call(call, handler, connection)
+    call = traced_call(call, handler, connection)
+    return _labelled(call) if is_async else isolated(call, handler)
 
 
-def _for_each(build: Callable[[Delivery], Any]) -> Callable[[list[Delivery]], list[Any]]:
-    return lambda deliveries: list(map(build, deliveries))
+def isolated(call: Call, handler: Handler) -> Call:
+    """Gives a synchronous `call` a copy of the context, and connections outside any transaction.
+
+    A coroutine gets the same from its task, and from the threads that run its queries.
+    """
+    name, shares_thread = handler.name, handler.rules.pool == "celery"
+
+    def isolated_call(unit: Unit) -> Any:
+        opened = of_this_thread()
+        if shares_thread:
+            opened.begin_call()
+        context = copy_context()
+        context.run(handling.set, unit)
+        try:
+            result = context.run(call, unit)
+        except BaseException:
+            opened.end_call(name, failed=True)
+            raise
+        if opened.watched:
+            context.run(opened.end_call, name, failed=False)
+        return result
+
+    return isolated_call
+
+
+def _labelled(call: Call) -> Call:
+    async def labelled_call(unit: Unit) -> None:
+        token = handling.set(unit)
+        try:
+            await call(unit)
+        finally:
+            handling.reset(token)
+
+    return labelled_call
+
+
+def _for_each(build: Callable[[Delivery], Any]) -> Call:
+    return lambda unit: list(map(build, members(unit)))
 
 
 def _sync_call(function: Callable[[Any], Any], build: Call, handler: Handler) -> Call:
     def call(unit: Unit) -> Any:
-        token = handling.set(unit)
+        argument, run, forks = build(unit), current_run.get(), _forks
+        # Last of all, since the process may have been frozen at any point before.
+        if run is not None and uptime() >= run.begin_by:
+            raise OwnershipLapsed
         try:
-            result = function(build(unit))
-            return result if result is None else _settled(result, handler)
+            result = function(argument)
         finally:
-            handling.reset(token)
+            if forks != _forks:
+                _exit_forked_child()
+        return result if result is None else _finished(result, handler)
 
     return call
 
 
-def _settled(result: Any, handler: Handler) -> Any:
+def _async_call(function: Callable[[Any], Any], build: Call, handler: Handler) -> Call:
+    async def call(unit: Unit) -> None:
+        argument, run, forks = build(unit), current_run.get(), _forks
+        if run is not None and uptime() >= run.begin_by:
+            raise OwnershipLapsed
+        try:
+            result = await function(argument)
+        finally:
+            if forks != _forks:
+                _exit_forked_child()
+        if result is not None:
+            await _await_all(result, handler)
+
+    return call
+
+
+def _finished(result: Any, handler: Handler) -> Any:
+    """What a plain function has returned may be work that has yet to run."""
     if handler.dedupe and (isinstance(result, Future) or inspect.isawaitable(result)):
         raise cannot_dedupe(handler)
     if inspect.isawaitable(result):
-        # A plain decorator hid a coroutine function. Dropping its result would lose the event.
-        return async_to_sync(_await)(result)
+        # A plain decorator hid a coroutine function.
+        return async_to_sync(_await_all)(result, handler)
+    if isinstance(result, Future):
+        _follow(result, followed := Future[Any](), handler)
+        return followed
+    _refuse_unrun(result, handler)
     return result
 
 
-async def _await(awaitable: Awaitable[Any]) -> Any:
-    return await awaitable
+async def _await_all(result: Any, handler: Handler) -> Any:
+    while isinstance(result, Future) or inspect.isawaitable(result):
+        awaited = result
+        result = await (asyncio.wrap_future(result) if isinstance(result, Future) else result)
+        # Some clients are awaitable, and give themselves.
+        if result is awaited:
+            break
+    _refuse_unrun(result, handler)
+    return result
 
 
-def _async_call(function: Callable[[Any], Any], build: Call) -> Call:
-    async def call(unit: Unit) -> None:
-        token = handling.set(unit)
+def _follow(future: Future[Any], followed: Future[Any], handler: Handler) -> None:
+    """Resolves `followed` once `future`, and any future that it gives, has run its work."""
+
+    def resolved(_: object) -> None:
         try:
-            if isinstance(result := await function(build(unit)), Future):
-                await asyncio.wrap_future(result)
-        finally:
-            handling.reset(token)
+            if isinstance(result := future.result(), Future):
+                _follow(result, followed, handler)
+                return
+            _refuse_unrun(result, handler)
+        except BaseException as error:
+            followed.set_exception(error)
+        else:
+            followed.set_result(result)
 
-    return call
+    future.add_done_callback(resolved)
 
 
-def _once(call: Call, handler: Handler, using: str) -> Call:
-    def key(delivery: Delivery) -> UUID:
-        message = delivery.message
-        return delivery_uuid(
-            handler.subscriber.name,
-            handler.name,
-            message.source if message else "",
-            event_id(delivery.record, message, delivery.index),
+def _refuse_unrun(result: Any, handler: Handler) -> None:
+    if inspect.isgenerator(result) or inspect.isasyncgen(result) or inspect.iscoroutine(result):
+        raise Mistake(
+            "E117",
+            f"{handler.name} returned a {type(result).__name__}, so none of its code has run.",
+            "Run it in the handler, or remove the yield.",
         )
 
-    def deduplicated(unit: Unit) -> Any:
-        keyed: dict[UUID, Delivery] = {}
-        for delivery in members(unit):
-            keyed.setdefault(key(delivery), delivery)
-        with transaction.atomic(using):
-            if not (fresh := inbox.enter(keyed, using)):
-                return None
-            if isinstance(unit, list):
-                unit = [delivery for key, delivery in keyed.items() if key in fresh]
-            result = call(unit)
-            if connections[using].needs_rollback:
-                # Django would roll back in silence, and the event would pass for handled.
-                raise transaction.TransactionManagementError(
-                    f"{handler.name} returned from a broken transaction, so none of its writes "
-                    "were kept. Put transaction.atomic() around the query whose error it catches."
-                )
-            return result
 
-    return deduplicated
+def _exit_forked_child() -> NoReturn:
+    """It would go on as a copy of the worker, and end its parent's transaction on the way."""
+    error, status = sys.exception(), 0
+    if isinstance(error, SystemExit):
+        status = error.code if isinstance(error.code, int) else int(error.code is not None)
+    elif error is not None:
+        traceback.print_exception(error)
+        status = 1
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(status)
+
+
+# Middleware
+
+
+@dataclass(slots=True)
+class _InMiddleware:
+    """What the two ends of a chain of middleware share during one call."""
+
+    unit: Unit
+    envelopes: LazyEnvelopes
+    not_begun: NotBegun | None = None
+    """Middleware may swallow a handler's error, but not the fact that it was never called."""
+    future: Future[Any] | None = None
+    """What the handler returned, in case middleware does not pass it on."""
+
+
+_in_middleware: ContextVar[_InMiddleware] = ContextVar("in_middleware")
+
+
+def _reusing_envelopes(arguments: Arguments, handler: Handler) -> Callable[[Delivery], Any]:
+    def build(delivery: Delivery) -> Any:
+        # Taken out, so that middleware which calls again gets an event that no handler has changed.
+        envelope = _in_middleware.get().envelopes.decoded.pop(delivery, None)
+        if envelope is None:
+            return arguments.build(delivery)
+        return envelope if handler.wants.shape == "envelope" else envelope.event
+
+    return build
 
 
 def _through_middleware(
     call: Call, handler: Handler, connection: Connection, arguments: Arguments
 ) -> Call:
-    def describe(unit: Unit) -> HandlerCall:
+    @contextlib.contextmanager
+    def outermost(unit: Unit) -> Iterator[HandlerCall]:
         decoded = [] if handler.wants.shape == "record" else members(unit)
-        return HandlerCall(
-            subscriber=handler.subscriber.name,
-            handler=handler.name,
-            records=[unpacked(delivery.record) for delivery in members(unit)],
-            envelopes=[arguments.envelope(delivery) for delivery in decoded],
-        )
+        shared = _InMiddleware(unit, LazyEnvelopes(arguments, decoded))
+        token = _in_middleware.set(shared)
+        try:
+            yield HandlerCall(
+                subscriber=handler.subscriber.name,
+                handler=handler.name,
+                records=[unpacked(delivery.record) for delivery in members(unit)],
+                envelopes=shared.envelopes,
+            )
+        finally:
+            _in_middleware.reset(token)
+            if shared.not_begun is not None:
+                raise shared.not_begun
 
-    def innermost(_: HandlerCall) -> Any:
-        unit = handling.get()
-        assert unit is not None
-        return call(unit)
+    @contextlib.contextmanager
+    def innermost() -> Iterator[Unit]:
+        shared = _in_middleware.get()
+        shared.not_begun = None
+        try:
+            yield shared.unit
+        except NotBegun as error:
+            shared.not_begun = error
+            raise
 
-    async def async_innermost(described: HandlerCall) -> None:
-        await innermost(described)
+    def call_handler(_: HandlerCall) -> Any:
+        with innermost() as unit:
+            result = call(unit)
+        if isinstance(result, Future):
+            _in_middleware.get().future = result
+        return result
 
-    factories = load_middleware(connection)
-    if handler.rules.pool == "async":
-        return _async_call(wrap(async_innermost, factories, is_async=True), describe)
-    return _sync_call(wrap(innermost, factories, is_async=False), describe, handler)
+    async def await_handler(_: HandlerCall) -> None:
+        with innermost() as unit:
+            await call(unit)
+
+    is_async = handler.rules.pool == "async"
+    chain = wrap(
+        await_handler if is_async else call_handler, load_middleware(connection), is_async=is_async
+    )
+
+    def call_chain(unit: Unit) -> Any:
+        with outermost(unit) as described:
+            result = chain(described)
+            if result is None:
+                return _in_middleware.get().future
+            return _finished(result, handler)
+
+    async def await_chain(unit: Unit) -> None:
+        with outermost(unit) as described:
+            await _await_all(chain(described), handler)
+
+    return await_chain if is_async else call_chain

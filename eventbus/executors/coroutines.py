@@ -6,12 +6,14 @@ import os
 import threading
 import time
 from collections.abc import Awaitable, Sequence
+from contextvars import Context, copy_context
 
 from eventbus.conf import Connection
 from eventbus.core.work import Run
 from eventbus.declare.handlers import Handler
+from eventbus.executors.context import current_run
 from eventbus.executors.jobs import InProcessExecutor, Job
-from eventbus.executors.sync_threads import Lease, SyncThreads, lease
+from eventbus.executors.sync_threads import SyncCalls, SyncThreads, sync_calls
 from eventbus.ports.executor import Report
 
 _starting = threading.Lock()
@@ -45,13 +47,20 @@ class CoroutineExecutor(InProcessExecutor):
     def _start(self, jobs: list[Job]) -> None:
         self._sync_threads.adopt()
         for job in jobs:
-            self._tasks[job] = self._loop.create_task(self._work(job))
+            job.since = time.monotonic()
+            self._continue(job, 0, job.since, copy_context())
 
-    async def _work(self, job: Job) -> None:
+    def _continue(self, job: Job, calls: int, started: float, clean: Context) -> None:
+        work = self._work(job, calls, started, clean)
+        self._tasks[job] = self._loop.create_task(work, context=clean.copy())
+
+    async def _work(self, job: Job, calls: int, started: float, clean: Context) -> None:
+        """A task costs more than a quick call, so calls share one until they leave a trace."""
         call, todo, timeout = job.call, job.todo, job.handler.timeout
-        calls, error = 0, None
-        lease.set(held := Lease())
-        job.since = started = time.monotonic()
+        error: BaseException | None = None
+        current_run.set(job.run)
+        sync_calls.set(synchronous := SyncCalls(job.handler.name))
+        before = copy_context() if len(todo) > 1 else None
         while todo:
             try:
                 unit = todo.popleft()
@@ -61,11 +70,15 @@ class CoroutineExecutor(InProcessExecutor):
                 await (call(unit) if timeout is None else _within(timeout, call(unit)))
             except BaseException as raised:
                 error = raised
+            if synchronous.were_made:
+                error = await synchronous.end(error)
+            if error is not None:
                 break
             calls += 1
-        held.ended = True
-        if held.crew is not None:
-            await held.end()
+            if todo and (synchronous.were_made or copy_context() != before):
+                self._continue(job, calls, started, clean)
+                return
+        synchronous.has_ended = True
         del self._tasks[job]
         self._finish(job, calls, error, time.monotonic() - started)
 

@@ -1,36 +1,34 @@
 """Worker threads that look after Django's database connections."""
 
-import contextlib
-import logging
 import queue
 import threading
 import time
 from collections.abc import Callable
 
-from django.db import close_old_connections, connections, reset_queries
+from django.db import connections, reset_queries
 
+from eventbus.database.waits import bound_connecting, is_short_of_connections
+from eventbus.executors.connections import ThreadConnections, of_this_thread
 from eventbus.executors.work_queue import WorkQueue
-
-logger = logging.getLogger("eventbus")
 
 Work = Callable[[], bool]
 """Returns whether all went well."""
 
 _LINGER = 0.05
 _LONGEST_STRETCH = 1.0
+_LOOK_FOR_SHORTAGE_EVERY = 1.0
 
 
 class Crew:
     """Threads that share one queue, and that never keep the process from exiting.
 
     A stretch of back-to-back work counts as one request: connections are recycled, as
-    CONN_MAX_AGE says, when it ends, fails, or has lasted a second.
+    CONN_MAX_AGE says, when it ends, fails, or has lasted a second. One from Django's pool is given
+    back after each piece of work, and so is any while the server has none to spare.
     """
 
     def __init__(self, name: str) -> None:
         self.size = 0
-        self.pinned = 0
-        """While above zero, someone may have a cursor open between two pieces of work."""
         self._name = name
         self._queue: WorkQueue[Work | None] = WorkQueue()
         self.put: Callable[[Work], None] = self._queue.put
@@ -46,43 +44,44 @@ class Crew:
             self._queue.put(None)
 
     def _serve(self) -> None:
-        take, clock = self._queue.get, time.monotonic
+        bound_connecting()
+        opened, clock = of_this_thread(), time.monotonic
         rested_at = clock()
-        work = take()
+        work = self._queue.get()
         while work is not None:
             if clock() - rested_at > _LONGEST_STRETCH:
-                if not self.pinned:
-                    _recycle()
-                _close_dropped()
-            ends_at = clock() + _LONGEST_STRETCH
-            try:
-                while (went_well := work()) and clock() < ends_at:
-                    if (work := take(timeout=_LINGER)) is None:
-                        connections.close_all()
-                        return
-            except queue.Empty:
-                pass
+                opened.recycle()
+                opened.close_dropped()
+            if not self._work_a_stretch(work, opened):
+                break
             reset_queries()
-            if not (self.pinned and went_well):
-                _recycle()
+            opened.recycle()
             rested_at = clock()
-            work = take()
+            work = self._rest(opened)
         connections.close_all()
 
+    def _work_a_stretch(self, work: Work, opened: ThreadConnections) -> bool:
+        """False if the thread is to end."""
+        ends_at = time.monotonic() + _LONGEST_STRETCH
+        while work() and time.monotonic() < ends_at:
+            if opened.are_pooled or is_short_of_connections():
+                break
+            try:
+                following = self._queue.get(timeout=_LINGER)
+            except queue.Empty:
+                break
+            if following is None:
+                return False
+            work = following
+        return True
 
-def _recycle() -> None:
-    try:
-        close_old_connections()
-    except Exception:
-        logger.debug("A database connection could not be closed.", exc_info=True)
-
-
-def _close_dropped() -> None:
-    """A server drops idle connections, and a handler should not pay an attempt for that."""
-    for connection in connections.all(initialized_only=True):
-        # Inside a transaction, its owner has to hear that the work so far is gone.
-        if connection.connection is None or connection.in_atomic_block:
-            continue
-        with contextlib.suppress(Exception):
-            if not connection.is_usable():
-                connection.close()
+    def _rest(self, opened: ThreadConnections) -> Work | None:
+        while opened.any_is_open:
+            if is_short_of_connections():
+                opened.close()
+                break
+            try:
+                return self._queue.get(timeout=_LOOK_FOR_SHORTAGE_EVERY)
+            except queue.Empty:
+                continue
+        return self._queue.get()

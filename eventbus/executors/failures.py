@@ -4,12 +4,26 @@ import traceback
 
 from eventbus.core.retry import GiveUp, RetryAfter, RetryPolicy
 from eventbus.core.work import Failure
+from eventbus.database.waits import is_connection_limit, note_shortage
 from eventbus.declare.errors import Mistake
 from eventbus.formats.printable import printable
 from eventbus.ports.format import DecodeError
 
 MAX_TEXT = 2_000
 MAX_TRACEBACK = 32_000
+_WAIT_FOR_A_CONNECTION = 0.5
+
+
+class NotBegun(Exception):
+    """The handler was not called, for a reason that has nothing to do with its event."""
+
+
+class OwnershipLapsed(NotBegun):
+    """The partition may have another owner by now, so the delivery goes back to its lane."""
+
+
+class InboxLocked(NotBegun):
+    """Another transaction is writing the delivery's inbox row, so the delivery waits."""
 
 
 def failure_of(error: BaseException, policy: RetryPolicy) -> Failure:
@@ -20,6 +34,9 @@ def failure_of(error: BaseException, policy: RetryPolicy) -> Failure:
         text = str(error)
     except Exception:
         text = "(its message cannot be printed)"
+    if lacks_connection := is_connection_limit(error):
+        note_shortage()
+        asked = _WAIT_FOR_A_CONNECTION
     lines = [printable(line, MAX_TEXT) for line in traceback.format_exception(error)]
     return Failure(
         kind=type(error).__name__,
@@ -28,4 +45,5 @@ def failure_of(error: BaseException, policy: RetryPolicy) -> Failure:
         retry=asked is not None or (not hopeless and isinstance(error, policy.on)),
         retry_after=asked,
         exception=error,
+        deferred=lacks_connection or isinstance(error, NotBegun),
     )

@@ -10,7 +10,7 @@ from eventbus.core.work import Outcome, Progress, Run
 from eventbus.declare.handlers import Handler
 from eventbus.executors.calls import Call, prepare
 from eventbus.executors.context import Unit
-from eventbus.executors.failures import failure_of
+from eventbus.executors.failures import OwnershipLapsed, failure_of
 from eventbus.ports.executor import HUNG_AFTER, Report
 
 _CUT_AFTER = 0.025
@@ -98,5 +98,7 @@ class InProcessExecutor:
         run, rules = job.run, job.handler.rules
         self._jobs.pop(run.number, None)
         done = calls if rules.batch is None else calls * len(run.deliveries)
-        failure = None if error is None else failure_of(error, rules.retry)
+        failure = None
+        if error is not None and not isinstance(error, OwnershipLapsed):
+            failure = failure_of(error, rules.retry)
         self._report(Outcome(run, done, failure, seconds))

@@ -1,36 +1,110 @@
 """Where `sync_to_async`, and so Django's async ORM, runs for a subscriber's coroutines."""
 
 import asyncio
+import threading
+import weakref
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 
+from eventbus.executors.connections import of_this_thread
 from eventbus.executors.crew import Crew
 
 
-class Lease:
-    """One run's hold on one thread, taken at its first synchronous call."""
+class SyncCalls:
+    """The synchronous calls of one call of a coroutine handler. They run one at a time.
 
-    __slots__ = ("calls", "crew", "ended")
+    Each takes any free thread. A thread is kept between two of them only while it has a
+    transaction or a cursor open, and then serves no other coroutine.
+    """
 
-    def __init__(self) -> None:
-        self.crew: Crew | None = None
-        self.calls: set[Future[Any]] = set()
-        self.ended = False
+    __slots__ = (
+        "_changed",
+        "_handler",
+        "_has_failed",
+        "_left",
+        "_waiting",
+        "has_ended",
+        "were_made",
+    )
 
-    async def end(self) -> None:
-        """A cancelled coroutine leaves its thread running, and its lane has to wait for that."""
-        if unfinished := [call for call in list(self.calls) if not call.done()]:
-            await asyncio.wait([asyncio.wrap_future(call) for call in unfinished])
-        if self.crew is not None:
-            self.crew.pinned -= 1
-            self.crew.put(lambda: True)
+    def __init__(self, handler: str) -> None:
+        self._handler = handler
+        self.were_made = False
+        self.has_ended = False
+        """The handler has returned. Later calls come from tasks that it left running."""
+
+    def add(self, work: Callable[[], bool]) -> bool:
+        """Returns whether a thread has to be found to `serve` it."""
+        if not self.were_made:
+            # Made only now, since many coroutines never need them.
+            self._changed = threading.Condition()
+            self._waiting: deque[Callable[[], bool]] = deque()
+            self._left: Future[None] | None = None
+            self._has_failed = False
+            self.were_made = True
+        with self._changed:
+            self._waiting.append(work)
+            self._changed.notify()
+            if self._left is not None:
+                return False
+            self._left = Future()
+            self._left.set_running_or_notify_cancel()
+            return True
+
+    async def end(self, error: BaseException | None) -> BaseException | None:
+        """Waits for the thread, which a cancelled coroutine leaves running.
+
+        Returns the call's error: the one given, or that it left a transaction open.
+        """
+        with self._changed:
+            self.has_ended, self._has_failed = True, error is not None
+            self._changed.notify()
+            left = self._left
+        if left is None:
+            return error
+        while not left.done():
+            try:
+                await asyncio.wrap_future(left)
+            except BaseException as raised:
+                error = error or raised
+        return error or left.exception()
+
+    def serve(self) -> bool:
+        """Runs on the thread. Returns whether all went well."""
+        opened, went_well = of_this_thread(), True
+        cursors = opened.cursors = weakref.WeakSet()
+        while True:
+            needs_this_thread = bool(cursors) or opened.any_is_in_transaction
+            with self._changed:
+                if needs_this_thread:
+                    self._changed.wait_for(lambda: self._waiting or self.has_ended)
+                if not self._waiting:
+                    left, self._left = self._left, None
+                    break
+                work = self._waiting.popleft()
+            earlier = list(cursors)
+            if not work():
+                went_well = False
+                # The exception's traceback keeps the failed query's cursor alive.
+                cursors.intersection_update(earlier)
+            del earlier, work
+        assert left is not None
+        try:
+            opened.end_call(self._handler, failed=self._has_failed)
+        except Exception as error:
+            left.set_exception(error)
+            return False
+        left.set_result(None)
+        return went_well
 
 
-lease: ContextVar[Lease] = ContextVar("lease")
+sync_calls: ContextVar[SyncCalls] = ContextVar("sync_calls")
 
 
 class SyncThreads(Executor):
@@ -40,9 +114,11 @@ class SyncThreads(Executor):
     """
 
     def __init__(self, name: str, limit: int) -> None:
-        self._name = name
         self._limit = limit
-        self._crews: list[Crew] = []
+        self._crew = Crew(f"{name}-sync")
+        self._lock = threading.Lock()
+        self._wanted = 0
+        self._is_shut_down = False
         self._context = ThreadSensitiveContext()  # type: ignore[no-untyped-call,unused-ignore]
         executors: Any = SyncToAsync.context_to_thread_executor
         executors[self._context] = self
@@ -63,22 +139,29 @@ class SyncThreads(Executor):
                 return False
             return True
 
-        held = lease.get()
-        if held.crew is None:
-            held.crew = self._least_used()
-            held.crew.pinned += not held.ended
-        held.calls.add(future)
-        future.add_done_callback(held.calls.discard)
-        held.crew.put(work)
+        calls = sync_calls.get()
+        if calls.has_ended:
+            calls = SyncCalls("A handler's background task")
+            calls.has_ended = True
+        if calls.add(work):
+            with self._lock:
+                self._wanted += 1
+                if self._crew.size < min(self._wanted, self._limit):
+                    self._crew.hire()
+                self._crew.put(partial(self._serve, calls))
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        for crew in self._crews:
-            if not crew.pinned:
-                crew.retire()
+        """A coroutine that outlives its subscriber still gets threads."""
+        with self._lock:
+            self._is_shut_down = True
+            self._crew.retire(self._crew.size)
 
-    def _least_used(self) -> Crew:
-        if len(self._crews) < self._limit and all(crew.pinned for crew in self._crews):
-            self._crews.append(Crew(f"{self._name}-sync{len(self._crews)}"))
-            self._crews[-1].hire()
-        return min(self._crews, key=lambda crew: crew.pinned)
+    def _serve(self, calls: SyncCalls) -> bool:
+        try:
+            return calls.serve()
+        finally:
+            with self._lock:
+                self._wanted -= 1
+                if self._is_shut_down:
+                    self._crew.retire(self._crew.size)

@@ -3,13 +3,14 @@
 import logging
 import time
 from collections.abc import Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
 from eventbus.conf import Connection
 from eventbus.core.work import Progress, Run
 from eventbus.declare.handlers import Handler
+from eventbus.executors.context import current_run
 from eventbus.executors.crew import Crew
 from eventbus.executors.jobs import InProcessExecutor, Job
 from eventbus.ports.executor import Report
@@ -52,6 +53,7 @@ class ThreadExecutor(InProcessExecutor):
 
     def _work(self, job: Job) -> bool:
         call, todo, calls, error = job.call, job.todo, 0, None
+        current_run.set(job.run)
         job.since = started = time.monotonic()
         while todo:
             try:
@@ -72,7 +74,7 @@ class ThreadExecutor(InProcessExecutor):
 
     def _await(self, job: Job, calls: int, future: Future[Any], started: float) -> None:
         def resolved(_: object) -> None:
-            error = CancelledError() if future.cancelled() else future.exception()
+            error = future.exception()
             self._finish(job, calls + (error is None), error, time.monotonic() - started)
 
         job.future = future

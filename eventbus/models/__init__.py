@@ -4,15 +4,17 @@ from eventbus.models.console import Console, Control, LastReading, Presence, Sam
 from eventbus.models.dead_letters import DeadLetter
 from eventbus.models.inbox import InboxEntry
 from eventbus.models.outbox import OutboxRow, RelayLease
-from eventbus.models.ownership import Handover, Ownership, Suspect
+from eventbus.models.ownership import CommitRecord, Handover, KnownHandler, Ownership, Suspect
 from eventbus.models.schedules import MalformedSchedule
 
 __all__ = [
+    "CommitRecord",
     "Console",
     "Control",
     "DeadLetter",
     "Handover",
     "InboxEntry",
+    "KnownHandler",
     "LastReading",
     "MalformedSchedule",
     "OutboxRow",

@@ -24,7 +24,7 @@ class DeadLetter(Table):
     group = models.CharField(max_length=700)
     handler = models.CharField(max_length=255)
     peers = models.JSONField(default=list)
-    """Every handler that wanted the event, by which a renamed one is recognised."""
+    """Every handler that wanted the event, so that none gets it twice if it is read anew."""
     state = models.CharField(max_length=10, choices=State)
     holds_lane = models.BooleanField(default=True)
     lane = models.TextField()

@@ -50,3 +50,39 @@ class Suspect(Table):
 
     def __str__(self) -> str:
         return str(self.identity)
+
+
+class CommitRecord(Table):
+    """A copy of a commit that the broker has accepted, a few seconds old at most."""
+
+    id = models.UUIDField(primary_key=True)
+    """Of the group and partition."""
+    offset = models.BigIntegerField()
+    log_id = models.CharField(max_length=100, blank=True)
+    """The broker's id for the topic, which a recreated one does not share."""
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.id} at {self.offset}"
+
+
+class KnownHandler(Table):
+    """A handler that a subscriber has run."""
+
+    id = models.UUIDField(primary_key=True)
+    """Of the service, the subscriber and the handler's name."""
+    service_id = models.UUIDField(db_index=True)
+    subscriber = models.CharField(max_length=200)
+    group = models.CharField(max_length=700)
+    handler = models.TextField()
+    aggregate = models.TextField()
+    forgotten = models.BooleanField(default=False)
+    """An operator has allowed it to start afresh in another subscriber."""
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.handler} of {self.subscriber}"

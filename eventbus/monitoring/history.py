@@ -4,9 +4,10 @@ import uuid
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from eventbus.database.inserts import upsert
 from eventbus.models import Sample
 from eventbus.monitoring.readings import Point, Reading
-from eventbus.monitoring.tables import group_id, upsert
+from eventbus.monitoring.tables import group_id
 
 
 class Period(NamedTuple):

@@ -10,11 +10,14 @@ from typing import NamedTuple
 from eventbus.core.dispatch import Line
 from eventbus.core.lanes import Owned
 from eventbus.core.records import Partition
+from eventbus.formats.printable import printable
 from eventbus.monitoring.blockers import busiest_aggregates, find_blockers, last_error
 from eventbus.monitoring.reports import HandlerFigures, Holding, Report
+from eventbus.ports.clock import uptime
 from eventbus.runtime.loop import Loop
 from eventbus.runtime.router import UNREADABLE
 
+_MOST_TROUBLES = 10
 _RATES_OVER = 30.0
 
 
@@ -35,13 +38,13 @@ class Observer:
     """`report` is for the loop's thread. Its cost grows with partitions, but not with events."""
 
     def __init__(self) -> None:
-        self._started = time.monotonic()
+        self._started = uptime()
         self._process = f"{socket.gethostname()}:{os.getpid()}"
         self._marks: dict[Partition, _Mark] = {}
         self._past: deque[tuple[float, dict[str, _Counts]]] = deque([(self._started, {})])
 
     def report(self, loop: Loop) -> Report:
-        now, owned = time.monotonic(), loop.engine.owned
+        now, owned = uptime(), loop.engine.owned
         self._marks = {partition: self._mark(owner, now) for partition, owner in owned.items()}
         holdings = [self._holding(owner, now) for owner in owned.values()]
         pinned = {each.partition: each.pinned_for for each in holdings if each.pending}
@@ -54,6 +57,8 @@ class Observer:
             blockers=find_blockers(loop, pinned, now),
             handlers=self._handlers(loop, now),
             busiest=busiest_aggregates(loop),
+            troubles=[printable(each, 500) for each in loop.troubles()[:_MOST_TROUBLES]],
+            unknown_types=[(*key, count) for key, count in list(loop.router.unknown_types.items())],
         )
 
     def _mark(self, owner: Owned, now: float) -> _Mark:

@@ -7,14 +7,16 @@ import msgspec
 
 from eventbus.brokers.offsets import resume_at
 from eventbus.core.records import Partition
+from eventbus.database.inserts import upsert
 from eventbus.models import LastReading
 from eventbus.monitoring.reports import Holding
-from eventbus.monitoring.tables import decode, group_id, upsert
+from eventbus.monitoring.tables import decode, group_id
 from eventbus.ports.broker import Position
 from eventbus.runtime.plan import Plan
 
 TREND_SECONDS = 65.0
 _TREND_GAP = 4.0
+_GROWTH_SHOWN_FOR = 24 * 3600
 
 
 class Place(msgspec.Struct, frozen=True, array_like=True):
@@ -51,6 +53,15 @@ class Point(msgspec.Struct, frozen=True, array_like=True):
     handled: int
 
 
+class Growth(msgspec.Struct, frozen=True):
+    """Partitions were added to a topic that the group was reading."""
+
+    topic: str
+    before: int
+    after: int
+    at: float
+
+
 class Reading(msgspec.Struct, frozen=True, kw_only=True):
     version: Literal[1] = 1
     subscriber: str
@@ -63,6 +74,8 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True):
     """The last minute's points, oldest first."""
     peaks: dict[int, int] = {}
     """By a chart's step, the highest lag within the step that `now` falls in."""
+    growths: list[Growth] = []
+    """Those of the last day."""
 
     @property
     def trend(self) -> list[Point]:
@@ -105,7 +118,21 @@ def follow(
             else lag
             for step in steps
         },
+        growths=_growths(before, places, now) if before else [],
     )
+
+
+def _growths(before: Reading, places: Sequence[Place], now: float) -> list[Growth]:
+    def counts(among: Iterable[Place]) -> dict[str, int]:
+        # By the highest number, since a partition without a leader may be missing.
+        return {each.topic: each.number + 1 for each in sorted(among, key=lambda p: p.number)}
+
+    earlier, begun = counts(before.places), {p.topic for p in before.places if p.committed}
+    return [each for each in before.growths if now - each.at < _GROWTH_SHOWN_FOR] + [
+        Growth(topic, earlier[topic], count, now)
+        for topic, count in counts(places).items()
+        if topic in begun and count > earlier[topic]
+    ]
 
 
 def _place(was: Place | None, position: Position, holding: Holding | None, now: float) -> Place:

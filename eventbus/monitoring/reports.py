@@ -9,8 +9,9 @@ import msgspec
 from django.db.models.functions import Now
 
 from eventbus.core.records import Partition
+from eventbus.database.inserts import upsert
 from eventbus.models import Presence
-from eventbus.monitoring.tables import decode, group_id, upsert
+from eventbus.monitoring.tables import decode, group_id
 
 REPORT_EVERY = 3.0
 LIFETIME = timedelta(seconds=15)
@@ -90,6 +91,10 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     handlers: list[HandlerFigures] = []
     busiest: dict[str, int] = {}
     """Unfinished deliveries by aggregate id."""
+    troubles: list[str] = []
+    """What it is waiting for, each as the rest of a sentence about the process."""
+    unknown_types: list[tuple[str, str, int]] = []
+    """The topic, type and count of events passed over because no class declares their type."""
 
 
 def save(reports: Mapping[uuid.UUID, Report], database: str) -> None:

@@ -38,7 +38,7 @@ def take_readings(
     readings = {}
     for plan in plans:
         holdings = holdings_of(reports.get(plan.group, ()))
-        owed = _from_start(plan, positions[plan.group], deadline)
+        owed = _from_start(plan, positions[plan.group], before.get(plan.group), deadline)
         reading = follow(before.get(plan.group), plan, owed, holdings, now, STEPS)
         with contextlib.suppress(BrokerError):
             reading = _dated(plan, reading, holdings, deadline)
@@ -50,10 +50,15 @@ def holdings_of(reports: Sequence[Report]) -> dict[Partition, Holding]:
     return {each.partition: each for report in reports for each in report.holdings}
 
 
-def _from_start(plan: Plan, positions: list[Position], deadline: float) -> list[Position]:
+def _from_start(
+    plan: Plan, positions: list[Position], before: Reading | None, deadline: float
+) -> list[Position]:
     """In a topic that the subscriber has never joined, it owes nothing from before its `start`."""
     broker, start = broker_for(plan.connection), plan.subscriber.start
     begun = {each.partition.topic for each in positions if each.committed is not None}
+    if before is not None:
+        # Kafka forgets an idle group's commits, but the subscriber still owes what has come since.
+        begun |= {each.topic for each in before.places if each.committed is not None or each.lag}
     new = {each.partition: each.span.end for each in positions if each.partition.topic not in begun}
     if start == "earliest" or not new:
         return positions

@@ -12,6 +12,7 @@ from functools import partial
 from django.db import Error
 
 from eventbus.conf import Connection
+from eventbus.database.waits import short_transaction, use_own_connections
 from eventbus.monitoring import controls, history, readings, reports
 from eventbus.monitoring.observer import Observer
 from eventbus.monitoring.sampling import take_readings
@@ -84,6 +85,7 @@ class Monitor:
 
     def _start(self, work: Callable[[Connection], None], on: Connection) -> threading.Thread:
         def run() -> None:
+            use_own_connections()
             with contextlib.suppress(Abandoned):
                 work(on)
             close_connections()
@@ -114,7 +116,8 @@ class Monitor:
         asked = {each.key: each.service.ask(each.observer.report) for each in watched}
         wait(asked.values(), _OBEY_EVERY)
         answers = {key: answer.result() for key, answer in asked.items() if answer.done()}
-        reports.save(answers, database)
+        with short_transaction(database):
+            reports.save(answers, database)
 
     def _keep_history(self, connection: Connection) -> None:
         database, prune_at = connection.database, 0.0
@@ -144,8 +147,9 @@ class Monitor:
         if due := [plan for plan in plans if plan.group not in fresh]:
             live = reports.live([plan.group for plan in due], database)
             taken = take_readings(due, before, live, _BROKER_TIMEOUT).values()
-            readings.save(taken, database, subscription=self._subscription)
-            history.record(taken, database)
+            with short_transaction(database):
+                readings.save(taken, database, subscription=self._subscription)
+                history.record(taken, database)
 
 
 def _prune(database: str, now: float) -> None:

@@ -21,6 +21,7 @@ from eventbus.operations.subscribers import Refused
 from eventbus.operations.wording import counted
 from eventbus.ports.broker import BrokerError, Start
 from eventbus.runtime.plan import Plan
+from eventbus.store import commits
 
 Kind = Control.Kind
 HIGHEST_PARTITION = 2**31 - 1
@@ -129,7 +130,9 @@ def seek(plan: Plan, offsets: Mapping[Partition, int], by: str) -> bool:
         for partition, earlier in _controls(plan).seeks.items():
             if partition in offsets:
                 controls.forget_seek(earlier, database)
-        if not done:
+        if done:
+            commits.move(plan.group, offsets, database)
+        else:
             rows = [_row(plan, Kind.SEEK, each, by, offset) for each, offset in offsets.items()]
             Control.objects.using(database).bulk_create(rows)
     return done

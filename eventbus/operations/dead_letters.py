@@ -5,11 +5,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from uuid import UUID
 
-from django.db.models import Count, Min, QuerySet
+from django.db.models import Count, Min, Q, QuerySet
 
 from eventbus.conf import get_connection
 from eventbus.formats.printable import printable
 from eventbus.models import DeadLetter
+from eventbus.monitoring import reports
+from eventbus.operations.subscribers import known_plans
+from eventbus.runtime.plan import plans
+from eventbus.runtime.router import UNREADABLE
 
 State = DeadLetter.State
 _NEWEST_HELD = 2000
@@ -31,6 +35,12 @@ class Cause(NamedTuple):
     failed: int
 
 
+class Orphans(NamedTuple):
+    subscriber: str
+    group: str
+    size: int
+
+
 class Backlog(NamedTuple):
     """A lane whose rows wait behind no failed one."""
 
@@ -45,18 +55,49 @@ def stored(
     subscriber: str | None = None,
     key: str | None = None,
 ) -> QuerySet[DeadLetter]:
-    """Dead letters and what waits behind them, less those that have been discarded."""
-    settings = get_connection(connection)
-    rows = DeadLetter.objects.using(settings.database).exclude(state=State.DISCARDED)
-    if settings.namespace:
-        rows = rows.filter(group__startswith=settings.prefixed(""))
+    """The connection's dead letters and what waits behind them, less the discarded ones.
+
+    Rows of no current subscriber are among them only if `ids` or `subscriber` names them.
+    """
+    own, others = _groups(connection)
+    rows = _in_namespace(connection)
+    if ids or subscriber is not None:
+        rows = rows.exclude(group__in=others - own)
+    else:
+        rows = rows.filter(group__in=own)
     if ids:
         rows = rows.filter(pk__in=ids)
     if subscriber is not None:
-        rows = rows.filter(subscriber=subscriber)
+        rows = rows.filter(_same_text("subscriber", subscriber))
     if key is not None:
-        rows = rows.filter(aggregate_id=printable(key, 255))
+        rows = rows.filter(_same_text("aggregate_id", printable(key, 255)))
     return rows
+
+
+def orphans(connection: str = "default") -> list[Orphans]:
+    """What is stored for subscribers that this code does not have: removed, or another's."""
+    own, others = _groups(connection)
+    rows = _in_namespace(connection).exclude(group__in=own | others)
+    counts = rows.values_list("subscriber", "group").annotate(count=Count("*"))
+    return sorted(Orphans(*each) for each in counts)
+
+
+def _same_text(field: str, text: str) -> Q:
+    """MySQL's = overlooks case and trailing spaces, and its LIKE does not."""
+    return Q(**{field: text, f"{field}__endswith": text})
+
+
+def _groups(connection: str) -> tuple[set[str], set[str]]:
+    """Those of the connection's subscribers, and those of every other connection's."""
+    plans = known_plans()
+    own = {plan.group for plan in plans if plan.connection.alias == connection}
+    return own, {plan.group for plan in plans if plan.connection.alias != connection}
+
+
+def _in_namespace(connection: str) -> QuerySet[DeadLetter]:
+    settings = get_connection(connection)
+    rows = DeadLetter.objects.using(settings.database).exclude(state=State.DISCARDED)
+    return rows.filter(group__startswith=settings.prefixed("")) if settings.namespace else rows
 
 
 def tallies(connection: str = "default") -> dict[str, Tally]:
@@ -90,13 +131,13 @@ def causes(rows: QuerySet[DeadLetter]) -> list[Cause]:
 def held_behind(letters: Sequence[DeadLetter], connection: str = "default") -> dict[UUID, int]:
     """By the `lane_id` of those that hold their lanes."""
     lanes = [each.lane_id for each in letters if each.holds_lane]
-    rows = _table(stored(connection)).filter(lane_id__in=lanes, state=State.HELD)
+    rows = _in_namespace(connection).filter(lane_id__in=lanes, state=State.HELD)
     return dict(rows.values_list("lane_id").annotate(count=Count("*")))
 
 
 def lane_of(letter: DeadLetter, connection: str = "default") -> QuerySet[DeadLetter]:
     """The other rows of its lane, in the order in which they will run."""
-    rows = stored(connection).filter(lane_id=letter.lane_id).exclude(pk=letter.pk)
+    rows = _in_namespace(connection).filter(lane_id=letter.lane_id).exclude(pk=letter.pk)
     return rows.order_by("offset", "index", "step")
 
 
@@ -128,6 +169,14 @@ def _table(rows: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
     return DeadLetter.objects.using(rows.db)
 
 
+def without_handler(rows: QuerySet[DeadLetter]) -> list[tuple[str, str]]:
+    """The subscriber and handler of the failed ones among `rows` that this code cannot run."""
+    names = {plan.name: {n for each in plan.handlers for n in each.names} for plan in plans()}
+    wanted = rows.filter(state=State.FAILED, subscriber__in=names).exclude(handler=UNREADABLE)
+    pairs = set(wanted.values_list("subscriber", "handler").distinct())
+    return sorted((name, handler) for name, handler in pairs if handler not in names.get(name, ()))
+
+
 def shown_state(row: DeadLetter) -> str:
     """A replayed one is waiting for its turn, like the rest of its lane."""
     return State.FAILED.value if row.state == State.FAILED else State.HELD.value
@@ -139,5 +188,12 @@ def replay(rows: QuerySet[DeadLetter]) -> int:
 
 
 def discard(rows: QuerySet[DeadLetter]) -> int:
-    """Drops the failed ones among `rows`, and releases their lanes. Returns how many."""
-    return rows.filter(state=State.FAILED).update(state=State.DISCARDED)
+    """Drops the failed ones among `rows`, and releases their lanes. Returns how many.
+
+    Of a subscriber that is gone, it deletes all of `rows`, since no consumer will.
+    """
+    groups = set(rows.values_list("group", flat=True).distinct())
+    groups -= {plan.group for plan in known_plans()}
+    gone = [group for group, running in reports.live(groups, rows.db).items() if not running]
+    deleted = rows.filter(group__in=gone).delete()[0]
+    return deleted + rows.filter(state=State.FAILED).update(state=State.DISCARDED)

@@ -8,9 +8,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Generic, TypeVar
 
-from django.db import DatabaseError, transaction
+from django.db import DatabaseError
 
 from eventbus.conf import Connection
+from eventbus.database.waits import short_transaction
 from eventbus.monitoring import controls, history, readings, reports
 from eventbus.monitoring.readings import Reading
 from eventbus.monitoring.sampling import take_readings
@@ -105,7 +106,7 @@ def _refreshed(
     # With every consumer dead, this is all that keeps the trend and the charts going.
     # A subscription's own process stores its readings, so that they end when it does.
     if due := [taken[each.plan.group] for each in stored if each.plan.handlers]:
-        with contextlib.suppress(DatabaseError), transaction.atomic(connection.database):
+        with contextlib.suppress(DatabaseError), short_transaction(connection.database):
             readings.save(due, connection.database, subscription=False)
             history.record(due, connection.database)
     return [dataclasses.replace(s, now=time.time(), reading=taken[s.plan.group]) for s in stored]

@@ -1,5 +1,6 @@
 """Whether a subscriber is well, judged by how its commits and its lag move, never by their size."""
 
+from collections import Counter
 from collections.abc import Callable
 from enum import StrEnum
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from eventbus.operations.wording import counted, duration, per_second
 
 STALLED_AFTER = 15.0
 _STALE_AFTER = 15.0
+_MOST_UNKNOWN_TYPES = 5
 _RISING_OVER = 25.0
 
 
@@ -74,6 +76,25 @@ def judge_partitions(standing: Standing, overall: Status) -> dict[Partition, Sta
     return {place.partition: of(place) for place in standing.places}
 
 
+def warnings(standing: Standing) -> list[str]:
+    """What has happened that an operator should know of, though nothing waits because of it."""
+    unknown: Counter[tuple[str, str]] = Counter()
+    for report in standing.reports:
+        unknown.update({(topic, type): count for topic, type, count in report.unknown_types})
+    lines = [
+        f'It has passed over {_events(count)} of the type "{type}" on "{topic}", which no event '
+        "class declares."
+        for (topic, type), count in unknown.most_common(_MOST_UNKNOWN_TYPES)
+    ]
+    for growth in standing.reading.growths if standing.reading else ():
+        lines.append(
+            f'"{growth.topic}" went from {growth.before} to {growth.after} partitions '
+            f"{duration(standing.now - growth.at)} ago. That moved keys, so an aggregate's newer "
+            "events may have overtaken its older ones."
+        )
+    return lines
+
+
 def _unknown(standing: Standing) -> Verdict | None:
     if standing.database_error:
         return Verdict(Status.UNKNOWN, f"The database cannot be read: {standing.database_error}")
@@ -104,6 +125,17 @@ def _stopped(standing: Standing) -> Verdict | None:
         if standing.plan.handlers
         else "Start the process that calls subscribe().",
     )
+
+
+def _waiting(standing: Standing) -> Verdict | None:
+    for report in standing.reports:
+        for trouble in report.troubles:
+            return Verdict(
+                Status.STALLED,
+                f"The process {report.process} {trouble}",
+                "It goes on by itself once that has passed. A lock may be a frozen process's.",
+            )
+    return None
 
 
 def _outage(standing: Standing) -> Verdict | None:
@@ -278,6 +310,7 @@ _RULES: list[Callable[[Standing], Verdict | None]] = [
     _unknown,
     _paused,
     _stopped,
+    _waiting,
     _outage,
     _stalled,
     _retrying,

@@ -1,6 +1,6 @@
 """What an executor implements."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from eventbus.core.records import Partition
@@ -36,8 +36,10 @@ class Fence(Protocol):
     Called off the loop: it may wait, and raises if it cannot tell.
     """
 
-    def claim(self, partition: Partition) -> set[LaneKey]:
+    def claim_all(self, partitions: Sequence[Partition]) -> dict[Partition, set[LaneKey]]:
         """From now on no earlier owner's run can start. Returns the lanes still running."""
 
-    def busy(self, partition: Partition, lanes: set[LaneKey]) -> set[LaneKey]:
-        """Which of the lanes that `claim` returned are still running."""
+    def still_running(
+        self, lanes: Mapping[Partition, set[LaneKey]]
+    ) -> dict[Partition, set[LaneKey]]:
+        """Which of the lanes that `claim_all` returned are still running."""

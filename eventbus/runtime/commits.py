@@ -1,7 +1,7 @@
 """Sends checkpoints to the broker, with the signals around them."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from eventbus import signals
 from eventbus.core.records import Checkpoint, Partition
@@ -14,10 +14,16 @@ logger = logging.getLogger("eventbus")
 class Committer:
     """Keeps each partition's newest checkpoint until the broker has accepted it."""
 
-    def __init__(self, subscriber: str, metadata_limit: int) -> None:
+    def __init__(
+        self,
+        subscriber: str,
+        metadata_limit: int,
+        on_accepted: Callable[[Mapping[Partition, int]], None],
+    ) -> None:
         self.metadata_limit = metadata_limit
         self.committed: dict[Partition, Checkpoint] = {}
         self._subscriber = subscriber
+        self._on_accepted = on_accepted
         self._unsent: dict[Partition, Checkpoint] = {}
         self._failures = 0
 
@@ -65,6 +71,7 @@ class Committer:
             self.committed[partition] = Checkpoint(sent.level, sent.metadata)
             del self._unsent[partition]
         if accepted:
+            self._on_accepted(_levels(accepted))
             signals.post_commit.send_robust(self._subscriber, offsets=_levels(accepted))
         return refused
 

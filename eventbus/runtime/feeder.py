@@ -13,8 +13,18 @@ from typing import Protocol
 
 from eventbus.core.commands import Fetch
 from eventbus.core.records import Checkpoint, Partition
-from eventbus.ports.broker import Assignment, Broker, BrokerError, Consumer, Fetched, Membership
+from eventbus.ports.broker import (
+    Assignment,
+    Broker,
+    BrokerError,
+    Consumer,
+    Fetched,
+    Membership,
+    SavedCommit,
+)
+from eventbus.ports.clock import uptime
 from eventbus.runtime.commits import Committer
+from eventbus.runtime.keeper import Keeper
 from eventbus.runtime.plan import Plan
 
 logger = logging.getLogger("eventbus")
@@ -24,6 +34,7 @@ Checkpoints = Mapping[Partition, Checkpoint]
 
 IDLE_POLL = 0.25
 _POLL_ANYWAY_AFTER = 0.1
+_CONFIRM_EVERY = 0.1
 _LAST_COMMIT_TRIES = 3
 RELEASE_GRACE = 2.0
 """Seconds that letting go waits for the database, after the wait for handlers."""
@@ -34,6 +45,7 @@ class Client(Protocol):
 
     def post(self, action: Order) -> None: ...
     def assigned(self, assignments: Mapping[int, Assignment]) -> None: ...
+    def confirmed(self, proofs: Mapping[Partition, float]) -> None: ...
     def fetched(self, batches: Sequence[Fetched]) -> None: ...
     def let_go(
         self, partitions: Sequence[Partition], patience: float, then: Callable[[Checkpoints], None]
@@ -47,14 +59,17 @@ class Feeder:
     and an order for an earlier one is dropped.
     """
 
-    def __init__(self, plan: Plan, broker: Broker, client: Client) -> None:
+    def __init__(self, plan: Plan, broker: Broker, client: Client, keeper: Keeper) -> None:
         self.poll_timeout = IDLE_POLL
-        self.committer = Committer(plan.name, broker.capabilities.commit_metadata)
+        self.committer = Committer(plan.name, broker.capabilities.commit_metadata, self._save)
         self.away_since: float | None = None
         """When it last listened for orders; None while it does."""
         self._plan = plan
         self._broker = broker
         self._client = client
+        self._keeper = keeper
+        self._log_ids: dict[Partition, str] = {}
+        self._proofs: dict[Partition, float] = {}
         self._orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
         self._restarts: list[tuple[Partition, int, int | None, Future[None]]] = []
         self._epochs: dict[Partition, int] = {}
@@ -62,6 +77,8 @@ class Feeder:
         self._more_wanted = True
         self._commit_due = False
         self._closing = False
+        self.is_abandoned = False
+        """The loop has ended, and will answer no more."""
         self._consumer: Consumer
 
     def more(self) -> None:
@@ -103,6 +120,7 @@ class Feeder:
             topics=list(plan.topics),
             start=subscriber.start,
             max_pending=subscriber.max_pending,
+            saved_commits=self._keeper.saved_commits,
         )
         self._consumer = self._broker.consumer(membership, self)
         with contextlib.closing(self._consumer):
@@ -121,7 +139,9 @@ class Feeder:
         numbered = {next(self._numbers): assignment for assignment in assignments}
         for epoch, each in numbered.items():
             self._epochs[each.partition] = epoch
+            self._log_ids[each.partition] = each.log_id
             self.committer.committed[each.partition] = Checkpoint(each.offset, each.metadata)
+        self._save({each.partition: each.offset for each in assignments})
         self._client.post(partial(self._client.assigned, numbered))
 
     def revoked(self, partitions: Sequence[Partition], *, lost: bool) -> None:
@@ -132,11 +152,23 @@ class Feeder:
                 "%s has lost %s to its group. What it had not committed will be delivered again.",
                 *(self._plan.name, ", ".join(map(str, partitions))),
             )
+            for partition in partitions:
+                self._proofs.pop(partition, None)
         last = self._let_go(partitions, 0 if lost else self._plan.connection.drain_timeout)
         if not lost:
             self._commit_last(last)
         for partition in partitions:
             self.committer.forget(partition)
+            self._proofs.pop(partition, None)
+
+    def _save(self, offsets: Mapping[Partition, int]) -> None:
+        saved = {each: SavedCommit(offset, self._log_ids[each]) for each, offset in offsets.items()}
+        self._keeper.save_commits(saved)
+
+    def _confirm(self) -> None:
+        if proofs := self._consumer.confirm_ownership():
+            self._proofs.update(proofs)
+            self._client.post(partial(self._client.confirmed, proofs))
 
     def _let_go(self, partitions: Sequence[Partition], patience: float) -> Checkpoints:
         answers: list[Checkpoints] = []
@@ -146,9 +178,15 @@ class Feeder:
 
         self._client.post(partial(self._client.let_go, partitions, patience, then))
         self._obey_until(lambda: answers, patience + 2 * RELEASE_GRACE)
+        # The loop may still be writing leases. While the partitions are ours, no one can overtake.
+        while not (answers or self.is_abandoned) and self._surely_owns(partitions):
+            self._obey_until(lambda: answers, _CONFIRM_EVERY)
         for partition in partitions:
             del self._epochs[partition]
         return answers[0] if answers else {}
+
+    def _surely_owns(self, partitions: Sequence[Partition]) -> bool:
+        return any(self._proofs.get(each, 0) > uptime() for each in partitions)
 
     def _commit_last(self, checkpoints: Checkpoints) -> None:
         for partition, checkpoint in checkpoints.items():
@@ -191,9 +229,16 @@ class Feeder:
         self.committer.forget(partition)
         self._consumer.resume(partition)
         self._consumer.seek(partition, at.level)
-        self.assigned(
-            [Assignment(partition=partition, offset=at.level, metadata=at.metadata, end=span.end)]
+        again = Assignment(
+            partition=partition,
+            offset=at.level,
+            metadata=at.metadata,
+            end=span.end,
+            log_id=self._log_ids[partition],
         )
+        self.assigned([again])
+        proof = {partition: self._proofs.get(partition, 0.0)}
+        self._client.post(partial(self._client.confirmed, proof))
         if refused:
             done.set_exception(refused[partition])
         else:
@@ -208,10 +253,11 @@ class Feeder:
             if self._commit_due:
                 self._commit_due = False
                 self.committer.flush(self._consumer)
-            self.away_since = now = time.monotonic()
+            self._confirm()
+            self.away_since, now = uptime(), time.monotonic()
             if condition() or now >= deadline:
                 return
             self.away_since = None
             with contextlib.suppress(queue.Empty):
-                self._orders.get(timeout=deadline - now)()
-            self.away_since = time.monotonic()
+                self._orders.get(timeout=min(deadline - now, _CONFIRM_EVERY))()
+            self.away_since = uptime()

@@ -11,21 +11,25 @@ from functools import partial
 from random import Random
 
 from eventbus.brokers import broker_for
-from eventbus.core.commands import Failed, Fetch, OutageChanged, Recall, Stop
+from eventbus.core.commands import Failed, Fetch, OutageChanged, ProofChanged, Recall, Stop
 from eventbus.core.engine import Engine
 from eventbus.core.lanes import Limits
 from eventbus.core.records import Partition
 from eventbus.core.work import Outcome, Progress, Run
 from eventbus.models import DeadLetter
 from eventbus.ports.broker import Assignment, Fetched
+from eventbus.ports.clock import uptime
 from eventbus.runtime.feeder import IDLE_POLL, RELEASE_GRACE, Checkpoints, Feeder
+from eventbus.runtime.fencing import Fencing
 from eventbus.runtime.handover import Handovers
 from eventbus.runtime.keeper import Keeper
 from eventbus.runtime.notices import Notices, describe, one_line
 from eventbus.runtime.plan import Plan
 from eventbus.runtime.router import Router
+from eventbus.runtime.tenure import Tenure
 from eventbus.runtime.workers import Workers, pool_sizes
 from eventbus.store.claims import Claim
+from eventbus.store.letters import Letters
 
 logger = logging.getLogger("eventbus")
 
@@ -34,17 +38,18 @@ _BUSY_POLL = 0.02
 _ACK_EACH_EVERY = 0.005
 _BROKER_PATIENCE = 8.0
 """Seconds that a stop waits for one answer from the broker."""
+_NO_PROOF = "has no recent proof that it still owns its partitions, so it begins no event."
 
 
 @dataclass
 class _Farewell:
-    """Partitions on their way out: first they drain, then the database is told."""
+    """Partitions on their way out: they drain, the database is told, and then the feeder."""
 
     partitions: Sequence[Partition]
     deadline: float
     then: Callable[[Checkpoints], None]
     checkpoints: Checkpoints | None = None
-    unreleased: int = 0
+    is_released: bool = True
 
 
 class Loop:
@@ -80,15 +85,18 @@ class Loop:
             acks_each=self._acks_each,
         )
         self.workers = Workers(plan, self.router.handlers, self._inbox.put, self.post)
-        self.feeder = Feeder(plan, broker, self)
-        self.keeper = Keeper(plan, self.router, self.workers.celery, self)
+        self._handovers = Handovers(plan.name, plan.connection.database)
+        self.keeper = Keeper(plan, self._handovers, self)
+        self.feeder = Feeder(plan, broker, self, self.keeper)
+        fence = self.workers.celery
+        self._fencing = None if fence is None else Fencing(plan.name, fence, self.keeper.wake)
         self._notices = Notices(plan.name)
-        self._handovers = Handovers(plan.connection.database)
-        self._claims: dict[Partition, Claim] = {}
+        self._tenures: dict[Partition, Tenure] = {}
+        self._lapsed: set[Partition] = set()
         self._farewells: list[_Farewell] = []
         self._restarts: dict[Partition, Future[None]] = {}
         self._superseded: dict[Partition, int] = {}
-        self._owes_more = False
+        self._owes_more = self._is_closing = False
         self._next_commit = self._next_watch = self._stopped_at = 0.0
 
     def post(self, action: Callable[[], object]) -> None:
@@ -97,11 +105,11 @@ class Loop:
     def turn(self) -> None:
         engine, inbox = self.engine, self._inbox
         try:
-            items = [inbox.get(timeout=max(0.0, self._wake_at() - time.monotonic()))]
+            items = [inbox.get(timeout=max(0.0, self._wake_at() - uptime()))]
         except queue.Empty:
             items = []
         items += [inbox.get() for _ in range(inbox.qsize())]
-        engine.tick(now := time.monotonic())
+        engine.tick(now := uptime())
         for item in items:
             if isinstance(item, Outcome):
                 engine.outcome(item)
@@ -127,13 +135,24 @@ class Loop:
 
     def stop(self) -> None:
         self.stopping = True
-        self._stopped_at = self._stopped_at or time.monotonic()
+        self._stopped_at = self._stopped_at or uptime()
         for partition in self.engine.owned:
             self.engine.drain(partition)
-        self.feeder.close()
+        self._next_watch = 0.0
+
+    def troubles(self) -> list[str]:
+        """What it is waiting for, each as the rest of a sentence about the subscriber."""
+        found = [*self.keeper.attempts.troubles, *filter(None, [self._handovers.trouble])]
+        if self._lapsed:
+            found.append(_NO_PROOF)
+        if self.workers.celery is not None and (line := self.workers.celery.trouble()):
+            found.append(f"cannot run its Celery tasks: {line}")
+        return found
 
     def close(self) -> None:
-        self.keeper.close()
+        self.feeder.is_abandoned = True
+        self.feeder.close()
+        self.keeper.close(RELEASE_GRACE)
         self.workers.close()
         self._notices.close(RELEASE_GRACE)
         if self._handovers.are_open:
@@ -144,19 +163,34 @@ class Loop:
     def assigned(self, assignments: Mapping[int, Assignment]) -> None:
         self.joined = True
         self._cut_farewells_short({each.partition for each in assignments.values()})
+        tenures = []
         for epoch, each in assignments.items():
             self.engine.assign(each.partition, epoch, each.offset, each.metadata)
             if self.stopping:
                 self.engine.drain(each.partition)
                 continue
-            self._claims[each.partition] = self.keeper.claim(each, epoch)
+            tenures.append(self._begin_tenure(each, epoch))
             for listener in self.on_assigned:
                 listener(each.partition)
+        self.keeper.claim(tenures)
         if history := sum(each.end - each.offset for each in assignments.values() if each.fresh):
             logger.info(
                 "%s has no commits yet, so it starts with %s records of history.",
                 *(self.plan.name, f"{history:,}"),
             )
+
+    def confirmed(self, proofs: Mapping[Partition, float]) -> None:
+        self.engine.confirm(proofs)
+        claimable = []
+        for partition, until in proofs.items():
+            if tenure := self._tenures.get(partition):
+                if not tenure.owned_until:
+                    claimable.append(tenure)
+                tenure.owned_until = until
+        if claimable:
+            self.keeper.wake()
+            if self._fencing is not None:
+                self._fencing.add(claimable)
 
     def fetched(self, batches: Sequence[Fetched]) -> None:
         for batch in batches:
@@ -170,8 +204,10 @@ class Loop:
         partitions = [each for each in partitions if each in self.engine.owned]
         for partition in partitions:
             self.engine.drain(partition)
+        if self.stopping:
+            patience = min(patience, self._drain_ends_at - uptime())
         # Long enough for the recalls, or every lane of a chunk would pass for running.
-        deadline = time.monotonic() + max(patience, _WATCH_EVERY)
+        deadline = uptime() + max(patience, _WATCH_EVERY)
         self._farewells.append(_Farewell(partitions, deadline, then))
         self._next_watch = 0.0
 
@@ -185,6 +221,41 @@ class Loop:
 
     def buried(self, dead_letter: DeadLetter) -> None:
         self._notices.buried(dead_letter)
+
+    @property
+    def _drain_ends_at(self) -> float:
+        return self._stopped_at + self.plan.connection.drain_timeout
+
+    def _begin_tenure(self, assignment: Assignment, epoch: int) -> Tenure:
+        plan = self.plan
+        claim = Claim(plan.name, plan.group, assignment.partition, plan.connection.database)
+        tenure = Tenure(epoch, assignment, claim, Letters(claim, self.router))
+        if self._fencing is None:
+            tenure.fenced = set()
+        self._tenures[assignment.partition] = tenure
+        return tenure
+
+    def _proof_changed(self, news: ProofChanged) -> None:
+        had_lapsed = bool(self._lapsed)
+        if news.lapsed:
+            self._lapsed.add(news.partition)
+            # After the answers to the recalls, which say what is really running.
+            self.post(partial(self._hand_over, news.partition))
+            if not had_lapsed:
+                self._notices.say(logging.WARNING, f"{self.plan.name} {_NO_PROOF}")
+        else:
+            self._lapsed.discard(news.partition)
+            if had_lapsed and not self._lapsed:
+                self._notices.say(logging.WARNING, f"{self.plan.name} is confirmed, and goes on.")
+
+    def _hand_over(self, partition: Partition) -> int:
+        """Has the partition's next owner wait for the lanes running here. Returns their number."""
+        if (tenure := self._tenures.get(partition)) is None:
+            return 0
+        lanes = self.engine.running_lanes(partition).items()
+        running = {lane: run for lane, run in lanes if self.workers.is_in_process(run)}
+        self._handovers.add(tenure.claim, running)
+        return len(running)
 
     def _see_out_handovers(self) -> None:
         while self._handovers.are_open:
@@ -208,6 +279,8 @@ class Loop:
                     self.workers.recall(command.run)
                 case Fetch():
                     self.feeder.fetch(command)
+                case ProofChanged():
+                    self._proof_changed(command)
                 case Failed():
                     self._notices.failed(command)
                 case OutageChanged():
@@ -221,21 +294,23 @@ class Loop:
                 case _:
                     self.keeper.put(command)
         if runs:
-            self.workers.submit(runs, self._claims)
+            self.workers.submit(runs, self._tenures)
 
     def _watch(self, now: float) -> None:
-        self.workers.watch(now)
-        if self.stopping and not self._farewells:
-            self._give_up_on_a_silent_broker(now)
+        self.workers.watch(time.monotonic())
+        # The feeder polls during the drain, or the group would take it for dead.
+        if self.stopping and self._has_drained(list(self.engine.owned), self._drain_ends_at, now):
+            if not self._is_closing:
+                self._is_closing = True
+                self.feeder.close()
+            if not self._farewells:
+                self._give_up_on_a_silent_broker(now)
         self._farewells = [each for each in self._farewells if not self._is_over(each, now)]
 
     def _give_up_on_a_silent_broker(self, now: float) -> None:
         """The database still has to hear of a clean exit, and of lanes that are running."""
         away_since, owned = self.feeder.away_since, list(self.engine.owned)
         if away_since is None or now < max(away_since, self._stopped_at) + _BROKER_PATIENCE:
-            return
-        drain_ends_at = self._stopped_at + self.plan.connection.drain_timeout
-        if now < drain_ends_at and not all(map(self.engine.is_drained, owned)):
             return
         logger.warning(
             "%s stops without an answer from its broker. What it could not commit will be "
@@ -249,16 +324,22 @@ class Loop:
         """The feeder stops waiting for a stalled loop, and may be given the partitions again."""
         for farewell in self._farewells:
             if farewell.checkpoints is None and not returning.isdisjoint(farewell.partitions):
-                self._end_assignments(farewell, time.monotonic())
+                self._end_assignments(farewell, uptime())
+
+    def _has_drained(self, partitions: Sequence[Partition], deadline: float, now: float) -> bool:
+        return now >= deadline or all(map(self.engine.is_drained, partitions))
 
     def _is_over(self, farewell: _Farewell, now: float) -> bool:
         if farewell.checkpoints is None:
-            if now < farewell.deadline and not all(
-                map(self.engine.is_drained, farewell.partitions)
-            ):
+            # Without a proof, the group is about to go on without us.
+            is_late = not self._lapsed.isdisjoint(farewell.partitions)
+            if not (is_late or self._has_drained(farewell.partitions, farewell.deadline, now)):
                 return False
             self._end_assignments(farewell, now)
-        if farewell.unreleased and now < farewell.deadline:
+        # A claim that is left behind only looks like a crash, but a missing lease breaks order.
+        if not self._handovers.are_written or (
+            now < farewell.deadline and not farewell.is_released
+        ):
             return False
         farewell.then(farewell.checkpoints or {})
         return True
@@ -266,31 +347,25 @@ class Loop:
     def _end_assignments(self, farewell: _Farewell, now: float) -> None:
         farewell.deadline = now + RELEASE_GRACE
         limit = self.feeder.committer.metadata_limit
-        farewell.checkpoints = {p: self.engine.checkpoint(p, limit) for p in farewell.partitions}
-        for partition in farewell.partitions:
-            self._release(partition, farewell)
+        partitions = [each for each in farewell.partitions if each in self.engine.owned]
+        farewell.checkpoints = {each: self.engine.checkpoint(each, limit) for each in partitions}
+        if tenures := list(filter(None, map(self._end_assignment, partitions))):
+            farewell.is_released = False
+            self.keeper.release(tenures, partial(setattr, farewell, "is_released", True))
 
-    def _release(self, partition: Partition, farewell: _Farewell) -> None:
-        epoch = self.engine.owned[partition].epoch
-        open_runs = self.engine.revoke(partition)
-        self._superseded.pop(partition, None)
-        if (claim := self._claims.pop(partition, None)) is None:
-            return
-        running = {lane: run for lane, run in open_runs.items() if self.workers.is_in_process(run)}
-        if running:
+    def _end_assignment(self, partition: Partition) -> Tenure | None:
+        if running := self._hand_over(partition):
             logger.warning(
                 "%s lets %s go with %d aggregates still being handled. Its next owner will wait "
                 "for those.",
-                *(self.plan.name, partition, len(running)),
+                *(self.plan.name, partition, running),
             )
-        self._handovers.expect(running)
-
-        def released() -> None:
-            farewell.unreleased -= 1
-
-        farewell.unreleased += 1
-        self.keeper.release(epoch, partial(self._handovers.release, claim, running))
-        self.keeper.put(partial(self.post, released))
+        self.engine.revoke(partition)
+        self._superseded.pop(partition, None)
+        self._lapsed.discard(partition)
+        if tenure := self._tenures.pop(partition, None):
+            tenure.ended = True
+        return tenure
 
     def _commit(self, now: float) -> None:
         engine, limit = self.engine, self.feeder.committer.metadata_limit
@@ -314,4 +389,4 @@ class Loop:
         busy_poll = _ACK_EACH_EVERY if self._acks_each else _BUSY_POLL
         self.feeder.poll_timeout = busy_poll if busy else IDLE_POLL
         if busy and self._acks_each:
-            self._next_commit = min(self._next_commit, time.monotonic() + _ACK_EACH_EVERY)
+            self._next_commit = min(self._next_commit, uptime() + _ACK_EACH_EVERY)

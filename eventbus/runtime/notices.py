@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,6 +17,8 @@ from eventbus.formats.printable import printable
 from eventbus.models import DeadLetter
 
 logger = logging.getLogger("eventbus")
+
+_REPEAT_DEFERRAL_AFTER = 30.0
 
 
 def aggregate_id(delivery: Delivery) -> str | None:
@@ -38,9 +41,21 @@ class Notices:
     def __init__(self, subscriber: str) -> None:
         self._subscriber = subscriber
         self._crew = Crew(f"{subscriber}-notices")
+        self._quiet_until: dict[tuple[str, str], float] = {}
 
     def failed(self, news: Failed) -> None:
-        self._later(partial(self._tell_failure, news))
+        if not news.failure.deferred:
+            self._later(partial(self._tell_failure, news))
+            return
+        delivery, now = news.deliveries[0], time.monotonic()
+        # One lock or one shortage may hold up thousands of events.
+        if now >= self._quiet_until.get(subject := (delivery.handler, news.failure.kind), now):
+            self._quiet_until[subject] = now + _REPEAT_DEFERRAL_AFTER
+            self.say(
+                logging.WARNING,
+                f"{delivery.handler} has to wait with {describe(delivery)}, which uses no attempt. "
+                f"{one_line(news.failure.text)}",
+            )
 
     def outage(self, news: OutageChanged) -> None:
         if news.failure is None:
@@ -49,6 +64,9 @@ class Notices:
         text = "%s fails for every aggregate, so it backs off and uses up no attempts: %s"
         cause, exception = one_line(news.failure), news.failure.exception
         self._later(partial(logger.error, text, news.handler, cause, exc_info=exception))
+
+    def say(self, level: int, line: str) -> None:
+        self._later(partial(logger.log, level, "%s", line))
 
     def buried(self, row: DeadLetter) -> None:
         self._later(partial(self._tell_burial, row))

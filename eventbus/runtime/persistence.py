@@ -3,10 +3,14 @@
 import contextlib
 import logging
 import threading
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeVar
 
 from django.db import connections, reset_queries
+
+from eventbus.declare.errors import Mistake
 
 logger = logging.getLogger("eventbus")
 
@@ -20,29 +24,73 @@ class Abandoned(Exception):
     """The subscriber, or the assignment that the work was for, has ended."""
 
 
-def persist(who: str, what: str, action: Callable[[], T], closed: threading.Event) -> T:
-    """Logs one line if `action` keeps failing, and one when it works again."""
-    wait, told = _FIRST_WAIT, False
-    while True:
+@dataclass
+class _Setback:
+    wait: float = _FIRST_WAIT
+    due_at: float = 0.0
+    trouble: str | None = None
+
+
+class Attempts:
+    """Spaces out the attempts at each piece of database work, which is named by a subject.
+
+    It logs one line when a subject keeps failing, and one when it works again. One thread makes
+    the attempts; any may read `troubles`.
+    """
+
+    def __init__(self, who: str) -> None:
+        self._who = who
+        self._setbacks: dict[object, _Setback] = {}
+
+    @property
+    def troubles(self) -> list[str]:
+        return [each.trouble for each in list(self._setbacks.values()) if each.trouble]
+
+    def due_at(self, subject: object) -> float:
+        """By `time.monotonic()`."""
+        return setback.due_at if (setback := self._setbacks.get(subject)) else 0.0
+
+    def forget(self, subject: object) -> None:
+        self._setbacks.pop(subject, None)
+
+    def make(self, subject: object, what: str, action: Callable[[], object]) -> bool:
+        """Returns whether `action` has succeeded. It is not tried before it is due."""
+        if time.monotonic() < self.due_at(subject):
+            return False
         try:
-            result = action()
-        except Abandoned:
+            action()
+        except (Abandoned, Mistake):
             raise
         except Exception as error:
-            # The first failure is often just a connection that the server dropped while idle.
-            if wait > _FIRST_WAIT and not told:
-                told = True
-                logger.error("%s cannot %s, and keeps trying: %s", who, what, explain(error))
-                logger.debug("Its traceback:", exc_info=True)
-            close_connections()
-            if closed.wait(wait):
-                raise Abandoned from error
-            wait = min(wait * 2, _LONGEST_WAIT)
+            self._failed(subject, what, error)
+            return False
+        if (setback := self._setbacks.pop(subject, None)) and setback.trouble:
+            logger.info("%s can %s again.", self._who, what)
+        reset_queries()
+        return True
+
+    def _failed(self, subject: object, what: str, error: Exception) -> None:
+        # The first failure is often just a connection that the server dropped while idle.
+        if setback := self._setbacks.get(subject):
+            was_told = setback.trouble is not None
+            setback.trouble = f"cannot {what}, and keeps trying: {explain(error)}"
+            setback.wait = min(setback.wait * 2, _LONGEST_WAIT)
+            if not was_told:
+                logger.error("%s %s", self._who, setback.trouble)
+                logger.debug("Its traceback:", exc_info=error)
         else:
-            if told:
-                logger.info("%s can %s again.", who, what)
-            reset_queries()
-            return result
+            setback = self._setbacks[subject] = _Setback()
+        close_connections()
+        setback.due_at = time.monotonic() + setback.wait
+
+
+def persist(who: str, what: str, action: Callable[[], T], closed: threading.Event) -> T:
+    """Makes attempts until one succeeds. Raises `Abandoned` once `closed` is set."""
+    attempts, results = Attempts(who), []
+    while not attempts.make(what, what, lambda: results.append(action())):
+        if closed.wait(attempts.due_at(what) - time.monotonic()):
+            raise Abandoned
+    return results[0]
 
 
 def close_connections() -> None:

@@ -16,6 +16,8 @@ class Plan:
     connection: Connection
     topics: Mapping[str, Sequence[Handler]]
     """Each topic's handlers, in the order declared."""
+    is_declared: bool = False
+    """It is of `@handler`s, and not of a `subscribe()` call."""
 
     @property
     def name(self) -> str:
@@ -43,9 +45,14 @@ def plans(names: Sequence[str] = ()) -> list[Plan]:
 
 
 def shared_groups(among: Iterable[Plan]) -> Iterator[Mistake]:
-    groups: dict[tuple[str, str], Plan] = {}
+    groups: dict[tuple[str, ...], Plan] = {}
     for plan in among:
-        if (other := groups.setdefault((plan.connection.url, plan.group), plan)) is not plan:
+        # In the database, a partition's rows are known by group and topic, whatever the broker.
+        keys = [(plan.connection.database, plan.group, topic) for topic in plan.topics]
+        others = [
+            groups.setdefault(key, plan) for key in [(plan.connection.url, plan.group), *keys]
+        ]
+        if other := next((each for each in others if each is not plan), None):
             yield Mistake(
                 "E124",
                 f'The subscribers "{other.name}" and "{plan.name}" share the group '
@@ -60,4 +67,4 @@ def plan_of(handlers: Sequence[Handler]) -> Plan:
     topics: dict[str, list[Handler]] = {}
     for handler in handlers:
         topics.setdefault(connection.topic_of(handler.aggregate), []).append(handler)
-    return Plan(subscriber, connection, topics)
+    return Plan(subscriber, connection, topics, is_declared=True)

@@ -7,17 +7,20 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from eventbus.core.work import Failure, Outcome, Run
+from eventbus.database.waits import use_own_connections
 from eventbus.executors.crew import Crew
 from eventbus.ports.executor import Report
 from eventbus.runtime.persistence import Abandoned, persist
 from eventbus.store.claims import Claim
 
 MAX_DEATHS = 3
-_ALONE_FOR = 2.0
-"""Seconds for which a suspect keeps the others waiting."""
+_ALONE_FOR = (2.0, 10.0, 60.0)
+"""Seconds for which a suspect keeps the others waiting, by the deaths counted against it."""
 
 # Subscribers die together, so they take turns together.
 _turn = threading.Lock()
+_on_last_trial: list[Callable[[], object]] = []
+"""For each suspect that has outlasted its last turn: takes the death counted in advance back."""
 
 
 @dataclass
@@ -27,6 +30,11 @@ class _Trial:
     ended: threading.Event = field(default_factory=threading.Event)
     recalled: bool = False
     acquitted: bool = False
+
+
+def _use_own_connections() -> bool:
+    use_own_connections()
+    return True
 
 
 class Probation:
@@ -43,6 +51,7 @@ class Probation:
     def submit(self, run: Run, claim: Claim) -> None:
         if not self._crew.size:
             self._crew.hire()
+            self._crew.put(_use_own_connections)
         self._trials[run.number] = trial = _Trial(run, claim)
         self._crew.put(partial(self._try, trial))
 
@@ -69,6 +78,9 @@ class Probation:
                 trial.acquitted = True
                 self._report(Outcome(run, 0))
                 return True
+            # The next death would be no proof against one that is no longer alone.
+            while _on_last_trial:
+                _on_last_trial.pop()()
             deaths = persist(
                 self._name,
                 "record a suspect event",
@@ -80,9 +92,16 @@ class Probation:
                 self._report(Outcome(run, 0, Failure("ProcessDied", text, retry=False)))
             else:
                 self._start(run)
-            if trial.ended.wait(_ALONE_FOR):
+            if trial.ended.wait(_ALONE_FOR[min(deaths, MAX_DEATHS - 1)]):
                 self._acquit(trial)
+            elif deaths == MAX_DEATHS - 1:
+                _on_last_trial.append(partial(self._take_back, trial, deaths))
         return True
+
+    def _take_back(self, trial: _Trial, deaths: int) -> None:
+        take_back = partial(trial.claim.acquit, trial.run.deliveries[0], keep=deaths)
+        with contextlib.suppress(Abandoned):
+            persist(self._name, "clear a suspect event", take_back, self._closed)
 
     def _acquit(self, trial: _Trial) -> bool:
         if not trial.acquitted:

@@ -1,5 +1,6 @@
 """From a record to its deliveries."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +10,18 @@ from eventbus.core.retry import RetryPolicy
 from eventbus.core.work import Delivery, Rules
 from eventbus.declare.annotations import Wants
 from eventbus.declare.handlers import Handler
+from eventbus.declare.registry import declared_events
 from eventbus.formats import format_for
 from eventbus.formats.context import key_text
 from eventbus.formats.payloads import untyped_error
+from eventbus.formats.printable import printable
 from eventbus.models import DeadLetter
 from eventbus.ports.format import TOMBSTONE, UNTYPED, DecodeError, FormatUnavailable, Message
 from eventbus.runtime.plan import Plan
 
+logger = logging.getLogger("eventbus")
+
+_MOST_UNKNOWN_TYPES = 50
 UNREADABLE = "(decoding)"
 """Stands in for the handlers of a record whose events cannot be told. It always fails."""
 
@@ -55,6 +61,12 @@ class Router:
     def __init__(self, plan: Plan) -> None:
         self.passed_over = 0
         """Events that no handler wanted."""
+        self.unknown_types: dict[tuple[str, str], int] = {}
+        """Of those, the counts of types that no event class declares, by topic and type."""
+        self._subscriber = plan.name
+        self._declared_types = {
+            name for cls in declared_events() for name in cls.__wire__.names
+        } | {TOMBSTONE}
         self._topics = {topic: _Topic(plan, handlers) for topic, handlers in plan.topics.items()}
         self._ordering = plan.subscriber.ordering
         self._by_key = self._ordering == "key"
@@ -71,6 +83,8 @@ class Router:
             ),
         )
         self.handlers = [*plan.handlers, unreadable]
+        self._renamed = {name: each.name for each in self.handlers for name in each.names}
+        self.names = self._renamed.keys()
 
     def route(self, record: Record) -> Sequence[Delivery]:
         topic = self._topics[record.topic]
@@ -100,29 +114,41 @@ class Router:
         return (*topic.raw, UNREADABLE) if delivery.handler == UNREADABLE else topic.raw
 
     def heirs(self, row: DeadLetter) -> Sequence[Delivery] | None:
+        """What a stored row stands for today. None if no handler of its name takes the event."""
         deliveries = self.route(row.record)
-        same_event = [each for each in deliveries if each.index == row.index]
-        if unchanged := [each for each in same_event if each.handler == row.handler]:
-            return unchanged
+        name = self._renamed.get(row.handler)
+        if own := [each for each in deliveries if (each.index, each.handler) == (row.index, name)]:
+            return own
         if row.handler == UNREADABLE:
-            return [each for each in deliveries if each.handler not in row.peers]
-        # A handler that did not exist when the row was stored takes the place of one that is gone.
-        present = {each.handler for each in same_event}
-        gone = [name for name in row.peers if name not in present]
-        new = [each for each in same_event if each.handler not in row.peers]
-        if len(new) == len(gone) and row.handler in gone:
-            return [new[gone.index(row.handler)]]
-        return new or None
+            served = {self._renamed.get(peer) for peer in row.peers}
+            return [each for each in deliveries if each.handler not in served]
+        return None
 
     def _deliveries(
         self, names: Sequence[str], record: Record, message: Message | None = None, index: int = 0
     ) -> list[Delivery]:
-        self.passed_over += not names
+        if not names:
+            self.passed_over += 1
+            if message is not None and message.type not in self._declared_types:
+                self._count_unknown(record.topic, message.type)
+            return []
         aggregate_id = key_text(record.key) if message is None else message.aggregate_id
         lane = lane_key(self._ordering, aggregate_id, record.offset)
         return [
             Delivery(name, lane, record, message, index, step) for step, name in enumerate(names)
         ]
+
+    def _count_unknown(self, topic: str, event_type: str) -> None:
+        counts, key = self.unknown_types, (topic, printable(event_type, 255))
+        if key in counts:
+            counts[key] += 1
+        elif len(counts) < _MOST_UNKNOWN_TYPES:
+            counts[key] = 1
+            logger.warning(
+                '%s passes over events of the type %r on "%s", which no event class declares. If '
+                "a later deploy is to handle them, they will not come again.",
+                *(self._subscriber, key[1], topic),
+            )
 
     def _explain(self, record: Record) -> Any:
         for message in self._topics[record.topic].read(record):

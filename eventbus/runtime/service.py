@@ -10,6 +10,7 @@ from django.db import DatabaseError, InterfaceError
 from eventbus.brokers import broker_for
 from eventbus.core.engine import Engine
 from eventbus.core.records import Partition
+from eventbus.declare.errors import Mistake
 from eventbus.ports.broker import BrokerError, Position
 from eventbus.runtime.loop import Loop
 from eventbus.runtime.persistence import close_connections
@@ -43,9 +44,8 @@ class SubscriberService:
             while self._feeding and self._crash is None and not loop.gave_up:
                 loop.turn()
         finally:
-            loop.feeder.close()
             loop.close()
-        if isinstance(self._crash, BrokerError):
+        if isinstance(self._crash, BrokerError | Mistake):
             raise Stopped(str(self._crash))
         if self._crash is not None:
             raise self._crash

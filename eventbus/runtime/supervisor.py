@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Protocol
 
 from eventbus.conf import Connection
+from eventbus.database.waits import use_own_connections
 from eventbus.runtime.persistence import close_connections
 
 logger = logging.getLogger("eventbus")
@@ -70,6 +71,7 @@ def supervise(
         return thread
 
     def watch() -> None:
+        use_own_connections()
         while not ending.wait(_LOOK_EVERY) and not (until and until()):
             pass
 

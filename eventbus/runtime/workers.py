@@ -13,7 +13,7 @@ from eventbus.executors.threads import ThreadExecutor
 from eventbus.ports.executor import Executor, Report
 from eventbus.runtime.plan import Plan
 from eventbus.runtime.probation import Probation
-from eventbus.store.claims import Claim
+from eventbus.runtime.tenure import Tenure
 
 
 def pool_sizes(plan: Plan) -> dict[str, PoolSize]:
@@ -56,12 +56,14 @@ class Workers:
     def is_in_process(self, run: Run) -> bool:
         return self._of_handler[run.handler] is not self.celery
 
-    def submit(self, runs: Sequence[Run], claims: Mapping[Partition, Claim]) -> None:
+    def submit(self, runs: Sequence[Run], tenures: Mapping[Partition, Tenure]) -> None:
         grouped: dict[Executor, list[Run]] = {}
         for run in runs:
             if run.suspect and self.is_in_process(run):
                 record = run.deliveries[0].record
-                self._probation.submit(run, claims[Partition(record.topic, record.partition)])
+                self._probation.submit(
+                    run, tenures[Partition(record.topic, record.partition)].claim
+                )
             else:
                 grouped.setdefault(self._of_handler[run.handler], []).append(run)
         for executor, group in grouped.items():

@@ -1,19 +1,24 @@
-"""Taking a partition over in the database, and letting it go."""
+"""Taking partitions over in the database, and letting them go.
 
+Each function takes the claims of one subscriber, in a number of queries that ignores how many
+they are, and can safely be repeated.
+"""
+
+import contextlib
 import uuid
-from collections.abc import Collection, Iterable
-from datetime import timedelta
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 
-from django.db import transaction
+from django.db import IntegrityError, OperationalError, connections
 from django.db.models import F, QuerySet
-from django.db.models.functions import Now
 
 from eventbus.core.records import Partition
 from eventbus.core.work import Delivery, LaneKey
-from eventbus.models import Handover, Ownership, Suspect
+from eventbus.database.inserts import insert, upsert
+from eventbus.database.waits import is_lock_timeout, short_transaction
+from eventbus.models import Ownership, Suspect
 from eventbus.store import identity
 
-HANDOVER_LEASE = timedelta(seconds=10)
 _DEATHS_BEFORE_PROBATION = 2
 
 
@@ -22,82 +27,107 @@ class Superseded(Exception):
 
 
 class Claim:
-    """One assignment's right to a partition's rows. Every method can safely be repeated."""
+    """One assignment's right to a partition's rows. Its ids may cost a query the first time."""
 
     def __init__(self, subscriber: str, group: str, partition: Partition, using: str) -> None:
         self.subscriber = subscriber
         self.group = group
         self.partition = partition
         self.using = using
-        self.id = identity.partition_id(group, partition)
         self.token = uuid.uuid4()
+        self._digest = identity.partition_id(group, partition)
 
-    def take(self, level: int) -> bool:
-        """Fences earlier owners. True if one of the partition's events may be killing them."""
-        owners = Ownership.objects.using(self.using)
-        with transaction.atomic(self.using):
-            # Writing first takes SQLite's lock in the one way that waits for it.
-            owners.bulk_create([Ownership(id=self.id, level=level)], ignore_conflicts=True)
-            row = owners.select_for_update().get(id=self.id)
-            if row.token is None:
-                row.deaths = 0
-            elif row.token != self.token:
-                row.deaths = row.deaths + 1 if row.level == level else 1
-            row.token, row.level = self.token, level
-            row.save(using=self.using)
-        return row.deaths >= _DEATHS_BEFORE_PROBATION or self._suspects.exists()
+    @cached_property
+    def id(self) -> uuid.UUID:
+        return identity.storable(self._digest, self.using)
+
+    def lane_id(self, lane: LaneKey) -> uuid.UUID:
+        return identity.storable(identity.lane_id(self._digest, lane), self.using)
+
+    def delivery_id(self, delivery: Delivery) -> uuid.UUID:
+        return identity.storable(identity.delivery_id(self._digest, delivery), self.using)
 
     def verify(self) -> None:
         """Inside a transaction, it keeps others from claiming until that ends."""
-        if not self._mine.update(token=self.token):
+        mine = Ownership.objects.using(self.using).filter(id=self.id, token=self.token)
+        if not mine.update(token=self.token):
             raise Superseded
-
-    def release(self, running: Iterable[LaneKey]) -> dict[LaneKey, int]:
-        """Marks a clean exit. Returns the lease of each lane that is handed over."""
-        handovers = Handover.objects.using(self.using)
-        with transaction.atomic(self.using):
-            if self._mine.update(token=None):
-                self._suspects.delete()
-            return {
-                lane: handovers.create(
-                    partition_id=self.id,
-                    lane=identity.lane_text(lane),
-                    expires_at=Now() + HANDOVER_LEASE,
-                ).pk
-                for lane in running
-            }
-
-    def busy_lanes(self) -> set[LaneKey]:
-        """Those that an earlier owner is still running."""
-        handovers = Handover.objects.using(self.using).filter(partition_id=self.id)
-        handovers.filter(expires_at__lte=Now()).delete()
-        return set(map(identity.lane_from, handovers.values_list("lane", flat=True)))
 
     def accuse(self, delivery: Delivery) -> int:
         """Counts a death in advance, for `acquit` to take back. Returns the count before it."""
-        key = identity.delivery_id(self.id, delivery)
-        suspect = self._suspects.filter(identity=key)
-        with transaction.atomic(self.using):
+        suspect = self._suspect(delivery)
+        with short_transaction(self.using):
             if suspect.update(deaths=F("deaths") + 1):
                 return suspect.get().deaths - 1
-            suspect.create(identity=key, partition_id=self.id, deaths=1)
+            suspect.create(identity=self.delivery_id(delivery), partition_id=self.id, deaths=1)
         return 0
 
-    def acquit(self, delivery: Delivery) -> None:
-        self._suspects.filter(identity=identity.delivery_id(self.id, delivery)).delete()
+    def acquit(self, delivery: Delivery, keep: int = 0) -> None:
+        """Leaves `keep` deaths counted."""
+        with short_transaction(self.using):
+            if keep:
+                self._suspect(delivery).update(deaths=keep)
+            else:
+                self._suspect(delivery).delete()
 
-    @property
-    def _mine(self) -> QuerySet[Ownership]:
-        return Ownership.objects.using(self.using).filter(id=self.id, token=self.token)
-
-    @property
-    def _suspects(self) -> QuerySet[Suspect]:
-        return Suspect.objects.using(self.using).filter(partition_id=self.id)
-
-
-def renew_leases(leases: Collection[int], using: str) -> None:
-    Handover.objects.using(using).filter(pk__in=leases).update(expires_at=Now() + HANDOVER_LEASE)
+    def _suspect(self, delivery: Delivery) -> QuerySet[Suspect]:
+        return Suspect.objects.using(self.using).filter(identity=self.delivery_id(delivery))
 
 
-def end_leases(leases: Collection[int], using: str) -> None:
-    Handover.objects.using(using).filter(pk__in=leases).delete()
+def take(levels: Mapping[Claim, int]) -> dict[Claim, bool]:
+    """Fences earlier owners, given each partition's commit level.
+
+    Returns, for each claim, whether one of its partition's events may be killing them. It leaves
+    out a claim whose row another process has locked.
+    """
+    claims = {claim.id: claim for claim in levels}
+    using = next(iter(levels)).using
+    _add_missing({claim.id: level for claim, level in levels.items()}, using)
+    with short_transaction(using):
+        rows = list(_lock(list(claims), using))
+        for row in rows:
+            claim = claims[row.id]
+            if row.token is None:
+                row.deaths = 0
+            elif row.token != claim.token:
+                row.deaths = row.deaths + 1 if row.level == levels[claim] else 1
+            row.token, row.level = claim.token, levels[claim]
+        upsert(Ownership, rows, using)
+        suspects = Suspect.objects.using(using).filter(partition_id__in=claims)
+        suspected = set(suspects.values_list("partition_id", flat=True))
+    return {
+        claims[row.id]: row.deaths >= _DEATHS_BEFORE_PROBATION or row.id in suspected
+        for row in rows
+    }
+
+
+def release(claims: Sequence[Claim]) -> None:
+    """Marks a clean exit. A row that is locked is being claimed by its next owner."""
+    using, tokens = claims[0].using, {claim.token for claim in claims}
+    with short_transaction(using):
+        rows = _lock([claim.id for claim in claims], using)
+        mine = [row.id for row in rows if row.token in tokens]
+        Ownership.objects.using(using).filter(id__in=mine).update(token=None)
+        Suspect.objects.using(using).filter(partition_id__in=mine).delete()
+
+
+def _add_missing(levels: Mapping[uuid.UUID, int], using: str) -> None:
+    """If another process is adding one of them, they are claimed at the next attempt."""
+    try:
+        with contextlib.suppress(IntegrityError), short_transaction(using):
+            found = set(Ownership.objects.using(using).filter(id__in=levels).values_list("id"))
+            rows = [Ownership(id=id, level=at) for id, at in levels.items() if (id,) not in found]
+            insert(rows, using)
+    except OperationalError as error:
+        if not is_lock_timeout(error):
+            raise
+
+
+def _lock(ids: Sequence[uuid.UUID], using: str) -> QuerySet[Ownership]:
+    """The rows that no other transaction has locked."""
+    rows = Ownership.objects.using(using).filter(id__in=ids)
+    if connections[using].vendor == "sqlite":
+        # Writing first takes SQLite's lock in the one way that waits for it.
+        rows.update(deaths=F("deaths"))
+    can_skip = connections[using].features.has_select_for_update_skip_locked
+    return rows.select_for_update(skip_locked=can_skip)

@@ -4,6 +4,8 @@ import hashlib
 import json
 from uuid import UUID
 
+from django.db import connections
+
 from eventbus.core.records import Partition, fingerprint
 from eventbus.core.work import Delivery, LaneKey
 
@@ -21,6 +23,15 @@ def delivery_id(partition: UUID, delivery: Delivery) -> UUID:
     return _digest(
         partition.hex, record.offset, fingerprint(record), delivery.index, delivery.handler
     )
+
+
+def storable(key: UUID, using: str) -> UUID:
+    """The key as this database keeps it. MariaDB's uuid type refuses a quarter of all values."""
+    raw, connection = key.bytes, connections[using]
+    is_refusable = raw[6] >= 0x80 and 0 < raw[8] <= 0x80
+    if is_refusable and connection.vendor == "mysql" and connection.features.has_native_uuid_field:
+        return UUID(bytes=raw[:6] + bytes([raw[6] - 0x80]) + raw[7:])
+    return key
 
 
 def lane_text(lane: LaneKey) -> str:

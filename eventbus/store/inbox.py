@@ -1,5 +1,6 @@
 """The inbox: a row for each deduplicated delivery, written in the handler's transaction."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from uuid import UUID
@@ -7,27 +8,33 @@ from uuid import UUID
 from django.db import IntegrityError, connections, transaction
 from django.utils import timezone
 
+from eventbus.database.waits import mysql_timeouts
 from eventbus.models import InboxEntry
 
 # Below SQLite's limit on a statement's parameters.
 _ROWS_A_STATEMENT = 400
+# Short, because a worker thread waits it out for each lane that a frozen peer has locked.
+_LOCK_TIMEOUT = "50ms"
 
 
 def enter(keys: Iterable[UUID], using: str) -> set[UUID]:
     """Writes the missing rows in the open transaction, and returns their keys.
 
-    If another transaction is writing one of them, this waits to see whether it commits.
+    If another transaction is writing one of them, this soon raises the database's lock timeout.
     """
     # One order for everyone, so that overlapping batches cannot deadlock.
-    ordered = sorted(set(keys))
-    features = connections[using].features
+    ordered, connection = sorted(set(keys)), connections[using]
+    features = connection.features
     if not (
         features.supports_update_conflicts_with_target and features.can_return_rows_from_bulk_insert
     ):
-        return {key for key in ordered if _insert_one(key, using)}
+        is_mysql = connection.vendor == "mysql"
+        with mysql_timeouts(connection) if is_mysql else contextlib.nullcontext():
+            return {key for key in ordered if _insert_one(key, using)}
+    insert = _insert_on_postgresql if connection.vendor == "postgresql" else _insert_many
     fresh: set[UUID] = set()
     for first in range(0, len(ordered), _ROWS_A_STATEMENT):
-        fresh.update(_insert_many(ordered[first : first + _ROWS_A_STATEMENT], using))
+        fresh.update(insert(ordered[first : first + _ROWS_A_STATEMENT], using))
     return fresh
 
 
@@ -37,6 +44,27 @@ def prune(before: datetime, using: str, batch: int = 1000) -> Iterator[int]:
     old = entries.filter(handled_at__lt=before).values_list("pk", flat=True)
     while keys := list(old[:batch]):
         yield entries.filter(pk__in=keys).delete()[0]
+
+
+def _insert_on_postgresql(keys: list[UUID], using: str) -> list[UUID]:
+    """One round trip, after which the handler has its own lock_timeout back."""
+    # Several statements cannot take parameters, and neither of these is outside text.
+    rows = ", ".join(f"('{key.hex}', statement_timestamp())" for key in keys)
+    with connections[using].cursor() as cursor:
+        cursor.execute(
+            "SELECT set_config('eventbus.lock_timeout', current_setting('lock_timeout'), true), "
+            f"set_config('lock_timeout', '{_LOCK_TIMEOUT}', true); "
+            f"WITH written AS (INSERT INTO {InboxEntry._meta.db_table} (id, handled_at) "
+            f"VALUES {rows} ON CONFLICT DO NOTHING RETURNING id) "
+            "SELECT string_agg(id::text, ' '), "
+            "set_config('lock_timeout', current_setting('eventbus.lock_timeout'), true) "
+            "FROM written"
+        )
+        # psycopg2 has only the last statement's result.
+        if hasattr(cursor.cursor, "pgresult"):
+            cursor.nextset()
+        written = (cursor.fetchone()[0] or "").split()
+    return keys if len(written) == len(keys) else [UUID(key) for key in written]
 
 
 def _insert_many(keys: list[UUID], using: str) -> list[UUID]:

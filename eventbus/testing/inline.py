@@ -8,7 +8,7 @@ from celery import states, uuid
 
 from eventbus.conf import Connection
 from eventbus.declare.handlers import Handler
-from eventbus.executors.calls import prepare
+from eventbus.executors.calls import isolated, prepare
 from eventbus.executors.celery.eager import run_eagerly
 from eventbus.executors.celery.routes import task_of
 from eventbus.executors.context import Unit
@@ -21,7 +21,7 @@ class InlineHandler:
         self._retries = 0
         kind = handler.rules.pool
         call = prepare(handler, connection, self._apply if kind == "celery" else handler.target)
-        self._call = async_to_sync(call) if kind == "async" else call
+        self._call = isolated(async_to_sync(call), handler) if kind == "async" else call
 
     def __call__(self, unit: Unit, retries: int) -> None:
         """`retries` is Celery's own count. A task that wants another raises `Retry`."""

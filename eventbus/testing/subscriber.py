@@ -1,5 +1,6 @@
 """One subscriber's engine, with every command carried out on the caller's thread."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import datetime
@@ -76,6 +77,7 @@ class InlineSubscriber:
             claim = Claim(plan.name, plan.group, each.partition, plan.connection.database)
             self._letters[each.partition] = Letters(claim, self._router)
             self._engine.assign(each.partition, _EPOCH, each.offset)
+            self._engine.confirm({each.partition: math.inf})
             self._engine.inherit(each.partition, _EPOCH, Inheritance())
 
     def revoked(self, partitions: Sequence[Partition], *, lost: bool) -> None:

@@ -98,7 +98,7 @@ def test_a_renamed_handler_gets_the_old_ones_dead_letters(site):
     site.produce(interleaved(1, 3))
     site.run("consume", "--until-idle")
 
-    install(site, name="renamed", more=bystander)
+    install(site, 'renamed_from="shop.handlers.work"', name="renamed", more=bystander)
     site.open("mended")
     site.run("eventbus", "dead-letters", "replay", "--subscriber", "shop")
     site.run("consume", "--until-idle")
@@ -245,3 +245,28 @@ def test_an_event_that_kills_its_process_ends_as_a_dead_letter(site):
     ]
     assert set(site.seen("done")) == set(interleaved(20, 3)) - {("o-7", 1), ("o-7", 2)}
     assert set(site.seen("innocent")) == set(interleaved(20, 3))
+
+
+@pytest.mark.slow
+def test_a_slow_event_just_ahead_of_a_killer_is_not_blamed(site):
+    """F54"""
+    site.install(
+        """
+        @handler("order")
+        def work(event: Stepped):
+            time.sleep(3 if event.order_id == "healthy" else 0.2)
+            if event.order_id == "killer":
+                os.kill(os.getpid(), signal.SIGKILL)
+            note("done", event)
+        """,
+        OPTIONS={"session.timeout.ms": 1500, "heartbeat.interval.ms": 100},
+    )
+    site.produce([("healthy", 0), ("killer", 0)])
+
+    deaths = 0
+    while site.consume("--until-idle").wait() != 0:
+        deaths += 1
+        assert deaths < 10
+
+    assert site.stored() == [("killer", 1, "failed")]
+    assert ("healthy", 0) in site.seen("done")

@@ -1,4 +1,5 @@
 import pytest
+from django.core.exceptions import ImproperlyConfigured
 
 from eventbus import conf
 from eventbus.conf import get_connection
@@ -114,3 +115,12 @@ def test_a_misspelt_required_setting_is_not_also_reported_as_missing(settings):
 def test_an_aggregate_that_cannot_name_a_topic_needs_one(configure):
     with pytest.raises(Mistake, match='Give it a "TOPIC"'):
         get_connection().topic_of("sales order")
+
+
+def test_a_database_without_autocommit_is_refused(settings, monkeypatch):
+    """F29"""
+    monkeypatch.setitem(settings.DATABASES["default"], "AUTOCOMMIT", False)
+    settings.EVENTBUS = {"default": {"URL": "memory://", "SERVICE": "shop"}}
+
+    with pytest.raises(ImproperlyConfigured, match='has "AUTOCOMMIT": False'):
+        get_connection()

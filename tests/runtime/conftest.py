@@ -44,13 +44,14 @@ class Rig:
             self.subscriber = Subscriber("s", **(subscriber or {}))
         return self.subscriber.handler("clock", **options)
 
-    def send(self, clock, number=0, *, id=None, source="/here", **headers):
+    def send(self, clock, number=0, *, id=None, source="/here", partition=None, **headers):
         attributes = {"specversion": "1.0", "type": "clock.ticked", "source": source, **headers}
         attributes["id"] = id or uuid.uuid4().hex
         value = f'{{"clock": "{clock}", "number": {number}}}'.encode()
         pairs = [(f"ce_{name}", text.encode()) for name, text in attributes.items()]
         producer = self.broker.producer()
-        producer.send(Outgoing("clock", clock.encode(), value, pairs), lambda error: None)
+        record = Outgoing("clock", clock.encode(), value, pairs, partition=partition)
+        producer.send(record, lambda error: None)
         producer.flush(5)
 
     def start(self):

@@ -15,7 +15,7 @@ class Refusing:
 
 
 def committer():
-    made = Committer("shop", 4096)
+    made = Committer("shop", 4096, lambda accepted: None)
     made.committed[P] = Checkpoint(0)
     return made
 

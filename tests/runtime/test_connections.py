@@ -6,7 +6,7 @@ from eventbus import RetryPolicy
 from eventbus.core.records import Partition
 from eventbus.executors import crew
 from eventbus.models import DeadLetter, Ownership
-from eventbus.store.claims import Claim
+from eventbus.store.claims import Claim, take
 from tests.runtime.conftest import Tick
 
 
@@ -70,7 +70,7 @@ def test_a_claim_stays_in_our_database_whatever_the_routers_say(settings):
     settings.DATABASE_ROUTERS = [EverythingToDefault()]
     claim = Claim("s", "t.s", Partition("clock", 0), "other")
 
-    claim.take(0)
+    take({claim: 0})
 
     assert Ownership.objects.using("other").get().token == claim.token
     assert not Ownership.objects.using("default").exists()

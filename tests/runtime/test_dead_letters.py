@@ -9,7 +9,6 @@ from django.forms import model_to_dict
 from eventbus import GiveUp, Record
 from eventbus.core.records import Partition
 from eventbus.core.work import Delivery
-from eventbus.declare.subscribers import declared
 from eventbus.models import DeadLetter, Ownership
 from eventbus.operations import dead_letters
 from eventbus.store import identity
@@ -80,25 +79,6 @@ def test_an_owner_whose_claim_was_overwritten_claims_again(rig, broken):
 
     assert (DeadLetter.objects.get().aggregate_id, rig.committed()) == ("a", 2)
     assert Ownership.objects.get().token not in (usurper, None)
-
-
-def test_the_rows_of_a_removed_handler_stay_and_say_so(rig, broken):
-    others = []
-
-    @rig.handler()
-    def other(event: Tick):
-        others.append(event.number)
-
-    rig.send("a", 1)
-    rig.settle()
-    rig.stop()
-    del declared.handlers[0]
-    command("replay", "--all")
-
-    rig.settle()
-
-    assert others == [1]
-    assert DeadLetter.objects.get().error.startswith("NoHandler: h no longer takes this event")
 
 
 def test_the_list_shows_outside_text_as_text(rig, broken):

@@ -5,8 +5,9 @@ from bisect import bisect_left
 from operator import attrgetter
 
 from eventbus.core.records import Checkpoint
-from tests.simulation.history import Committed
+from tests.simulation.history import Committed, Evicted
 
+SESSION = 0.6
 _OFFSET = attrgetter("offset")
 
 
@@ -43,13 +44,28 @@ class Broker:
             self.commits[tenure.number] = checkpoint
             self._world.record(Committed(tenure.number, checkpoint.level, checkpoint.metadata))
 
+    def heartbeat(self, consumer):
+        """Returns the assignments that are still the consumer's."""
+        consumer.heard_at = self._world.clock.now
+        return [tenure for tenure in self.owners if tenure and tenure.consumer is consumer]
+
+    def evict_if_silent(self, consumer):
+        if self._world.clock.now - consumer.heard_at >= SESSION:
+            for tenure in filter(None, self.owners):
+                if tenure.consumer is consumer:
+                    self._world.record(Evicted(tenure.epoch))
+                    tenure.evicted = True
+                    self.take_back(tenure)
+
     def take_back(self, tenure):
         if self.owns(tenure):
             self.owners[tenure.number] = None
             self._world.clock.after(self._world.delay(0.1), self.give_out, tenure.number)
 
     def give_out(self, number):
-        members = [each for each in self._world.consumers if each.alive and not each.stopping]
+        members = [
+            each for each in self._world.consumers if each.is_reachable and not each.stopping
+        ]
         members = [each for each in members if number not in each.tenures]
         if not members:
             self._world.clock.after(0.1, self.give_out, number)

@@ -6,6 +6,7 @@ from tests.simulation.history import (
     Committed,
     Discarded,
     Ended,
+    Evicted,
     Finished,
     Forgotten,
     Mended,
@@ -107,6 +108,16 @@ def a_lane_runs_one_call_at_a_time(scenario, history):
             running[event.call] = None
 
 
+def an_evicted_member_begins_nothing(scenario, history):
+    """However late it hears of it. A Celery task is stopped by the next owner's claim instead."""
+    evicted = set()
+    for event in history:
+        if type(event) is Evicted:
+            evicted.add(event.epoch)
+        elif type(event) is Started and not event.call.fenced and evicted & {*event.call.epochs}:
+            raise Broken(f"{event.call} began after its consumer had been evicted.")
+
+
 def memory_is_bounded(scenario, history):
     limits, fetch = scenario.limits, scenario.fetch_size
     widest = max(
@@ -140,6 +151,7 @@ CHECKERS = (
     nothing_is_lost,
     no_commit_passes_unfinished_work,
     a_lane_runs_one_call_at_a_time,
+    an_evicted_member_begins_nothing,
     lanes_keep_their_order,
     a_broken_aggregate_stops_no_other,
     everything_finishes,

@@ -1,17 +1,21 @@
 """A process: a real engine, driven as `eventbus.runtime` drives it."""
 
+import math
 from dataclasses import dataclass, field
 from random import Random
 
-from eventbus.core.commands import Fetch, Forget, Load, Park, Recall, Stop
+from eventbus.core.commands import Fetch, Forget, Load, Park, ProofChanged, Recall, Stop
 from eventbus.core.lanes import NotYet
 from eventbus.core.records import Partition
 from eventbus.core.work import Run
+from eventbus.ports.clock import TRUSTED_SHARE
+from tests.simulation.broker import SESSION
 from tests.simulation.database import Keeper
 from tests.simulation.executors import Job
 from tests.simulation.history import Weighed
 
 _RELEASE_GRACE = 0.5
+_HEARTBEAT = 0.1
 
 
 @dataclass(eq=False)
@@ -29,6 +33,9 @@ class Tenure:
     looking: bool = False
     claimed: bool = False
     cut_off: bool = False
+    evicted: bool = False
+    owned_until: float = 0.0
+    handovers: int = 0
     leave_by: float | None = None
     busy: set = field(default_factory=set)
 
@@ -51,10 +58,65 @@ class Consumer:
         self.stopping = False
         self._inbox = []
         self._alarm = None
+        self.heard_at = world.clock.now
+        self.silent_until = self.frozen_until = self.slow_until = 0.0
+        """Its packets to the broker are dropped; it is stopped; the broker's answers come late."""
+        self._is_beating = False
+
+    @property
+    def is_reachable(self):
+        return self.alive and self._world.clock.now >= max(self.silent_until, self.frozen_until)
+
+    def after(self, seconds, action, *arguments):
+        """Like the clock's, but it waits for the end of a freeze."""
+        self._world.clock.after(seconds, self._when_thawed, action, arguments)
+
+    def _when_thawed(self, action, arguments):
+        clock = self._world.clock
+        if self.alive and clock.now < self.frozen_until:
+            # Its threads wake in no particular order.
+            thaw = self.frozen_until + self._world.delay(0.01)
+            clock.at(thaw, self._when_thawed, action, arguments)
+        else:
+            action(*arguments)
+
+    def _beat(self):
+        """Once the storm has passed, it needs no more proofs."""
+        world, sent_at = self._world, self._world.clock.now
+        self._is_beating = self.alive and (world.stormy or not self.is_reachable)
+        if self.is_reachable:
+            until = sent_at + TRUSTED_SHARE * SESSION if world.stormy else math.inf
+            late = world.random.uniform(0, SESSION) if sent_at < self.slow_until else 0
+            self.after(late, self.post, self._confirmed, world.broker.heartbeat(self), until)
+            for tenure in self.tenures.values():
+                self.fetch_soon(tenure)
+                if tenure.evicted:
+                    self.after(late, self.post, self.let_go, tenure, 0)
+        elif self.alive:
+            world.broker.evict_if_silent(self)
+        if self._is_beating:
+            world.clock.after(_HEARTBEAT, self._beat)
+
+    def _confirmed(self, tenures, until):
+        for tenure in filter(self._holds, tenures):
+            tenure.owned_until = max(tenure.owned_until, until)
+            self.engine.confirm({tenure.partition: tenure.owned_until})
+
+    def _hand_over(self, tenure):
+        """Leases have a thread of their own, and so never wait behind other database work."""
+        running = self.engine.running_lanes(tenure.partition) if self._holds(tenure) else {}
+        jobs = [((tenure.number, key), self.jobs[run.number]) for key, run in running.items()]
+        leases = [(lane, job) for lane, job in jobs if not job.in_celery]
+        world, database = self._world, self._world.database
+        wait = max(0, database.down_until - world.clock.now)
+        wait += world.delay(world.scenario.slowest_query)
+        if self._holds(tenure):
+            self.after(wait if leases else 0, database.release, tenure, leases, tenure.handovers)
+        return wait if leases else 0
 
     def post(self, action, *arguments):
         if not self._inbox:
-            self._world.clock.after(0.0002, self._turn)
+            self.after(0.0002, self._turn)
         self._inbox.append((action, arguments))
 
     def crash(self):
@@ -73,6 +135,10 @@ class Consumer:
         self.post(self.engine.assign, partition, epoch, commit.level, commit.metadata)
         self.post(self.keeper.put, self.keeper.take, tenure)
         self.fetch_soon(tenure)
+        self.heard_at = self._world.clock.now
+        if not self._is_beating:
+            self._is_beating = True
+            self._world.clock.after(0, self._beat)
         return tenure
 
     def fetch_soon(self, tenure):
@@ -102,7 +168,7 @@ class Consumer:
             world = self._world
             world.record(self._weigh(tenure))
             checkpoint = self.engine.checkpoint(tenure.partition, world.scenario.metadata_limit)
-            if not world.chance(0.3):
+            if self.is_reachable and not world.chance(0.3):
                 world.broker.commit(tenure, checkpoint)
 
     def _holds(self, tenure):
@@ -116,7 +182,7 @@ class Consumer:
     def _fetch(self, tenure):
         broker = self._world.broker
         tenure.fetching = False
-        if self.alive and self._holds(tenure) and broker.owns(tenure) and not tenure.paused:
+        if self.is_reachable and self._holds(tenure) and broker.owns(tenure) and not tenure.paused:
             records, end = broker.read(tenure.number, tenure.position)
             tenure.position = records[-1].offset + 1 if end is None else end
             self.post(self.engine.fetched, tenure.partition, records, end)
@@ -150,7 +216,7 @@ class Consumer:
     def _ring(self, alarm):
         if self._alarm == alarm:
             self._alarm = None
-            self._turn()
+            self._when_thawed(self._turn, ())
 
     def _carry_out(self, command):
         kind = type(command)
@@ -159,6 +225,12 @@ class Consumer:
         elif kind is Recall:
             if job := self.jobs.get(command.run.number):
                 job.recall()
+        elif kind is ProofChanged:
+            tenure = self.tenures[command.partition.number]
+            if command.lapsed:
+                self.post(self._hand_over, tenure)
+            else:
+                self._world.database.resume(tenure)
         elif kind is Stop:
             self.post(self._stop)
         elif kind in (Fetch, Park, Forget, Load):
@@ -181,20 +253,21 @@ class Consumer:
     def _release(self, tenure):
         world = self._world
         checkpoint = self.engine.checkpoint(tenure.partition, world.scenario.metadata_limit)
-        jobs = [
-            ((tenure.number, key), self.jobs[run.number])
-            for key, run in self.engine.revoke(tenure.partition).items()
-        ]
+        leases_take = self._hand_over(tenure)
+        self.engine.revoke(tenure.partition)
         del self.tenures[tenure.number]
 
         def leave():
-            if self.alive and not world.chance(0.2):
+            if self.is_reachable and not world.chance(0.2):
                 world.broker.commit(tenure, checkpoint)
             world.broker.take_back(tenure)
 
-        self.keeper.put(world.database.release, tenure, [j for j in jobs if not j[1].in_celery])
+        # It waits a while for its other database work, but for its leases as long as they take.
+        self.after(leases_take + 1e-6, self._leave_soon, leave)
+
+    def _leave_soon(self, leave):
         self.keeper.put(leave)
-        world.clock.after(_RELEASE_GRACE, leave)
+        self.after(_RELEASE_GRACE, leave)
 
     def _weigh(self, tenure):
         owner = self.engine.owned[tenure.partition]

@@ -43,10 +43,16 @@ class Database:
                 self._world.record(Usurped(earlier.epoch))
         self._unreleased.append(tenure)
 
-    def release(self, tenure, leases):
-        if tenure in self._unreleased:
+    def release(self, tenure, leases, handover=None):
+        if tenure in self._unreleased and handover in (None, tenure.handovers):
             self._unreleased.remove(tenure)
         self.leases += leases
+
+    def resume(self, tenure):
+        """It has a proof again, and may begin what no lease tells of."""
+        tenure.handovers += 1
+        if tenure not in self._unreleased:
+            self._unreleased.append(tenure)
 
     def busy(self, number):
         self.leases = [(lane, job) for lane, job in self.leases if not job.over]
@@ -131,7 +137,10 @@ class Keeper:
 
     def take(self, tenure):
         world, number = self._world, tenure.number
-        if tenure.cut_off:
+        if tenure.cut_off or self._consumer.tenures.get(number) is not tenure:
+            return
+        if world.clock.now >= tenure.owned_until:
+            world.clock.after(0.02, self.put, self.take, tenure)
             return
         self._database.claim(tenure)
         held, released, below = self._database.survey(number)
@@ -172,11 +181,25 @@ class Keeper:
             self._tell(engine.freed, tenure, key)
 
     def _busy(self, tenure):
-        return self._database.busy(tenure.number) | {
-            key
-            for job in self._world.celery_jobs
-            for ((number, key), sender) in job.senders
-            if number == tenure.number and sender is not tenure
+        return (
+            self._database.busy(tenure.number)
+            | self._running_here(tenure)
+            | {
+                key
+                for job in self._world.celery_jobs
+                for ((number, key), sender) in job.senders
+                if number == tenure.number and sender is not tenure
+            }
+        )
+
+    def _running_here(self, tenure):
+        lane_of = self._world.scenario.lane_of
+        return {
+            lane_of[task][1]
+            for job in self._consumer.jobs.values()
+            if job.call and not job.over
+            for task, epoch in zip(job.call.tasks, job.call.epochs, strict=True)
+            if task.partition == tenure.number and epoch != tenure.epoch
         }
 
     def _is_owner(self, tenure):
@@ -191,7 +214,8 @@ class Keeper:
     def _schedule(self):
         world = self._world
         start = max(world.clock.now, self._database.down_until)
-        world.clock.at(start + world.delay(world.scenario.slowest_query), self._work)
+        wait = start - world.clock.now + world.delay(world.scenario.slowest_query)
+        self._consumer.after(wait, self._work)
 
     def _work(self):
         for _ in range(self._world.random.choice([1, 1, 20])):

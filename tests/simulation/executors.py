@@ -26,7 +26,8 @@ class Job:
         self._seconds = 0.0
         self.call = None
         self.over = False
-        world.clock.after(world.delay(0.1 if self.in_celery else 0.002), self._next)
+        self._after = world.clock.after if self.in_celery else consumer.after
+        self._after(world.delay(0.1 if self.in_celery else 0.002), self._next)
 
     @property
     def senders(self):
@@ -52,7 +53,10 @@ class Job:
         world = self._world
         if self.over:
             return
-        if not self._todo or (self.in_celery and self._is_fenced_out()):
+        is_barred = (
+            self._is_fenced_out() if self.in_celery else world.clock.now >= self._run.begin_by
+        )
+        if not self._todo or is_barred:
             self._finish()
             return
         tasks = self._todo.pop(0)
@@ -69,13 +73,13 @@ class Job:
         hangs = not world.mended and not world.scenario.hanging.isdisjoint(tasks)
         self._seconds += seconds
         if self._todo and (hangs or seconds > _CUT_AFTER):
-            world.clock.after(_CUT_AFTER, self.recall)
+            self._after(_CUT_AFTER, self.recall)
         if hangs or seconds > _HUNG_AFTER:
-            world.clock.after(_HUNG_AFTER, self._declare_hung)
+            self._after(_HUNG_AFTER, self._declare_hung)
         if hangs:
             world.when_mended.append(self._end)
         else:
-            world.clock.after(seconds, self._end)
+            self._after(seconds, self._end)
 
     def _is_fenced_out(self):
         claims = self._world.database.claims

@@ -35,6 +35,12 @@ class Usurped(NamedTuple):
     epoch: int
 
 
+class Evicted(NamedTuple):
+    """The group has not heard from this assignment's owner for a whole session."""
+
+    epoch: int
+
+
 class Stored(NamedTuple):
     task: Task
 

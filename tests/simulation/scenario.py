@@ -11,7 +11,18 @@ from eventbus.core.retry import RetryPolicy
 from eventbus.core.work import Delivery, Rules
 
 LARGEST_RECORD = 40
-TROUBLES = ("crash", "rebalance", "cut_off", "database", "outage", "suspend", "operator")
+TROUBLES = (
+    "crash",
+    "rebalance",
+    "cut_off",
+    "database",
+    "outage",
+    "suspend",
+    "operator",
+    "silent",
+    "slow",
+    "frozen",
+)
 
 
 class Task(NamedTuple):

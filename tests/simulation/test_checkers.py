@@ -1,6 +1,7 @@
 """Each checker catches an engine with a mistake that a real one could have."""
 
 import dataclasses
+import math
 
 import msgspec
 import pytest
@@ -83,6 +84,21 @@ class RedoesOnlyTheFirstRecord(Engine):
         return Checkpoint(level, metadata.encode(level, top, metadata_limit))
 
 
+class TrustsItsProofForEver(Engine):
+    def confirm(self, proofs):
+        super().confirm(dict.fromkeys(proofs, math.inf))
+
+
+class LetsWorkersBeginAtAnyTime(Engine):
+    """After a freeze, a worker may wake before the loop does."""
+
+    def step(self):
+        commands = super().step()
+        for flight in self.dispatcher.flights.values():
+            flight.run.begin_by = math.inf
+        return commands
+
+
 class NeverPauses(Engine):
     def step(self):
         return [command for command in super().step() if not isinstance(command, Fetch)]
@@ -118,6 +134,8 @@ class MissesReplays(Engine):
         (checkers.no_commit_passes_unfinished_work, ListsAllAboveTheLevelAsFinished),
         (checkers.no_commit_passes_unfinished_work, AcksBeforeTheRowIsDurable),
         (checkers.a_lane_runs_one_call_at_a_time, IgnoresHandovers),
+        (checkers.an_evicted_member_begins_nothing, TrustsItsProofForEver),
+        (checkers.an_evicted_member_begins_nothing, LetsWorkersBeginAtAnyTime),
         (checkers.lanes_keep_their_order, IgnoresHolds),
         (checkers.lanes_keep_their_order, LoadsRowsBackwards),
         (checkers.lanes_keep_their_order, RunsRowsBeforeTheFetchHasPassedThem),

@@ -163,6 +163,21 @@ class World:
             consumer = tenure.consumer
             self.clock.after(self.delay(1), consumer.post, consumer.let_go, tenure, 0)
 
+    def _silent(self):
+        self._impair("silent_until")
+
+    def _slow(self):
+        self._impair("slow_until")
+
+    def _frozen(self):
+        self._impair("frozen_until")
+
+    def _impair(self, until):
+        """For less than a session, or for long enough to be evicted."""
+        if self.stormy:
+            consumer = self.random.choice(self.consumers)
+            setattr(consumer, until, self.clock.now + self.random.uniform(0.1, 1.5))
+
     def _database(self):
         self.database.down_until = self.clock.now + self.random.uniform(0.1, 1.5)
 

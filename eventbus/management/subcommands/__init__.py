@@ -8,6 +8,7 @@ NAMES = [
     "asyncapi",
     "broker",
     "dead-letters",
+    "forget",
     "handlers",
     "lag",
     "pause",

@@ -7,12 +7,13 @@ import json
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from django.core.management.base import BaseCommand, CommandError
+from django.core.management.base import BaseCommand, CommandError, OutputWrapper
 from django.db.models import BigIntegerField, QuerySet
 
 from eventbus.management.display import print_table
 from eventbus.models import DeadLetter
 from eventbus.operations import dead_letters
+from eventbus.operations.wording import counted
 
 _ACTIONS = {
     "list": "show dead letters, and the events held behind them",
@@ -58,16 +59,33 @@ def run(command: BaseCommand, options: Namespace) -> None:
         else:
             text = "No dead letter matches." if narrowed else "There are no dead letters."
             command.stdout.write(text)
+        if not narrowed:
+            _print_orphans(command.stderr if options.json else command.stdout, options.connection)
         return
     if not (narrowed or options.all):
         raise CommandError(f"Say what to {options.action}: ids, --subscriber, --key or --all.")
     _check_ids(options.ids, rows)
     replaying = options.action == "replay"
+    for subscriber, handler in dead_letters.without_handler(rows) if replaying else ():
+        command.stderr.write(
+            f'"{subscriber}" has no handler named "{handler}", so its dead letters will stay. If '
+            f'it was renamed, give the new handler renamed_from="{handler}".'
+        )
     count = (dead_letters.replay if replaying else dead_letters.discard)(rows)
     if narrowed and not count:
         raise CommandError("No dead letter matches. `eventbus dead-letters list` shows them.")
     noun = "dead letter" if count == 1 else "dead letters"
     command.stdout.write(f"{count:,} {noun} will be {options.action}ed.")
+    if not narrowed:
+        _print_orphans(command.stdout, options.connection)
+
+
+def _print_orphans(output: OutputWrapper, connection: str) -> None:
+    for each in dead_letters.orphans(connection):
+        output.write(
+            f'Apart from these, the group "{each.group}", which no current subscriber has, has '
+            f"{counted(each.size, 'event')} stored. Select it with --subscriber {each.subscriber}."
+        )
 
 
 def _unknown(wanted: int) -> CommandError:

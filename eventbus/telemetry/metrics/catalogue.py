@@ -55,6 +55,9 @@ OUTAGE = _metric("handler_outage", _HANDLER, "1 while it fails for every aggrega
 # Subscribers
 LOOP_UP = _metric("loop_up", _SUBSCRIBER, "1 if the subscriber's loop answered in time.", min)
 OWNED = _metric("partitions_owned", _SUBSCRIBER, "Partitions assigned here.")
+WAITS = _metric(
+    "waits", _SUBSCRIBER, "Things that it waits for: a lock, a server, a proof of ownership."
+)
 PASSED_OVER = _metric("events_passed_over_total", _SUBSCRIBER, "Events that no handler wanted.")
 STALE = _metric(
     "stale_outcomes_total", _SUBSCRIBER, "Deliveries that ended after their partition had left."

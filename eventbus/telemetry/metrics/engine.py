@@ -18,12 +18,13 @@ def unreadiness(loop: Loop) -> str | None:
         return "has not joined its group"
     if not all(owner.claimed for owner in loop.engine.owned.values()):
         return "is waiting for the database"
-    return None
+    return next((trouble.rstrip(".") for trouble in loop.troubles()), None)
 
 
 def _subscriber(loop: Loop) -> Iterator[Sample]:
     engine, acks, name = loop.engine, loop.engine.ack_counters, loop.plan.name
     yield metrics.OWNED.sample(len(engine.owned), name)
+    yield metrics.WAITS.sample(len(loop.troubles()), name)
     yield metrics.PASSED_OVER.sample(loop.router.passed_over, name)
     yield metrics.STALE.sample(engine.settler.stale, name)
     yield metrics.DUPLICATES.sample(acks.duplicates, name)

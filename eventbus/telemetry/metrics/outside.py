@@ -10,6 +10,7 @@ from django.db.models import Count
 
 from eventbus.brokers import broker_for
 from eventbus.conf import Connection
+from eventbus.database.waits import use_own_connections
 from eventbus.models import DeadLetter
 from eventbus.publishing.status import outbox_statuses
 from eventbus.runtime.persistence import close_connections
@@ -39,6 +40,7 @@ class Errand:
 
     def _run(self, reading: Future[list[Sample]]) -> None:
         try:
+            use_own_connections()
             reading.set_result(list(self._read()))
         except Exception as error:
             logger.debug("Some metrics could not be read.", exc_info=True)

@@ -1,5 +1,6 @@
 """An engine on a bench: a test plays the broker, the workers and the clock, one step at a time."""
 
+import math
 from collections import defaultdict
 from random import Random
 
@@ -60,11 +61,12 @@ class Bench:
             for step, each in enumerate(self._handlers)
         ]
 
-    def assign(self, partition=P0, offset=0, metadata="", **left):
+    def assign(self, partition=P0, offset=0, metadata="", owned_until=math.inf, **left):
         self.epoch += 1
         self._next[partition] = offset
         self.paused.discard(partition)
         self.engine.assign(partition, self.epoch, offset, metadata)
+        self.engine.confirm({partition: owned_until})
         self.engine.inherit(partition, self.epoch, Inheritance(**left))
         self.step()
 

@@ -1,6 +1,6 @@
 """Commits, rebalances, resets and suspects."""
 
-from eventbus.core.commands import Park, Recall
+from eventbus.core.commands import Park, ProofChanged, Recall
 from eventbus.core.lanes import Inheritance
 from eventbus.core.retry import RetryPolicy
 from eventbus.core.work import Run
@@ -32,6 +32,7 @@ def test_a_commit_between_fetch_and_dispatch_passes_nothing():
 def test_nothing_runs_until_the_holds_are_known():
     bench = Bench(assign=False)
     bench.engine.assign(P0, 1, 0)
+    bench.engine.confirm({P0: 10})
     bench.fetch([record(0)], end=1)
     assert (bench.running, bench.level, bench.engine.is_idle) == ([], 0, False)
     bench.engine.inherit(P0, 1, Inheritance())
@@ -200,3 +201,51 @@ def test_a_suspect_that_waits_behind_a_replay_is_still_run_singly():
     bench.assign(offset=2, held=["a"], stored_below=2, suspects_below=2)
     bench.replay("a")
     assert [(offsets(run), run.suspect) for run in bench.runs] == [([0], True)]
+
+
+def test_nothing_runs_before_the_first_proof_of_ownership():
+    bench = Bench(assign=False)
+    bench.assign(owned_until=0)
+    bench.feed("a")
+    bench.wait(6)
+    assert (bench.running, [each.lapsed for each in bench.said[ProofChanged]]) == ([], [True])
+
+    bench.engine.confirm({P0: 10})
+    bench.step()
+
+    assert [(offsets(run), run.begin_by) for run in bench.runs] == [([0], 10)]
+
+
+def test_when_the_proof_runs_out_not_even_an_events_second_handler_begins():
+    """F38, F39"""
+    bench = Bench(rules("first"), rules("second"), assign=False)
+    bench.assign(owned_until=5)
+    bench.feed("ab")
+    running, queued = bench.runs
+
+    bench.wait(5)
+    assert max(running.begin_by, queued.begin_by) < bench.now
+    bench.end(running, 1)
+    bench.end(queued, 0)
+    assert (bench.runs, bench.engine.is_drained(P0)) == ([], True)
+
+    bench.engine.confirm({P0: 20})
+    bench.step()
+    assert sorted((run.handler, *offsets(run)) for run in bench.runs) == [
+        ("first", 1),
+        ("second", 0),
+    ]
+    assert [each.lapsed for each in bench.said[ProofChanged]] == [True, False]
+
+
+def test_a_new_proof_extends_open_runs_but_not_those_of_an_ended_assignment():
+    bench = Bench(assign=False)
+    for partition in (P0, P1):
+        bench.assign(partition, owned_until=5)
+        bench.feed("a", partition=partition)
+    kept, lost = bench.runs
+    bench.engine.revoke(P1)
+
+    bench.engine.confirm({P0: 9, P1: 9})
+
+    assert (kept.begin_by, lost.begin_by) == (9, float("-inf"))

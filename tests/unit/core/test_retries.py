@@ -138,3 +138,15 @@ def test_the_result_is_that_of_a_plain_loop(keys, bad, batch, on_failure, max_pe
             held.add(key)
     assert sorted(bench.handled, key=keys.__getitem__) == sorted(handled, key=keys.__getitem__)
     assert (bench.rows, bench.level) == (rows, len(keys))
+
+
+def test_a_deferred_delivery_uses_no_attempt_and_opens_no_outage():
+    bench = Bench(rules(retry=RetryPolicy(attempts=1)))
+    bench.feed("abcd")
+    for _ in range(3):
+        bench.fail(0, 1, 2, 3, failure=Failure("InboxLocked", "", deferred=True))
+        assert bench.running == []
+        bench.wait(5)
+
+    assert [run.deliveries[0].attempt for run in bench.runs] == [1, 1, 1, 1]
+    assert bench.rows == {}

@@ -1,0 +1,205 @@
+"""The database connections of a thread that calls handlers.
+
+Each call finds them outside any transaction, and has failed unless it leaves them so.
+"""
+
+import contextlib
+import logging
+import re
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from django.core.cache import caches
+from django.db import Error, connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.signals import connection_created
+from django.db.transaction import TransactionManagementError
+from django.dispatch import receiver
+
+from eventbus.database import drivers
+from eventbus.database.waits import answer_within
+from eventbus.executors.context import handling, members
+
+logger = logging.getLogger("eventbus")
+
+_PING_TIMEOUT = 3.0
+_COMMIT_TIMEOUT = 60.0
+_MYSQL_DEADLOCK = 1213
+_MAY_BEGIN = re.compile(r"\s*(BEGIN|START|XA|SET\b.*\bautocommit)\b", re.IGNORECASE)
+
+_local = threading.local()
+
+
+def broken_transaction(handler: str) -> TransactionManagementError:
+    return TransactionManagementError(
+        f"{handler} returned from a broken transaction, so none of its writes were kept. Put "
+        "transaction.atomic() around the query whose error it catches."
+    )
+
+
+class _Watched:
+    """One connection. A commit that the server would turn into a rollback raises here."""
+
+    def __init__(self, connection: BaseDatabaseWrapper) -> None:
+        self.connection = connection
+        self._was_rolled_back = False
+        self._may_have_begun = False
+        drivers.around_transaction_ends(connection, self._commit, self._rollback)
+        if connection.vendor == "mysql":
+            connection.execute_wrappers.insert(0, self._watch_mysql)
+
+    def is_in_transaction(self) -> bool:
+        connection = self.connection
+        if connection.connection is None:
+            return False
+        if connection.in_atomic_block:
+            return not drivers.is_in_test_transaction(connection)
+        if not connection.autocommit:
+            return True
+        if self._may_have_begun:
+            self._may_have_begun = _mysql_is_in_transaction(connection)
+            return self._may_have_begun
+        return bool(drivers.driver_in_transaction(connection))
+
+    def _commit(self, commit: Callable[[], None]) -> None:
+        if (unit := handling.get()) is None:
+            commit()
+        elif self._was_rolled_back or drivers.is_aborted(self.connection):
+            raise broken_transaction(members(unit)[0].handler)
+        else:
+            with answer_within(self.connection, _COMMIT_TIMEOUT):
+                commit()
+
+    def _rollback(self, rollback: Callable[[], None]) -> None:
+        self._was_rolled_back = False
+        with answer_within(self.connection, _COMMIT_TIMEOUT):
+            rollback()
+
+    def _watch_mysql(self, execute: Callable[..., Any], sql: Any, *more: Any) -> Any:
+        """Its drivers do not say whether a transaction is open, or was ended by a deadlock."""
+        self._may_have_begun |= isinstance(sql, str) and bool(_MAY_BEGIN.match(sql))
+        try:
+            return execute(sql, *more)
+        except Error as error:
+            if error.args[:1] == (_MYSQL_DEADLOCK,) and not self.connection.autocommit:
+                self._was_rolled_back = True
+            raise
+
+
+def _mysql_is_in_transaction(connection: BaseDatabaseWrapper) -> bool:
+    """Outside a transaction, a savepoint is gone as soon as it is made."""
+    try:
+        with connection.cursor() as cursor:
+            cursor.execute("SAVEPOINT eventbus_probe")
+            cursor.execute("RELEASE SAVEPOINT eventbus_probe")
+    except Error:
+        return False
+    return True
+
+
+class ThreadConnections:
+    """Those that its thread has opened, so a handler without queries pays nothing."""
+
+    def __init__(self) -> None:
+        self.watched: list[_Watched] = []
+        self.are_pooled = False
+        self.cursors: weakref.WeakSet[Any] | None = None
+        """If it is set, it collects the cursors that are used, for as long as they live."""
+
+    def add(self, connection: BaseDatabaseWrapper) -> None:
+        if any(each.connection is connection for each in self.watched):
+            return
+        self.watched.append(_Watched(connection))
+        self.are_pooled |= bool(connection.settings_dict["OPTIONS"].get("pool"))
+        if self.cursors is not None:
+            connection.execute_wrappers.insert(0, self._note_cursor)
+
+    @property
+    def any_is_open(self) -> bool:
+        return any(each.connection.connection is not None for each in self.watched)
+
+    @property
+    def any_is_in_transaction(self) -> bool:
+        return any(each.is_in_transaction() for each in self.watched)
+
+    def begin_call(self) -> None:
+        """In a Celery worker, a task that is not a handler may have left a transaction open."""
+        if alias := self._roll_back():
+            logger.warning('An earlier task left a transaction open on "%s". It is undone.', alias)
+
+    def end_call(self, handler: str, *, failed: bool) -> None:
+        """Raises if a call that has not failed otherwise leaves uncommitted work."""
+        try:
+            for each in self.watched:
+                connection = each.connection
+                commits_by_hand = not connection.settings_dict["AUTOCOMMIT"]
+                if commits_by_hand and not (failed or connection.in_atomic_block):
+                    connection.commit()
+        except BaseException:
+            self._roll_back(by_hand_too=True)
+            raise
+        if (alias := self._roll_back(by_hand_too=failed)) and not failed:
+            raise TransactionManagementError(
+                f'{handler} left a transaction open on the database "{alias}", so its writes there '
+                "were rolled back. Use `with transaction.atomic():`, and leave autocommit on."
+            )
+
+    def recycle(self) -> None:
+        """As at the end of a request."""
+        for each in self.watched:
+            with contextlib.suppress(Exception), answer_within(each.connection, _PING_TIMEOUT):
+                each.connection.close_if_unusable_or_obsolete()
+
+    def close_dropped(self) -> None:
+        """A server drops idle connections, and a handler should not pay an attempt for that."""
+        for each in self.watched:
+            connection = each.connection
+            with contextlib.suppress(Exception), answer_within(connection, _PING_TIMEOUT):
+                if connection.connection is not None and not connection.is_usable():
+                    connection.close()
+
+    def close(self) -> None:
+        for each in self.watched:
+            with contextlib.suppress(Exception):
+                each.connection.close()
+
+    def _roll_back(self, *, by_hand_too: bool = False) -> str | None:
+        """Returns the alias of a database that had a transaction open."""
+        alias = None
+        for each in self.watched:
+            connection = each.connection
+            is_by_hand = not (connection.settings_dict["AUTOCOMMIT"] or connection.in_atomic_block)
+            if (by_hand_too or not is_by_hand) and each.is_in_transaction():
+                alias = connection.alias
+                drivers.abandon_transaction(connection)
+        return alias
+
+    def _note_cursor(self, execute: Callable[..., Any], *arguments: Any) -> Any:
+        if self.cursors is not None:
+            self.cursors.add(arguments[-1]["cursor"])
+        return execute(*arguments)
+
+
+def of_this_thread() -> ThreadConnections:
+    try:
+        opened: ThreadConnections = _local.opened
+    except AttributeError:
+        opened = _local.opened = ThreadConnections()
+        for connection in connections.all(initialized_only=True):
+            opened.add(connection)
+        # Django keeps these in the context. Made in a call's own copy of it, each would be new.
+        for alias in caches:
+            with contextlib.suppress(Exception):
+                caches[alias]
+    return opened
+
+
+@receiver(connection_created)
+def _watch(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
+    opened = getattr(_local, "opened", None)
+    # A connection that a handler has made for itself is its own business.
+    if opened is not None and any(connection is each for each in connections.all(True)):
+        opened.add(connection)
+        drivers.keep_alive(connection)

@@ -1,0 +1,93 @@
+"""`dedupe=True`: the handler runs in one transaction with its inbox rows."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from uuid import UUID
+
+from django.db import OperationalError, connections, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from eventbus.core.work import Delivery
+from eventbus.database import drivers
+from eventbus.database.waits import ANSWER_TIMEOUT, NoAnswer, answer_within, is_lock_timeout
+from eventbus.declare.envelope import delivery_uuid
+from eventbus.declare.handlers import Handler
+from eventbus.executors.connections import broken_transaction
+from eventbus.executors.context import Call, Unit, handling, members
+from eventbus.executors.failures import InboxLocked, NotBegun
+from eventbus.formats.context import event_id
+from eventbus.store import inbox
+
+logger = logging.getLogger("eventbus")
+
+
+def deduplicated(call: Call, handler: Handler, using: str) -> Call:
+    """`call`, given only the deliveries that have no inbox row under any of the handler's names."""
+
+    def keys_of(delivery: Delivery) -> tuple[UUID, ...]:
+        message = delivery.message
+        event = (
+            message.source if message else "",
+            event_id(delivery.record, message, delivery.index),
+        )
+        return tuple(delivery_uuid(handler.subscriber.name, name, *event) for name in handler.names)
+
+    def call_once(unit: Unit) -> Any:
+        keyed: dict[tuple[UUID, ...], Delivery] = {}
+        for delivery in members(unit):
+            keyed.setdefault(keys_of(delivery), delivery)
+        connection, has_entered = connections[using], False
+        try:
+            with contextlib.ExitStack() as stack:
+                with answer_within(connection, ANSWER_TIMEOUT):
+                    stack.enter_context(transaction.atomic(using))
+                    written = inbox.enter((key for keys in keyed for key in keys), using)
+                has_entered, first_hook = True, len(connection.run_on_commit)
+                fresh = [each for keys, each in keyed.items() if written.issuperset(keys)]
+                if not fresh:
+                    return None
+                if isinstance(unit, list):
+                    handling.set(unit := fresh)
+                result = call(unit)
+                if _would_roll_back(connection):
+                    raise broken_transaction(handler.name)
+                drivers.wrap_commit_hooks(connection, first_hook, partial(_logging_errors, handler))
+                return result
+        except OperationalError as error:
+            if not has_entered and isinstance(error, NoAnswer):
+                raise NotBegun(str(error)) from error
+            if has_entered or not is_lock_timeout(error):
+                raise
+            raise InboxLocked(
+                "Another transaction has locked its inbox row: that of a frozen consumer, perhaps."
+            ) from error
+
+    return call_once
+
+
+def _would_roll_back(connection: BaseDatabaseWrapper) -> bool:
+    """Neither Django nor the database would raise, and the event would pass for handled."""
+    return (
+        connection.needs_rollback
+        or drivers.is_aborted(connection)
+        or drivers.driver_in_transaction(connection) is False
+    )
+
+
+def _logging_errors(handler: Handler, hook: Callable[[], object]) -> Callable[[], None]:
+    """An error would skip the later callbacks, and announce a retry that the inbox would skip."""
+
+    def run() -> None:
+        try:
+            hook()
+        except Exception:
+            logger.exception(
+                "An on_commit callback of %s has failed. The handler's transaction is committed, "
+                "so there will be no retry. For work that must happen, publish an event instead.",
+                handler.name,
+            )
+
+    return run
