@@ -106,7 +106,7 @@ class ThreadConnections:
         self.watched: list[_Watched] = []
         self.are_pooled = False
         self.cursors: weakref.WeakSet[Any] | None = None
-        """If it is set, it collects the cursors that are used, for as long as they live."""
+        """If it is set before a connection opens, it collects the cursors in use."""
 
     def add(self, connection: BaseDatabaseWrapper) -> None:
         if any(each.connection is connection for each in self.watched):
@@ -188,7 +188,8 @@ def of_this_thread() -> ThreadConnections:
     except AttributeError:
         opened = _local.opened = ThreadConnections()
         for connection in connections.all(initialized_only=True):
-            opened.add(connection)
+            if connection.connection is not None:
+                opened.add(connection)
         # Django keeps these in the context. Made in a call's own copy of it, each would be new.
         for alias in caches:
             with contextlib.suppress(Exception):

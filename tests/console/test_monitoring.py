@@ -37,7 +37,11 @@ def test_stored_documents_are_still_read_and_written():
     holding, place = report.holdings[0], reading.places[0]
     assert (holding.level, holding.pending, holding.finished, holding.pinned_for) == (5, 2, 8, 6)
     assert (place.start, place.end, place.lag, place.finished) == (1, 10, 5, 8)
-    assert list(map(msgspec.json.encode, (report, reading))) == [STORED_REPORT, STORED_READING]
+    assert list(map(msgspec.json.encode, (report, reading))) == [
+        # Version 0.1 passes over the fields that it does not know.
+        STORED_REPORT[:-1] + b',"troubles":[],"unknown_types":[]}',
+        STORED_READING[:-1] + b',"growths":[]}',
+    ]
     assert group_id("shop.billing") == UUID("629dbb79-0057-57c8-939a-f9fa6dedc795")
 
 
