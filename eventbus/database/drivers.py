@@ -5,7 +5,7 @@ import functools
 import os
 import socket
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
@@ -14,6 +14,7 @@ from django.db.utils import DatabaseErrorWrapper
 
 # libpq's PGTransactionStatusType.
 _IN_TRANSACTION, _IN_FAILED_TRANSACTION = 2, 3
+_NOTED_SOCKET = "eventbus_socket"
 _KEEPALIVE = {
     "TCP_KEEPIDLE": 10,
     "TCP_KEEPINTVL": 5,
@@ -116,17 +117,25 @@ def keep_alive(connection: BaseDatabaseWrapper) -> None:
     """Has the kernel give up within 30 s on a server that has vanished from the network."""
     if any(name.startswith(("keepalives", "tcp_")) for name in connection.settings_dict["OPTIONS"]):
         return
-    with contextlib.suppress(OSError), _socket_of(connection.connection) as opened:
+    with contextlib.suppress(OSError), _socket_of(connection) as opened:
         opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in _KEEPALIVE.items():
             if hasattr(socket, name):
                 opened.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
+def note_socket(connection: BaseDatabaseWrapper) -> None:
+    """Call it before a wait that `interrupt` may end: mysqlclient names no socket while in use."""
+    driver, noted = connection.connection, vars(connection).get(_NOTED_SOCKET)
+    if driver is not None and (noted is None or noted.driver is not driver):
+        with contextlib.suppress(OSError):
+            vars(connection)[_NOTED_SOCKET] = _find_socket(driver)
+
+
 def interrupt(connection: BaseDatabaseWrapper) -> bool:
     """Makes the call that another thread is waiting in raise. False if there is no socket."""
     try:
-        with _socket_of(connection.connection) as opened:
+        with _socket_of(connection) as opened:
             opened.shutdown(socket.SHUT_RDWR)
     except OSError:
         return False
@@ -139,15 +148,31 @@ def _postgresql_status(driver: Any) -> int:
     return int(holder.transaction_status)
 
 
-@contextlib.contextmanager
-def _socket_of(driver: Any) -> Iterator[socket.socket]:
-    """Raises `OSError` if it has none."""
+class _Socket(NamedTuple):
+    driver: Any
+    descriptor: int
+    inode: int
+
+
+def _find_socket(driver: Any) -> _Socket:
     try:
         # PyMySQL keeps a socket object; the other drivers give its descriptor.
         descriptor = getattr(driver, "_sock", driver).fileno()
     except Exception as error:
         raise OSError("The connection has no socket.") from error
-    duplicate = os.dup(descriptor)
+    return _Socket(driver, descriptor, os.fstat(descriptor).st_ino)
+
+
+@contextlib.contextmanager
+def _socket_of(connection: BaseDatabaseWrapper) -> Iterator[socket.socket]:
+    """Raises `OSError` if it has none."""
+    driver, found = connection.connection, vars(connection).get(_NOTED_SOCKET)
+    if found is None or found.driver is not driver:
+        found = _find_socket(driver)
+    duplicate = os.dup(found.descriptor)
+    if os.fstat(duplicate).st_ino != found.inode:
+        os.close(duplicate)
+        raise OSError("The driver has closed its socket, and the descriptor is another file's.")
     # Making a socket object applies the default timeout, which the duplicate would share.
     was_blocking = os.get_blocking(duplicate)
     with socket.socket(fileno=duplicate) as opened:

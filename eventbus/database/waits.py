@@ -102,6 +102,9 @@ class _AnswerLimit:
             if time.monotonic() > self._reached_at + 2 * self._seconds:
                 self._seconds = ANSWER_TIMEOUT
             watchdog.start(self._connection, self._seconds)
+        else:
+            # The queries that set up a new connection, which had no socket at the outer call.
+            drivers.note_socket(self._connection)
 
     def stop(self, error: BaseException | None) -> None:
         self._depth -= 1

@@ -27,6 +27,7 @@ class Watchdog:
 
     def start(self, connection: BaseDatabaseWrapper, seconds: float) -> None:
         """Interrupts the connection unless `stop` is called within `seconds`."""
+        drivers.note_socket(connection)
         with self._changed:
             self._deadlines[connection] = time.monotonic() + seconds
             if self._thread is None:
