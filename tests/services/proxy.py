@@ -49,6 +49,10 @@ class Proxy:
         """`url`, such as that of one of the server's databases, by way of the proxy."""
         return url.replace("{}:{}".format(*self._target), self.address)
 
+    def move_to(self, service):
+        """New connections go to `service`, as after a change in DNS. The open ones stay."""
+        self._target = service.host, service.port
+
     def strand(self):
         """The open connections stay open and never carry anything again. New ones work."""
         self._stranded = set(self._connections)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from celery.exceptions import Ignore
 from redis import RedisError
 
 from eventbus.core.records import Partition
@@ -13,8 +14,13 @@ from eventbus.core.work import Delivery, Failure, LaneKey
 from eventbus.executors.celery.board import Board, Detail, Kind, Lease
 from eventbus.executors.celery.leases import Held, keeper
 from eventbus.executors.celery.messages import Order
+from eventbus.ports.clock import TRUSTED_SHARE, uptime
 
 _PAUSE = 0.05
+
+
+class Stale(Ignore):
+    """This copy of the task must not run. Celery logs it as ignored."""
 
 
 class Attempt:
@@ -23,6 +29,10 @@ class Attempt:
     def __init__(self, board: Board, order: Order, request: Any) -> None:
         self.countdown: float | None = None
         """Set once the task has sent a retry of itself."""
+        self.ignore: Ignore | None = None
+        """What the task's body raised, kept until its transaction has committed."""
+        self.lapsed = False
+        """The lease was lost before the task's body began."""
         self.argsrepr = request.get("argsrepr")
         self.task_id: str = request.id
         self.retries: int = request.retries or 0
@@ -30,6 +40,7 @@ class Attempt:
         self._hostname = request.hostname or ""
         self._held: Held | None = None
         self._began = 0.0
+        self._sure_until = 0.0
         self._result: tuple[Kind, Detail] | None = None
 
     def start(self, deliveries: Sequence[Delivery], family: str) -> bool:
@@ -46,7 +57,7 @@ class Attempt:
             pid=os.getpid(),
             lanes={str(Partition(*place)): list(keys) for place, keys in lanes.items()},
         )
-        deadline = time.monotonic() + order.lease
+        asked_at = uptime()
         while True:
             try:
                 verdict = board.start(self.task_id, self.retries, lease, order.claims)
@@ -57,18 +68,43 @@ class Attempt:
                     break
             except RedisError as error:
                 keeper.outage.failed(error)
-            if time.monotonic() >= deadline:
+            if uptime() >= asked_at + order.lease:
                 return False
             time.sleep(_PAUSE)
         if verdict != "start":
             return False
         self._began = time.monotonic()
+        self._sure_until = asked_at + order.lease * TRUSTED_SHARE
         self._held = Held(board, self.task_id, lease, self._began)
         keeper.hold(self._held)
-        if not all(map(board.is_current, order.claims.values())):
+        if not self._claims_are_current():
             self.conclude("refused")
             return False
         return True
+
+    def require_lease(self) -> None:
+        """Raises `Stale` unless no one can have given the task up for dead yet.
+
+        Call it just before the user's code: the process may have been frozen since `start`. Only
+        then does it ask Redis, once.
+        """
+        if uptime() < self._sure_until:
+            return
+        held, asked_at = self._held, uptime()
+        assert held is not None
+        try:
+            with held.writing:
+                kept = self._board.confirm(self.task_id, held.next_beat(), self._order.claims)
+            if kept and self._claims_are_current():
+                self._sure_until = asked_at + self._order.lease * TRUSTED_SHARE
+        except RedisError as error:
+            keeper.outage.failed(error)
+        if uptime() >= self._sure_until:
+            self.lapsed = True
+            raise Stale("eventbus: the task's lease lapsed before it began")
+
+    def _claims_are_current(self) -> bool:
+        return all(map(self._board.is_current, self._order.claims.values()))
 
     def conclude(self, kind: Kind, failure: Failure | None = None) -> None:
         detail = Detail(

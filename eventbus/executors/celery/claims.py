@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from eventbus.core.records import Partition
 from eventbus.core.work import LaneKey
 from eventbus.executors.celery.board import Board, Lease, Snapshot
-from eventbus.executors.celery.link import logger
+from eventbus.executors.celery.outages import logger
 
 ROLL_CALL = 2.5
 """Seconds for running tasks to put their leases back, when a group finds no state in Redis.

@@ -12,8 +12,8 @@ from eventbus.declare.handlers import Handler
 from eventbus.executors.celery import worker
 from eventbus.executors.celery.board import Board, new_sender
 from eventbus.executors.celery.claims import Claims
-from eventbus.executors.celery.link import Outage
 from eventbus.executors.celery.monitor import Monitor
+from eventbus.executors.celery.outages import Outage
 from eventbus.executors.celery.routes import Route
 from eventbus.executors.celery.runs import REFUSAL_PAUSE, OpenRun, OpenRuns
 from eventbus.executors.celery.sender import Sender

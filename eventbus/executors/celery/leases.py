@@ -4,13 +4,13 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 from redis import RedisError
 
 from eventbus.executors.celery.board import Board, Lease, beat_interval
-from eventbus.executors.celery.link import Outage, logger
+from eventbus.executors.celery.outages import Outage, logger
 
 Errand = Callable[[], bool]
 """Called until it returns True. It may raise `RedisError`."""
@@ -24,6 +24,12 @@ class Held:
     task_id: str
     lease: Lease
     renewed_at: float
+    writing: threading.Lock = field(default_factory=threading.Lock)
+
+    def next_beat(self) -> Lease:
+        """Call it with `writing` held."""
+        self.lease = msgspec.structs.replace(self.lease, beat=self.lease.beat + 1)
+        return self.lease
 
 
 class Keeper:
@@ -38,7 +44,6 @@ class Keeper:
         self.outage = Outage("Redis", "Running tasks go on, and report when it is back.")
         self._held: set[Held] = set()
         self._errands: list[Errand] = []
-        self._renewing = threading.Lock()
         self._starting = threading.Lock()
         self._needed = threading.Event()
         self._thread: threading.Thread | None = None
@@ -50,7 +55,7 @@ class Keeper:
     def release(self, held: Held) -> None:
         """Once this returns, no renewal can bring the lease back."""
         self._held.discard(held)
-        with self._renewing:
+        with held.writing:
             pass
 
     def insist(self, errand: Errand) -> None:
@@ -91,10 +96,9 @@ class Keeper:
         now = time.monotonic()
         if now - held.renewed_at < beat_interval(held.lease.seconds) / 2:
             return
-        with self._renewing:
+        with held.writing:
             if held in self._held:
-                held.lease = msgspec.structs.replace(held.lease, beat=held.lease.beat + 1)
-                held.board.renew(held.task_id, held.lease)
+                held.board.renew(held.task_id, held.next_beat())
                 held.renewed_at = now
                 self.outage.over()
 

@@ -1,65 +1,137 @@
-"""The connection to Redis, and what is logged when it or Celery's broker is away."""
+"""The connection to the Redis that holds the tasks' state."""
 
-import logging
+import contextlib
 import re
+import time
+from collections.abc import Iterator
 from typing import Any
 
 import redis
 from redis.backoff import NoBackoff
+from redis.connection import parse_url
 from redis.retry import Retry
 
-from eventbus.formats.printable import printable
+from eventbus.executors.celery.sentinels import SCHEME, Sentinels
 
-logger = logging.getLogger("eventbus.celery")
+TIMEOUT = 5.0
+"""The most seconds that Redis or Celery's broker gets to answer."""
 
-_TIMEOUT = 5.0
+_LONGEST_USE = 10.0
 
 
 class Link:
-    """A client that never retries by itself, and notices when the server is a new process."""
+    """Lends a client whose every wait is bounded, and that never retries by itself.
 
-    def __init__(self, url: str, **options: Any) -> None:
-        self.server = ""
-        """Changes with a restart or a failover, after which Redis may have an older state."""
-        self.client = redis.Redis.from_url(
-            url,
-            protocol=2,
-            retry=Retry(NoBackoff(), 0),
-            socket_timeout=_TIMEOUT,
-            socket_connect_timeout=_TIMEOUT,
-            redis_connect_func=self._connected,
+    After a failover, open connections may be silent, or lead to the former primary, which refuses
+    writes or even still takes them. So all connections are replaced after any error, and also
+    every few seconds. Both that and the timeout are well within `lease`.
+
+    Creating one connects to nothing. It raises `ValueError` if the URL cannot be read.
+    """
+
+    def __init__(self, url: str, lease: float = 30.0, **options: Any) -> None:
+        self._use_for = min(max(lease / 3, 1.0), _LONGEST_USE)
+        self.sentinels = Sentinels(url, options) if url.startswith(SCHEME) else None
+        if self.sentinels:
+            options = self.sentinels.primary_options
+            self.address = self.sentinels.address
+        else:
+            options |= parse_url(url)  # type: ignore[no-untyped-call]
+            host_and_port = f"{options.get('host')}:{options.get('port', 6379)}"
+            self.address = options.get("path") or host_and_port
+        self._options = {
+            "protocol": 2,
+            "retry": Retry(NoBackoff(), 0),
+            "socket_timeout": min(self._use_for, TIMEOUT),
+            "socket_connect_timeout": min(self._use_for, TIMEOUT),
             **options,
-        )
-        where = self.client.connection_pool.connection_kwargs
-        self.address = where.get("path") or f"{where.get('host')}:{where.get('port', 6379)}"
+        }
+        self._pool = _Pool(self._options)
+        self._replace_at = 0.0
+        try:
+            self._pool.client.connection_pool.make_connection()
+        except (TypeError, redis.RedisError):
+            raise ValueError("The URL has an option that redis-py does not take") from None
+
+    @property
+    def server(self) -> str:
+        """Changes with a restart or a failover, after which Redis may have an older state."""
+        return self._pool.server
+
+    @contextlib.contextmanager
+    def client(self) -> Iterator[Any]:
+        """Any thread may call it. It raises `RedisError` if there is no primary to talk to."""
+        pool = self._current_pool()
+        try:
+            yield pool.client
+        except redis.RedisError:
+            pool.usable = False
+            raise
+        finally:
+            if pool is not self._pool:
+                pool.close()
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _current_pool(self) -> "_Pool":
+        pool = self._pool
+        if pool.usable and time.monotonic() < self._replace_at:
+            return pool
+        # Set first, so that other threads go on with a usable pool meanwhile.
+        self._replace_at = time.monotonic() + self._use_for
+        try:
+            fresh = self._connect()
+        except redis.RedisError:
+            if pool.usable:
+                # Perhaps only DNS or the Sentinels are down.
+                return pool
+            raise
+        finally:
+            self._replace_at = time.monotonic() + self._use_for
+        pool, self._pool = self._pool, fresh
+        pool.close()
+        return fresh
+
+    def _connect(self) -> "_Pool":
+        options = self._options
+        if self.sentinels:
+            host, port = self.sentinels.primary()
+            options = {**options, "host": host, "port": port}
+        pool = _Pool(options)
+        try:
+            pool.client.ping()
+        except redis.RedisError:
+            pool.close()
+            if self.sentinels:
+                self.sentinels.ask_another_first()
+            raise
+        pool.usable = True
+        return pool
+
+
+class _Pool:
+    """Connections to one server process, which was a primary when each was made."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.usable = False
+        self.server = ""
+        connections = redis.ConnectionPool(redis_connect_func=self._connected, **options)
+        self.client: Any = redis.Redis(connection_pool=connections)
+
+    def close(self) -> None:
+        self.client.connection_pool.disconnect(inuse_connections=False)
 
     def _connected(self, connection: Any) -> None:
         connection.on_connect()
-        connection.send_command("INFO", "server")
+        connection.send_command("INFO")
         try:
-            found = re.search(rb"run_id:(\w+)", connection.read_response())
+            info = connection.read_response()
         except redis.ResponseError:
-            found = None
-        self.server = found[1].decode()[:12] if found else ""
-
-
-class Outage:
-    """One line when something stops answering, and one when it is back."""
-
-    def __init__(self, what: str, meanwhile: str) -> None:
-        self._what = what
-        self._meanwhile = meanwhile
-        self.trouble: str | None = None
-        """One line that says what is wrong, for as long as it is."""
-
-    def failed(self, error: BaseException) -> None:
-        cause = printable(" ".join(str(error).split()), 300).rstrip(".") or type(error).__name__
-        is_new = self.trouble is None
-        self.trouble = line = f"{self._what} is unavailable: {cause}."
-        if is_new:
-            logger.warning("%s %s", line, self._meanwhile)
-
-    def over(self) -> None:
-        if self.trouble is not None:
-            self.trouble = None
-            logger.info("%s is back.", self._what)
+            info = b""
+        if b"role:slave" in info:
+            raise redis.ReadOnlyError("It is a read only replica")
+        found = re.search(rb"run_id:(\w+)", info)
+        server = found[1].decode()[:12] if found else ""
+        if server != self.server:
+            self.server, self.usable = server, False

@@ -11,7 +11,7 @@ from redis import RedisError
 from eventbus.core.work import Failure
 from eventbus.executors.celery.board import Board, Lease, News, Snapshot, beat_interval
 from eventbus.executors.celery.claims import Claims
-from eventbus.executors.celery.link import Outage, logger
+from eventbus.executors.celery.outages import Outage, logger
 from eventbus.executors.celery.runs import REFUSAL_PAUSE, OpenRun, OpenRuns
 from eventbus.executors.celery.sender import Sender
 
@@ -59,7 +59,7 @@ class Monitor:
                 self._closing.wait(min(self._interval, 0.5))
         with contextlib.suppress(RedisError):
             self._board.leave(self._sender.name)
-        self._board.link.client.connection_pool.disconnect()
+        self._board.link.close()
 
     def _step(self) -> None:
         while self.recalls:
@@ -98,7 +98,6 @@ class Monitor:
         era, held = self._claims.remember()
         entries = [e for e in self._runs.all() if e.has_ticket or e.give_back_at is not None]
         found = self._board.look(self._sender.name, self._position)
-        self._outage.over()
         now = time.monotonic()
         elapsed, self._looked_at = now - self._looked_at, now
         self._claims.verify(era, held, found)
@@ -107,6 +106,7 @@ class Monitor:
         self._bury_silent(found.leases, min(elapsed, 2 * self._interval))
         closed = [task_id for task_id in found.tickets if not self._runs.get(task_id)]
         self._board.discard(self._sender.name, closed)
+        self._outage.over()
 
     def _is_waiting(self, entry: OpenRun, found: Snapshot, now: float) -> bool:
         running = entry.task_id in found.leases

@@ -3,7 +3,6 @@
 from typing import Any
 
 from celery.local import Proxy
-from kombu.exceptions import ChannelError
 
 from eventbus.declare.handlers import Handler
 
@@ -37,17 +36,12 @@ class Route:
             "kwargsrepr": "{}",
         }
 
-    def queue_is_empty(self, argument: dict[str, Any]) -> bool:
-        """False also if the broker cannot say."""
+    def queue(self, argument: dict[str, Any]) -> str | None:
+        """Where Celery's routing sends the task. None if it names only an exchange, or fails."""
         task = self.task
         try:
             options = dict(task._get_exec_options())
-            queue = task.app.amqp.router.route(options, task.name, [argument], {}, task)["queue"]
-            with task.app.connection_for_write() as connection:
-                declared = connection.default_channel.queue_declare(queue.name, passive=True)
-        except ChannelError as error:
-            # On Redis, an empty queue does not exist.
-            return "NOT_FOUND" in str(error)
+            route = task.app.amqp.router.route(options, task.name, [argument], {}, task)
+            return str(route["queue"].name)
         except Exception:
-            return False
-        return bool(declared.message_count == 0)
+            return None

@@ -5,27 +5,32 @@ import queue
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import msgspec
-from kombu.exceptions import OperationalError
 from redis import RedisError
 
 from eventbus.executors.celery import messages
 from eventbus.executors.celery.board import Board, Detail
-from eventbus.executors.celery.link import Outage, logger
+from eventbus.executors.celery.broker import BrokerConnection, is_outage
+from eventbus.executors.celery.outages import Outage, logger
 from eventbus.executors.celery.resends import Resends
 from eventbus.executors.celery.routes import Route
 from eventbus.executors.celery.runs import OpenRun, OpenRuns
 from eventbus.executors.failures import failure_of
 
 _PAUSE = 0.5
+_CHECK_EVERY = 5.0
+"""Seconds between checks of the broker, so that an outage shows before a task needs it."""
 
 
 class Sender:
-    """It alone talks to Celery's broker, so a broker that hangs delays no outcome or recall."""
+    """It alone talks to Celery's broker, so a broker that hangs delays no outcome or recall.
+
+    Each handler has its own line of unsent tasks, so a queue that refuses them stops no other.
+    """
 
     def __init__(
         self,
@@ -46,13 +51,21 @@ class Sender:
         self._routes, self._board, self._runs = routes, board, runs
         self._redis_outage, self._closing = redis_outage, closing
         self.broker_outage = Outage("Celery's broker", f"The tasks of {group} wait for it.")
-        self._unsent: deque[OpenRun] = deque()
+        self._unsent: dict[str, deque[OpenRun]] = {handler: deque() for handler in routes}
+        self._paused_until = dict.fromkeys(routes, 0.0)
+        self._refused: set[str] = set()
+        """Handlers whose tasks go one at a time, which shows which of them the broker refuses."""
+        self._checked_at = time.monotonic()
         self._waiting: list[OpenRun] = []
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._producers: dict[Any, Any] = {}
+        apps = {route.task.app for route in routes.values()}
+        self._brokers = {
+            app: BrokerConnection(app) for app in apps if not app.conf.task_always_eager
+        }
 
     def send(self, entries: Iterable[OpenRun]) -> None:
-        self._unsent.extend(entries)
+        for entry in entries:
+            self._unsent[entry.run.handler].append(entry)
         self.wake()
 
     def review(self, waiting: list[OpenRun]) -> None:
@@ -66,59 +79,92 @@ class Sender:
 
     def run(self) -> None:
         while not self._closing.is_set():
-            if not self._unsent:
-                self._wake.get()
             try:
                 self._send_all()
+                self._redis_outage.over("sender")
                 self._resend_lost()
+                self._check_brokers()
             except RedisError as error:
-                self._redis_outage.failed(error)
+                self._redis_outage.failed(error, "sender")
                 self._closing.wait(_PAUSE)
             except Exception:
                 logger.exception("Sending the tasks of %s failed, and goes on.", self._group)
                 self._closing.wait(_PAUSE)
-        self._disconnect()
+            self._wait_for_work()
+        for broker in self._brokers.values():
+            broker.close()
+
+    def _wait_for_work(self) -> None:
+        due = [self._paused_until[handler] for handler, line in self._unsent.items() if line]
+        wait = min([self._next_check(), *due]) - time.monotonic()
+        if wait > 0:
+            with contextlib.suppress(queue.Empty):
+                self._wake.get(timeout=wait)
 
     def _send_all(self) -> None:
-        entries = list(self._unsent.copy())
+        now = time.monotonic()
+        ready = {
+            handler: list(line.copy())
+            for handler, line in self._unsent.items()
+            if line and now >= self._paused_until[handler]
+        }
+        entries = [entry for line in ready.values() for entry in line]
         if fresh := [entry for entry in entries if not (entry.has_ticket or entry.recalled)]:
             self._board.issue(self.name, [entry.task_id for entry in fresh])
             for entry in fresh:
                 entry.has_ticket = True
-        for entry in entries:
-            if self._closing.is_set():
-                return
-            if self._runs.may_publish(entry) and not self._publish(entry):
-                # To the back, in case it is only this message that the broker refuses.
-                self._unsent.rotate(-1)
-                self._disconnect()
-                self._closing.wait(_PAUSE)
-                return
-            self._unsent.popleft()
+        for handler, line in ready.items():
+            self._send_line(handler, line)
 
-    def _publish(self, entry: OpenRun) -> bool:
-        """False if the broker is away."""
-        route = self._routes[entry.run.handler]
-        sent = time.monotonic()
+    def _send_line(self, handler: str, entries: list[OpenRun]) -> None:
+        route, unsent = self._routes[handler], self._unsent[handler]
+        broker = self._brokers.get(route.task.app)
+        while entries and not self._closing.is_set():
+            size = broker.batch_size if broker and handler not in self._refused else 1
+            batch, entries = entries[:size], entries[size:]
+            wanted = [entry for entry in batch if self._runs.may_publish(entry)]
+            if wanted and not self._publish(route, broker, wanted):
+                # To the back, in case it is only this message that the broker refuses.
+                unsent.rotate(-1)
+                self._refused.add(handler)
+                self._paused_until[handler] = time.monotonic() + _PAUSE
+                return
+            for _ in batch:
+                unsent.popleft()
+        self._refused.discard(handler)
+
+    def _publish(
+        self, route: Route, broker: BrokerConnection | None, entries: Sequence[OpenRun]
+    ) -> bool:
+        """False if they must be sent again. With `task_always_eager`, there is no broker."""
         try:
-            route.task.apply_async(
-                (self._argument(entry, sent),),
-                task_id=entry.task_id,
-                producer=self._producer(route.task.app),
-                retries=entry.retries,
-                argsrepr=messages.describe(entry.run.deliveries),
-                **route.options,
-            )
-        except (OperationalError, RedisError, OSError) as error:
-            self.broker_outage.failed(error)
-            return False
-        except Exception as error:
-            failure = failure_of(error, route.handler.rules.retry)
-            self._board.turn_away(entry.task_id, entry.retries, "failed", Detail(failure=failure))
+            producer = broker.producer() if broker else None
+            for entry in entries:
+                route.task.apply_async(
+                    (self._argument(entry, time.monotonic()),),
+                    task_id=entry.task_id,
+                    producer=producer,
+                    retries=entry.retries,
+                    argsrepr=messages.describe(entry.run.deliveries),
+                    **route.options,
+                )
+            if broker:
+                broker.confirm()
+        except BaseException as error:  # An eager task may raise SystemExit here.
+            if broker:
+                broker.drop()
+            if broker and is_outage(error):
+                self.broker_outage.failed(error, route.handler.name)
+                return False
+            if len(entries) > 1:
+                return False
+            detail = Detail(failure=failure_of(error, route.handler.rules.retry))
+            self._board.turn_away(entries[0].task_id, entries[0].retries, "failed", detail)
         else:
-            self.broker_outage.over()
-        if entry.queued_at is None:
-            entry.queued_at = time.monotonic()
+            self.broker_outage.over(route.handler.name)
+        for entry in entries:
+            if entry.queued_at is None:
+                entry.queued_at = time.monotonic()
         return True
 
     def _argument(self, entry: OpenRun, sent: float) -> dict[str, Any]:
@@ -136,14 +182,14 @@ class Sender:
         return msgspec.structs.asdict(order)
 
     def _resend_lost(self) -> None:
-        if self._unsent or not self._waiting:
-            return
         waiting, self._waiting = self._waiting, []
         by_handler = defaultdict(list)
         for entry in waiting:
             if self._runs.get(entry.task_id) and not entry.recalled:
                 by_handler[entry.run.handler].append(entry)
         for handler, entries in by_handler.items():
+            if self._unsent[handler]:
+                continue
             is_empty = partial(self._queue_is_empty, self._routes[handler])
             if lost := self.resends[handler].choose(entries, time.monotonic(), is_empty):
                 logger.warning(
@@ -155,18 +201,37 @@ class Sender:
             for entry in lost:
                 entry.resends += 1
                 entry.queued_at = None
-            self._unsent.extend(lost)
+            self._unsent[handler].extend(lost)
 
     def _queue_is_empty(self, route: Route, entry: OpenRun) -> bool:
-        return route.queue_is_empty(self._argument(entry, 0.0))
+        broker = self._brokers.get(route.task.app)
+        if broker is None:
+            return True
+        name = route.queue(self._argument(entry, 0.0))
+        return name is not None and broker.queue_is_empty(name, sent_ago=self._lease)
 
-    def _producer(self, app: Any) -> Any:
-        if app not in self._producers:
-            connection = app.connection_for_write()
-            self._producers[app] = app.amqp.Producer(connection, auto_declare=False)
-        return self._producers[app]
+    def _next_check(self) -> float:
+        return self._checked_at + (_PAUSE if self.broker_outage.trouble else _CHECK_EVERY)
 
-    def _disconnect(self) -> None:
-        while self._producers:
-            with contextlib.suppress(Exception):
-                self._producers.popitem()[1].connection.release()
+    def _check_brokers(self) -> None:
+        """Only for idle handlers. For the others, nothing but a publish shows that it works."""
+        if time.monotonic() < self._next_check():
+            return
+        for app, broker in self._brokers.items():
+            idle = [
+                handler
+                for handler, route in self._routes.items()
+                if route.task.app is app and not self._unsent[handler]
+            ]
+            if not idle or self._closing.is_set():
+                continue
+            try:
+                broker.check()
+            except Exception as error:
+                broker.drop()
+                for handler in idle:
+                    self.broker_outage.failed(error, handler)
+            else:
+                for handler in idle:
+                    self.broker_outage.over(handler)
+        self._checked_at = time.monotonic()

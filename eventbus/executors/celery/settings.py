@@ -6,26 +6,29 @@ from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
 from kombu import serialization
-from redis.connection import parse_url
 
 from eventbus.conf import Connection
 from eventbus.declare.errors import Mistake
 from eventbus.declare.handlers import Handler
 from eventbus.executors.celery.link import Link
 from eventbus.executors.celery.routes import task_of
-
-
-def link_for(handlers: Sequence[Handler], connection: Connection) -> Link:
-    url, options = _shared_redis(handlers, connection)
-    return Link(url, **options)
+from eventbus.executors.celery.sentinels import SCHEME
 
 
 def redis_of(app: Any, connection: Connection) -> tuple[str, dict[str, Any]] | None:
     """The URL and the client's options: `REDIS_URL`, or else the app's broker if that is Redis."""
-    if connection.redis_url:
-        return connection.redis_url, {}
-    url = app.conf.broker_write_url or app.conf.broker_url
-    if not isinstance(url, str) or ";" in url:
+    if url := connection.redis_url:
+        if url.startswith(SCHEME) and "master_name=" not in url:
+            return url, _sentinel_options(app)
+        return url, {}
+    url = app.conf.broker_write_url or app.conf.broker_url or ""
+    if not isinstance(url, str):
+        url = ";".join(url)
+    # Celery spells it CERT_REQUIRED, and redis-py required.
+    url = re.sub(r"(?<=ssl_cert_reqs=)CERT_(\w+)", lambda found: found[1].lower(), url)
+    if url.startswith(SCHEME):
+        return url, _sentinel_options(app)
+    if ";" in url:
         return None
     if url.startswith("redis+socket://"):
         parts = urlsplit(url)
@@ -33,11 +36,22 @@ def redis_of(app: Any, connection: Connection) -> tuple[str, dict[str, Any]] | N
         return f"unix://{parts.netloc}{parts.path}?db={database}", {}
     if not url.startswith(("redis://", "rediss://")):
         return None
-    # Celery spells it CERT_REQUIRED, and redis-py required.
-    url = re.sub(r"(?<=ssl_cert_reqs=)CERT_(\w+)", lambda found: found[1].lower(), url)
-    if isinstance(tls := app.conf.broker_use_ssl, dict) and tls:
-        return url.replace("redis://", "rediss://", 1), dict(tls)
+    if tls := _tls_options(app):
+        return url.replace("redis://", "rediss://", 1), tls
     return url, {}
+
+
+def _sentinel_options(app: Any) -> dict[str, Any]:
+    options = app.conf.broker_transport_options
+    if "master_name" not in options:
+        return {}
+    named = {name: options.get(name) for name in ("master_name", "sentinel_kwargs")}
+    return named | _tls_options(app)
+
+
+def _tls_options(app: Any) -> dict[str, Any]:
+    tls = app.conf.broker_use_ssl
+    return dict(tls) if isinstance(tls, dict) else {}
 
 
 def mistakes(handlers: Sequence[Handler], connection: Connection) -> list[Mistake]:
@@ -47,7 +61,7 @@ def mistakes(handlers: Sequence[Handler], connection: Connection) -> list[Mistak
         return []
     found = []
     try:
-        _shared_redis(handlers, connection)
+        link_for(handlers, connection)
     except Mistake as mistake:
         found.append(mistake)
     for handler in handlers:
@@ -55,9 +69,8 @@ def mistakes(handlers: Sequence[Handler], connection: Connection) -> list[Mistak
     return found
 
 
-def _shared_redis(
-    handlers: Sequence[Handler], connection: Connection
-) -> tuple[str, dict[str, Any]]:
+def link_for(handlers: Sequence[Handler], connection: Connection) -> Link:
+    """Raises a `Mistake` unless the handlers' tasks have one Redis to report through."""
     setting = f'EVENTBUS["{connection.alias}"]["REDIS_URL"]'
     fix = f'Set {setting} to a URL such as "redis://localhost:6379/0".'
     places = []
@@ -72,12 +85,21 @@ def _shared_redis(
         places.append(place)
     if any(place != places[0] for place in places):
         raise Mistake("E201", "One subscriber's Celery tasks use different brokers.", fix)
+    url, options = places[0]
+    culprit = setting if connection.redis_url else "Celery's broker_url"
     try:
-        parse_url(places[0][0])  # type: ignore[no-untyped-call]
+        link = Link(url, connection.celery_lease, **options)
     except ValueError:
-        culprit = setting if connection.redis_url else "Celery's broker_url"
         raise Mistake("E202", f"{culprit} is not a Redis URL.", fix) from None
-    return places[0]
+    if link.sentinels and not link.sentinels.master_name:
+        raise Mistake(
+            "E202",
+            f"{culprit} names Sentinels, but not which of their masters to use.",
+            'End the URL with "?master_name=NAME".'
+            if connection.redis_url
+            else 'Set "master_name" in Celery\'s broker_transport_options.',
+        )
+    return link
 
 
 def _task_mistakes(handler: Handler) -> Iterator[Mistake]:

@@ -6,26 +6,29 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
-from celery import signals
+from billiard.process import current_process
+from celery import current_task, signals
 from celery.app import trace
-from celery.exceptions import Ignore, Retry
+from celery.exceptions import Ignore, Reject, Retry
 
 from eventbus.conf import get_connection
 from eventbus.core.retry import RetryPolicy
-from eventbus.core.work import Failure
+from eventbus.core.work import Delivery, Failure
 from eventbus.declare.handlers import Handler
 from eventbus.declare.registry import survey
 from eventbus.executors.calls import Call, prepare
 from eventbus.executors.celery import messages
-from eventbus.executors.celery.attempts import Attempt
+from eventbus.executors.celery.attempts import Attempt, Stale
 from eventbus.executors.celery.board import Board, Detail, Lease
+from eventbus.executors.celery.broker import bound_workers_waits, is_outage
+from eventbus.executors.celery.eager import RetryNotSent, run_eagerly
 from eventbus.executors.celery.leases import keeper
-from eventbus.executors.celery.link import Link, logger
+from eventbus.executors.celery.link import Link
 from eventbus.executors.celery.messages import Order
+from eventbus.executors.celery.outages import logger
 from eventbus.executors.celery.routes import task_of
 from eventbus.executors.celery.settings import redis_of
 from eventbus.executors.failures import failure_of
@@ -37,7 +40,6 @@ _ANY_RETRY = 2**31
 
 _handlers: dict[tuple[str, str, str], Handler] = {}
 _served: set[Any] = set()
-_running: ContextVar[tuple[Attempt, dict[str, Any]]] = ContextVar("running")
 
 
 def equip(app: Any, *, retrace: bool) -> None:
@@ -48,6 +50,8 @@ def equip(app: Any, *, retrace: bool) -> None:
     for mistake in found.mistakes:
         logger.error("%s", mistake)
     handlers = [h for each in found.handlers.values() for h in each if h.rules.pool == "celery"]
+    if handlers:
+        bound_workers_waits(app)
     for task in serve(handlers, app):
         if retrace:
             task.__trace__ = trace.build_tracer(task.name, task, app.loader, app=app)
@@ -104,35 +108,69 @@ class _Entry:
         request.args = [messages.Unprintable(args[0])]
         attempt = request.eventbus_attempt = Attempt(_board(self._task.app, order), order, request)
         if not attempt.start(deliveries, _FAMILY):
-            raise Ignore("eventbus: this copy of the task is stale")
-        token = _running.set((attempt, kwargs))
+            raise Stale("eventbus: this copy of the task is stale")
         try:
-            if handler not in self._calls:
-                connection = get_connection(order.connection)
-                self._calls[handler] = prepare(handler, connection, self._run_body)
-            result = self._calls[handler](deliveries if handler.rules.batch else deliveries[0])
-            if isinstance(result, Future):
-                result = result.result()
-        except Exception as error:
-            if isinstance(error, Retry) and (attempt.countdown is not None or request.is_eager):
-                attempt.conclude("retry")
-            elif isinstance(error, Ignore):
-                attempt.conclude("done")
-            else:
-                attempt.conclude("failed", failure_of(error, handler.rules.retry))
+            result = self._call(handler, order, deliveries, attempt)
+        except BaseException as error:
+            _conclude(attempt, error, handler)
             raise
-        finally:
-            _running.reset(token)
-        attempt.conclude("done" if attempt.countdown is None else "retry")
+        _conclude(attempt, None, handler)
+        if attempt.ignore is not None:
+            raise attempt.ignore
         return result
 
+    def _call(
+        self, handler: Handler, order: Order, deliveries: list[Delivery], attempt: Attempt
+    ) -> Any:
+        """Middleware, the inbox and the task's body. It returns once they have committed."""
+        if handler not in self._calls:
+            connection = get_connection(order.connection)
+            self._calls[handler] = prepare(handler, connection, self._run_body)
+        attempt.require_lease()
+        result = self._calls[handler](deliveries if handler.rules.batch else deliveries[0])
+        return result.result() if isinstance(result, Future) else result
+
     def _run_body(self, argument: Any) -> Any:
-        attempt, kwargs = _running.get()
-        result = self._body(argument, **kwargs)
+        """Runs inside the transaction of `dedupe`, which commits unless this raises."""
+        request = self._task.request
+        attempt: Attempt = request.eventbus_attempt
+        body = functools.partial(self._body, argument, **request.kwargs)
+        attempt.require_lease()
+        try:
+            result = run_eagerly(self._task, request.id, body) if request.is_eager else body()
+        except Ignore as ignore:
+            # Also how `self.replace()` ends a task. It is a success, so it must not roll back.
+            attempt.ignore, result = ignore, None
+        except Reject as reject:
+            # How `self.retry()` says that the broker is down. The consumer sends the retry then.
+            broker_is_down = any(map(is_outage, reject.args))
+            if attempt.countdown is None or not broker_is_down:
+                raise
+        except Retry as retry:
+            if request.is_eager:
+                attempt.countdown = 0.0
+            elif attempt.countdown is None:
+                raise RetryNotSent(self._task.name) from retry
+            raise
         if attempt.countdown is not None:
             # After retry(throw=False) the inbox row must go, or the retry would be skipped.
             raise Retry("The task has sent a retry of itself")
         return result
+
+
+def _conclude(attempt: Attempt, error: BaseException | None, handler: Handler) -> None:
+    """Decides the report. Middleware may have swallowed the error that said what happened."""
+    if attempt.lapsed:
+        attempt.conclude("refused")
+    elif attempt.countdown is not None and isinstance(error, Retry | Ignore | None):
+        attempt.conclude("retry")
+    elif error is None or isinstance(error, Ignore):
+        attempt.conclude("done")
+    elif isinstance(error, SystemExit) and current_process().name != "MainProcess":
+        # A hard limit or a termination looks like this. The parent reports which it was.
+        return
+    else:
+        attempt.conclude("failed", failure_of(error, handler.rules.retry))
 
 
 def _not_a_handler(order: Order) -> str:
@@ -143,19 +181,19 @@ def _not_a_handler(order: Order) -> str:
 
 
 def _board(app: Any, order: Order) -> Board:
-    return _board_of(app, get_connection(order.connection), order.group)
+    return _board_of(app, get_connection(order.connection), order.group, order.lease)
 
 
 @functools.cache
-def _board_of(app: Any, connection: Any, group: str) -> Board:
-    return Board(_link(app, connection), connection, group)
+def _board_of(app: Any, connection: Any, group: str, lease: float) -> Board:
+    return Board(_link(app, connection, lease), connection, group)
 
 
 @functools.cache
-def _link(app: Any, connection: Any) -> Link:
+def _link(app: Any, connection: Any, lease: float) -> Link:
     if (place := redis_of(app, connection)) is None:
         raise LookupError(f'This worker lacks EVENTBUS["{connection.alias}"]["REDIS_URL"].')
-    return Link(place[0], **place[1])
+    return Link(place[0], lease, **place[1])
 
 
 def _before_task(task: Any, task_id: str, args: Any, **_: Any) -> None:
@@ -172,16 +210,25 @@ def _after_task(task: Any, **_: Any) -> None:
         attempt.end()
 
 
-def _before_publish(headers: dict[str, Any], **_: Any) -> None:
-    if (running := _running.get(None)) is None:
+def _before_publish(sender: str, headers: dict[str, Any], body: Any, **_: Any) -> None:
+    """Notices a running task that sends a retry of itself, with `self.retry()` or otherwise."""
+    task: Any = current_task
+    attempt = task.request.get("eventbus_attempt") if task else None
+    if attempt is None:
         return
-    attempt = running[0]
-    if headers.get("id") == attempt.task_id and (headers.get("retries") or 0) > attempt.retries:
-        headers["argsrepr"] = attempt.argsrepr
-        attempt.countdown = 0.0
-        if eta := headers.get("eta"):
-            wait = datetime.fromisoformat(eta).astimezone(UTC) - datetime.now(UTC)
-            attempt.countdown = max(wait.total_seconds(), 0.0)
+    same_id = headers.get("id") == attempt.task_id
+    is_retry = same_id and (headers.get("retries") or 0) > attempt.retries
+    if not is_retry:
+        # Its own message again would be ignored as a stale copy, or run without the fence.
+        same_message = isinstance(body, tuple) and messages.is_ours(attempt.task_id, body[0])
+        if not (same_message and (same_id or sender == task.name)):
+            return
+        headers["id"], headers["retries"] = attempt.task_id, attempt.retries + 1
+    headers["argsrepr"] = attempt.argsrepr
+    attempt.countdown = 0.0
+    if eta := headers.get("eta"):
+        wait = datetime.fromisoformat(eta).astimezone(UTC) - datetime.now(UTC)
+        attempt.countdown = max(wait.total_seconds(), 0.0)
 
 
 def _failed(sender: Any, task_id: str, exception: BaseException, args: Any, **_: Any) -> None:

@@ -1,6 +1,7 @@
 import contextlib
 import importlib
 import itertools
+import json
 import sys
 import uuid
 
@@ -33,6 +34,10 @@ def delivery(handler, key, number=1, *, partition=0, attempt=1, **fields):
     return Delivery(handler, key, record, message, attempt=attempt)
 
 
+def logged(caplog, text):
+    return [message for message in caplog.messages if text in message]
+
+
 class Consumer:
     """An executor, and all that it has reported."""
 
@@ -63,6 +68,18 @@ class Consumer:
         outcome = self.outcome(run)
         return outcome.done, outcome.failure and outcome.failure.kind
 
+    def handle(self, *arguments):
+        """As the runtime does: claims again and sends again, for as long as a run is given back."""
+
+        def done():
+            if self.executor.fenced_out():
+                self.claim()
+            count, failure = self.result(self.send(*arguments))
+            assert failure is None
+            return count
+
+        wait_until(done)
+
     def hung(self):
         return [r.run for r in self.reports if isinstance(r, Progress) and r.hung]
 
@@ -82,8 +99,9 @@ class Consumer:
 class Site:
     """A broker, its workers, and consumers of one group."""
 
-    def __init__(self, handlers, broker_url, folder, fence_url=None):
+    def __init__(self, handlers, broker_url, folder, fence_url=None, transport_options=None):
         self.handlers, self.broker_url, self.fence_url = handlers, broker_url, fence_url
+        self.transport_options = transport_options or {}
         self.journal = Journal(folder)
         self.namespace = f"n{uuid.uuid4().hex[:8]}"
         self.group = "depot"
@@ -91,6 +109,7 @@ class Site:
         self.env = {
             "DJANGO_SETTINGS_MODULE": f"{SITE}.settings",
             "CELERY_BROKER_URL": broker_url,
+            "TRANSPORT_OPTIONS": json.dumps(self.transport_options),
             "FENCE_URL": fence_url,
             "NAMESPACE": self.namespace,
             "JOURNAL": folder,
@@ -107,6 +126,7 @@ class Site:
 
     def consumer(self, lease=LEASE, claim=True):
         app.conf.broker_url = self.broker_url
+        app.conf.broker_transport_options = self.transport_options
         connection = Connection(
             alias="default",
             url="memory://",
@@ -149,8 +169,8 @@ def _short_waits(monkeypatch):
 def make_site(handlers, tmp_path):
     with contextlib.ExitStack() as stack:
 
-        def make(broker_url, fence_url=None):
-            site = Site(handlers, broker_url, tmp_path, fence_url)
+        def make(broker_url, fence_url=None, transport_options=None):
+            site = Site(handlers, broker_url, tmp_path, fence_url, transport_options)
             stack.enter_context(site.stack)
             return site
 

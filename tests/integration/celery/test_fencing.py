@@ -1,9 +1,12 @@
 """A lane runs one task at a time, in order, whoever sent it."""
 
 import json
+import re
+import signal
 import threading
 import time
 
+import pytest
 from redis.connection import AbstractConnection
 
 from eventbus.core.records import Partition
@@ -73,7 +76,7 @@ def test_f46_500_partitions_take_as_many_round_trips_as_one(staffed, monkeypatch
 
     def counted(connection, command, *arguments, **options):
         # A new connection's greeting is not a cost of the call.
-        if b"CLIENT" not in command[0] and b"INFO" not in command[0]:
+        if not re.search(b"CLIENT|INFO|PING", command[0]):
             senders.append(threading.current_thread())
         return send(connection, command, *arguments, **options)
 
@@ -81,7 +84,7 @@ def test_f46_500_partitions_take_as_many_round_trips_as_one(staffed, monkeypatch
     running = {partition: set() for partition in partitions} | {partitions[499]: {"bulk"}}
     assert new.executor.claim_all(partitions) == running
     assert new.executor.still_running({each: {"bulk", "idle"} for each in partitions}) == running
-    assert senders.count(threading.current_thread()) == 4
+    assert senders.count(threading.current_thread()) == 3
     staffed.journal.open_gate("bulk")
     assert new.result(new.submit(delivery("plain", "bulk", 2, partition=250))) == (1, None)
     wait_until(lambda: old.executor.fenced_out() == {JOBS, partitions[499]})
@@ -172,3 +175,33 @@ def test_f7_a_redelivered_task_runs_once(staffed):
     client.lpush("celery", message)
     staffed.main_worker.wait_for_line(f"[{task_id}] ignored", count=2)
     assert staffed.journal.story("redelivered") == ["start 1", "end 1"]
+
+
+@pytest.mark.parametrize("place", ["start", "middleware"])
+def test_f39_a_worker_frozen_past_its_lease_does_not_begin_the_task(site, place):
+    """F39 in a worker: it stops after Redis has let the task start, and before the task's body."""
+    frozen = site.worker("-c", "1", FREEZABLE=1)
+    consumer = site.consumer()
+    site.journal.freeze("frozen", place)
+    run = consumer.send("plain", "frozen", 1)
+    task_id = consumer.task_id(run)
+    assert consumer.result(run) == (0, "WorkerLostError")
+    frozen.signal(signal.SIGSTOP)
+    site.worker("-c", "1")
+    for number in (1, 2):
+        assert consumer.result(consumer.send("plain", "frozen", number)) == (1, None)
+    frozen.signal(signal.SIGCONT, group=True)
+    frozen.wait_for_line(re.compile(rf"\[{task_id}\] (ignored|succeeded)"))
+    assert site.journal.story("frozen") == ["start 1", "end 1", "start 2", "end 2"]
+
+
+def test_a_task_that_is_held_up_before_its_body_begins_if_its_lease_was_kept(staffed):
+    consumer = staffed.consumer()
+    run = consumer.send("plain", "slow middleware")
+    client = staffed.redis.client()
+    leases = f"{staffed.namespace}.eventbus:1:default:{staffed.group}:leases"
+    # Beats are at least a tenth of a lease apart.
+    wait_until(lambda: any(json.loads(lease)[1] > 10 for lease in client.hvals(leases)))
+    staffed.journal.open_gate("slow middleware")
+    assert consumer.result(run) == (1, None)
+    assert staffed.journal.story("slow middleware") == ["start 1", "end 1"]

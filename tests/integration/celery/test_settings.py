@@ -1,13 +1,15 @@
 import pytest
 from celery import Celery
+from redis import SSLConnection
 
 from eventbus import Record, Subscriber
 from eventbus.conf import Connection
 from eventbus.declare.errors import Mistake
 from eventbus.declare.registry import isolated, subscribed_handlers
 from eventbus.executors.celery import CeleryExecutor, mistakes
+from eventbus.executors.celery.broker import bound_workers_waits
 from eventbus.executors.celery.routes import time_limits
-from eventbus.executors.celery.settings import redis_of
+from eventbus.executors.celery.settings import link_for, redis_of
 
 
 @pytest.fixture(autouse=True)
@@ -78,6 +80,51 @@ def test_settings_that_endanger_delivery(conf, options, codes):
 )
 def test_celerys_spelling_of_a_redis_url_is_understood(broker, url):
     assert redis_of(celery_app(broker_url=broker), connection()) == (url, {})
+
+
+def test_redis_url_can_name_sentinels():
+    url = (
+        "sentinel://app:p%3Bw@one/2;sentinel://two:26380"
+        "?master_name=main&sentinel_password=s&ssl_cert_reqs=required"
+    )
+    link = link_for(declare(), connection(redis_url=url))
+    assert link.address == 'one:26379, two:26380 (Sentinel, master "main")'
+    assert link.sentinels.primary_options == {
+        "username": "app",
+        "password": "p;w",
+        "db": 2,
+        "ssl_cert_reqs": "required",
+        "connection_class": SSLConnection,
+    }
+
+
+@pytest.mark.parametrize(
+    ("broker", "redis_url", "fix"),
+    [
+        ("sentinel://:secret@one", None, 'Set "master_name" in Celery\'s broker_transport_options'),
+        ("memory://", "sentinel://:secret@one", 'End the URL with "?master_name=NAME"'),
+        ("memory://", "sentinel://:secret@one;redis://two?master_name=m", "is not a Redis URL"),
+        ("memory://", "sentinel://:secret@one:port?master_name=m", "is not a Redis URL"),
+        ("memory://", "sentinel://:secret@one?master_name=m&misspelt=1", "is not a Redis URL"),
+    ],
+)
+def test_a_wrong_sentinel_url_is_named_with_its_fix(broker, redis_url, fix):
+    (mistake,) = mistakes(declare({"broker_url": broker}), connection(redis_url=redis_url))
+    assert (mistake.code, fix in str(mistake), "secret" in str(mistake)) == ("E202", True, False)
+
+
+def test_a_worker_keeps_the_transport_options_that_the_project_has_set():
+    app = Celery(set_as_current=False, fixups=[])
+    settings = {
+        "CELERY_BROKER_URL": "redis://127.0.0.1:1/0",
+        "CELERY_BROKER_TRANSPORT_OPTIONS": {"socket_timeout": 60},
+    }
+    app.config_from_object(settings, namespace="CELERY")
+    bound_workers_waits(app)
+    options = app.connection_for_read().transport_options
+    assert (options["socket_timeout"], options["socket_connect_timeout"]) == (60, 5)
+    bound_workers_waits(celery_app())
+    assert celery_app().conf.broker_transport_options == {}
 
 
 @pytest.mark.parametrize(

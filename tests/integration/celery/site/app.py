@@ -1,3 +1,4 @@
+import json
 import os
 
 from celery import Celery
@@ -11,5 +12,7 @@ app.conf.update(
     broker_connection_retry_on_startup=True,
     broker_connection_timeout=1,
     worker_pool_start_method=os.environ.get("START_METHOD", "fork"),
+    broker_heartbeat=int(os.environ.get("BROKER_HEARTBEAT", "120")),
+    broker_transport_options=json.loads(os.environ.get("TRANSPORT_OPTIONS", "{}")),
     worker_lost_wait=0.5,
 )

@@ -7,9 +7,10 @@ from celery import Task
 from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
 
 from eventbus import Envelope, Event, GiveUp, Record, RetryAfter, Subscriber
+from eventbus.executors.celery.board import Board
 from eventbus.executors.context import handling
 from tests.integration.celery.site.app import app
-from tests.integration.celery.site.journal import around, note, wait_at
+from tests.integration.celery.site.journal import around, freeze_once, note, wait_at
 
 depot = Subscriber("depot")
 
@@ -107,6 +108,9 @@ def retrying(self, job: Job, hint: str = ""):
         return perform(job)
     if job.do == "in an hour":
         raise self.retry(countdown=3600)
+    if job.do == "at the gate":
+        wait_at(job.key)
+        raise self.retry(countdown=0)
     if job.do == "in a moment":
         raise self.retry(countdown=0.5)
     self.retry(countdown=0, throw=False, kwargs={"hint": "again"})
@@ -138,6 +142,16 @@ class Audited(Task):
 def based(job: Job):
     perform(job)
 
+
+if os.environ.get("FREEZABLE"):
+    _start = Board.start
+
+    def start(*arguments):
+        verdict = _start(*arguments)
+        freeze_once("frozen", "start")
+        return verdict
+
+    Board.start = start
 
 if not os.environ.get("OLDER_CODE"):
 

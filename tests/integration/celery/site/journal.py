@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import time
 from contextvars import ContextVar
 from pathlib import Path
@@ -20,10 +21,22 @@ def wait_at(gate):
         time.sleep(0.02)
 
 
+def freeze_once(key, place):
+    """Stops this process, if the test has asked for that with `Journal.freeze`."""
+    wish = Path(os.environ["JOURNAL"]) / f"freeze {key} in {place}"
+    if wish.exists():
+        wish.unlink()
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+
 def middleware(handle):
     def describe(call):
         token = around.set([call.subscriber, [record.offset for record in call.records]])
         try:
+            key = call.records[0].key.decode()
+            freeze_once(key, "middleware")
+            if key == "slow middleware":
+                wait_at(key)
             return handle(call)
         finally:
             around.reset(token)
@@ -44,6 +57,9 @@ class Journal:
 
     def story(self, key):
         return [f"{entry['what']} {entry['number']}" for entry in self.entries(key)]
+
+    def freeze(self, key, place):
+        (self.folder / f"freeze {key} in {place}").touch()
 
     def open_gate(self, key):
         (self.folder / key).touch()
