@@ -68,6 +68,8 @@ class Site:
         self.broker_url = broker_url
         self.database_url = database_url
         self.redis_url = redis_url
+        self.env = {}
+        """For every process. SITE_PACKAGE names a folder with another version of eventbus."""
         self._spawn = spawn
         self._migrated = False
         (folder / "shop").mkdir(parents=True)
@@ -100,11 +102,12 @@ class Site:
     # Processes
 
     def python(self, *arguments, env=None):
+        env = self.env | (env or {})
         variables = {
             "DJANGO_SETTINGS_MODULE": "settings",
-            "PYTHONPATH": f"{self.folder}:{ROOT}",
+            "PYTHONPATH": f"{self.folder}:{env.get('SITE_PACKAGE', ROOT)}:{ROOT}",
             "SITE_FOLDER": self.folder,
-            **(env or {}),
+            **env,
         }
         # Rewritten within a second and at the same size, a file would pass for its cached copy.
         for cached in self.folder.rglob("*.pyc"):
@@ -123,10 +126,10 @@ class Site:
     def consume(self, *arguments, env=None):
         return self.start("consume", *arguments, env=env)
 
-    def worker(self, *arguments):
+    def worker(self, *arguments, env=None):
         quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
         command = ["-m", "celery", "-A", "settings", "worker", "-c", "2", "-l", "warning", *quiet]
-        return self.python(*command, *arguments, env={"C_FORCE_ROOT": "1"})
+        return self.python(*command, *arguments, env={"C_FORCE_ROOT": "1", **(env or {})})
 
     # Traffic
 

@@ -1,1 +1,1 @@
-"""Kills consumers, workers and servers at random while events flow, then audits the effects."""
+"""Kills, freezes and cuts off processes while events flow, then audits the effects."""

@@ -7,13 +7,15 @@ import tempfile
 from dataclasses import astuple
 from pathlib import Path
 
-from tests.chaos.run import ORDERS, Chaos
+from tests.chaos.audit import ORDERS
+from tests.chaos.run import ALL, KILLS, LASTING, Chaos
 from tests.processes import Process
 from tests.services import Kafka, Postgres, Redis
 
 parser = argparse.ArgumentParser("make chaos")
 parser.add_argument("--events", type=int, default=100_000, help=f"a multiple of {ORDERS}")
 parser.add_argument("--kills", type=int, default=63)
+parser.add_argument("--lasting", type=int, default=26, help="freezes, black holes, locks, deploys")
 parser.add_argument("--seed", type=int, default=random.randrange(10**6))
 options = parser.parse_args()
 folder, numbers = Path(tempfile.mkdtemp(prefix="eventbus-chaos-")), itertools.count()
@@ -26,9 +28,11 @@ with contextlib.ExitStack() as stack:
 
     servers = [stack.enter_context(each) for each in (Kafka(), Redis(persistent=False), Postgres())]
     chaos = Chaos(folder / "site", spawn, *servers, seed=options.seed, say=print)
-    found = chaos.run(options.events, options.kills)
+    faults = chaos.plan(KILLS, options.kills) + chaos.plan([*LASTING], options.lasting)
+    random.Random(options.seed).shuffle(faults)
+    found = chaos.run(options.events, faults)
 
-print(f"{options.events:,} events to 3 subscribers. Killed: {dict(chaos.kills)}.")
+print(f"{options.events:,} events to {len(ALL)} subscribers. Faults: {dict(chaos.faults)}.")
 print(
     f"{found.lost} lost, {found.twice} effects twice, {found.out_of_order} orders out of order, "
     f"{found.dead_letters} dead letters."

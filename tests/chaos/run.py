@@ -1,22 +1,33 @@
+"""Two consumers and a Celery worker, and the faults that strike them while events flow."""
+
+import contextlib
+import itertools
 import random
 import signal
 import time
-from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections import Counter
+from functools import cached_property
 
 from tests.acceptance.site import Site, interleaved
+from tests.chaos.audit import DEDUPLICATED, ORDERS, PLAIN, audit
+from tests.released import install_release
+from tests.services.proxy import Proxy
 from tests.waiting import wait_until
 
-ORDERS = 500
-SUBSCRIBERS = ("single", "batch", "celery")
+PARTITIONS = 4
 HANDLERS = """
     retry = RetryPolicy(attempts=30, delay=0.1, max_delay=1)
+    journal = os.open("begins", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
     def write(subscriber, events):
         rows = ", ".join(["(%s, %s, %s)"] * len(events))
         values = [value for e in events for value in (subscriber, e.order_id, e.step)]
         with connection.cursor() as cursor:
             cursor.execute(f"INSERT INTO effect (subscriber, order_id, step) VALUES {rows}", values)
+
+    def begin(at, subscriber, events):
+        lines = (f"{at} {subscriber} {e.order_id} {e.step} {os.getpid()}\\n" for e in events)
+        os.write(journal, "".join(lines).encode())
 
     @Subscriber("single", concurrency=4).handler("order", dedupe=True, retry=retry)
     def single(event: Stepped):
@@ -30,41 +41,86 @@ HANDLERS = """
     @shared_task
     def task(events: list[Stepped]):
         write("celery", events)
+
+    threads = Subscriber("thread", concurrency=8)
+
+    @threads.handler("order")
+    def thread(event: Stepped):
+        begin(time.monotonic_ns(), "thread", [event])
+        time.sleep(0.005)
+        # A few events fail once for good, so that stored rows and replays meet the faults too.
+        if len(event.order_id) == 3 and event.step % 7 == 3:
+            if not os.path.exists(mark := f"failed-{event.order_id}-{event.step}"):
+                open(mark, "w").close()
+                raise GiveUp("once")
+
+    if "SECOND_VERSION" in os.environ:
+        @threads.handler("order")
+        def added(event: Stepped): ...
+
+    @Subscriber("coroutine", async_concurrency=20).handler("order")
+    async def coroutine(event: Stepped):
+        begin(time.monotonic_ns(), "coroutine", [event])
+        await asyncio.sleep(0.01)
+
+    @Subscriber("task").handler("order", retry=retry, batch=50)
+    @shared_task
+    def plain_task(events: list[Stepped]):
+        begin(time.monotonic_ns(), "task", events)
 """
-# One round of victims. Consumers are the likeliest to die in real life too.
-ROUND = ("consumer", "consumer", "consumer, gently", "worker", "redis", "postgres", "kafka")
+ALL = DEDUPLICATED + PLAIN
+IN_PROCESS = ("single", "batch", "thread", "coroutine")
+WITHOUT_QUERIES = ("thread", "coroutine")
+
+# Consumers are the likeliest to die in real life too.
+KILLS = ("consumer", "consumer", "consumer, gently", "worker", "redis", "postgres", "kafka")
+LASTING = {
+    "frozen consumer": ALL,
+    "frozen worker": IN_PROCESS,
+    "silent kafka": ALL,
+    "silent postgres": WITHOUT_QUERIES,
+    "silent redis": IN_PROCESS,
+    "slow kafka": ALL,
+    "slow postgres": ALL,
+    "slow redis": ALL,
+    "locked deadletter": ALL,
+    "locked ownership": ALL,
+    "locked inboxentry": PLAIN,
+    "deploy": ALL,
+    "rollback": ALL,
+}
+"""Each fault that lasts, and the subscribers whose other aggregates must go on meanwhile."""
 
 
-@dataclass
-class Audit:
-    lost: int
-    twice: int
-    out_of_order: int
-    dead_letters: int
+class Member:
+    """A consumer that reaches each server through a proxy of its own."""
 
+    def __init__(self, chaos, stack):
+        self._site = site = chaos.site
+        self.links = {
+            name: stack.enter_context(contextlib.closing(Proxy(server, record=False)))
+            for name, server in chaos.servers.items()
+        }
+        self._env = {
+            "SITE_BROKER": self.links["kafka"].url,
+            "SITE_REDIS": self.links["redis"].url,
+            "SITE_DATABASE": self.links["postgres"].through(site.database_url),
+        }
 
-def audit(effects, steps, dead_letters=0):
-    """`effects` are (subscriber, order id, step), in the order written."""
-    lanes = defaultdict(list)
-    for subscriber, order_id, step in effects:
-        lanes[subscriber, order_id].append(step)
-    expected = {(name, *each) for name in SUBSCRIBERS for each in interleaved(ORDERS, steps)}
-    return Audit(
-        lost=len(expected - set(effects)),
-        twice=len(effects) - len(set(effects)),
-        out_of_order=sum(seen != sorted(seen) for seen in lanes.values()),
-        dead_letters=dead_letters,
-    )
+    def start(self, version):
+        self.process = self._site.consume(env=self._env | version)
 
 
 class Chaos:
     def __init__(self, folder, spawn, kafka, redis, postgres, *, seed, say=lambda line: None):
         self.site = site = Site(folder, spawn, kafka.url, postgres.create_database(), redis.url)
         self.servers = {"kafka": kafka, "redis": redis, "postgres": postgres}
-        self.kills = Counter()
+        self.faults = Counter()
         self._random = random.Random(seed)
         self._say = say
-        kafka.create_topic(site.topic, partitions=4)
+        self._probes = itertools.count()
+        self._version = {}
+        kafka.create_topic(site.topic, partitions=PARTITIONS)
         site.install(
             HANDLERS,
             settings="app.conf.broker_connection_max_retries = None",
@@ -75,58 +131,164 @@ class Chaos:
         site.sql(
             "CREATE TABLE effect (id serial PRIMARY KEY, subscriber text, order_id text, step int)"
         )
-        self.consumers = [site.consume(), site.consume()]
-        self.worker = site.worker()
+        (folder / "begins").touch()
 
-    def run(self, events, kills):
-        """Each kill comes while a fresh share of the events is being handled."""
+    def run(self, events, faults):
+        """Each fault strikes while a fresh share of the events is being handled."""
         site, steps = self.site, events // ORDERS
         traffic = interleaved(ORDERS, steps)
-        victims = []
-        while len(victims) < kills:
-            victims += self._random.sample(ROUND, len(ROUND))
-        for number, victim in enumerate(victims[:kills]):
-            before = self._effects()
-            site.produce(traffic[number * events // kills : (number + 1) * events // kills])
-            self._wait(lambda before=before: self._effects() > before, "handling has stalled")
-            time.sleep(self._random.uniform(0, 0.3))
-            self._say(f"{number + 1:3} of {kills}: {victim}, at {self._effects():,} effects")
-            self._kill(victim)
-        self._wait(self._is_finished, "the backlog was never finished")
-        rows = site.sql("SELECT subscriber, order_id, step FROM effect ORDER BY id")
-        return audit(rows, steps, len(site.stored()))
+        with contextlib.ExitStack() as stack:
+            self.members = [Member(self, stack), Member(self, stack)]
+            for member in self.members:
+                member.start(self._version)
+            self.worker = site.worker()
+            for number, fault in enumerate(faults):
+                if fault in LASTING:
+                    self._wait(self._both_are_working, "the group never settled")
+                before = self._effects()
+                first, end = (each * events // len(faults) for each in (number, number + 1))
+                site.produce(traffic[first:end])
+                self._wait(lambda before=before: self._effects() > before, "handling has stalled")
+                time.sleep(self._random.uniform(0, 0.3))
+                self._say(
+                    f"{number + 1:3} of {len(faults)}: {fault}, at {self._effects():,} effects"
+                )
+                self._replay()
+                self._strike(fault)
+            # Only the second version can run what was stored for its added handler.
+            if self.faults["deploy"] and not self._version:
+                self._deploy({"SECOND_VERSION": "1"})
+            self._wait(self._is_finished, "the backlog was never finished")
+        effects = site.sql("SELECT subscriber, order_id, step FROM effect ORDER BY id")
+        return audit(effects, [each[:3] for each in self._begins()], steps, len(site.stored()))
 
-    def _kill(self, victim):
-        self.kills[victim] += 1
-        if victim in self.servers:
-            self.servers[victim].kill()
-            self.servers[victim].start()
-        elif victim == "worker":
+    def plan(self, kinds, count):
+        """`count` faults, in shuffled rounds of one of each kind."""
+        faults = []
+        while len(faults) < count:
+            faults += self._random.sample(kinds, len(kinds))
+        return faults[:count]
+
+    def _strike(self, fault):
+        self.faults[fault] += 1
+        member = self._random.choice(self.members)
+        if fault in LASTING:
+            with self._lasting(*fault.partition(" ")[::2], member):
+                probes = self._probe()
+                message = f"other aggregates did not go on during: {fault}"
+                self._wait(lambda: self._have_handled(LASTING[fault], probes), message)
+        elif fault in self.servers:
+            self.servers[fault].kill()
+            self.servers[fault].start()
+        elif fault == "worker":
             self.worker.kill()
             self.worker = self.site.worker()
         else:
-            consumer = self.consumers.pop(self._random.randrange(2))
-            consumer.signal(signal.SIGKILL if victim == "consumer" else signal.SIGTERM)
-            self.consumers.append(self.site.consume())
+            member.process.signal(signal.SIGKILL if fault == "consumer" else signal.SIGTERM)
+            member.start(self._version)
+
+    @contextlib.contextmanager
+    def _lasting(self, kind, victim, member):
+        """Each lasts beyond Kafka's session and Celery's lease, and until the block ends."""
+        ends_at = time.monotonic() + self._random.uniform(4, 7)
+        with contextlib.ExitStack() as undo:
+            if kind == "frozen":
+                process = self.worker if victim == "worker" else member.process
+                process.signal(signal.SIGSTOP, group=True)
+                undo.callback(process.signal, signal.SIGCONT, group=True)
+            elif kind in ("silent", "slow"):
+                name, value = ("silent", True) if kind == "silent" else ("delay", 0.05)
+                setattr(member.links[victim], name, value)
+                undo.callback(setattr, member.links[victim], name, 0)
+            elif kind == "locked":
+                locker = undo.enter_context(self.site.connect())
+                locker.execute(f"BEGIN; LOCK eventbus_{victim} IN ACCESS EXCLUSIVE MODE")
+            elif kind == "deploy":
+                self._deploy({} if self._version else {"SECOND_VERSION": "1"})
+            else:
+                undo.callback(self._deploy, self._version)
+                self._deploy(self._release)
+            yield
+            time.sleep(max(0, ends_at - time.monotonic()))
+
+    @cached_property
+    def _release(self):
+        return {"SITE_PACKAGE": install_release(self.site.folder / "release")}
+
+    def _deploy(self, version):
+        """One process at a time, the new one starting while the old one stops."""
+        self._version = version
+        self.worker.signal(signal.SIGTERM)
+        self.worker = self.site.worker(env=version)
+        for member in self.members:
+            old = member.process
+            old.signal(signal.SIGTERM)
+            member.start(version)
+            assert old.wait() == 0, old.describe()
+
+    def _probe(self):
+        """An event of a new aggregate for each partition. Returns their ids."""
+        probes = [f"probe-{next(self._probes)}" for _ in range(PARTITIONS)]
+        for partition, probe in enumerate(probes):
+            self.site.produce([(probe, 0)], partition=partition)
+        return probes
+
+    def _have_handled(self, subscribers, probes):
+        query = "SELECT subscriber, order_id FROM effect WHERE order_id = ANY(%s)"
+        handled = {*self.site.sql(query, probes), *(each[:2] for each in self._begins("probe-"))}
+        return handled >= set(itertools.product(subscribers, probes))
+
+    def _both_are_working(self):
+        """A fault that met a rebalance would touch the partitions that were moving, too."""
+        probes = self._probe()
+        self._wait(lambda: self._have_handled(ALL, probes), "handling has stalled")
+        owners = {(name, pid) for name, id, _, pid in self._begins("probe-") if id in probes}
+        pids = [member.process.pid for member in self.members]
+        reports = "SELECT convert_from(document, 'UTF8')::json FROM eventbus_presence"
+        sharing = {
+            (report["group"], int(report["process"].rpartition(":")[2]))
+            for (report,) in self.site.sql(f"{reports} WHERE expires_at > now()")
+            if len(report["holdings"]) == PARTITIONS // 2
+        }
+        return owners >= set(itertools.product(WITHOUT_QUERIES, pids)) and sharing >= set(
+            itertools.product(map(self.site.group, ALL), pids)
+        )
 
     def _wait(self, condition, message):
+        consumers = [member.process for member in self.members]
+
         def holds():
-            for consumer in self.consumers:
+            for consumer in consumers:
                 assert consumer.running, consumer.describe()
             return condition()
 
         def story():
-            return "\n".join([message, *(p.describe() for p in (*self.consumers, self.worker))])
+            return "\n".join([message, *(p.describe() for p in (*consumers, self.worker))])
 
-        wait_until(holds, 240, story, interval=0.1)
+        wait_until(holds, 240, story, interval=0.3)
+
+    def _begins(self, prefix=""):
+        """(subscriber, order id, step, process id), in the order begun."""
+        lines = (self.site.folder / "begins").read_text().split("\n")[:-1]
+        entries = [line.split() for line in lines if prefix in line]
+        entries.sort(key=lambda fields: int(fields[0]))
+        return [(name, order, int(step), int(pid)) for _, name, order, step, pid in entries]
 
     def _effects(self):
         return self.site.sql("SELECT coalesce(max(id), 0) FROM effect")[0][0]
 
+    def _replay(self):
+        """Only what was meant to fail. Any other dead letter stays for the audit."""
+        self.site.sql(
+            "UPDATE eventbus_deadletter SET state = 'replayed' "
+            "WHERE state = 'failed' AND error_type IN ('GiveUp', 'NoHandler')"
+        )
+
     def _is_finished(self):
         site, kafka = self.site, self.servers["kafka"]
         ends = kafka.end_offsets(site.topic)
-        if any(kafka.committed(site.group(name), site.topic) != ends for name in SUBSCRIBERS):
-            return False
-        states = {state for *_, state in site.stored()}
-        return not states or "failed" in states
+        is_committed = all(kafka.committed(site.group(name), site.topic) == ends for name in ALL)
+        self._replay()
+        kinds = set(site.sql("SELECT DISTINCT state, error_type FROM eventbus_deadletter"))
+        unexpected = any(state == "failed" and error != "GiveUp" for state, error in kinds)
+        return is_committed and (not kinds or unexpected)

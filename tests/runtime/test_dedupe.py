@@ -101,7 +101,8 @@ def test_a_future_that_no_annotation_gave_away_is_refused(rig):
 
 @pytest.mark.parametrize("returning", [True, False])
 def test_entering_says_which_keys_are_new(db, monkeypatch, returning):
-    monkeypatch.setattr(connection.features, "supports_update_conflicts_with_target", returning)
+    if not returning:
+        monkeypatch.setattr(connection.features, "supports_update_conflicts_with_target", False)
     old, new = [uuid4() for _ in range(450)], uuid4()
 
     with transaction.atomic():

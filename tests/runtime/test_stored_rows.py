@@ -1,5 +1,8 @@
 """Rows as the first version of the tables holds them. Later releases must keep reading these."""
 
+from uuid import UUID
+
+from django.db import connection
 from django.utils import timezone
 
 from eventbus import Envelope
@@ -7,6 +10,7 @@ from eventbus.core.records import Record
 from eventbus.models import Control, DeadLetter, InboxEntry
 from eventbus.monitoring.tables import group_id
 from eventbus.operations import dead_letters
+from eventbus.store.identity import storable
 from tests.runtime.conftest import Tick
 
 DEAD_LETTER = {
@@ -39,7 +43,13 @@ def test_a_stored_dead_letter_holds_its_lane_and_is_replayed(rig):
     def work(envelope: Envelope[Tick]):
         seen.append(envelope)
 
-    DeadLetter.objects.create(**DEAD_LETTER)
+    # Only MariaDB changes any of them: it never could store those.
+    keys = {
+        name: storable(UUID(DEAD_LETTER[name]), "default")
+        for name in ("identity", "lane_id", "partition_id")
+    }
+    assert connection.vendor == "mysql" or all(DEAD_LETTER[n] == str(k) for n, k in keys.items())
+    DeadLetter.objects.create(**DEAD_LETTER | keys)
     rig.send("b")
     rig.send("a", 2)
     rig.settle()

@@ -5,7 +5,8 @@ import threading
 from uuid import UUID
 
 import pytest
-from django.db import connection, connections, transaction
+from django.contrib.auth.models import Group
+from django.db import OperationalError, connection, connections, transaction
 from django.utils import timezone
 
 from eventbus import GiveUp, RetryPolicy
@@ -205,3 +206,41 @@ def test_a_dead_letter_is_stored_when_handlers_have_taken_every_connection(
     monkeypatch.undo()
     with connection.cursor() as cursor:
         cursor.execute(f"DROP ROLE {role}")
+
+
+@pytest.mark.parametrize("dedupe", [True, False])
+def test_a_caught_deadlock_is_a_failed_attempt(rig, dedupe):
+    """F27: MySQL ends the whole transaction, and lets the handler go on in a new one."""
+    Group.objects.bulk_create([Group(pk=1, name="one"), Group(pk=2, name="two")])
+    has_first, peer_has_second = threading.Event(), threading.Event()
+
+    def lock(pk):
+        list(Group.objects.select_for_update().filter(pk=pk))
+
+    def peer():
+        has_first.wait(60)
+        with contextlib.closing(connection), transaction.atomic():
+            # These make the other transaction the victim, on PostgreSQL and on MySQL.
+            if connection.vendor == "postgresql":
+                connection.cursor().execute("SET deadlock_timeout = '60s'")
+            Group.objects.bulk_create(Group(pk=pk, name=str(pk)) for pk in range(100, 200))
+            lock(2)
+            peer_has_second.set()
+            lock(1)
+            transaction.set_rollback(True)
+
+    @rig.handler(dedupe=dedupe, retry=ONCE)
+    def work(event: Tick):
+        with contextlib.nullcontext() if dedupe else transaction.atomic():
+            Group.objects.filter(pk=1).update(name="changed")
+            has_first.set()
+            peer_has_second.wait(60)
+            with contextlib.suppress(OperationalError):
+                lock(2)
+
+    (thread := threading.Thread(target=peer)).start()
+    rig.send("a")
+    rig.settle()
+    thread.join()
+
+    assert "returned from a broken transaction" in DeadLetter.objects.get().error
