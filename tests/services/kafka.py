@@ -123,7 +123,7 @@ class Kafka(Service):
         settings = {key: str(value) for key, value in (config or {}).items()}
         admin = self.admin()
         admin.create_topics([NewTopic(name, partitions, 1, config=settings)])[name].result(TIMEOUT)
-        _answer(lambda: _end_offsets(admin, name, range(partitions)))
+        answer(lambda: _end_offsets(admin, name, range(partitions)))
         return name
 
     def end_offsets(self, topic):
@@ -131,7 +131,7 @@ class Kafka(Service):
         admin = self.admin()
         partitions = admin.list_topics(topic, timeout=TIMEOUT).topics[topic].partitions
         assert partitions, f"There is no topic {topic!r}"
-        return _answer(lambda: _end_offsets(admin, topic, sorted(partitions)))
+        return answer(lambda: _end_offsets(admin, topic, sorted(partitions)))
 
     def committed(self, group, topic=None):
         """{partition: offset} of a topic, or {(topic, partition): offset} of all topics."""
@@ -147,11 +147,11 @@ class Kafka(Service):
             {"bootstrap.servers": self.bootstrap, "group.id": group, "log_level": 2}
         )
         with contextlib.closing(onlooker):
-            _answer(lambda: onlooker.committed([TopicPartition("any", 0)], TIMEOUT))
+            answer(lambda: onlooker.committed([TopicPartition("any", 0)], TIMEOUT))
         admin = self.admin()
         request = [ConsumerGroupTopicPartitions(group)]
-        answer = _answer(lambda: admin.list_consumer_group_offsets(request)[group].result(TIMEOUT))
-        return [each for each in answer.topic_partitions if each.offset >= 0]
+        found = answer(lambda: admin.list_consumer_group_offsets(request)[group].result(TIMEOUT))
+        return [each for each in found.topic_partitions if each.offset >= 0]
 
     def _java(self, class_name, *arguments, log_level="warn"):
         return [
@@ -185,7 +185,7 @@ def _end_offsets(admin, topic, partitions):
     return {each.partition: future.result(TIMEOUT).offset for each, future in futures.items()}
 
 
-def _answer(ask):
+def answer(ask):
     """Ask until the broker answers: new leaders and coordinators refuse for a moment."""
     errors = []
 
