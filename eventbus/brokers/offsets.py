@@ -3,7 +3,7 @@
 import logging
 
 from eventbus.core.records import Partition
-from eventbus.ports.broker import Position, Span
+from eventbus.ports.broker import Position, SavedCommit, Span
 
 
 def resume_at(committed: int | None, span: Span) -> int:
@@ -12,9 +12,43 @@ def resume_at(committed: int | None, span: Span) -> int:
     return committed if committed is not None and inside else span.start
 
 
+def restored_offset(saved: SavedCommit, log_id: str, span: Span) -> int:
+    """Where a group goes on whose commit the broker has lost. `start` applies only once."""
+    return resume_at(saved.offset if _is_same_log(saved, log_id) else None, span)
+
+
+def _is_same_log(saved: SavedCommit, log_id: str) -> bool:
+    return bool(log_id) and saved.log_id == log_id
+
+
 def position(group: str, partition: Partition, span: Span, committed: int | None) -> Position:
     lag = span.end - resume_at(committed, span)
     return Position(group=group, partition=partition, span=span, committed=committed, lag=lag)
+
+
+def report_restored(
+    logger: logging.Logger,
+    group: str,
+    partition: Partition,
+    saved: SavedCommit,
+    log_id: str,
+    span: Span,
+) -> None:
+    """Says why a group goes on at `restored_offset`."""
+    offset = restored_offset(saved, log_id, span)
+    if _is_same_log(saved, log_id):
+        cause = "The commit has expired or was deleted. It goes on from its own record of it"
+    elif saved.log_id and log_id:
+        cause = "The topic has been recreated. It goes on from the log's start"
+    else:
+        cause = "The topic may have been recreated. It goes on from the log's start"
+    logger.warning(
+        "%s had reached offset %d of %s, but the broker has no commit there. %s, at %d. "
+        'To begin elsewhere, use "manage.py eventbus seek".',
+        *(group, saved.offset, partition, cause, offset),
+    )
+    if _is_same_log(saved, log_id):
+        report_jump(logger, group, partition, saved.offset, offset)
 
 
 def report_jump(

@@ -1,6 +1,6 @@
 """What a broker adapter implements. `tests/contract` holds every adapter to it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal, NamedTuple, Protocol
@@ -194,6 +194,27 @@ class Position:
     """
 
 
+class PartialAnswer(BrokerUnavailable):
+    """`spans` or `positions` could answer for some partitions only, as when one has no leader.
+
+    It is an error so that nobody takes a part for the whole. A caller that can do with a part
+    catches it. A topic that we may not see is left out, and is not in `missing` either.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        missing: Iterable[Partition] = (),
+        spans: Mapping[Partition, Span] | None = None,
+        positions: Iterable[Position] = (),
+    ) -> None:
+        super().__init__(message)
+        self.missing = sorted(missing)
+        self.spans = dict(spans or {})
+        self.positions = list(positions)
+
+
 @dataclass(frozen=True, kw_only=True)
 class TopicSpec:
     name: str
@@ -205,7 +226,8 @@ class TopicSpec:
 class Admin(Protocol):
     """Thread-safe. A call raises `BrokerError` within about `timeout` seconds, or answers.
 
-    Topics that do not exist are left out of answers, and never created by asking.
+    Topics that do not exist are left out of answers, and never created by asking. `spans` and
+    `positions` raise `PartialAnswer` if they have an answer for only some of the others.
     """
 
     def spans(self, topics: Sequence[str], timeout: float) -> dict[Partition, Span]: ...

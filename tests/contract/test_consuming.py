@@ -17,7 +17,7 @@ def test_a_new_group_reads_a_backlog_in_order_and_is_told_the_end(world):
     member = world.join(partition)
     assert world.reaches(member, partition, 5000) == list(range(5000))
     assert member.owned[partition] == Assignment(
-        partition=partition, offset=0, end=5000, fresh=True
+        partition=partition, offset=0, end=5000, fresh=True, log_id=member.owned[partition].log_id
     )
 
 
@@ -48,10 +48,13 @@ def test_the_next_member_begins_at_the_commit_however_far_the_last_had_read(worl
     first = world.join(partition)
     world.reaches(first, partition, 10)
     first.commit(partition, 3)
+    log_id = first.owned[partition].log_id
     world.leave(first)
     second = world.join(partition)
     assert world.reaches(second, partition, 10) == [3, 4, 5, 6, 7, 8, 9]
-    assert second.owned[partition] == Assignment(partition=partition, offset=3, end=10)
+    assert second.owned[partition] == Assignment(
+        partition=partition, offset=3, end=10, log_id=log_id
+    )
 
 
 @in_every_kind_of_group

@@ -5,8 +5,10 @@ import itertools
 import pytest
 from confluent_kafka import Producer, TopicPartition
 
+from eventbus.brokers.kafka import admin as kafka_admin
+from eventbus.brokers.kafka import watch
 from eventbus.core.records import Partition
-from eventbus.ports.broker import BrokerUnavailable, Outgoing, Span
+from eventbus.ports.broker import BrokerUnavailable, Outgoing, Span, TopicSpec
 from tests.contract.brokers import on, on_both_kafka_protocols
 from tests.contract.raw_kafka import write_with_headers
 from tests.contract.test_producing import JAVA_PARTITIONS
@@ -33,6 +35,12 @@ def delete_below(kafka, partition, offset):
     admin = kafka.admin()
     for future in admin.delete_records([TopicPartition(*partition, offset)]).values():
         future.result(60)
+
+
+def delete_topic(world, kafka, topic):
+    admin = kafka.admin()
+    admin.delete_topics([topic])[topic].result(60)
+    wait_until(lambda: not world.admin.spans([topic], 60))
 
 
 @on_kafka
@@ -128,6 +136,88 @@ def test_a_topic_recreated_under_a_member_is_read_from_its_beginning(world, kafk
     world.topic(name=partition.topic)
     world.write(partition, 2)
     assert world.reaches(member, partition, 2) == [0, 1, 2, 3, 4, 0, 1]
+
+
+@on_both_kafka_protocols
+def test_a_topic_recreated_and_filled_behind_a_members_back_is_read_from_its_beginning(
+    world, kafka, monkeypatch
+):
+    """F15. The member's repeated commit lands on the new topic, where it looks valid."""
+    monkeypatch.setattr(watch, "_IN_HEALTH", 0.2)
+    partition = world.partition(5)
+    member = world.join(partition)
+    world.reaches(member, partition, 5)
+    member.commit(partition, 5)
+    old_id = member.owned[partition].log_id
+    delete_topic(world, kafka, partition.topic)
+    world.topic(name=partition.topic)
+    world.writer = world.producer()
+    world.write(partition, 8)
+    member.commit(partition, 5)
+
+    world.until(lambda: any(each.log_id != old_id for each in member.owned.values()))
+
+    assert member.owned[partition].offset == 0
+    assert world.reaches(member, partition, 8)[-8:] == [0, 1, 2, 3, 4, 5, 6, 7]
+
+
+@on_kafka
+@pytest.mark.parametrize("question", ["describe_topics", "spans"])
+def test_a_topic_deleted_between_two_requests_is_left_out(world, kafka, monkeypatch, question):
+    doomed, kept = world.partition().topic, world.partition().topic
+    list_topics = kafka_admin.list_topics
+
+    def list_and_delete(call, names):
+        listed = list_topics(call, names)
+        monkeypatch.undo()
+        delete_topic(world, kafka, doomed)
+        return listed
+
+    monkeypatch.setattr(kafka_admin, "list_topics", list_and_delete)
+
+    answer = getattr(world.admin, question)([doomed, kept], 60)
+
+    assert list(answer) in ([kept], [Partition(kept, 0)])
+
+
+@on_both_kafka_protocols
+def test_partitions_added_to_a_begun_topic_are_one_warning_that_keys_have_moved(world, said):
+    """F50"""
+    old = world.partition(2)
+    first = world.join(old)
+    world.reaches(first, old, 2)
+    assert said() == []
+
+    world.admin.alter_topic(TopicSpec(name=old.topic, partitions=3), 60)
+    world.until(lambda: len(first.owned) == 3)
+    world.leave(first)
+    second = world.join(old)
+    world.until(lambda: len(second.owned) == 3)
+
+    assert said() == [
+        f'"{old.topic}" has gained partitions since {world.group} began it: {old.topic}[1], '
+        f"{old.topic}[2]. Keys have moved, so an aggregate's new events may overtake its older "
+        "ones until the older partitions have caught up."
+    ]
+
+
+@on_both_kafka_protocols
+def test_commits_carry_the_leader_epoch_and_so_do_repeated_ones(world, kafka):
+    """F37. The group begins with a commit that has none."""
+    partition = world.partition(5)
+    world.admin.set_offsets(world.group, {partition: 1}, 60)
+
+    def stored():
+        return [(each.offset, each.leader_epoch) for each in kafka.commits(world.group)]
+
+    assert stored() == [(1, None)]
+    member = world.join(partition)
+    assert world.reaches(member, partition, 5) == [1, 2, 3, 4]
+    member.commit(partition, 3)
+    assert stored() == [(3, 0)]
+    for _ in range(2):
+        world.until(member.consumer.confirm_ownership)
+    assert stored() == [(3, 0)]
 
 
 @on_both_kafka_protocols

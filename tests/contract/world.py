@@ -2,13 +2,16 @@
 
 import contextlib
 import functools
+import threading
 import uuid
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 from eventbus.brokers import broker_for
 from eventbus.conf import Connection
 from eventbus.core.records import Checkpoint, Partition
 from eventbus.ports.broker import Membership, Outgoing, TopicSpec
+from eventbus.ports.clock import uptime
 from tests.waiting import wait_until
 
 TIMEOUT = 60
@@ -75,6 +78,43 @@ class Member:
         wait_until(accepted, 10, lambda: refusals[-1], interval=0.1)
 
 
+class RunningMember(Member):
+    """Polls and confirms its ownership on a thread of its own, as the runtime does."""
+
+    def __init__(self, broker, membership):
+        super().__init__(broker, membership)
+        self.polls = True
+        self.proofs = {}
+        """The latest proof of each partition."""
+        self.assigned_at = {}
+        self.commits_reads = False
+        """Whether it commits all that it has read."""
+        self._stopping = threading.Event()
+        self._thread = ThreadPoolExecutor(1)
+        self._done = self._thread.submit(self._run)
+
+    def assigned(self, assignments):
+        self.assigned_at |= {each.partition: uptime() for each in assignments}
+        super().assigned(assignments)
+
+    def has_proof(self, partition):
+        return partition in self.owned and self.proofs.get(partition, 0) > uptime()
+
+    def stop(self):
+        self._stopping.set()
+        self._thread.shutdown()
+        self._done.result()
+
+    def _run(self):
+        with contextlib.closing(self.consumer):
+            while not self._stopping.wait(0 if self.polls else 0.02):
+                if self.polls:
+                    self.poll(0.02)
+                if self.commits_reads:
+                    self.consumer.commit({p: Checkpoint(end) for p, end in self.ends.items()})
+                self.proofs |= self.consumer.confirm_ownership()
+
+
 class World:
     """One group, and topics that no other test uses."""
 
@@ -126,6 +166,15 @@ class World:
         )
         self.members.append(member)
         self._stack.callback(member.consumer.close)
+        return member
+
+    def run(self, *partitions, group=None, **options):
+        """Like `join`, for a member that polls by itself."""
+        topics = sorted({partition.topic for partition in partitions})
+        member = RunningMember(
+            self.broker, Membership(group=group or self.group, topics=topics, **options)
+        )
+        self._stack.callback(member.stop)
         return member
 
     def leave(self, member):

@@ -73,7 +73,7 @@ class _Admin(KafkaAdmin):
             return
         topics = sorted({partition.topic for partition in offsets})
         with self._calls.to(f"move {group}", timeout) as call:
-            partitions = self.partitions(topics, call.left)
+            partitions = self.topics(topics, call.left).complete().leaders
             if unknown := offsets.keys() - partitions:
                 raise BrokerError(f"{min(unknown)} does not exist, so {group} cannot move there.")
             settings = self._settings.consumer(group)

@@ -43,6 +43,8 @@ class StreamState(msgspec.Struct):
 class Stream(msgspec.Struct):
     config: dict[str, Any]
     state: StreamState
+    created: str = ""
+    """It serves as the log's id."""
 
     @property
     def span(self) -> Span:

@@ -64,7 +64,8 @@ class Feed:
             partition=partition,
             offset=self._order.next - 1,
             end=max(span.end, self._order.next - 1),
-            fresh=left.fresh,
+            fresh=left.fresh and not left.restored,
+            log_id=left.stream.created,
         )
         self._dispatched_below = self.assignment.offset
         self._loop = asyncio.get_running_loop()

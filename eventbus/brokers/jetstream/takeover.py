@@ -13,7 +13,7 @@ from eventbus.brokers.jetstream import api
 from eventbus.brokers.jetstream.lease import Lease
 from eventbus.brokers.jetstream.link import Session, doze, logger
 from eventbus.brokers.jetstream.settings import LARGEST_BUFFER, Settings
-from eventbus.brokers.offsets import report_jump, resume_at
+from eventbus.brokers.offsets import report_jump, report_restored, restored_offset, resume_at
 from eventbus.core.records import Partition
 from eventbus.ports.broker import BrokerError, Membership
 
@@ -29,6 +29,9 @@ class Inheritance(NamedTuple):
     delivered: int
     unacked: Sequence[int]
     fresh: bool
+    """The durable was made just now."""
+    restored: bool
+    """It was made at a saved commit, in place of one that had been deleted."""
 
 
 def fitting(size: int, messages: int, total_bytes: int) -> int:
@@ -70,6 +73,7 @@ class Takeover:
         self._topic = topic
         self._group = membership.group
         self._start: int | None = None
+        self._restored = False
         self._named: set[int] = set()
         self._debt: tuple[str, int] | None = None
         self._delivered = 0
@@ -84,7 +88,7 @@ class Takeover:
         if durable is None:
             if self._start is None:
                 self._start = await self._resolve_start(session, stream)
-            durable = await create_durable(session, self._topic, self._group, self._start)
+            durable = await self._create(session, stream, self._start)
         self._require_fit(durable.config)
         if (delivered := durable.delivered.stream_seq) > stream.span.end:
             # Either the stream has grown between the two answers, or it has lost its end.
@@ -105,10 +109,29 @@ class Takeover:
         }
         durable = await self._configure(session, durable, working)
         delivered = max([self._delivered, *self._named])
-        return Inheritance(stream, durable, delivered, unacked, fresh=self._start is not None)
+        return Inheritance(
+            stream,
+            durable,
+            delivered,
+            unacked,
+            fresh=self._start is not None,
+            restored=self._restored,
+        )
 
     async def _look_up(self, session: Session) -> api.Durable | None:
         return await api.durable(session, self._topic, self._group)
+
+    async def _create(self, session: Session, stream: api.Stream, start: int) -> api.Durable:
+        """A durable that someone has deleted is made again at its saved commit, not at `start`."""
+        partition = Partition(self._topic, 0)
+        commits = await asyncio.to_thread(self._membership.saved_commits, [partition])
+        if (saved := commits.get(partition)) is None:
+            return await create_durable(session, self._topic, self._group, start)
+        offset = restored_offset(saved, stream.created, stream.span)
+        if not self._restored:
+            self._restored = True
+            report_restored(logger, self._group, partition, saved, stream.created, stream.span)
+        return await create_durable(session, self._topic, self._group, offset)
 
     async def _resolve_start(self, session: Session, stream: api.Stream) -> int:
         start = self._membership.start

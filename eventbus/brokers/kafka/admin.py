@@ -2,14 +2,12 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import Any
 
 from confluent_kafka import (
     Consumer,
     ConsumerGroupTopicPartitions,
-    IsolationLevel,
     KafkaError,
     KafkaException,
     TopicPartition,
@@ -18,30 +16,37 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
     AlterConfigOpType,
     ConfigEntry,
     ConfigResource,
-    OffsetSpec,
     ResourceType,
-    TopicMetadata,
 )
 from confluent_kafka.cimpl import NewPartitions, NewTopic
 
 from eventbus.brokers.kafka.calls import Call, Calls
-from eventbus.brokers.kafka.messages import sort_into_runs
+from eventbus.brokers.kafka.commits import Commit
+from eventbus.brokers.kafka.logs import (
+    RETRY_SECONDS,
+    Logs,
+    Topics,
+    list_logs,
+    list_topics,
+    offsets_at,
+    topic_ids,
+)
+from eventbus.brokers.kafka.messages import Run, sort_into_runs
 from eventbus.brokers.kafka.settings import ClientSettings
 from eventbus.brokers.offsets import position
-from eventbus.core.records import Checkpoint, Partition, Record
-from eventbus.ports.broker import BrokerError, Capabilities, Position, Span, TopicSpec
+from eventbus.core.records import Partition, Record
+from eventbus.ports.broker import (
+    BrokerError,
+    Capabilities,
+    PartialAnswer,
+    Position,
+    Span,
+    TopicSpec,
+)
 
-Commits = Mapping[Partition, Checkpoint]
-
-_LEADERLESS = {
-    KafkaError.LEADER_NOT_AVAILABLE,
-    KafkaError.NOT_LEADER_FOR_PARTITION,
-    KafkaError.UNKNOWN_TOPIC_OR_PART,
-    KafkaError.OFFSET_NOT_AVAILABLE,
-}
 _HAS_MEMBERS = {KafkaError.UNKNOWN_MEMBER_ID, KafkaError.REBALANCE_IN_PROGRESS}
-_RETRY_SECONDS = 0.05
-_EARLIEST, _LATEST = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
+_SLOW_LEADER = 0.5
+"""Seconds that a member waits for one leader when the others have answered."""
 
 
 class KafkaAdmin:
@@ -50,42 +55,88 @@ class KafkaAdmin:
         self._capabilities = capabilities
         self._calls = Calls(settings)
 
-    def partitions(self, topics: Sequence[str], timeout: float) -> list[Partition]:
-        with self._calls.to(f"look up {_quoted(topics)}", timeout) as call:
-            return _partitions(call, topics)
+    # For a member's look-ups
+
+    def topics(self, names: Sequence[str], timeout: float) -> Topics:
+        with self._calls.to(f"look up {_quoted(names)}", timeout) as call:
+            return list_topics(call, names)
+
+    def topic_ids(self, names: Sequence[str], timeout: float) -> dict[str, str]:
+        with self._calls.to(f"describe {_quoted(names)}", timeout) as call:
+            return topic_ids(call, names)
 
     def commits(
-        self, groups: Mapping[str, Sequence[Partition]], timeout: float
-    ) -> dict[str, Commits]:
-        with self._calls.to(f"read the commits of {_quoted(groups)}", timeout) as call:
-            return _commits(call, groups)
+        self, group: str, partitions: Sequence[Partition], timeout: float
+    ) -> dict[Partition, Commit]:
+        with self._calls.to(f'read the commits of "{group}"', timeout) as call:
+            return _commits(call.onlooker(group), partitions, call.left)
 
-    def spans_of(
-        self, partitions: Sequence[Partition], timeout: float, reaching: Iterable[Commits] = ()
-    ) -> dict[Partition, Span]:
+    def logs(
+        self,
+        leaders: Mapping[Partition, int],
+        commits: Iterable[tuple[Partition, int]],
+        timeout: float,
+    ) -> Logs:
         with self._calls.to("list offsets", timeout) as call:
-            return _spans(call, partitions, reaching)
+            return list_logs(call, leaders, _SLOW_LEADER, commits)
+
+    def intact_below(
+        self, read_to: Mapping[Partition, tuple[int, int]], timeout: float
+    ) -> dict[Partition, int]:
+        """For each offset and leader epoch, where a consumer that had read that far must go on.
+
+        That is a lower offset if the log was cut short: librdkafka asks the leader where the
+        epoch ends before it fetches. A partition that does not answer in time is left out.
+        """
+        found: dict[Partition, int] = {}
+        if read_to:
+            starts = [TopicPartition(*p, at, leader_epoch=e) for p, (at, e) in read_to.items()]
+            with self._calls.to("check offsets", timeout) as call, self._reader(starts) as reader:
+                while len(found) < len(read_to) and not call.expired:
+                    for partition, run in self._fetch(reader).items():
+                        first = run.records[0].offset if run.records else run.end
+                        found.setdefault(partition, first or 0)
+                        reader.pause([TopicPartition(*partition)])
+        return found
+
+    # The port
 
     def spans(self, topics: Sequence[str], timeout: float) -> dict[Partition, Span]:
         with self._calls.to(f"list the offsets of {_quoted(topics)}", timeout) as call:
-            return _spans(call, _partitions(call, topics))
+            listed = list_topics(call, topics)
+            logs = list_logs(call, listed.leaders, timeout)
+        errors = [*listed.refused.values(), *logs.failures.values()]
+        if errors and listed.found:
+            raise PartialAnswer(str(errors[0]), missing=logs.failures, spans=logs.spans)
+        listed.complete()
+        return logs.spans
 
     def positions(self, groups: Mapping[str, Sequence[str]], timeout: float) -> list[Position]:
         with self._calls.to(f"measure the lag of {_quoted(groups)}", timeout) as call:
-            everything = _partitions(call, [topic for each in groups.values() for topic in each])
+            listed = list_topics(call, [topic for each in groups.values() for topic in each])
+            leaders = listed.leaders
             wanted = {
-                group: [each for each in everything if each.topic in topics]
+                group: partitions
                 for group, topics in groups.items()
+                if (partitions := [each for each in leaders if each.topic in topics])
             }
             # Commits first, so that a busy group is never seen ahead of the end.
-            commits = _commits(call, wanted)
-            spans = _spans(call, everything, commits.values())
-        return [
-            position(group, each, spans[each], point.level if point else None)
-            for group, partitions in wanted.items()
-            for each in partitions
-            for point in [commits[group].get(each)]
+            levels, unread = _levels(call, wanted)
+            commits = [item for each in levels.values() for item in each.items()]
+            logs = list_logs(call, leaders, timeout, commits)
+        positions = [
+            position(group, each, logs.spans[each], committed.get(each))
+            for group, committed in levels.items()
+            for each in wanted[group]
+            if each in logs.spans
         ]
+        errors = [*listed.refused.values(), *unread.values(), *logs.failures.values()]
+        if errors and levels:
+            missing = {*logs.failures, *(each for group in unread for each in wanted[group])}
+            raise PartialAnswer(str(errors[0]), missing=missing, positions=positions)
+        if errors:
+            raise errors[0]
+        return positions
 
     def offsets_at(
         self, partitions: Sequence[Partition], time: datetime, timeout: float
@@ -93,19 +144,15 @@ class KafkaAdmin:
         if not self._capabilities.seek_by_time:
             raise BrokerError("This broker cannot find offsets by time.")
         with self._calls.to("find offsets by time", timeout) as call:
-            existing = set(_partitions(call, [each.topic for each in partitions]))
-            known = [each for each in partitions if each in existing]
-            ends = _offsets(call, known, _LATEST)
-            # Negative timestamps are Kafka's codes for other questions.
-            milliseconds = max(int(time.timestamp() * 1000), 0)
-            found = _offsets(call, known, OffsetSpec.for_timestamp(milliseconds))
-        return {each: ends[each] if offset < 0 else offset for each, offset in found.items()}
+            return offsets_at(call, _leaders_of(call, partitions), time)
 
     def read(self, ranges: Mapping[Partition, Span], timeout: float) -> list[Record]:
         with self._calls.to("read records", timeout) as call:
-            existing = _partitions(call, [each.topic for each in ranges])
+            logs = list_logs(call, _leaders_of(call, list(ranges)), timeout)
+            for error in logs.failures.values():
+                raise error
             wanted = {}
-            for each, span in _spans(call, [each for each in existing if each in ranges]).items():
+            for each, span in logs.spans.items():
                 start, end = max(span.start, ranges[each].start), min(span.end, ranges[each].end)
                 if start < end:
                     wanted[each] = Span(start, end)
@@ -128,12 +175,10 @@ class KafkaAdmin:
 
     def describe_topics(self, topics: Sequence[str], timeout: float) -> dict[str, TopicSpec]:
         with self._calls.to(f"describe {_quoted(topics)}", timeout) as call:
-            found = _metadata(call, topics)
+            found = list_topics(call, topics).complete().found
             configs: dict[str, Mapping[str, ConfigEntry]] = {name: {} for name in found}
             if found and self._capabilities.manages_topics:
-                resources = [ConfigResource(ResourceType.TOPIC, name) for name in found]
-                futures = call.client.describe_configs(resources, request_timeout=call.left)
-                configs = {each.name: call.result(future) for each, future in futures.items()}
+                configs = _configs(call, ResourceType.TOPIC, list(found), min(found))
         return {
             name: TopicSpec(
                 name=name,
@@ -142,16 +187,16 @@ class KafkaAdmin:
                 config={key: e.value for key, e in configs[name].items() if e.value is not None},
             )
             for name, topic in found.items()
+            if name in configs
         }
 
-    def group_settings(self, group: str, timeout: float) -> dict[str, str]:
-        """Empty where the broker has none to show."""
+    def group_settings(self, group: str, topic: str, timeout: float) -> dict[str, str]:
+        """Empty where the broker has none to show. `topic` is any that the group reads."""
         if not self._capabilities.manages_topics:
             return {}
         with self._calls.to(f"describe {group}", timeout) as call:
-            resource = ConfigResource(ResourceType.GROUP, group)
-            futures = call.client.describe_configs([resource], request_timeout=call.left)
-            return {name: entry.value for name, entry in call.result(futures[resource]).items()}
+            config = _configs(call, ResourceType.GROUP, [group], topic).get(group, {})
+        return {name: entry.value for name, entry in config.items() if entry.value}
 
     def create_topic(self, spec: TopicSpec, timeout: float) -> None:
         self._require_management()
@@ -165,7 +210,7 @@ class KafkaAdmin:
     def alter_topic(self, spec: TopicSpec, timeout: float) -> None:
         self._require_management()
         with self._calls.to(f'change "{spec.name}"', timeout) as call:
-            if not (partitions := _partitions(call, [spec.name])):
+            if not (partitions := list_topics(call, [spec.name]).complete().leaders):
                 raise BrokerError(f'The topic "{spec.name}" does not exist.')
             if spec.config:
                 entries = [
@@ -185,17 +230,25 @@ class KafkaAdmin:
         if not self._capabilities.manages_topics:
             raise BrokerError("This broker makes topics on first use, and cannot change them.")
 
-    def _read(self, call: Call, wanted: dict[Partition, Span]) -> list[Record]:
+    @contextlib.contextmanager
+    def _reader(self, starts: list[TopicPartition]) -> Iterator[Consumer]:
         # librdkafka insists on a group's name, though this consumer never joins or commits.
         settings = self._settings.consumer("eventbus.reader") | {"fetch.wait.max.ms": 10}
-        note = self._calls.diagnosis.note
+        reader = self._settings.build(Consumer, settings, self._calls.diagnosis.note)
+        with contextlib.closing(reader):
+            reader.assign(starts)
+            yield reader
+
+    def _fetch(self, reader: Consumer) -> dict[Partition, Run]:
+        return sort_into_runs(reader.consume(2000, 0.01), self._calls.diagnosis.note)
+
+    def _read(self, call: Call, wanted: dict[Partition, Span]) -> list[Record]:
         records: list[Record] = []
-        with contextlib.closing(self._settings.build(Consumer, settings, note)) as reader:
-            reader.assign([TopicPartition(*each, span.start) for each, span in wanted.items()])
+        with self._reader([TopicPartition(*p, span.start) for p, span in wanted.items()]) as reader:
             while wanted:
                 if call.expired:
                     raise TimeoutError
-                for partition, run in sort_into_runs(reader.consume(2000, 0.01), note).items():
+                for partition, run in self._fetch(reader).items():
                     if span := wanted.get(partition):
                         records += [r for r in run.records if span.start <= r.offset < span.end]
                         if run.end is not None or run.records[-1].offset + 1 >= span.end:
@@ -215,90 +268,68 @@ def _checked(answers: list[TopicPartition]) -> list[TopicPartition]:
     return answers
 
 
-def _metadata(call: Call, topics: Iterable[str]) -> dict[str, TopicMetadata]:
-    found = {}
-    for name in dict.fromkeys(topics):
-        topic = call.client.list_topics(name, timeout=call.left).topics[name]
-        if topic.error is None and topic.partitions:
-            found[name] = topic
-        elif topic.error is not None and topic.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
-            raise KafkaException(topic.error)
-    return found
+def _leaders_of(call: Call, partitions: Sequence[Partition]) -> dict[Partition, int]:
+    leaders = list_topics(call, [each.topic for each in partitions]).complete().leaders
+    return {each: leaders[each] for each in partitions if each in leaders}
 
 
-def _partitions(call: Call, topics: Iterable[str]) -> list[Partition]:
-    return [
-        Partition(name, number)
-        for name, topic in _metadata(call, topics).items()
-        for number in sorted(topic.partitions)
-    ]
+def _configs(
+    call: Call, kind: ResourceType, names: Sequence[str], any_topic: str
+) -> dict[str, Mapping[str, ConfigEntry]]:
+    """Leaves out a topic that was deleted after it was listed."""
+
+    def describe(timeout: float) -> dict[str, Mapping[str, ConfigEntry]]:
+        resources = [ConfigResource(kind, name) for name in names]
+        futures = call.client.describe_configs(resources, request_timeout=timeout)
+        call.wait_for_controller(futures.values(), any_topic, timeout)
+        configs = {}
+        for resource, future in futures.items():
+            try:
+                configs[resource.name] = call.result(future)
+            except KafkaException as error:
+                if error.args[0].code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
+                    raise
+        return configs
+
+    return call.ask_any_broker(describe)
 
 
 def _await_partitions(call: Call, spec: TopicSpec) -> None:
     """The controller answers before the brokers have heard."""
-    while len(_partitions(call, [spec.name])) < spec.partitions and not call.expired:
-        time.sleep(_RETRY_SECONDS)
+    while len(list_topics(call, [spec.name]).leaders) < spec.partitions and not call.expired:
+        time.sleep(RETRY_SECONDS)
 
 
-def _commits(call: Call, groups: Mapping[str, Sequence[Partition]]) -> dict[str, Commits]:
-    # All are made first, so that they look for their coordinators at the same time.
-    onlookers = {group: call.onlooker(group) for group, wanted in groups.items() if wanted}
-    commits: dict[str, Commits] = {group: {} for group in groups}
-    for group, onlooker in onlookers.items():
-        try:
-            answers = onlooker.committed([TopicPartition(*p) for p in groups[group]], call.left)
-        finally:
-            onlooker.poll(0)
-        commits[group] = {
-            Partition(each.topic, each.partition): Checkpoint(each.offset, each.metadata or "")
-            for each in _checked(answers)
-            if each.offset >= 0
-        }
-    return commits
-
-
-def _spans(
-    call: Call, partitions: Sequence[Partition], reaching: Iterable[Commits] = ()
-) -> dict[Partition, Span]:
-    """An end is the last stable offset, unless a commit of `reaching` lies validly above it.
-
-    Other clients commit inside open transactions, and that must not pass for a recreated topic.
-    """
-    starts = _offsets(call, partitions, _EARLIEST)
-    ends = _offsets(call, partitions, _LATEST)
-    above = [
-        (partition, point.level)
-        for commits in reaching
-        for partition, point in commits.items()
-        if point.level > ends.get(partition, point.level)
-    ]
-    unstable = [*{partition for partition, _ in above}]
-    written = _offsets(call, unstable, _LATEST, IsolationLevel.READ_UNCOMMITTED)
-    for partition, level in above:
-        if ends[partition] < level <= written[partition]:
-            ends[partition] = level
-    return {each: Span(starts[each], max(starts[each], ends[each])) for each in partitions}
-
-
-def _offsets(
-    call: Call,
-    partitions: Sequence[Partition],
-    spec: Any,
-    isolation: IsolationLevel = IsolationLevel.READ_COMMITTED,
-) -> dict[Partition, int]:
-    while partitions:
-        futures = call.client.list_offsets(
-            {TopicPartition(*partition): spec for partition in partitions},
-            isolation_level=isolation,
-            request_timeout=call.left,
+def _commits(
+    onlooker: Consumer, partitions: Sequence[Partition], timeout: float
+) -> dict[Partition, Commit]:
+    try:
+        answers = onlooker.committed([TopicPartition(*each) for each in partitions], timeout)
+    finally:
+        onlooker.poll(0)
+    return {
+        Partition(each.topic, each.partition): Commit(
+            each.offset, each.metadata or "", each.leader_epoch
         )
+        for each in _checked(answers)
+        if each.offset >= 0
+    }
+
+
+def _levels(
+    call: Call, groups: Mapping[str, Sequence[Partition]]
+) -> tuple[dict[str, dict[Partition, int]], dict[str, BrokerError]]:
+    """The commit levels of each group that answers, and the error of each that does not."""
+    # All are made first, so that they look for their coordinators at the same time.
+    onlookers = {group: call.onlooker(group) for group in groups}
+    levels, errors = {}, {}
+    for group, onlooker in onlookers.items():
+        # One silent coordinator must leave time for the other groups.
+        timeout = call.left / 2 if len(groups) > 1 else call.left
         try:
-            return {
-                Partition(each.topic, each.partition): call.result(future).offset
-                for each, future in futures.items()
-            }
+            commits = _commits(onlooker, groups[group], timeout)
         except KafkaException as error:
-            if error.args[0].code() not in _LEADERLESS or call.expired:
-                raise
-        time.sleep(_RETRY_SECONDS)
-    return {}
+            errors[group] = call.explain(error.args[0], f'read the commits of "{group}"')
+        else:
+            levels[group] = {each: commit.level for each, commit in commits.items()}
+    return levels, errors

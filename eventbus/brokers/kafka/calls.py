@@ -1,27 +1,45 @@
 """One admin client for the process, and calls to it that end by a deadline."""
 
+import concurrent.futures
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
-from confluent_kafka import Consumer, KafkaException
+from confluent_kafka import Consumer, KafkaError, KafkaException
 from confluent_kafka.admin import AdminClient
 
 from eventbus.brokers.forks import PerProcess
-from eventbus.brokers.kafka.errors import Diagnosis
+from eventbus.brokers.kafka.errors import Diagnosis, Unreachable
 from eventbus.brokers.kafka.settings import ClientSettings
+from eventbus.ports.broker import BrokerError
+
+T_co = TypeVar("T_co", covariant=True)
+
+_FIRST_TRY = 1.0
+_ASK_ELSEWHERE_AFTER = 0.2
+
+
+class _Request(Protocol[T_co]):
+    def __call__(self, *, timeout: float) -> T_co: ...
 
 
 class Call:
     """Requests that share a deadline."""
 
     def __init__(
-        self, client: AdminClient, onlooker: Callable[[str], Consumer], timeout: float
+        self,
+        client: AdminClient,
+        onlooker: Callable[[str], Consumer],
+        diagnosis: Diagnosis,
+        doing: str,
+        timeout: float,
     ) -> None:
         self.client = client
         self.onlooker = onlooker
+        self._diagnosis = diagnosis
+        self._doing = doing
         self._deadline = time.monotonic() + timeout
 
     @property
@@ -35,6 +53,32 @@ class Call:
 
     def result(self, future: Future[Any]) -> Any:
         return future.result(self.left + 0.5)
+
+    def explain(self, error: KafkaError, doing: str = "") -> BrokerError:
+        return self._diagnosis.explain(error, doing or self._doing)
+
+    def wait_for_controller(
+        self, futures: Collection[Future[Any]], topic: str, timeout: float
+    ) -> None:
+        """For requests that go to the broker that Kafka's metadata names as the controller.
+
+        KRaft names any broker, at random. If the client cannot connect to that one, new metadata
+        (of any `topic`) sends the requests to another.
+        """
+        while concurrent.futures.wait(futures, _ASK_ELSEWHERE_AFTER).not_done and not self.expired:
+            self.client.list_topics(topic, timeout=min(timeout, self.left))
+
+    def ask_any_broker(self, request: _Request[T_co]) -> T_co:
+        """Tries again after a short timeout, since the client may have picked a silent broker."""
+        timeout = _FIRST_TRY
+        while True:
+            try:
+                return request(timeout=min(timeout, self.left))
+            except KafkaException as error:
+                if self.expired or not isinstance(self.explain(error.args[0]), Unreachable):
+                    raise
+            time.sleep(0.05)
+            timeout *= 1.5
 
 
 class Calls:
@@ -53,7 +97,7 @@ class Calls:
         try:
             try:
                 client.poll(0)
-                yield Call(client, self._onlooker, timeout)
+                yield Call(client, self._onlooker, self.diagnosis, doing, timeout)
             finally:
                 # Callbacks run only in a poll, and they bring the cause of a failure.
                 client.poll(0)

@@ -1,9 +1,9 @@
 """One member of a Kafka group."""
 
+import concurrent.futures
 import contextlib
-import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,26 +11,25 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.kafka.admin import KafkaAdmin
+from eventbus.brokers.kafka.background import in_background
+from eventbus.brokers.kafka.commits import Commit, CommitSender, Refusals, member_epoch
 from eventbus.brokers.kafka.errors import Diagnosis, Unreachable, logger
 from eventbus.brokers.kafka.messages import Appetite, Run, sort_into_runs
+from eventbus.brokers.kafka.position import ReadPosition
 from eventbus.brokers.kafka.session import GroupSession
 from eventbus.brokers.kafka.settings import ClientSettings
-from eventbus.brokers.kafka.starts import Starts
+from eventbus.brokers.kafka.starts import Start, Starts
+from eventbus.brokers.kafka.waiting import WaitingPartitions
 from eventbus.brokers.kafka.watch import Watch
 from eventbus.brokers.offsets import report_jump
 from eventbus.core.records import Checkpoint, Partition
-from eventbus.ports.broker import (
-    Assignment,
-    BrokerError,
-    Fetched,
-    Listener,
-    Membership,
-    MetadataTooLarge,
-)
+from eventbus.ports.broker import BrokerError, Fetched, Listener, Membership, SavedCommit
 from eventbus.ports.clock import uptime
 
-_RETRY_SECONDS = 0.5
 _SPARE_AFTER = 2.0
+_CLOSE_TIMEOUT = 5.0
+# A poll cannot be woken, so it is this short while a look-up or a seek is under way.
+_SHORT_POLL = 0.01
 _WATCHED = {
     KafkaError.UNKNOWN_TOPIC_OR_PART,
     KafkaError.UNKNOWN_TOPIC_ID,
@@ -41,7 +40,7 @@ _WATCHED = {
 
 
 class KafkaConsumer:
-    """`_next` says where each owned partition goes on; librdkafka's own position is not trusted.
+    """`_positions` says where each owned partition goes on; librdkafka's own is not trusted.
 
     A pause or a rebalance throws away prefetched records, and librdkafka may then go on from
     either side of them. Such a partition is adrift: nothing of it is returned until a seek.
@@ -56,32 +55,34 @@ class KafkaConsumer:
         listener: Listener,
     ) -> None:
         self._group = group = membership.group
-        self._cooperative = settings.cooperative
+        self._topics = list(membership.topics)
+        self._classic, self._cooperative = settings.classic, settings.cooperative
         self._listener = listener
         self._watch = watch
         self._starts = Starts(admin, membership)
-        self._session = GroupSession(settings, admin, group)
+        self._waiting = WaitingPartitions(self._starts, watch)
+        self._session = GroupSession(settings, admin, membership)
         self._diagnosis = Diagnosis(settings.address, settings.safe)
-        self._next: dict[Partition, int] = {}
+        self._sender = CommitSender(group, self._diagnosis)
+        self._positions: dict[Partition, ReadPosition] = {}
+        self._log_ids: dict[Partition, str] = {}
         self._paused: set[Partition] = set()
+        self._paused_in_client: set[Partition] = set()
+        """Only `poll` pauses and resumes: the client may be busy with a commit at other times."""
         self._adrift: set[Partition] = set()
-        self._waiting: set[Partition] = set()
-        """Given to us, but not to the listener: their look-ups have failed so far."""
-        self._retry_at = 0.0
         self._appetite = Appetite()
         self._announced = settings.classic
         self._in_group_since: float | None = None
+        self._forbidden: frozenset[str] = frozenset()
+        self._replaced_ids = watch.replaced_ids
         self._cut_off = False
+        self._in_callback = False
         self._closing = False
         self._holder: PerProcess[Consumer] = PerProcess(
             lambda: settings.build(Consumer, settings.consumer(group), self._on_client_error)
         )
-        self._holder.get().subscribe(
-            list(membership.topics),
-            on_assign=self._on_assign,
-            on_revoke=partial(self._on_revoke, lost=False),
-            on_lost=partial(self._on_revoke, lost=True),
-        )
+        self._holder.get()
+        self._subscribe(self._topics)
         watch.add(self, membership.topics)
 
     @property
@@ -92,31 +93,51 @@ class KafkaConsumer:
 
     def poll(self, timeout: float) -> list[Fetched]:
         client = self._client
-        self._session.polled()
+        if not self._sender.wait_for_client(timeout):
+            return []
+        if self._watch.replaced_ids is not self._replaced_ids:
+            self._replaced_ids = gone = self._watch.replaced_ids
+            self._look_up_again([each for each, log_id in self._log_ids.items() if log_id in gone])
+        if self._waiting and (ready := self._waiting.take_ready(self._commit, self._positions)):
+            self._own(ready)
+        # The listener or a look-up may have committed just now.
+        if not self._sender.wait_for_client(0):
+            return []
         try:
-            if self._waiting and time.monotonic() >= self._retry_at:
-                self._retry_look_ups()
             if not self._announced:
                 self._announce_if_spare()
+            if not self._classic and self._watch.forbidden != self._forbidden:
+                self._leave_out_forbidden_topics()
             if self._adrift:
-                self._seek_adrift()
-            # `consume` alone would wait out its timeout for a full batch.
-            if (first := client.poll(timeout)) is None:
+                self._pause_and_seek()
+            if self._waiting.expects_news or not self._adrift <= self._paused:
+                timeout = min(timeout, _SHORT_POLL)
+            elif self._waiting:
+                timeout = min(timeout, 10 * _SHORT_POLL)
+            began_at = uptime()
+            first = client.poll(timeout)
+            self._session.polled(began_at)
+            if first is None:
                 return []
+            # `consume` alone would wait out its timeout for a full batch.
             messages = client.consume(self._appetite.now() - 1, 0)
         except KafkaException as error:
             raise self._diagnosis.explain(error.args[0], f"serve {self._group}") from None
         messages.insert(0, first)
         fetched: list[Fetched] = []
         for partition, run in sort_into_runs(messages, self._on_fetch_error).items():
-            if partition in self._next and partition not in self._adrift:
+            if partition in self._positions and partition not in self._adrift:
                 fetched += self._accept(partition, run)
         if fetched:
             self._cut_off = False
         return fetched
 
     def commit(self, checkpoints: Mapping[Partition, Checkpoint]) -> dict[Partition, BrokerError]:
-        owned = {each: point for each, point in checkpoints.items() if each in self._next}
+        owned = {
+            each: self._positions[each].commit_for(point)
+            for each, point in checkpoints.items()
+            if each in self._positions
+        }
         return self._commit(owned) | {
             each: BrokerError(f"This member of {self._group} does not own {each}.")
             for each in checkpoints.keys() - owned.keys()
@@ -126,19 +147,16 @@ class KafkaConsumer:
         return self._session.confirm(self._commit)
 
     def pause(self, partition: Partition) -> None:
-        if partition in self._next and partition not in self._paused:
+        if partition in self._positions:
             self._paused.add(partition)
-            self._client.pause(_listed([partition]))
+            self._adrift.add(partition)
 
     def resume(self, partition: Partition) -> None:
-        if partition in self._paused:
-            self._paused.remove(partition)
-            self._adrift.add(partition)
-            self._client.resume(_listed([partition]))
+        self._paused.discard(partition)
 
     def seek(self, partition: Partition, offset: int) -> None:
-        if partition in self._next:
-            self._next[partition] = offset
+        if partition in self._positions:
+            self._positions[partition].seek(offset)
             self._adrift.add(partition)
 
     def close(self) -> None:
@@ -147,21 +165,44 @@ class KafkaConsumer:
         self._closing = True
         try:
             # Before librdkafka starts to close, while every call still works.
-            self._release(list(self._next), lost=False)
+            self._release(list(self._positions), lost=False)
         finally:
             self._watch.remove(self)
-            with contextlib.suppress(KafkaException):
-                client.close()
+            # Leaving waits for the coordinator. If that is silent, the session ends by itself.
+            closed = in_background("close", partial(self._close_client, client))
+            concurrent.futures.wait([closed], _CLOSE_TIMEOUT)
             self._holder.discard(client)
 
+    def _close_client(self, client: Consumer) -> None:
+        self._sender.wait_for_client(None)
+        client.close()
+
+    def _subscribe(self, topics: list[str]) -> None:
+        self._client.subscribe(
+            topics,
+            on_assign=self._on_assign,
+            on_revoke=partial(self._on_revoke, lost=False),
+            on_lost=partial(self._on_revoke, lost=True),
+        )
+
+    def _leave_out_forbidden_topics(self) -> None:
+        """Under group.protocol=consumer, one of them makes Kafka refuse the whole member."""
+        self._forbidden = self._watch.forbidden
+        if allowed := [each for each in self._topics if each not in self._forbidden]:
+            self._subscribe(allowed)
+
     def _accept(self, partition: Partition, run: Run) -> list[Fetched]:
-        expected, records = self._next[partition], run.records
+        position = self._positions[partition]
+        expected, records = position.next, run.records
+        if records and position.may_skip_new_records(records[0].offset, run.epoch):
+            self._look_up_again([partition])
+            return []
         pieces, first = [], 0
         if records and not (run.even and records[0].offset == expected):
             log_start = self._log_start(partition)
             for index, record in enumerate(records):
                 if record.offset != expected:
-                    self._report_jump(partition, expected, record.offset, log_start)
+                    self._note_jump(partition, expected, record.offset, log_start)
                     if record.offset < expected and index:
                         pieces.append(Fetched(partition, records[first:index]))
                         first = index
@@ -169,13 +210,24 @@ class KafkaConsumer:
             records = records[first:]
         elif records:
             expected = records[-1].offset + 1
+        position.advance(expected, run.epoch)
         if run.end is not None and run.end != expected:
-            self._report_jump(partition, expected, run.end, self._log_start(partition))
-            expected = run.end
-        self._next[partition] = expected
+            self._note_jump(partition, expected, run.end, self._log_start(partition))
+            position.advance(run.end, None)
         return [*pieces, Fetched(partition, records, run.end)]
 
-    def _report_jump(self, partition: Partition, expected: int, found: int, log_start: int) -> None:
+    def _look_up_again(self, partitions: list[Partition]) -> None:
+        """For partitions whose log is no longer the one that their assignment described."""
+        if partitions:
+            self._pause_in_client(partitions)
+            self._release(partitions, lost=True)
+            self._waiting.add(partitions)
+
+    def _note_jump(self, partition: Partition, expected: int, found: int, log_start: int) -> None:
+        if found < expected:
+            self._positions[partition].log_went_back(expected)
+            # It may be another topic of the same name, which we are now reading from its start.
+            self._log_ids[partition] = ""
         # A gap above the log's start is compaction or a transaction, and nothing was missed.
         if found < expected or expected < log_start:
             resumed = found if found < expected else min(found, log_start)
@@ -188,110 +240,114 @@ class KafkaConsumer:
         except KafkaException:
             return -1
 
-    def _seek_adrift(self) -> None:
+    def _pause_and_seek(self) -> None:
+        if to_pause := self._paused - self._paused_in_client:
+            self._pause_in_client(to_pause)
         for partition in self._adrift - self._paused:
+            position = self._positions[partition]
+            target = TopicPartition(*partition, position.next)
+            if position.next and position.epoch is not None:
+                # librdkafka then checks that the log was not cut short during the pause.
+                target = TopicPartition(*partition, position.next, leader_epoch=position.epoch)
             # It fails until librdkafka has started the partition. The next poll tries again.
             with contextlib.suppress(KafkaException):
-                self._client.seek(TopicPartition(*partition, self._next[partition]))
+                self._client.seek(target)
+                if partition in self._paused_in_client:
+                    self._client.resume([target])
+                    self._paused_in_client.remove(partition)
+                    # Without a seek, the first fetch after a resume can take a second.
+                    self._client.seek(target)
                 self._adrift.remove(partition)
 
-    def _commit(self, checkpoints: Mapping[Partition, Checkpoint]) -> dict[Partition, BrokerError]:
-        if not checkpoints:
+    def _pause_in_client(self, partitions: Collection[Partition]) -> None:
+        self._client.pause(_listed(partitions))
+        self._paused_in_client.update(partitions)
+
+    def _commit(self, commits: Mapping[Partition, Commit]) -> Refusals:
+        if not commits:
             return {}
         if self._cut_off and (outage := self._watch.unreachable):
-            # librdkafka would block for a whole session timeout first.
-            return dict.fromkeys(checkpoints, outage)
-        offsets = [
-            TopicPartition(*partition, point.level, point.metadata)
-            for partition, point in checkpoints.items()
-        ]
-        doing, sent_at = f"commit for {self._group}", uptime()
-        try:
-            answers = self._client.commit(offsets=offsets, asynchronous=False)
-        except KafkaException as error:
-            refusal = self._diagnosis.explain(error.args[0], doing)
-            if isinstance(refusal, MetadataTooLarge) and len(checkpoints) > 1:
-                # The client does not say whose.
-                alone = [self._commit({each: point}) for each, point in checkpoints.items()]
-                return {each: why for refused in alone for each, why in refused.items()}
-            return dict.fromkeys(checkpoints, refusal)
-        self._diagnosis.clear()
-        refused = {
-            Partition(each.topic, each.partition): self._diagnosis.explain(each.error, doing)
-            for each in answers
-            if each.error is not None
-        }
-        self._session.accepted({p: c for p, c in checkpoints.items() if p not in refused}, sent_at)
+            # librdkafka would wait for a whole session timeout first.
+            return dict.fromkeys(commits, outage)
+        send = self._sender.send_on_this_thread if self._in_callback else self._sender.send
+        sent_at = uptime()
+        refused = send(self._client, commits)
+        if accepted := {each: commit for each, commit in commits.items() if each not in refused}:
+            self._cut_off = False
+            self._session.accepted(accepted, sent_at)
+            self._remember(accepted)
         return refused
+
+    def _remember(self, commits: Mapping[Partition, Commit]) -> None:
+        for partition in commits.keys() & self._log_ids.keys():
+            saved = SavedCommit(commits[partition].level, self._log_ids[partition])
+            self._starts.last_commits[partition] = saved
 
     def _on_assign(self, client: Consumer, given: list[TopicPartition]) -> None:
         partitions = [Partition(each.topic, each.partition) for each in given]
-        self._announced = True
-        assignments = None if self._closing else self._look_up(partitions)
-        offsets = {each.partition: each.offset for each in assignments or ()}
-        # Never a logical offset: librdkafka's late answer to one would undo a seek.
-        starts = [TopicPartition(*each, offsets.get(each, 0)) for each in partitions]
+        # Nothing may be fetched before the look-up: an offset outside the log, like a logical one,
+        # makes librdkafka ask for another, and its late answer would undo a seek. It can pause
+        # only a partition that it knows, as it does once it has been asked for the log's start.
+        for partition in partitions:
+            self._log_start(partition)
+        self._pause_in_client(partitions)
+        starts = [TopicPartition(*each, 0) for each in partitions]
         (client.incremental_assign if self._cooperative else client.assign)(starts)
-        self._adrift.update(self._next)
-        if assignments is None:
-            client.pause(_listed(partitions))
-            self._waiting.update(partitions)
+        if self._closing:
+            return
+        self._announced = True
+        self._adrift.update(self._positions)
+        self._waiting.add(partitions)
+        if self._waiting:
+            self._session.learn_timeouts()
         else:
-            self._own(assignments)
+            with self._callback():
+                self._listener.assigned([])
 
     def _announce_if_spare(self) -> None:
         """Under `group.protocol=consumer`, no callback comes for an empty first assignment."""
         if self._in_group_since is None:
-            if _member_epoch(self._client) > 0:
+            if member_epoch(self._client) > 0:
                 self._in_group_since = time.monotonic()
         elif time.monotonic() > self._in_group_since + _SPARE_AFTER:
             self._announced = True
             self._listener.assigned([])
 
-    def _retry_look_ups(self) -> None:
-        if assignments := self._look_up(sorted(self._waiting)):
-            self._waiting.clear()
-            self._own(assignments)
-
-    def _look_up(self, partitions: list[Partition]) -> list[Assignment] | None:
-        troubles, subject = self._watch.troubles, f"group {self._group}"
-        try:
-            assignments = self._starts.look_up(partitions, self._commit)
-        except Unreachable:
-            self._watch.prompt()
-        except BrokerError as error:
-            # One failure is ordinary, while a group forms or a new topic finds its leaders.
-            if self._waiting:
-                troubles.begin(subject, f"{self._group} cannot start yet. {error} Retrying.")
-        else:
-            if assignments:
-                troubles.end(subject, f"{self._group} is consuming now.")
-            return assignments
-        self._retry_at = time.monotonic() + _RETRY_SECONDS
-        return None
-
-    def _own(self, assignments: list[Assignment]) -> None:
-        offsets = {each.partition: each.offset for each in assignments}
-        self._next |= offsets
-        self._adrift.update(offsets)
-        self._session.add(assignments)
-        # librdkafka remembers a pause from an earlier assignment.
-        self._client.resume(_listed(offsets))
-        self._listener.assigned(assignments)
+    def _own(self, starts: list[Start]) -> None:
+        commits = {each.assignment.partition: each.commit for each in starts}
+        self._positions |= {each: ReadPosition(commit) for each, commit in commits.items()}
+        self._log_ids |= {each.assignment.partition: each.assignment.log_id for each in starts}
+        self._adrift.update(commits)
+        self._session.add(commits)
+        self._remember(commits)
+        self._listener.assigned([each.assignment for each in starts])
 
     def _on_revoke(self, _: Any, taken: list[TopicPartition], *, lost: bool) -> None:
         partitions = [Partition(each.topic, each.partition) for each in taken]
-        self._waiting.difference_update(partitions)
-        self._adrift.update(self._next)
-        self._release([each for each in partitions if each in self._next], lost=lost)
+        self._waiting.remove(partitions)
+        self._paused_in_client.difference_update(partitions)
+        self._adrift.update(self._positions)
+        with self._callback():
+            self._release([each for each in partitions if each in self._positions], lost=lost)
+
+    @contextlib.contextmanager
+    def _callback(self) -> Iterator[None]:
+        self._in_callback = True
+        try:
+            yield
+        finally:
+            self._in_callback = False
 
     def _release(self, partitions: list[Partition], *, lost: bool) -> None:
+        if lost:
+            # There is nothing left to prove, and a commit could only wait or be refused.
+            self._session.remove(partitions)
         try:
             if partitions:
                 self._listener.revoked(partitions, lost=lost)
         finally:
             for partition in partitions:
-                del self._next[partition]
+                del self._positions[partition], self._log_ids[partition]
             self._session.remove(partitions)
             self._paused.difference_update(partitions)
             self._adrift.difference_update(partitions)
@@ -311,12 +367,6 @@ class KafkaConsumer:
         else:
             line = f"{explained} Retrying."
             self._watch.troubles.begin(f"group {self._group}", line, kind=error.name())
-
-
-def _member_epoch(client: Consumer) -> int:
-    """confluent-kafka shows it only in librdkafka's serialized form: "CGMDv2:", then an int32."""
-    serialized: bytes = client.consumer_group_metadata()
-    return int.from_bytes(serialized.partition(b":")[2][:4], sys.byteorder, signed=True)
 
 
 def _listed(partitions: Iterable[Partition]) -> list[TopicPartition]:

@@ -42,6 +42,10 @@ class Unreachable(BrokerUnavailable):
     refused = False
 
 
+class NotAllowed(BrokerError):
+    """The cluster's access rules forbid this use of a topic."""
+
+
 class Diagnosis:
     """A call that fails says only "timed out". This keeps the cause, which came by callback."""
 
@@ -78,6 +82,8 @@ class Diagnosis:
         line = f"Kafka could not {doing}: {self._safe(error.str())}."
         if code == KafkaError.OFFSET_METADATA_TOO_LARGE:
             return MetadataTooLarge(line)
+        if code == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+            return NotAllowed(line)
         return BrokerUnavailable(line) if code in _PASSING else BrokerError(line)
 
 

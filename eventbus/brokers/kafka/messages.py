@@ -39,11 +39,13 @@ class Appetite:
 class Run:
     """One partition's share of a poll, in the order fetched."""
 
-    __slots__ = ("end", "even", "records")
+    __slots__ = ("end", "epoch", "even", "records")
 
     def __init__(self) -> None:
         self.records: list[Record] = []
         self.end: int | None = None
+        self.epoch: int | None = None
+        """The leader epoch of the last record."""
         self.even = True
         """Each offset is one more than the last."""
 
@@ -54,6 +56,8 @@ def sort_into_runs(
     """Empties `messages` as it goes, so that each reuses the memory of the one before."""
     runs: dict[Partition, Run] = {}
     topic, number, expected = "", -1, -1
+    # Epochs only rise, so each run's last message is the only one that is asked for its epoch.
+    run, last = Run(), None
     messages.reverse()
     while messages:
         message = messages.pop()
@@ -66,13 +70,15 @@ def sort_into_runs(
             continue
         offset = message.offset()
         if offset != expected or message.partition() != number or message.topic() != topic:
+            if last is not None:
+                run.epoch = last.leader_epoch()
             topic, number = message.topic(), message.partition()
             run = _run_of(runs, topic, number)
             run.end = None
             if run.records and run.records[-1].offset + 1 != offset:
                 run.even = False
             append = run.records.append
-        expected = offset + 1
+        expected, last = offset + 1, message
         key = message.key()
         try:
             headers = _headers_of(message) or ()
@@ -90,6 +96,8 @@ def sort_into_runs(
                 len(message) + len(key) if key else len(message),
             )
         )
+    if last is not None:
+        run.epoch = last.leader_epoch()
     return runs
 
 

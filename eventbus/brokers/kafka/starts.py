@@ -1,70 +1,303 @@
 """Where a member begins each partition that it is given."""
 
-from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from functools import partial
 
 from eventbus.brokers.kafka.admin import KafkaAdmin
+from eventbus.brokers.kafka.commits import Commit
 from eventbus.brokers.kafka.errors import logger
-from eventbus.brokers.offsets import report_jump, resume_at
-from eventbus.core.records import Checkpoint, Partition
-from eventbus.ports.broker import Assignment, BrokerError, BrokerUnavailable, Membership, Span
+from eventbus.brokers.kafka.position import finished_below
+from eventbus.brokers.offsets import report_jump, report_restored, restored_offset, resume_at
+from eventbus.core.records import Partition
+from eventbus.ports.broker import (
+    Assignment,
+    BrokerError,
+    BrokerUnavailable,
+    Membership,
+    SavedCommit,
+)
 
 _TIMEOUT = 5.0
+_UNIX_EPOCH = datetime.fromtimestamp(0, UTC)
+# The metadata of a commit at 0, for a partition whose leader was away when the group began its
+# topic. "earliest" or a time in milliseconds follows, and the partition's owner resolves that.
+_UNRESOLVED = "eb1-start:"
 
-Commit = Callable[[Mapping[Partition, Checkpoint]], Mapping[Partition, BrokerError]]
+
+@dataclass
+class Start:
+    assignment: Assignment
+    commit: Commit
+    """What the member repeats until it has something to commit."""
+    report: Callable[[], None] | None = None
+    """Logs why it does not begin where it left off."""
+
+
+@dataclass
+class Findings:
+    """What a look-up has settled for some partitions: each is in `starts` or in `failures`."""
+
+    starts: dict[Partition, Start] = field(default_factory=dict)
+    failures: dict[Partition, BrokerError] = field(default_factory=dict)
+    moves: dict[Partition, Commit] = field(default_factory=dict)
+    """To be committed first. In a new topic, it has other members' partitions too."""
+    added: list[Partition] = field(default_factory=list)
+    """Those of `starts` that are new in a topic that the group had begun."""
+    made_at: float = field(default_factory=time.monotonic)
 
 
 class Starts:
-    """Every offset that it gives is the group's commit by then. It raises rather than guess."""
+    """A member's look-ups. They wait for Kafka and the database, and may run side by side."""
 
     def __init__(self, admin: KafkaAdmin, membership: Membership) -> None:
-        self._admin = admin
-        self._membership = membership
-        self._resolved: dict[Partition, int] = {}
-        """Kept until it is committed, so that a retry does not move "latest" on."""
+        self.admin = admin
+        self.membership = membership
+        self.resolved: dict[tuple[Partition, str], Commit] = {}
+        """`start`, by partition and log id. It is kept so that retries cannot move "latest"."""
+        self.last_commits: dict[Partition, SavedCommit] = {}
+        """What this member has committed itself. The consumer keeps it up to date."""
 
-    def look_up(self, partitions: Sequence[Partition], commit: Commit) -> list[Assignment]:
-        if not partitions:
-            return []
-        group = self._membership.group
-        everything = self._admin.partitions(sorted({each.topic for each in partitions}), _TIMEOUT)
-        if unknown := set(partitions).difference(everything):
-            raise BrokerUnavailable(f"Kafka does not list {min(unknown)} yet.")
-        commits = self._admin.commits({group: everything}, _TIMEOUT)[group]
-        begun = {partition.topic for partition in commits}
-        new = [partition for partition in everything if partition.topic not in begun]
-        spans = self._admin.spans_of([*{*partitions, *new}], _TIMEOUT, reaching=[commits])
-        self._resolve({each: spans[each] for each in new if each not in self._resolved})
+    def look_up(self, partitions: Sequence[Partition]) -> Iterator[Findings]:
+        """Yields what is quick to settle first. It raises `BrokerError` rather than guess."""
+        while partitions:
+            look_up = _LookUp(self, partitions)
+            yield from look_up.run()
+            partitions = look_up.outdated
 
-        # Other members' partitions too, or they would take theirs for later additions.
-        moves = {each: Checkpoint(at) for each, at in self._resolved.items() if each not in commits}
-        assignments = []
+
+class _LookUp:
+    """One reading of the group's commits and its logs, and what follows from it."""
+
+    def __init__(self, starts: Starts, partitions: Sequence[Partition]) -> None:
+        self.outdated: Sequence[Partition] = ()
+        """Partitions to look up again, because another member has committed meanwhile."""
+        self._starts = starts
+        self._partitions = partitions
+        self._admin = admin = starts.admin
+        self._group = starts.membership.group
+        self._began_at = datetime.now(UTC)
+        self._topics = admin.topics(sorted({each.topic for each in partitions}), _TIMEOUT)
+        self._leaders = self._topics.leaders
+        self._log_ids = admin.topic_ids(list(self._topics.found), _TIMEOUT)
+        self._commits = self._read_commits(self._leaders)
+        self._begun = {each.topic for each in self._commits}
+        mine = set(partitions)
+        wanted = {
+            each: leader
+            for each, leader in self._leaders.items()
+            if each in mine or each.topic not in self._begun
+        }
+        levels = [(each, commit.level) for each, commit in self._commits.items()]
+        self._logs = admin.logs(wanted, levels, _TIMEOUT)
+
+    def run(self) -> Iterator[Findings]:
+        findings, to_check, uncommitted = Findings(), [], []
+        for partition in self._partitions:
+            commit = self._commits.get(partition)
+            if commit is None and partition in self._leaders:
+                uncommitted.append(partition)
+            elif commit is None or partition not in self._logs.spans:
+                findings.failures[partition] = self._failure(partition)
+            elif commit.metadata.startswith(_UNRESOLVED) or self._has_new_leader(partition):
+                to_check.append(partition)
+            else:
+                self._resume(findings, partition, commit)
+        yield findings
+        if uncommitted:
+            self._resolve_new_topics()
+        if to_check:
+            yield self._check(to_check)
+        if uncommitted:
+            yield self._begin(uncommitted)
+
+    # Partitions that have a commit
+
+    def _has_new_leader(self, partition: Partition) -> bool:
+        commit = self._commits[partition]
+        if commit.epoch is None or commit.epoch == self._logs.epochs.get(partition):
+            return False
+        return finished_below(commit) > self._logs.spans[partition].start
+
+    def _check(self, partitions: Sequence[Partition]) -> Findings:
+        """Settles the commits that need another question to their partitions' leaders."""
+        findings = Findings()
+        read_to = {
+            each: (finished_below(commit), commit.epoch)
+            for each in partitions
+            if (commit := self._commits[each]).epoch is not None
+        }
+        intact_below = self._admin.intact_below(read_to, _TIMEOUT)
         for partition in partitions:
-            stored = commits.get(partition) or moves.get(partition)
-            offset = resume_at(stored.level if stored else None, spans[partition])
-            if stored is None or stored.level != offset:
-                stored = moves[partition] = Checkpoint(offset)
-            assignments.append(
-                Assignment(
-                    partition=partition,
-                    offset=offset,
-                    metadata=stored.metadata,
-                    end=spans[partition].end,
-                    fresh=partition not in commits,
-                )
-            )
-        for error in commit(moves).values():
-            raise error
-        self._resolved.clear()
-        for partition in moves.keys() & commits.keys():
-            report_jump(logger, group, partition, commits[partition].level, moves[partition].level)
-        return assignments
+            commit = self._commits[partition]
+            if partition not in read_to:
+                self._move(findings, partition, self._resolve_late(partition), fresh=True)
+            elif (cut := intact_below.get(partition)) is None:
+                line = f"The leader of {partition} has not said whether it has the whole log."
+                findings.failures[partition] = BrokerUnavailable(line)
+            elif cut >= (reached := read_to[partition][0]):
+                self._resume(findings, partition, commit)
+            else:
+                offset = resume_at(min(cut, commit.level), self._logs.spans[partition])
+                report = partial(_report_truncation, self._group, partition, reached, cut, offset)
+                self._move(findings, partition, offset, report=report)
+        return findings
 
-    def _resolve(self, spans: Mapping[Partition, Span]) -> None:
-        start = self._membership.start
+    def _resume(self, findings: Findings, partition: Partition, commit: Commit) -> None:
+        offset = resume_at(commit.level, self._logs.spans[partition])
+        if offset == commit.level:
+            commit = commit._replace(epoch=self._logs.epochs.get(partition, commit.epoch))
+            findings.starts[partition] = Start(self._assignment(partition, commit), commit)
+        else:
+            report = partial(report_jump, logger, self._group, partition, commit.level, offset)
+            self._move(findings, partition, offset, report=report)
+
+    def _resolve_late(self, partition: Partition) -> int:
+        span = self._logs.spans[partition]
+        milliseconds = self._commits[partition].metadata.removeprefix(_UNRESOLVED)
+        if not milliseconds.isdecimal():
+            return span.start
+        moment = _UNIX_EPOCH + timedelta(milliseconds=int(milliseconds))
+        found = self._admin.offsets_at([partition], moment, _TIMEOUT)
+        return min(found.get(partition, span.start), span.end)
+
+    # Partitions that have none
+
+    def _resolve_new_topics(self) -> None:
+        start, resolved = self._starts.membership.start, self._starts.resolved
+        new = [
+            each
+            for each in self._leaders
+            if each.topic not in self._begun and self._key(each) not in resolved
+        ]
+        spans = {each: self._logs.spans[each] for each in new if each in self._logs.spans}
         if spans and isinstance(start, datetime):
             found = self._admin.offsets_at(list(spans), start, _TIMEOUT)
-            self._resolved |= {each: min(found[each], span.end) for each, span in spans.items()}
+            offsets = {each: min(offset, spans[each].end) for each, offset in found.items()}
         else:
-            for partition, span in spans.items():
-                self._resolved[partition] = span.end if start == "latest" else span.start
+            offsets = {
+                p: span.end if start == "latest" else span.start for p, span in spans.items()
+            }
+        for partition in new:
+            if partition in offsets:
+                commit = Commit(offsets[partition], "", self._logs.epochs.get(partition))
+            elif start == "earliest":
+                commit = Commit(0, f"{_UNRESOLVED}earliest")
+            else:
+                moment = start if isinstance(start, datetime) else self._began_at
+                commit = Commit(0, f"{_UNRESOLVED}{max(int(moment.timestamp() * 1000), 0)}")
+            resolved.setdefault(self._key(partition), commit)
+
+    def _begin(self, partitions: Sequence[Partition]) -> Findings:
+        topics = {each.topic for each in partitions}
+        absent = [p for p in self._leaders if p.topic in topics and p not in self._commits]
+        last = self._starts.last_commits
+        saved = {each: last[each] for each in absent if each in last}
+        saved |= self._starts.membership.saved_commits(absent)
+        # Another member may have begun the topic, and saved that, since the commits were read.
+        if self._read_commits(absent):
+            self.outdated = partitions
+            return Findings()
+
+        findings = Findings()
+        begun = self._begun | {each.topic for each in saved}
+        # Other members' partitions too, or they would take theirs for later additions.
+        findings.moves = {
+            each: self._starts.resolved[self._key(each)]
+            for each in absent
+            if each.topic not in begun
+        }
+        for partition in partitions:
+            if (span := self._logs.spans.get(partition)) is None:
+                findings.failures[partition] = self._failure(partition)
+            elif partition in saved:
+                known = saved[partition], self._log_id(partition), span
+                report = partial(report_restored, logger, self._group, partition, *known)
+                self._move(findings, partition, restored_offset(*known), report=report)
+            elif partition.topic in begun:
+                self._move(findings, partition, span.start, fresh=True)
+                findings.added.append(partition)
+            elif (resolved := findings.moves[partition]).metadata:
+                line = f"{partition} had no leader when {self._group} began its topic."
+                findings.failures[partition] = BrokerUnavailable(line)
+            else:
+                self._move(findings, partition, resume_at(resolved.level, span), fresh=True)
+        return findings
+
+    # For both
+
+    def _read_commits(self, partitions: Collection[Partition]) -> dict[Partition, Commit]:
+        if not partitions:
+            return {}
+        commits = self._admin.commits(self._group, list(partitions), _TIMEOUT)
+        return {p: commit for p, commit in commits.items() if not self._is_stray(p, commit)}
+
+    def _is_stray(self, partition: Partition, commit: Commit) -> bool:
+        """A commit names its topic, so ours for a deleted topic can land on its successor."""
+        last = self._starts.last_commits.get(partition)
+        if last is None or last.offset != commit.level:
+            return False
+        return len({last.log_id, self._log_id(partition)} - {""}) == 2
+
+    def _move(
+        self,
+        findings: Findings,
+        partition: Partition,
+        offset: int,
+        *,
+        fresh: bool = False,
+        report: Callable[[], None] | None = None,
+    ) -> None:
+        commit = findings.moves[partition] = Commit(offset, "", self._logs.epochs.get(partition))
+        findings.starts[partition] = Start(
+            self._assignment(partition, commit, fresh), commit, report
+        )
+
+    def _assignment(self, partition: Partition, commit: Commit, fresh: bool = False) -> Assignment:
+        return Assignment(
+            partition=partition,
+            offset=commit.level,
+            metadata=commit.metadata,
+            end=self._logs.spans[partition].end,
+            fresh=fresh,
+            log_id=self._log_id(partition),
+        )
+
+    def _failure(self, partition: Partition) -> BrokerError:
+        return (
+            self._logs.failures.get(partition)
+            or self._topics.refused.get(partition.topic)
+            or BrokerUnavailable(f"Kafka does not list {partition} yet.")
+        )
+
+    def _log_id(self, partition: Partition) -> str:
+        return self._log_ids.get(partition.topic, "")
+
+    def _key(self, partition: Partition) -> tuple[Partition, str]:
+        return partition, self._log_id(partition)
+
+
+def report_added(group: str, partitions: Collection[Partition]) -> None:
+    by_topic: Mapping[str, list[Partition]] = defaultdict(list)
+    for partition in sorted(partitions):
+        by_topic[partition.topic].append(partition)
+    for topic, added in by_topic.items():
+        logger.warning(
+            '"%s" has gained partitions since %s began it: %s. Keys have moved, so an '
+            "aggregate's new events may overtake its older ones until the older partitions have "
+            "caught up.",
+            *(topic, group, ", ".join(map(str, added))),
+        )
+
+
+def _report_truncation(
+    group: str, partition: Partition, reached: int, cut: int, offset: int
+) -> None:
+    logger.error(
+        "%s had read %s up to offset %d, but Kafka has since cut that log short at %d, as an "
+        "unclean leader election does. It goes on at %d, so that no new record is skipped.",
+        *(group, partition, reached, cut, offset),
+    )

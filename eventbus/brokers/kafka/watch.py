@@ -1,10 +1,11 @@
-"""Says why consumers get nothing, once for the whole process."""
+"""Says why consumers get nothing, and notices changes to their topics, once for the process."""
 
+import contextlib
 import threading
 from collections.abc import Sequence
 
 from eventbus.brokers.kafka.admin import KafkaAdmin
-from eventbus.brokers.kafka.errors import Unreachable, report_outage, report_recovery
+from eventbus.brokers.kafka.errors import NotAllowed, Unreachable, report_outage, report_recovery
 from eventbus.brokers.kafka.settings import ClientSettings
 from eventbus.brokers.troubles import Troubles
 from eventbus.ports.broker import BrokerError
@@ -23,6 +24,11 @@ class Watch:
     def __init__(self, admin: KafkaAdmin, settings: ClientSettings, troubles: Troubles) -> None:
         self.troubles = troubles
         self.unreachable: Unreachable | None = None
+        self.forbidden: frozenset[str] = frozenset()
+        """The topics that the cluster's access rules hide from us."""
+        self.replaced_ids: frozenset[str] = frozenset()
+        """The ids of topics that have been deleted and made again."""
+        self._ids: dict[str, str] = {}
         self._admin = admin
         self._address = settings.address
         self._topics: dict[object, Sequence[str]] = {}
@@ -63,6 +69,7 @@ class Watch:
                 topics = sorted({topic for each in self._topics.values() for topic in each})
             try:
                 findings = [self._look_at(topic) for topic in topics]
+                self._note_ids(topics)
             except Unreachable as error:
                 self.unreachable, healthy = error, False
                 if self._topics:
@@ -70,14 +77,25 @@ class Watch:
             else:
                 healthy = all(findings)
 
+    def _note_ids(self, topics: Sequence[str]) -> None:
+        with contextlib.suppress(BrokerError):
+            ids = self._admin.topic_ids(topics, _TIMEOUT)
+            if gone := {old for name, old in self._ids.items() if ids.get(name, old) != old}:
+                self.replaced_ids |= gone
+            self._ids |= ids
+
     def _look_at(self, topic: str) -> bool:
         try:
-            exists = self._admin.partitions([topic], _TIMEOUT)
-            problem = "" if exists else f'The topic "{topic}" does not exist yet.'
+            leaders = self._admin.topics([topic], _TIMEOUT).complete().leaders
         except Unreachable:
             raise
         except BrokerError as error:
             problem = str(error)
+            if isinstance(error, NotAllowed):
+                self.forbidden |= {topic}
+        else:
+            problem = "" if leaders else f'The topic "{topic}" does not exist yet.'
+            self.forbidden -= {topic}
         self.unreachable = None
         report_recovery(self.troubles, self._address)
         if problem:

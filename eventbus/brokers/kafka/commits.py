@@ -1,0 +1,101 @@
+"""Sends a member's commits, and gives up on an answer that is too long in coming."""
+
+import concurrent.futures
+import sys
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from confluent_kafka import Consumer, KafkaException, TopicPartition
+
+from eventbus.brokers.kafka.background import in_background
+from eventbus.brokers.kafka.errors import Diagnosis, NotAllowed
+from eventbus.core.records import Partition
+from eventbus.ports.broker import BrokerError, BrokerUnavailable, MetadataTooLarge
+
+# Under the classic protocol a commit waits for a rebalance, which may wait 10 s for a dead member.
+_TIMEOUT = 12.0
+
+
+class Commit(NamedTuple):
+    """What Kafka stores for a group and a partition."""
+
+    level: int
+    metadata: str = ""
+    epoch: int | None = None
+    """A leader epoch whose log held every record that `level` and `metadata` call finished."""
+
+
+Refusals = dict[Partition, BrokerError]
+
+
+class CommitSender:
+    """librdkafka's commit takes no timeout, and retries a silent broker for about a minute.
+
+    So it is made on another thread. The client admits one thread at a time, and therefore must
+    not be called while that commit is unanswered.
+    """
+
+    def __init__(self, group: str, diagnosis: Diagnosis) -> None:
+        self._group = group
+        self._diagnosis = diagnosis
+        self._unanswered: Future[Refusals] | None = None
+
+    def wait_for_client(self, timeout: float | None) -> bool:
+        """True if the client may be called."""
+        if self._unanswered and concurrent.futures.wait([self._unanswered], timeout).done:
+            self._unanswered = None
+        return self._unanswered is None
+
+    def send(self, client: Consumer, commits: Mapping[Partition, Commit]) -> Refusals:
+        """Returns within the timeout, and at once while an earlier commit is unanswered."""
+        if self.wait_for_client(0):
+            answer = in_background("commit", lambda: self.send_on_this_thread(client, commits))
+            try:
+                return answer.result(_TIMEOUT)
+            except TimeoutError:
+                self._unanswered = answer
+        silence = f"The coordinator of {self._group} has not answered a commit in {_TIMEOUT:.0f} s."
+        return dict.fromkeys(commits, BrokerUnavailable(silence))
+
+    def send_on_this_thread(
+        self, client: Consumer, commits: Mapping[Partition, Commit]
+    ) -> Refusals:
+        """For a rebalance callback, during which the client admits no other thread."""
+        # Kafka takes a commit without a member epoch from anybody, if the group is empty.
+        if member_epoch(client) > 0:
+            refused = self._commit(client, commits)
+            if refused.keys() == commits.keys() or member_epoch(client) > 0:
+                return refused
+        return dict.fromkeys(commits, BrokerError(f"This consumer has left {self._group}."))
+
+    def _commit(self, client: Consumer, commits: Mapping[Partition, Commit]) -> Refusals:
+        offsets = [
+            TopicPartition(*partition, level, metadata, -1 if epoch is None else epoch)
+            for partition, (level, metadata, epoch) in commits.items()
+        ]
+        doing = f"commit for {self._group}"
+        try:
+            answers = client.commit(offsets=offsets, asynchronous=False)
+        except KafkaException as error:
+            refusal = self._diagnosis.explain(error.args[0], doing)
+            if isinstance(refusal, (MetadataTooLarge, NotAllowed)) and len(commits) > 1:
+                # The client does not say whose.
+                alone = [self._commit(client, {each: commit}) for each, commit in commits.items()]
+                return {each: why for refused in alone for each, why in refused.items()}
+            return dict.fromkeys(commits, refusal)
+        self._diagnosis.clear()
+        return {
+            Partition(each.topic, each.partition): self._diagnosis.explain(each.error, doing)
+            for each in answers
+            if each.error is not None
+        }
+
+
+def member_epoch(client: Consumer) -> int:
+    """The generation, under the classic protocol. It is positive only for a member.
+
+    confluent-kafka shows it only in librdkafka's serialized form: "CGMDv2:", then an int32.
+    """
+    serialized: bytes = client.consumer_group_metadata()
+    return int.from_bytes(serialized.partition(b":")[2][:4], sys.byteorder, signed=True)

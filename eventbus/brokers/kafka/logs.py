@@ -1,0 +1,234 @@
+"""Asks Kafka about topics and offsets, so that a broker's trouble hides only its partitions."""
+
+import concurrent.futures
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from confluent_kafka import (
+    IsolationLevel,
+    KafkaError,
+    KafkaException,
+    TopicCollection,
+    TopicPartition,
+)
+from confluent_kafka.admin import OffsetSpec, TopicMetadata  # type: ignore[attr-defined]
+
+from eventbus.brokers.kafka.calls import Call
+from eventbus.brokers.kafka.errors import Unreachable
+from eventbus.core.records import Partition
+from eventbus.ports.broker import BrokerError, BrokerUnavailable, Span
+
+NO_LEADER = -1
+RETRY_SECONDS = 0.05
+_LEADER_IS_CHANGING = {
+    KafkaError.LEADER_NOT_AVAILABLE,
+    KafkaError.NOT_LEADER_FOR_PARTITION,
+    KafkaError.UNKNOWN_TOPIC_OR_PART,
+    KafkaError.OFFSET_NOT_AVAILABLE,
+    KafkaError._UNKNOWN_PARTITION,
+    KafkaError._TRANSPORT,
+}
+_EARLIEST, _LATEST = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
+
+
+@dataclass
+class Topics:
+    """A topic that does not exist is in neither field."""
+
+    found: dict[str, TopicMetadata] = field(default_factory=dict)
+    refused: dict[str, BrokerError] = field(default_factory=dict)
+
+    @property
+    def leaders(self) -> dict[Partition, int]:
+        """Every partition, in order, with its leader's id or `NO_LEADER`."""
+        return {
+            Partition(name, number): topic.partitions[number].leader
+            for name, topic in self.found.items()
+            for number in sorted(topic.partitions)
+        }
+
+    def complete(self) -> "Topics":
+        for error in self.refused.values():
+            raise error
+        return self
+
+
+@dataclass
+class Logs:
+    """A partition that has been deleted meanwhile is in no field."""
+
+    spans: dict[Partition, Span]
+    epochs: dict[Partition, int]
+    """The epoch of each partition's leader, where the broker tells it."""
+    failures: dict[Partition, BrokerError]
+
+
+def list_topics(call: Call, names: Iterable[str]) -> Topics:
+    topics = Topics()
+    for name in dict.fromkeys(names):
+        topic = call.ask_any_broker(partial(call.client.list_topics, name)).topics[name]
+        if topic.error is None:
+            if topic.partitions:
+                topics.found[name] = topic
+        elif topic.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
+            topics.refused[name] = call.explain(topic.error, f'look up "{name}"')
+    return topics
+
+
+def topic_ids(call: Call, names: Collection[str]) -> dict[str, str]:
+    """Leaves out a topic that is gone, and one that has no id, as before Kafka 2.8."""
+
+    def describe(timeout: float) -> dict[str, str]:
+        futures = call.client.describe_topics(TopicCollection([*names]), request_timeout=timeout)
+        call.wait_for_controller(futures.values(), min(names), timeout)
+        ids = {}
+        for name, future in futures.items():
+            try:
+                topic_id = call.result(future).topic_id
+            except KafkaException as error:
+                if isinstance(call.explain(error.args[0]), BrokerUnavailable):
+                    raise
+            else:
+                if topic_id.get_most_significant_bits() or topic_id.get_least_significant_bits():
+                    ids[name] = str(topic_id)
+        return ids
+
+    return call.ask_any_broker(describe) if names else {}
+
+
+def list_logs(
+    call: Call,
+    leaders: Mapping[Partition, int],
+    patience: float,
+    commits: Iterable[tuple[Partition, int]] = (),
+) -> Logs:
+    """An end is the last stable offset, unless one of `commits` lies validly above it.
+
+    Other clients commit inside open transactions, and that must not pass for a recreated topic.
+    Once some partitions have answered, the others are waited for only `patience` seconds.
+    """
+    query = _OffsetQuery(call, leaders, patience)
+    starts = query.ask(leaders, _EARLIEST)
+    latest = query.ask(starts, _LATEST)
+    ends = {partition: answer.offset for partition, answer in latest.items()}
+    above = [(each, level) for each, level in commits if level > ends.get(each, level)]
+    written = query.ask({each for each, _ in above}, _LATEST, IsolationLevel.READ_UNCOMMITTED)
+    for partition, level in above:
+        if partition not in written:
+            ends.pop(partition, None)
+        elif ends[partition] < level <= written[partition].offset:
+            ends[partition] = level
+    return Logs(
+        spans={
+            each: Span(starts[each].offset, max(starts[each].offset, ends[each]))
+            for each in leaders
+            if each in ends
+        },
+        epochs={
+            each: answer.leader_epoch
+            for each, answer in latest.items()
+            if answer.leader_epoch is not None and answer.leader_epoch >= 0
+        },
+        failures=query.failures,
+    )
+
+
+def offsets_at(
+    call: Call, leaders: Mapping[Partition, int], moment: datetime
+) -> dict[Partition, int]:
+    """The first offset written at or after `moment`, or the end. It raises if one is missing."""
+    query = _OffsetQuery(call, leaders, call.left / 2)
+    ends = query.ask(leaders, _LATEST)
+    # Negative timestamps are Kafka's codes for other questions.
+    milliseconds = max(round(moment.timestamp() * 1_000_000) // 1000, 0)
+    found = query.ask(ends, OffsetSpec.for_timestamp(milliseconds))
+    for error in query.failures.values():
+        raise error
+    return {
+        each: (ends[each] if found[each].offset < 0 else found[each]).offset
+        for each in leaders
+        if each in found
+    }
+
+
+class _OffsetQuery:
+    """Makes a request for each leader: librdkafka answers one only when all of it is done."""
+
+    def __init__(self, call: Call, leaders: Mapping[Partition, int], patience: float) -> None:
+        self.failures: dict[Partition, BrokerError] = {}
+        self._call = call
+        self._leaders = dict(leaders)
+        self._patience = patience
+
+    def ask(
+        self,
+        partitions: Collection[Partition],
+        spec: Any,
+        isolation: IsolationLevel = IsolationLevel.READ_COMMITTED,
+    ) -> dict[Partition, Any]:
+        """Returns the answers, and adds the other partitions to `failures`."""
+        answers: dict[Partition, Any] = {}
+        give_up_at = time.monotonic() + min(self._patience, self._call.left / 2)
+        while True:
+            futures = self._send(partitions, spec, isolation)
+            self._wait(futures.values(), give_up_at, has_answers=bool(answers))
+            again = [each for each in partitions if self._read(each, futures.get(each), answers)]
+            if not again or time.monotonic() >= give_up_at:
+                return answers
+            time.sleep(RETRY_SECONDS)
+            topics = list_topics(self._call, [each.topic for each in again])
+            leaders = topics.leaders
+            self._leaders |= leaders
+            partitions = [each for each in again if each in leaders]
+            for each in again:
+                del self.failures[each]
+                if each.topic in topics.refused:
+                    self.failures[each] = topics.refused[each.topic]
+
+    def _send(
+        self, partitions: Iterable[Partition], spec: Any, isolation: IsolationLevel
+    ) -> dict[Partition, Future[Any]]:
+        requests: dict[int, dict[TopicPartition, Any]] = defaultdict(dict)
+        for partition in partitions:
+            if (leader := self._leaders[partition]) != NO_LEADER:
+                requests[leader][TopicPartition(*partition)] = spec
+        return {
+            Partition(each.topic, each.partition): future
+            for request in requests.values()
+            for each, future in self._call.client.list_offsets(
+                request, isolation_level=isolation, request_timeout=self._call.left
+            ).items()
+        }
+
+    def _wait(self, futures: Collection[Future[Any]], give_up_at: float, has_answers: bool) -> None:
+        done, pending = concurrent.futures.wait(futures, max(give_up_at - time.monotonic(), 0.2))
+        if pending and not (done or has_answers):
+            # With nothing to show yet, it may be our own network that is slow.
+            concurrent.futures.wait(pending, self._call.left, concurrent.futures.FIRST_COMPLETED)
+            concurrent.futures.wait(pending, 0.2)
+
+    def _read(
+        self, partition: Partition, future: Future[Any] | None, answers: dict[Partition, Any]
+    ) -> bool:
+        """Files the outcome under `answers` or `failures`. True if asking again may help."""
+        if future is None:
+            self.failures[partition] = BrokerUnavailable(f"{partition} has no leader.")
+            return True
+        silence = f"Broker {self._leaders[partition]}, the leader of {partition}, does not answer."
+        try:
+            answers[partition] = future.result(0)
+        except TimeoutError:
+            self.failures[partition] = BrokerUnavailable(silence)
+        except KafkaException as error:
+            cause = error.args[0]
+            failure = self._call.explain(cause, f"list the offsets of {partition}")
+            is_silent = isinstance(failure, Unreachable)
+            self.failures[partition] = BrokerUnavailable(silence) if is_silent else failure
+            return cause.code() in _LEADER_IS_CHANGING
+        return False

@@ -1,0 +1,128 @@
+"""The partitions that Kafka has given to a member, until it knows where to begin them."""
+
+import math
+import queue
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import Future
+from functools import partial
+
+from eventbus.brokers.kafka.background import in_background
+from eventbus.brokers.kafka.commits import Commit, Refusals
+from eventbus.brokers.kafka.errors import Unreachable
+from eventbus.brokers.kafka.starts import Findings, Start, Starts, report_added
+from eventbus.brokers.kafka.watch import Watch
+from eventbus.core.records import Partition
+from eventbus.ports.broker import BrokerError
+
+_RETRY_SECONDS = 0.5
+# After this, another member may have committed the partitions that a look-up found without one.
+_STALE_AFTER = 2.0
+
+
+class WaitingPartitions:
+    """Looks them up on other threads, so that the member goes on with those that it has begun.
+
+    Its methods are for the consumer's thread.
+    """
+
+    def __init__(self, starts: Starts, watch: Watch) -> None:
+        self._starts = starts
+        self._watch = watch
+        self._group = starts.membership.group
+        self._look_ups: dict[Partition, object] = {}
+        """The look-up that counts for each partition: one from before a revoke does not."""
+        self._running: list[Future[None]] = []
+        self._findings: queue.SimpleQueue[tuple[object, Findings]] = queue.SimpleQueue()
+        self._to_retry: set[Partition] = set()
+        self._retry_at = math.inf
+        self._failed: set[Partition] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._look_ups or self._to_retry)
+
+    @property
+    def expects_news(self) -> bool:
+        return bool(self._look_ups)
+
+    def add(self, partitions: Collection[Partition]) -> None:
+        if partitions:
+            token = object()
+            self._look_ups |= dict.fromkeys(partitions, token)
+            look_up = partial(self._look_up, token, sorted(partitions))
+            self._running.append(in_background("look-up", look_up))
+
+    def remove(self, partitions: Iterable[Partition]) -> None:
+        for partition in partitions:
+            self._look_ups.pop(partition, None)
+            self._to_retry.discard(partition)
+            self._failed.discard(partition)
+
+    def take_ready(
+        self, commit: Callable[[Mapping[Partition, Commit]], Refusals], owned: Collection[Partition]
+    ) -> list[Start]:
+        """The partitions that can begin now. Each one's offset is the group's commit by then."""
+        for finished in [each for each in self._running if each.done()]:
+            self._running.remove(finished)
+            finished.result()  # Only a bug ends a look-up with an exception, and poll raises it.
+        if time.monotonic() >= self._retry_at:
+            again, self._to_retry, self._retry_at = self._to_retry, set(), math.inf
+            self.add(again)
+        ready: list[Start] = []
+        while not self._findings.empty():
+            taken = {*owned, *(start.assignment.partition for start in ready)}
+            ready += self._settle(*self._findings.get(), commit, taken)
+        if ready and not self._failed:
+            self._watch.troubles.end(f"group {self._group}", f"{self._group} is consuming now.")
+        return ready
+
+    def _look_up(self, token: object, partitions: list[Partition]) -> None:
+        unsettled = set(partitions)
+        try:
+            for findings in self._starts.look_up(partitions):
+                unsettled -= {*findings.starts, *findings.failures}
+                self._findings.put((token, findings))
+        except BrokerError as error:
+            self._findings.put((token, Findings(failures=dict.fromkeys(unsettled, error))))
+
+    def _settle(
+        self,
+        token: object,
+        findings: Findings,
+        commit: Callable[[Mapping[Partition, Commit]], Refusals],
+        owned: Collection[Partition],
+    ) -> list[Start]:
+        settled = {*findings.starts, *findings.failures}
+        current = {each for each in settled if self._look_ups.get(each) is token}
+        if not current:
+            return []
+        is_stale = time.monotonic() > findings.made_at + _STALE_AFTER
+        if (findings.moves and current != settled) or (
+            is_stale and findings.moves.keys() - settled
+        ):
+            self.add(current)
+            return []
+        refused = commit({p: move for p, move in findings.moves.items() if p not in owned})
+        failures = {p: why for p, why in (findings.failures | refused).items() if p in current}
+        ready = {p: findings.starts[p] for p in sorted(current) if p not in failures}
+        self.remove(ready)
+        self._retry_later(failures, is_idle=not (owned or ready))
+        for start in ready.values():
+            if start.report:
+                start.report()
+        report_added(self._group, ready.keys() & findings.added)
+        return list(ready.values())
+
+    def _retry_later(self, failures: Refusals, is_idle: bool) -> None:
+        for partition, error in sorted(failures.items()):
+            if isinstance(error, Unreachable):
+                self._watch.prompt()
+            # One failure is ordinary, while a group forms or a new topic finds its leaders.
+            elif partition in self._failed:
+                what = "start" if is_idle else f"start {partition}"
+                line = f"{self._group} cannot {what} yet. {error} Retrying."
+                self._watch.troubles.begin(f"group {self._group}", line)
+            del self._look_ups[partition]
+            self._failed.add(partition)
+            self._to_retry.add(partition)
+            self._retry_at = min(self._retry_at, time.monotonic() + _RETRY_SECONDS)

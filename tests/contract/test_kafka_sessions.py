@@ -1,0 +1,159 @@
+"""A member's proof of ownership, against Kafka's real evictions."""
+
+import pytest
+from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, ResourceType
+
+from eventbus.brokers.kafka import commits
+from eventbus.core.records import Checkpoint
+from eventbus.ports.broker import BrokerUnavailable, Span
+from eventbus.ports.clock import uptime
+from tests.contract.world import unique
+from tests.waiting import wait_until
+
+SESSION_MS = 3000
+
+
+@pytest.fixture(params=["classic", "consumer"])
+def open_in_group(request, open_world, kafka):
+    """`open_in_group(url, **options)` gives worlds that share a group with a short session."""
+    group = unique("group")
+    if request.param == "classic":
+        protocol = {"session.timeout.ms": SESSION_MS, "heartbeat.interval.ms": 200}
+    else:
+        protocol = {"group.protocol": "consumer"}
+        set_session(kafka, group)
+
+    def open_with(url, **options):
+        world = open_world(url, **protocol, **options)
+        world.group = group
+        return world
+
+    return open_with
+
+
+def set_session(kafka, group):
+    name, admin = "consumer.session.timeout.ms", kafka.admin()
+    entry = ConfigEntry(name, str(SESSION_MS), incremental_operation=AlterConfigOpType.SET)
+    resource = ConfigResource(ResourceType.GROUP, group, incremental_configs=[entry])
+    admin.incremental_alter_configs([resource])[resource].result(60)
+    wait_until(
+        lambda: admin.describe_configs([resource])[resource].result(60)[name].value == entry.value
+    )
+
+
+def owner_and_spare(owners_world, spares_world, partition):
+    owner = owners_world.run(partition)
+    wait_until(lambda: owner.has_proof(partition))
+    spare = spares_world.run(partition)
+    wait_until(lambda: spare.assignments and owner.has_proof(partition))
+    assert not spare.owned
+    return owner, spare
+
+
+def test_a_member_in_a_black_hole_has_no_proof_beside_its_successor_and_recovers(
+    open_in_group, kafka, proxy_to
+):
+    """F38"""
+    proxy, world = proxy_to(kafka), open_in_group(kafka.url)
+    partition = world.partition(2)
+    owner, spare = owner_and_spare(open_in_group(proxy.url), world, partition)
+
+    proxy.silent = True
+    wait_until(lambda: spare.has_proof(partition))
+    proxy.silent = False
+    wait_until(lambda: owner.revocations)
+
+    assert owner.revocations[0] == ([partition], True)
+    assert owner.proofs[partition] < spare.assigned_at[partition]
+    spare.stop()
+    world.write(partition, 1)
+    wait_until(lambda: owner.has_proof(partition) and owner.ends.get(partition) == 3)
+
+
+def test_a_member_that_stops_polling_has_no_proof_beside_its_successor_and_recovers(
+    open_in_group, kafka
+):
+    """F41. Kafka accepts its commits up to the moment that it leaves."""
+    world = open_in_group(kafka.url, **{"max.poll.interval.ms": SESSION_MS})
+    partition = world.partition(2)
+    owner, spare = owner_and_spare(world, world, partition)
+
+    owner.polls = False
+    wait_until(lambda: spare.has_proof(partition))
+    assert owner.proofs[partition] < spare.assigned_at[partition]
+
+    # An empty group takes commits from anybody, and that must not pass for proof.
+    spare.stop()
+    owner.polls = True
+    wait_until(lambda: owner.revocations)
+    assert owner.revocations[0] == ([partition], True)
+    wait_until(lambda: len(owner.assignments[-1]) == 1 and owner.has_proof(partition))
+
+
+def test_a_member_that_has_left_cannot_commit_in_the_empty_group(open_in_group, kafka):
+    world = open_in_group(kafka.url, **{"max.poll.interval.ms": SESSION_MS})
+    partition = world.partition(2)
+    member = world.join(partition)
+    world.reaches(member, partition, 2)
+    admin = kafka.admin()
+    wait_until(
+        lambda: not admin.describe_consumer_groups([world.group])[world.group].result(60).members
+    )
+
+    for _ in range(3):
+        assert member.consumer.commit({partition: Checkpoint(2)}).keys() == {partition}
+
+    assert all(until < uptime() for until in member.consumer.confirm_ownership().values())
+    assert world.position(partition).committed == 0
+
+
+def test_constant_commits_lose_no_assignment_while_members_come_and_go(open_in_group, kafka):
+    world = open_in_group(kafka.url)
+    partitions = world.topic(6)
+
+    def start():
+        member = world.run(*partitions)
+        member.commits_reads = True
+        wait_until(lambda: any(map(member.has_proof, partitions)))
+        return member
+
+    members = [start(), start()]
+    for _ in range(3):
+        members.append(start())
+        members[-3].stop()
+    wait_until(lambda: all(any(m.has_proof(p) for m in members[-2:]) for p in partitions))
+
+    assert [taken for member in members for taken, lost in member.revocations if lost] == []
+
+
+def test_every_call_returns_while_the_broker_is_silent(open_in_group, kafka, proxy_to, monkeypatch):
+    """The client's own commit would block for a minute, and its close for as long."""
+    monkeypatch.setattr(commits, "_TIMEOUT", 2)
+    proxy = proxy_to(kafka)
+    partition = open_in_group(kafka.url).partition(2)
+    world = open_in_group(proxy.url, **{"socket.timeout.ms": 300_000})
+    member = world.join(partition)
+    world.reaches(member, partition, 2)
+    world.position(partition)
+    consumer, admin = member.consumer, world.admin
+
+    proxy.silent = True
+
+    for _ in range(2):
+        assert isinstance(consumer.commit({partition: Checkpoint(2)})[partition], BrokerUnavailable)
+        consumer.confirm_ownership()
+        consumer.pause(partition)
+        consumer.seek(partition, 0)
+        consumer.resume(partition)
+        assert consumer.poll(0.01) == []
+    for call in (
+        lambda: admin.spans([partition.topic], 0.2),
+        lambda: admin.positions({world.group: [partition.topic]}, 0.2),
+        lambda: admin.read({partition: Span(0, 2)}, 0.2),
+        lambda: admin.describe_topics([partition.topic], 0.2),
+        lambda: admin.set_offsets(world.group, {partition: 0}, 0.2),
+    ):
+        with pytest.raises(BrokerUnavailable):
+            call()
+    world.leave(member)
+    assert member.revocations == [([partition], False)]
