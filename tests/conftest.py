@@ -12,6 +12,7 @@ from eventbus.declare import registry
 from eventbus.declare.events import named_events
 from tests.processes import Process
 from tests.services import SERVICES, Kafka, MariaDB, MySQL, Nats, Postgres, Redis, Unavailable
+from tests.services.kafka_cluster import KafkaCluster
 from tests.services.proxy import Proxy
 from tests.services.sharing import Borrower, Owner
 
@@ -148,6 +149,18 @@ def private_kafka(start_service):
     # After kill -9, the broker cannot register again until its old session has lapsed.
     quick_return = {"broker.session.timeout.ms": 3000, "broker.heartbeat.interval.ms": 300}
     return start_service(Kafka(properties=quick_return))
+
+
+@pytest.fixture(scope="module")
+def _module_kafka_cluster(start_module_service):
+    return start_module_service(KafkaCluster())
+
+
+@pytest.fixture
+def kafka_cluster(_module_kafka_cluster):
+    """Three brokers, all up. A module's tests share them, and may stop or silence any."""
+    _module_kafka_cluster.heal()
+    return _module_kafka_cluster
 
 
 @pytest.fixture

@@ -204,7 +204,8 @@ class KafkaAdmin:
             spec.name, spec.partitions, spec.replication or -1, config=dict(spec.config)
         )
         with self._calls.to(f'create "{spec.name}"', timeout) as call:
-            call.result(call.client.create_topics([topic], request_timeout=call.left)[spec.name])
+            created = call.client.create_topics([topic], **_timeouts(call))
+            call.result(created[spec.name])
             _await_partitions(call, spec)
 
     def alter_topic(self, spec: TopicSpec, timeout: float) -> None:
@@ -222,7 +223,7 @@ class KafkaAdmin:
                 call.result(futures[topic])
             if spec.partitions > len(partitions):
                 more = [NewPartitions(spec.name, spec.partitions)]
-                added = call.client.create_partitions(more, request_timeout=call.left)
+                added = call.client.create_partitions(more, **_timeouts(call))
                 call.result(added[spec.name])
                 _await_partitions(call, spec)
 
@@ -240,7 +241,8 @@ class KafkaAdmin:
             yield reader
 
     def _fetch(self, reader: Consumer) -> dict[Partition, Run]:
-        return sort_into_runs(reader.consume(2000, 0.01), self._calls.diagnosis.note)
+        note = self._calls.diagnosis.note
+        return sort_into_runs(reader.consume(2000, 0.01), lambda message: note(message.error()))
 
     def _read(self, call: Call, wanted: dict[Partition, Span]) -> list[Record]:
         records: list[Record] = []
@@ -259,6 +261,11 @@ class KafkaAdmin:
 
 def _quoted(names: Iterable[str]) -> str:
     return ", ".join(f'"{name}"' for name in names)
+
+
+def _timeouts(call: Call) -> dict[str, float]:
+    """For a change that may take longer than `socket.timeout.ms`."""
+    return {"request_timeout": call.left, "operation_timeout": call.left}
 
 
 def _checked(answers: list[TopicPartition]) -> list[TopicPartition]:

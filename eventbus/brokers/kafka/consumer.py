@@ -13,7 +13,7 @@ from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.kafka.admin import KafkaAdmin
 from eventbus.brokers.kafka.background import in_background
 from eventbus.brokers.kafka.commits import Commit, CommitSender, Refusals, member_epoch
-from eventbus.brokers.kafka.errors import Diagnosis, Unreachable, logger
+from eventbus.brokers.kafka.errors import Diagnosis, NotAllowed, Unreachable, logger
 from eventbus.brokers.kafka.messages import Appetite, Run, sort_into_runs
 from eventbus.brokers.kafka.position import ReadPosition
 from eventbus.brokers.kafka.session import GroupSession
@@ -74,6 +74,7 @@ class KafkaConsumer:
         self._announced = settings.classic
         self._in_group_since: float | None = None
         self._forbidden: frozenset[str] = frozenset()
+        self._unreadable: set[str] = set()
         self._replaced_ids = watch.replaced_ids
         self._cut_off = False
         self._in_callback = False
@@ -197,6 +198,10 @@ class KafkaConsumer:
         if records and position.may_skip_new_records(records[0].offset, run.epoch):
             self._look_up_again([partition])
             return []
+        if records and partition.topic in self._unreadable:
+            self._unreadable.remove(partition.topic)
+            line = f'{self._group} may read "{partition.topic}" again.'
+            self._watch.troubles.end(f"group {self._group} {partition.topic}", line)
         pieces, first = [], 0
         if records and not (run.even and records[0].offset == expected):
             log_start = self._log_start(partition)
@@ -358,10 +363,17 @@ class KafkaConsumer:
             self._cut_off = True
         self._watch.prompt()
 
-    def _on_fetch_error(self, error: KafkaError) -> None:
+    def _on_fetch_error(self, message: Any) -> None:
+        error: KafkaError = message.error()
         explained = self._diagnosis.explain(error, f"serve {self._group}")
         if error.fatal() or error.code() == KafkaError._FATAL:
             raise explained
+        partition = Partition(message.topic(), message.partition())
+        if isinstance(explained, NotAllowed) and partition in self._positions:
+            # The watch would not notice: a topic may be visible, and yet not readable.
+            self._unreadable.add(partition.topic)
+            line = f'{self._group} may not read "{partition.topic}". {explained} Retrying.'
+            self._watch.troubles.begin(f"group {self._group} {partition.topic}", line)
         if error.code() in _WATCHED or isinstance(explained, Unreachable):
             self._on_client_error(error)
         else:

@@ -26,13 +26,14 @@ from eventbus.ports.broker import BrokerError, BrokerUnavailable, Span
 
 NO_LEADER = -1
 RETRY_SECONDS = 0.05
-_LEADER_IS_CHANGING = {
+_WORTH_ASKING_AGAIN = {
     KafkaError.LEADER_NOT_AVAILABLE,
     KafkaError.NOT_LEADER_FOR_PARTITION,
     KafkaError.UNKNOWN_TOPIC_OR_PART,
     KafkaError.OFFSET_NOT_AVAILABLE,
     KafkaError._UNKNOWN_PARTITION,
     KafkaError._TRANSPORT,
+    KafkaError._TIMED_OUT,
 }
 _EARLIEST, _LATEST = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
 
@@ -230,5 +231,5 @@ class _OffsetQuery:
             failure = self._call.explain(cause, f"list the offsets of {partition}")
             is_silent = isinstance(failure, Unreachable)
             self.failures[partition] = BrokerUnavailable(silence) if is_silent else failure
-            return cause.code() in _LEADER_IS_CHANGING
+            return cause.code() in _WORTH_ASKING_AGAIN
         return False

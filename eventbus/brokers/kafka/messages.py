@@ -50,10 +50,11 @@ class Run:
         """Each offset is one more than the last."""
 
 
-def sort_into_runs(
-    messages: list[Any], on_error: Callable[[KafkaError], None]
-) -> dict[Partition, Run]:
-    """Empties `messages` as it goes, so that each reuses the memory of the one before."""
+def sort_into_runs(messages: list[Any], on_error: Callable[[Any], None]) -> dict[Partition, Run]:
+    """Empties `messages` as it goes, so that each reuses the memory of the one before.
+
+    `on_error` is given each message that is an error.
+    """
     runs: dict[Partition, Run] = {}
     topic, number, expected = "", -1, -1
     # Epochs only rise, so each run's last message is the only one that is asked for its epoch.
@@ -66,7 +67,7 @@ def sort_into_runs(
                 _run_of(runs, message.topic(), message.partition()).end = message.offset()
                 number = -1
             else:
-                on_error(error)
+                on_error(message)
             continue
         offset = message.offset()
         if offset != expected or message.partition() != number or message.topic() != topic:

@@ -106,7 +106,8 @@ class ClientSettings:
         return self._over(_PRODUCER | quick) | {"transactional.id": name}
 
     def admin(self) -> dict[str, Any]:
-        return self._over({}) | {"allow.auto.create.topics": False}
+        # Until a request times out, the client goes on picking a broker that has fallen silent.
+        return self._over({"socket.timeout.ms": 10_000}) | {"allow.auto.create.topics": False}
 
     def build(
         self,
