@@ -66,6 +66,7 @@ class KafkaConsumer:
         self._sender = CommitSender(group, self._diagnosis)
         self._positions: dict[Partition, ReadPosition] = {}
         self._log_ids: dict[Partition, str] = {}
+        self._checked_epochs: dict[Partition, int | None] = {}
         self._paused: set[Partition] = set()
         self._paused_in_client: set[Partition] = set()
         """Only `poll` pauses and resumes: the client may be busy with a commit at other times."""
@@ -195,7 +196,10 @@ class KafkaConsumer:
     def _accept(self, partition: Partition, run: Run) -> list[Fetched]:
         position = self._positions[partition]
         expected, records = position.next, run.records
-        if records and position.may_skip_new_records(records[0].offset, run.epoch):
+        is_suspect = records and position.may_skip_new_records(records[0].offset, run.epoch)
+        # Once for each leader, or a broker that lists a wrong epoch would never be read.
+        if is_suspect and self._checked_epochs.get(partition) != run.epoch:
+            self._checked_epochs[partition] = run.epoch
             self._look_up_again([partition])
             return []
         if records and partition.topic in self._unreadable:

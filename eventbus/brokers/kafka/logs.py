@@ -100,7 +100,11 @@ def topic_ids(call: Call, names: Collection[str]) -> dict[str, str]:
                     ids[name] = str(topic_id)
         return ids
 
-    return call.ask_any_broker(describe) if names else {}
+    if not names:
+        return {}
+    cluster = call.ask_any_broker(partial(call.client.list_topics, min(names)))
+    # The embedded broker has no controller to ask.
+    return call.ask_any_broker(describe) if cluster.controller_id in cluster.brokers else {}
 
 
 def list_logs(

@@ -56,8 +56,8 @@ class Starts:
     def __init__(self, admin: KafkaAdmin, membership: Membership) -> None:
         self.admin = admin
         self.membership = membership
-        self.resolved: dict[tuple[Partition, str], Commit] = {}
-        """`start`, by partition and log id. It is kept so that retries cannot move "latest"."""
+        self.resolved: dict[Partition, tuple[Commit, str]] = {}
+        """`start` and the log's id. It is kept so that retries cannot move "latest" on."""
         self.last_commits: dict[Partition, SavedCommit] = {}
         """What this member has committed itself. The consumer keeps it up to date."""
 
@@ -82,7 +82,13 @@ class _LookUp:
         self._began_at = datetime.now(UTC)
         self._topics = admin.topics(sorted({each.topic for each in partitions}), _TIMEOUT)
         self._leaders = self._topics.leaders
-        self._log_ids = admin.topic_ids(list(self._topics.found), _TIMEOUT)
+        self._log_ids: dict[str, str] = {}
+        self._why_no_log_ids: BrokerError | None = None
+        try:
+            self._log_ids = admin.topic_ids(list(self._topics.found), _TIMEOUT)
+        except BrokerUnavailable as error:
+            # Only a saved commit needs them, and one silent controller must not stop the rest.
+            self._why_no_log_ids = error
         self._commits = self._read_commits(self._leaders)
         self._begun = {each.topic for each in self._commits}
         mine = set(partitions)
@@ -171,7 +177,8 @@ class _LookUp:
         new = [
             each
             for each in self._leaders
-            if each.topic not in self._begun and self._key(each) not in resolved
+            if each.topic not in self._begun
+            if each not in resolved or self._is_recreated(each, resolved[each][1])
         ]
         spans = {each: self._logs.spans[each] for each in new if each in self._logs.spans}
         if spans and isinstance(start, datetime):
@@ -189,7 +196,9 @@ class _LookUp:
             else:
                 moment = start if isinstance(start, datetime) else self._began_at
                 commit = Commit(0, f"{_UNRESOLVED}{max(int(moment.timestamp() * 1000), 0)}")
-            resolved.setdefault(self._key(partition), commit)
+            # Another look-up may have resolved it meanwhile, and the earlier answer holds.
+            if partition not in resolved or self._is_recreated(partition, resolved[partition][1]):
+                resolved[partition] = commit, self._log_id(partition)
 
     def _begin(self, partitions: Sequence[Partition]) -> Findings:
         topics = {each.topic for each in partitions}
@@ -206,13 +215,13 @@ class _LookUp:
         begun = self._begun | {each.topic for each in saved}
         # Other members' partitions too, or they would take theirs for later additions.
         findings.moves = {
-            each: self._starts.resolved[self._key(each)]
-            for each in absent
-            if each.topic not in begun
+            each: self._starts.resolved[each][0] for each in absent if each.topic not in begun
         }
         for partition in partitions:
             if (span := self._logs.spans.get(partition)) is None:
                 findings.failures[partition] = self._failure(partition)
+            elif partition in saved and self._why_no_log_ids:
+                findings.failures[partition] = self._why_no_log_ids
             elif partition in saved:
                 known = saved[partition], self._log_id(partition), span
                 report = partial(report_restored, logger, self._group, partition, *known)
@@ -240,7 +249,11 @@ class _LookUp:
         last = self._starts.last_commits.get(partition)
         if last is None or last.offset != commit.level:
             return False
-        return len({last.log_id, self._log_id(partition)} - {""}) == 2
+        return self._is_recreated(partition, last.log_id)
+
+    def _is_recreated(self, partition: Partition, earlier_id: str) -> bool:
+        present_id = self._log_id(partition)
+        return bool(earlier_id and present_id) and earlier_id != present_id
 
     def _move(
         self,
@@ -275,9 +288,6 @@ class _LookUp:
 
     def _log_id(self, partition: Partition) -> str:
         return self._log_ids.get(partition.topic, "")
-
-    def _key(self, partition: Partition) -> tuple[Partition, str]:
-        return partition, self._log_id(partition)
 
 
 def report_added(group: str, partitions: Collection[Partition]) -> None:
