@@ -7,7 +7,14 @@ from decimal import Decimal, InvalidOperation
 from eventbus.brokers import broker_for
 from eventbus.conf import Connection
 from eventbus.ports.broker import BrokerError, Capabilities, TopicSpec
-from eventbus.publishing.declared import event_specs, fitted, schedule_specs, schedule_topics
+from eventbus.publishing.declared import (
+    event_specs,
+    fitted,
+    schedule_specs,
+    schedule_topics,
+    schedule_tuning,
+)
+from eventbus.publishing.placement import create_topic
 from eventbus.scheduling.provision import compaction_danger
 
 TIMEOUT = 15.0
@@ -18,6 +25,8 @@ class TopicPlan:
     wanted: TopicSpec
     found: TopicSpec | None
     holds_schedules: bool = False
+    tuning: dict[str, str] = field(default_factory=dict)
+    """Settings that it is created with if the broker allows them. They are never compared."""
     settings: dict[str, tuple[str | None, str]] = field(default_factory=dict)
     """Those that differ: what the broker has, and what is declared."""
     obstacles: list[str] = field(default_factory=list)
@@ -57,12 +66,12 @@ def plan_topics(connection: Connection) -> list[TopicPlan]:
         if own is not None and topic.partitions is None:
             # The default count is for a new topic; one that somebody has made keeps theirs.
             specs = [dataclasses.replace(spec, partitions=own.partitions) for spec in specs]
-        plan = _plan(specs[0], found, broker.capabilities)
+        plan, states = (_schedule_plan(spec, found, broker.capabilities) for spec in specs)
         if compaction and (declared_wrongly := compaction_danger(specs[0])):
             plan.obstacles.append(declared_wrongly)
         danger = compaction_danger(own) if compaction and own and not plan.obstacles else None
         plans.append(dataclasses.replace(plan, holds_schedules=True, danger=danger))
-        plans.append(_plan(specs[1], found, broker.capabilities))
+        plans.append(states)
     return plans
 
 
@@ -70,7 +79,7 @@ def apply_plan(connection: Connection, plan: TopicPlan, *, add_partitions: bool)
     """Creates the topic, or changes the settings that differ. Raises `BrokerError`."""
     admin = broker_for(connection).admin()
     if plan.found is None:
-        admin.create_topic(plan.wanted, TIMEOUT)
+        create_topic(admin, plan.wanted, plan.tuning, TIMEOUT)
         return
     growing = add_partitions and plan.adds_partitions
     if plan.settings or growing:
@@ -80,6 +89,13 @@ def apply_plan(connection: Connection, plan: TopicPlan, *, add_partitions: bool)
             config={name: declared for name, (_, declared) in plan.settings.items()},
         )
         admin.alter_topic(change, TIMEOUT)
+
+
+def _schedule_plan(
+    spec: TopicSpec, existing: dict[str, TopicSpec], capabilities: Capabilities
+) -> TopicPlan:
+    plan = _plan(spec, existing, capabilities)
+    return dataclasses.replace(plan, tuning=schedule_tuning(spec, capabilities))
 
 
 def _plan(

@@ -8,8 +8,10 @@ from eventbus.declare.errors import Mistake, suggest
 from eventbus.ports.broker import Capabilities, TopicSpec
 
 SCHEDULE_PARTITIONS = 5
-SCHEDULE_CONFIG = {
-    "cleanup.policy": "compact",
+_SCHEDULES_NEED = {"cleanup.policy": "compact"}
+# These only keep a replay short, and managed Kafka services refuse some of them.
+_SCHEDULE_TUNING = {
+    **_SCHEDULES_NEED,
     "min.cleanable.dirty.ratio": "0.1",
     "segment.ms": "3600000",
     "delete.retention.ms": "3600000",
@@ -66,7 +68,7 @@ def schedule_topic(connection: Connection, name: str | None) -> ScheduleTopic:
 def schedule_specs(
     connection: Connection, topic: ScheduleTopic, *, compaction: bool
 ) -> list[TopicSpec]:
-    """The topic and its companion: the defaults, overlaid by what the user has declared."""
+    """The topic and its companion: what schedules need, and what the user has declared."""
     declared = _declarations(connection)
     own, states = declared.get(topic.name, Topic()), declared.get(topic.states, Topic())
     partitions = own.partitions or SCHEDULE_PARTITIONS
@@ -77,21 +79,29 @@ def schedule_specs(
             f'"{topic.name}" has {partitions}.',
             'Leave out its "PARTITIONS": a states topic follows its schedule topic.',
         )
-    defaults = SCHEDULE_CONFIG if compaction else {}
+    needed = _SCHEDULES_NEED if compaction else {}
     return [
         TopicSpec(
             name=topic.name,
             partitions=partitions,
             replication=own.replication,
-            config={**defaults, **_config(own)},
+            config={**needed, **_config(own)},
         ),
         TopicSpec(
             name=topic.states,
             partitions=partitions,
             replication=states.replication or own.replication,
-            config={**defaults, **_config(states)},
+            config=_config(states),
         ),
     ]
+
+
+def schedule_tuning(spec: TopicSpec, capabilities: Capabilities) -> dict[str, str]:
+    """What a new schedule or states topic gets besides its spec, if the broker allows it."""
+    if not capabilities.compaction:
+        return {}
+    tuning = fitted(replace(spec, config=_SCHEDULE_TUNING), capabilities).config
+    return {name: value for name, value in tuning.items() if name not in spec.config}
 
 
 def event_specs(connection: Connection) -> list[TopicSpec]:

@@ -2,12 +2,14 @@
 
 import logging
 import time
+from collections.abc import Mapping
+from dataclasses import replace
 
 from eventbus.brokers import broker_for
 from eventbus.brokers.partitioning import partition_for
 from eventbus.conf import Connection
-from eventbus.ports.broker import Broker, BrokerError, BrokerUnavailable, TopicSpec
-from eventbus.publishing.declared import fitted, schedule_specs, schedule_topics
+from eventbus.ports.broker import Admin, Broker, BrokerError, BrokerUnavailable, TopicSpec
+from eventbus.publishing.declared import fitted, schedule_specs, schedule_topics, schedule_tuning
 
 logger = logging.getLogger("eventbus.relay")
 
@@ -16,12 +18,31 @@ _TRUST_COUNT_FOR = 60.0
 _TRUST_ERROR_FOR = 3.0
 
 
+def create_topic(admin: Admin, spec: TopicSpec, tuning: Mapping[str, str], timeout: float) -> None:
+    """Creates it with as much of `tuning` as the broker allows."""
+    offered = dict(tuning)
+    while True:
+        try:
+            admin.create_topic(replace(spec, config={**offered, **spec.config}), timeout)
+        except BrokerError as error:
+            if isinstance(error, BrokerUnavailable) or not offered:
+                raise
+            named = [name for name in offered if name in str(error)]
+            for name in named or list(offered):
+                del offered[name]
+        else:
+            break
+    if refused := [name for name in tuning if name not in offered]:
+        logger.info('"%s" has the broker\'s own %s.', spec.name, ", ".join(refused))
+
+
 def create_if_missing(broker: Broker, spec: TopicSpec, timeout: float) -> None:
+    """For a schedule topic or its companion."""
     admin, spec = broker.admin(), fitted(spec, broker.capabilities)
     if admin.spans([spec.name], timeout):
         return
     try:
-        admin.create_topic(spec, timeout)
+        create_topic(admin, spec, schedule_tuning(spec, broker.capabilities), timeout)
     except BrokerError:
         # Another process may have had the same idea.
         if not admin.spans([spec.name], timeout):

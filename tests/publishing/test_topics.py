@@ -1,10 +1,15 @@
 """`eventbus topics`, on real Kafka."""
 
 import io
+from datetime import timedelta
 
 import pytest
 from django.core.management import CommandError, call_command
 
+from eventbus import schedule
+from tests.publishing.conftest import Site
+from tests.publishing.events import Step
+from tests.services.managed_kafka import ManagedKafka
 from tests.waiting import wait_until
 
 
@@ -106,6 +111,48 @@ def test_an_uncompacted_schedule_topic_is_reported_and_mended(site, kafka):
     assert topics("apply")[0] == 0
     await_match()
     assert described(site, "shop.schedules_states").partitions == 2
+
+
+def test_compaction_is_all_that_an_existing_schedule_topic_must_have(site, kafka):
+    """F62"""
+    kafka.create_topic(site.topic("shop.schedules"), config={"cleanup.policy": "compact"})
+    kafka.create_topic(site.topic("shop.schedules_states"))
+    assert topics("plan")[0] == 0
+
+
+@pytest.fixture(scope="module")
+def managed_kafka(start_module_service):
+    return start_module_service(ManagedKafka())
+
+
+@pytest.mark.slow
+@pytest.mark.django_db
+@pytest.mark.parametrize("maker", ["apply", "the relay"])
+@pytest.mark.parametrize(
+    ("name", "segment_bytes"), [("reminders", "52428800"), ("vague", "1073741824")]
+)
+def test_a_schedule_topic_is_made_without_the_settings_that_the_broker_refuses(
+    settings, spawn, managed_kafka, maker, name, segment_bytes
+):
+    """F62"""
+    site = Site(settings, spawn, managed_kafka.url)
+    site.configure(SCHEDULES={name: {}})
+    if maker == "the relay":
+        schedule(Step(walker="ann"), delay=timedelta(0), topic=name)
+        assert site.drain() == 1
+    assert topics("apply")[0] == 0
+    await_match()
+    config = described(site, name).config
+    assert (config["cleanup.policy"], config["segment.bytes"]) == ("compact", segment_bytes)
+
+
+@pytest.mark.slow
+def test_a_declared_setting_that_the_broker_refuses_is_an_error(settings, spawn, managed_kafka):
+    site = Site(settings, spawn, managed_kafka.url)
+    site.configure(TOPICS={"shop.schedules": {"CONFIG": {"segment.ms": 5000}}})
+    status, output = topics("apply")
+    assert (status, "segment.ms cannot be set here" in output) == (1, True)
+    assert described(site, "shop.schedules") is None
 
 
 @pytest.mark.parametrize(
