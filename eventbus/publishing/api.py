@@ -7,6 +7,7 @@ from asgiref.sync import sync_to_async
 from django.db import connections, transaction
 
 from eventbus.conf import get_connection
+from eventbus.declare.errors import Mistake
 from eventbus.declare.events import Event
 from eventbus.publishing import clock
 from eventbus.publishing.direct import send_after_commit, send_now
@@ -48,6 +49,7 @@ def publish_many(
         store(parcels, settings, using)
     elif parcels:
         database = callers_database(settings, using)
+        _require_autocommit(database)
         # Without a connection there is no transaction, and asking would connect.
         if connections[database].connection is None or transaction.get_autocommit(database):
             send_now(parcels, settings)
@@ -68,3 +70,13 @@ async def apublish(
     return await sync_to_async(publish)(
         event, headers=headers, outbox=outbox, using=using, connection=connection
     )
+
+
+def _require_autocommit(database: str) -> None:
+    if not connections[database].settings_dict["AUTOCOMMIT"]:
+        raise Mistake(
+            "E022",
+            f'DATABASES["{database}"] has "AUTOCOMMIT": False, so Django runs no on_commit '
+            "callbacks there, and an event with outbox=False would never be sent.",
+            "Leave out outbox=False, or pass another database as using=.",
+        )

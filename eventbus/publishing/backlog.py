@@ -3,20 +3,28 @@
 There is no cursor: every read starts at the lowest id, so a row that commits late is still found.
 """
 
+import logging
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import msgspec
-from django.db import connections
-from django.db.models import Exists, OuterRef, Q
+from django.db import OperationalError, connections
+from django.db.models import Exists, OuterRef, Q, QuerySet
 
+from eventbus.database.waits import is_lock_timeout, short_read
 from eventbus.formats.printable import printable
 from eventbus.models import OutboxRow
 from eventbus.ports.broker import BrokerError, BrokerUnavailable
 from eventbus.publishing import clock
+from eventbus.publishing.channels import case_sensitive, rows_of
+from eventbus.publishing.complaints import Complaints
 from eventbus.publishing.lease import Lease
+from eventbus.publishing.writes import NotWritten, delete_rows, slices, update_rows
+
+logger = logging.getLogger("eventbus.relay")
 
 State = OutboxRow.State
 
@@ -29,8 +37,7 @@ _CROWDED = 100
 _READS_PAST_CROWDS = 4
 _RETRIES_AT_ONCE = 1000
 _LONGEST_WAIT = 30
-# Below SQLite's limit on a statement's parameters.
-_VALUES_A_STATEMENT = 900
+_NOT_DISCARDED = [State.READY, State.FAILED, State.HELD]
 
 
 class Row(msgspec.Struct, gc=False):
@@ -54,13 +61,23 @@ _COLUMNS = Row.__struct_fields__[: Row.__struct_fields__.index("value")]
 
 
 class Backlog:
-    """Only the lease's holder changes a row's state, so held rows always have a row to wait for."""
+    """Only the lease's holder changes a row's state, so held rows always have a row to wait for.
+
+    A lane in which another transaction has locked a row is neither read nor changed meanwhile.
+    """
 
     def __init__(self, channel: str, database: str, lease: Lease) -> None:
         self._channel = channel
         self._database = database
         self._lease = lease
-        self._rows = OutboxRow.objects.using(database).filter(channel=channel)
+        self._rows = rows_of(channel, database)
+        self._locked: set[int] = set()
+        self._complaints = Complaints(logger)
+
+    def check_readable(self) -> None:
+        """Raises within a second if the table is locked, which a plain read would wait out."""
+        with short_read(self._database):
+            self._rows.exists()
 
     def is_empty(self) -> bool:
         return not self._rows.exists()
@@ -91,18 +108,22 @@ class Backlog:
             clock.for_database(clock.now())
         )
         condition = f"o.state = {State.FAILED:d} AND o.retry_at <= %s"
-        condition += " AND NOT (o.refused AND o.topic = %s)" * len(skip_refused_of)
+        topic = case_sensitive("o.topic", self._database)
+        condition += f" AND NOT (o.refused AND {topic} = %s)" * len(skip_refused_of)
         return self._read(condition, [now, *skip_refused_of], "retry_at", _RETRIES_AT_ONCE)[0]
 
-    def remove(self, delivered: Sequence[Row]) -> None:
-        if ids := ",".join([str(row.id) for row in delivered if not row.stuck]):
-            # Right even without the lease, unless its new holder has made rows wait for these.
-            with connections[self._database].cursor() as cursor:
-                cursor.execute(
-                    f"DELETE FROM {OutboxRow._meta.db_table} "
-                    f"WHERE id IN ({ids}) AND state + 0 = {State.READY:d}"
-                )
-        self._remove_heads([(row.id, row.lane) for row in delivered if row.stuck])
+    def remove(self, delivered: Sequence[Row]) -> list[Row]:
+        """Returns those of locked lanes, which must be removed before anything more is read."""
+        self._change(_lanes(delivered), partial(self._delete_delivered, delivered))
+        return [row for row in delivered if row.lane in self._locked]
+
+    def still_stored(self, rows: Sequence[Row]) -> list[Row]:
+        """After a failover or a restore, an id that the relay remembers may be another event's."""
+        stored: set[tuple[int, str]] = set()
+        for ids in slices([row.id for row in rows]):
+            with short_read(self._database):
+                stored.update(self._rows.filter(id__in=ids).values_list("id", "event_id"))
+        return [row for row in rows if (row.id, row.event_id) in stored]
 
     def fail(self, failures: Sequence[tuple[Row, BrokerError]]) -> None:
         alike: defaultdict[tuple[str, bool, int], list[Row]] = defaultdict(list)
@@ -120,13 +141,22 @@ class Backlog:
         self._mark(rows, error=error, refused=False, retry_at=None)
 
     def retry_all(self) -> None:
-        if (failed := self._rows.filter(state=State.FAILED)).exists():
-            with self._lease.fenced():
-                failed.update(retry_at=clock.for_database(clock.now()))
+        self._retry_now(self._rows.filter(state=State.FAILED), sending=())
+
+    def retry_forgotten(self, sending: Collection[int]) -> None:
+        """Failed rows whose report is no longer awaited, or whose clock has been set back."""
+        latest = clock.for_database(clock.now()) + timedelta(seconds=_LONGEST_WAIT + 1)
+        is_forgotten = Q(retry_at=None) | Q(retry_at__gt=latest)
+        self._retry_now(self._rows.filter(is_forgotten, state=State.FAILED), sending)
 
     def drop_discarded(self, sending: Collection[int]) -> None:
-        discarded = self._rows.filter(state=State.DISCARDED).values_list("id", "lane")
-        self._remove_heads([(id, lane) for id, lane in discarded if lane not in sending])
+        discarded = self._rows.filter(state=State.DISCARDED)
+
+        def drop(lanes: list[int]) -> None:
+            with self._lease.fenced():
+                self._delete_heads(_ids(discarded, "lane", lanes), lanes)
+
+        self._change(set(discarded.values_list("lane", flat=True)).difference(sending), drop)
 
     def release_orphans(self) -> None:
         """Frees the rows that wait for one that somebody has deleted by hand."""
@@ -134,24 +164,53 @@ class Backlog:
             Q(state=State.FAILED) | Q(state=State.DISCARDED), lane=OuterRef("lane")
         )
         orphans = self._rows.filter(~Exists(heads), state=State.HELD)
-        for lanes in _slices(list(orphans.values_list("lane", flat=True).distinct())):
-            with self._lease.fenced():
-                self._rows.filter(lane__in=lanes, state=State.HELD).update(state=State.READY)
+        self._move(set(orphans.values_list("lane", flat=True).distinct()), State.HELD, State.READY)
+
+    def look_at_locks(self) -> bool:
+        """Lets the lanes go on whose rows are not locked any more. Returns whether any does."""
+        before, self._locked = self._locked, self._find_locked(self._locked)
+        return before != self._locked
+
+    def _change(self, lanes: set[int], change: Callable[[list[int]], None]) -> None:
+        """Calls `change`, which is one transaction, for those of the lanes that are not locked."""
+        while free := lanes - self._locked:
+            try:
+                change(list(free))
+                return
+            except OperationalError as error:
+                if not (is_lock_timeout(error) and (locked := self._find_locked(free))):
+                    raise
+                self._locked |= locked
+
+    def _find_locked(self, lanes: set[int]) -> set[int]:
+        locked: dict[int, int] = {}
+        if lanes and connections[self._database].features.has_select_for_update_skip_locked:
+            for some in slices(list(lanes)):
+                rows = self._rows.filter(lane__in=some).values_list("id", "lane")
+                with self._lease.transaction():
+                    found = dict(rows)
+                    free = dict(rows.select_for_update(skip_locked=True))
+                locked |= {id: lane for id, lane in found.items() if id not in free}
+        if locked:
+            self._complaints.make(
+                "locked",
+                f'Another transaction has locked row {min(locked)} of the outbox in "'
+                f'{self._database}". The events of {len(set(locked.values())):,} aggregate(s) wait '
+                "until it ends, and the others go on.",
+            )
+        return set(locked.values())
 
     def _read_unheld(
         self, topics: Collection[str], lanes: Collection[int]
     ) -> tuple[list[Row], bool]:
         """Also says whether the window was full."""
-        condition = f"o.state = {State.READY:d}" + " AND o.topic <> %s" * len(topics)
-        if lanes:
-            condition += f" AND o.lane NOT IN ({','.join(map(str, lanes))})"
+        condition = f"o.state = {State.READY:d}" + _except_lanes(lanes)
+        condition += f" AND {case_sensitive('o.topic', self._database)} <> %s" * len(topics)
         while True:
             rows, full = self._read(condition, list(topics), "id", WINDOW)
             if not (blocked := {row.lane for row in rows if row.stuck}):
                 return rows, full
-            for some in _slices(list(blocked)):
-                with self._lease.fenced():
-                    self._rows.filter(lane__in=some, state=State.READY).update(state=State.HELD)
+            self._move(blocked, State.READY, State.HELD)
             if free := [row for row in rows if not row.stuck]:
                 return free, full
 
@@ -161,13 +220,15 @@ class Backlog:
         # Written out, because an idle relay runs it many times a second.
         connection, table = connections[self._database], OutboxRow._meta.db_table
         columns = ", ".join(f"o.{connection.ops.quote_name(name)}" for name in _COLUMNS)
+        condition += _except_lanes(self._locked)
+        condition += f" AND {case_sensitive('o.channel', self._database)} = %s"
         with connection.cursor() as cursor:
             cursor.execute(
                 f"SELECT {columns}, CASE WHEN LENGTH(o.value) <= {_SMALL_VALUE} THEN o.value END, "
                 f"LENGTH(o.value), EXISTS(SELECT 1 FROM {table} s WHERE s.lane = o.lane "
                 f"AND s.state > {State.READY:d}) FROM {table} o "
                 f"WHERE o.channel = %s AND {condition} ORDER BY o.{order} LIMIT {limit}",
-                [self._channel, *parameters],
+                [self._channel, *parameters, self._channel],
             )
             found = cursor.fetchall()
         if found and memoryview in map(type, found[0]):  # psycopg2
@@ -184,27 +245,77 @@ class Backlog:
                 if (budget := budget - row.size) < 0:
                     rows = rows[: index + 1]
                     break
-        for ids in _slices(list(large)):
+        for ids in slices(list(large)):
             for id, value in self._rows.filter(id__in=ids).values_list("id", "value"):
                 large.pop(id).value = bytes(value or b"")
         return [row for row in rows if row.id not in large] if large else rows
 
     def _mark(self, rows: Sequence[Row], **fields: Any) -> None:
-        for some in _slices(rows):
+        def mark(lanes: list[int]) -> None:
+            chosen = _in_lanes(rows, lanes)
             with self._lease.fenced():
-                chosen = self._rows.filter(id__in=[row.id for row in some])
-                chosen.exclude(state=State.DISCARDED).update(state=State.FAILED, **fields)
-            for row in some:
+                stored = self._rows.exclude(state=State.DISCARDED)
+                ids = _ids(stored, "id", [row.id for row in chosen])
+                update_rows(self._database, ids, _NOT_DISCARDED, state=State.FAILED, **fields)
+            for row in chosen:
                 row.stuck = True
 
-    def _remove_heads(self, heads: Sequence[tuple[int, int]]) -> None:
-        for some in _slices(heads):
-            ids, lanes = zip(*some, strict=True)
+        self._change(_lanes(rows), mark)
+
+    def _retry_now(self, failed: QuerySet[OutboxRow], sending: Collection[int]) -> None:
+        def retry(lanes: list[int]) -> None:
+            now = clock.for_database(clock.now())
             with self._lease.fenced():
-                self._rows.filter(id__in=ids).delete()
-                self._rows.filter(lane__in=lanes, state=State.HELD).update(state=State.READY)
+                ids = _ids(failed, "lane", lanes)
+                update_rows(self._database, ids, [State.FAILED], retry_at=now)
+
+        with short_read(self._database):
+            lanes = set(failed.values_list("lane", flat=True))
+        self._change(lanes.difference(sending), retry)
+
+    def _move(self, lanes: set[int], old: State, new: State) -> None:
+        def move(lanes: list[int]) -> None:
+            with self._lease.fenced():
+                self._set_state(lanes, old, new)
+
+        self._change(lanes, move)
+
+    def _set_state(self, lanes: list[int], old: State, new: State) -> None:
+        ids = _ids(self._rows.filter(state=old), "lane", lanes)
+        update_rows(self._database, ids, [old], state=new)
+
+    def _delete_delivered(self, delivered: Sequence[Row], lanes: list[int]) -> None:
+        # All of a lane's or none: a row that stayed behind would be sent again after later ones.
+        ids = [row.id for row in _in_lanes(delivered, lanes)]
+        with self._lease.transaction():
+            # Right even without the lease: no row waits for one that is ready.
+            if delete_rows(self._database, ids, [State.READY]) < len(ids):
+                self._lease.lock()
+                self._delete_heads(_ids(self._rows, "id", ids), lanes)
+
+    def _delete_heads(self, ids: list[int], lanes: list[int]) -> None:
+        """Deletes rows that others may be waiting for, and lets those go."""
+        if (deleted := delete_rows(self._database, ids, list(State))) < len(ids):
+            raise NotWritten("deleted", deleted, len(ids))
+        self._set_state(lanes, State.HELD, State.READY)
 
 
-def _slices(values: Sequence[Any]) -> Iterator[Sequence[Any]]:
-    for first in range(0, len(values), _VALUES_A_STATEMENT):
-        yield values[first : first + _VALUES_A_STATEMENT]
+def _lanes(rows: Iterable[Row]) -> set[int]:
+    return {row.lane for row in rows}
+
+
+def _in_lanes(rows: Iterable[Row], lanes: Iterable[int]) -> list[Row]:
+    wanted = set(lanes)
+    return [row for row in rows if row.lane in wanted]
+
+
+def _except_lanes(lanes: Collection[int]) -> str:
+    return f" AND o.lane NOT IN ({','.join(map(str, lanes))})" if lanes else ""
+
+
+def _ids(rows: QuerySet[OutboxRow], column: str, values: Sequence[int]) -> list[int]:
+    """Of the rows that have one of the values in that column."""
+    ids: list[int] = []
+    for some in slices(values):
+        ids += rows.filter(**{f"{column}__in": some}).values_list("id", flat=True)
+    return ids

@@ -9,6 +9,11 @@ _REPEAT_AFTER = 30.0
 _LONGEST = 2000
 
 
+def first_line(error: Exception) -> str:
+    """Of a database's error, whose other lines quote the statement."""
+    return str(error).strip().partition("\n")[0]
+
+
 class Complaints:
     """Each subject is logged at once, and then only now and again."""
 

@@ -1,10 +1,9 @@
 """Hands rows to a producer, and collects what became of them."""
 
 import functools
-import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import cast
 
 import msgspec
@@ -14,6 +13,8 @@ from eventbus.conf import Connection
 from eventbus.models import OutboxRow
 from eventbus.ports.broker import BrokerError, FencingBroker, Outgoing, Producer
 from eventbus.publishing.backlog import WINDOW, Row
+from eventbus.publishing.guarded import GuardedProducer
+from eventbus.publishing.lease import Lease
 from eventbus.publishing.placement import Placement
 
 _LONGEST_ROUND = 0.25
@@ -28,13 +29,12 @@ class Courier:
     that it refuses: nothing less keeps a later row from overtaking a refused one.
     """
 
-    def __init__(self, connection: Connection, database: str, may_send: Callable[[], bool]) -> None:
+    def __init__(self, connection: Connection, database: str, lease: Lease) -> None:
         self._connection = connection
         self._database = database
-        self._may_send = may_send
+        self._lease = lease
         self._placement = Placement(connection)
-        self._producer: Producer | None = None
-        self._cutting = threading.Lock()
+        self.producer = GuardedProducer(self._new_producer, lambda: lease.valid_until)
         self._reports: deque[tuple[Row, BrokerError | None]] = deque()
         self._sent_at: dict[int, float] = {}
         self.sending: dict[int, Row] = {}
@@ -88,17 +88,9 @@ class Courier:
     def topics_on_trial(self) -> set[str]:
         return {row.topic for row in self.sending.values() if row.refused}
 
-    def cut_off(self) -> None:
-        """Takes back whatever has not left yet. Any thread may call it."""
-        # When it returns, every report has been made, even if another thread began the closing.
-        with self._cutting:
-            producer, self._producer = self._producer, None
-            if producer is not None:
-                producer.close()
-
     def abandon(self) -> None:
-        """Cuts off, and remembers only the confirmed rows."""
-        self.cut_off()
+        """Takes back whatever has not left yet, and remembers only the confirmed rows."""
+        self.producer.cut_off()
         self.delivered += [row for row, error in self._reports if error is None]
         self._reports = deque()
         self.sending.clear()
@@ -111,14 +103,11 @@ class Courier:
         row = queue.popleft()
         try:
             record = self._record_of(row)
-            if (producer := self._producer) is None:
-                producer = self._producer = self._new_producer()
         except BrokerError as error:
             self._report(row, error)
         else:
-            if not self._may_send():
+            if not self.producer.send(record, functools.partial(self._report, row)):
                 return
-            producer.send(record, functools.partial(self._report, row))
         self.sending[row.lane] = row
         started[row.lane] = queue
 
@@ -128,7 +117,7 @@ class Courier:
             return broker.producer()
         name = f"{connection.service}.relay.{connection.alias}.{self._database}"
         fencing = cast(FencingBroker, broker)
-        return fencing.fenced_producer(connection.prefixed(name), self._may_send)
+        return fencing.fenced_producer(connection.prefixed(name), lambda: self._lease.valid)
 
     def _record_of(self, row: Row) -> Outgoing:
         if row.version != OutboxRow.VERSION:
@@ -146,8 +135,8 @@ class Courier:
         self._reports.append((row, error))
 
     def _collect(self, timeout: float, started: dict[int, deque[Row]]) -> int:
-        if (producer := self._producer) is not None and self.sending:
-            producer.flush(0 if self._reports else timeout)
+        if self.sending:
+            self.producer.flush(0 if self._reports else timeout)
         for _ in range(count := len(self._reports)):
             row, error = self._reports.popleft()
             del self.sending[row.lane]

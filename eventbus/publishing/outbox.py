@@ -8,13 +8,13 @@ from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, connections, router
 
 from eventbus.conf import Connection
+from eventbus.database.inserts import insert
 from eventbus.declare.errors import Mistake, suggest
 from eventbus.executors.context import handling
 from eventbus.models import OutboxRow
 from eventbus.publishing import clock, wakeups
 from eventbus.publishing.drafts import Parcel
 
-_ROWS_A_STATEMENT = 1000
 _IS_REPLICA = {"postgresql": "SELECT pg_is_in_recovery()", "mysql": "SELECT @@read_only"}
 
 
@@ -98,7 +98,7 @@ def store(parcels: Sequence[Parcel], connection: Connection, using: str | None) 
     if len(rows) == 1:
         rows[0].save(using=database, force_insert=True)
     else:
-        OutboxRow.objects.using(database).bulk_create(rows, batch_size=_ROWS_A_STATEMENT)
+        insert(rows, database)
     if rows and connection.outbox_notify:
         wakeups.notify(database)
 

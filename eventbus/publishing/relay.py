@@ -9,8 +9,9 @@ from django.db import Error, connections
 
 from eventbus.brokers import broker_for
 from eventbus.conf import Connection, aliases, get_connection
+from eventbus.database.waits import is_lock_timeout, own_connection, use_own_connections
 from eventbus.publishing.backlog import Backlog
-from eventbus.publishing.complaints import Complaints
+from eventbus.publishing.complaints import Complaints, first_line
 from eventbus.publishing.courier import Courier
 from eventbus.publishing.lease import Lease, LeaseLost
 from eventbus.publishing.outbox import channel_of, has_outbox, home_database, outbox_databases
@@ -24,8 +25,10 @@ OVERDUE_AFTER = 3.0
 _POLL_WITH_NOTIFY = 0.5
 _POLL_WITHOUT = 0.1
 _STANDBY_POLL = 1.0
+_WAIT_AFTER_LOCK = 0.25
 _NO_OUTBOX_POLL = 10.0
 _LOOK_AT_FAILED_EVERY = 1.0
+_LOOK_AT_LOCKS_EVERY = 1.0
 _LOOK_FOR_ORPHANS_EVERY = 15.0
 _HOPELESS_AFTER_ATTEMPTS = 5
 
@@ -48,12 +51,14 @@ class Relay:
         self._optional = database != home_database(connection)
         self._lease = Lease(channel_of(connection), database, connection.relay_lease)
         self._backlog = Backlog(channel_of(connection), database, self._lease)
-        self._courier = Courier(connection, database, lambda: self._lease.valid)
+        self._courier = Courier(connection, database, self._lease)
         self._stopping = threading.Event()
         self._leading = False
+        self._is_failing = False
+        """The last pass ended in an error of the database."""
         self._made_way = False
         """The last pass set fresh rows aside as failed, and others may be waiting behind them."""
-        self._look_at_failed = self._look_for_orphans = 0.0
+        self._look_at_failed = self._look_for_orphans = self._look_at_locks = 0.0
         self._complaints = Complaints(logger)
 
     @property
@@ -63,33 +68,29 @@ class Relay:
         return f'The relay of "{self._connection.alias}" on the database "{self._database}"'
 
     def run(self) -> None:
+        use_own_connections()
         capabilities = broker_for(self._connection).capabilities
         if self._connection.relay_transactions and not capabilities.fencing:
             self._complain("fence", "ignores RELAY_TRANSACTIONS: this broker has no transactions.")
         listen = self._connection.outbox_notify and can_notify(self._database)
-        poll = self._connection.relay_poll or (_POLL_WITH_NOTIFY if listen else _POLL_WITHOUT)
         wakeups = Wakeups(self._database, self._stopping, listen=listen)
-        threading.Thread(target=self._guard, name=f"{self.name}'s guard", daemon=True).start()
+        self._courier.producer.start_guard(self.name, self._report_expiry)
         try:
             while not self._stopping.is_set():
                 try:
-                    self._turn(wakeups, min(poll, self._lease.renew_every))
+                    self._turn(wakeups)
                 except LeaseLost:
                     logger.warning("%s was too slow, and another has taken over.", self.name)
                     self._stand_down()
                 except Error as error:
-                    self._stand_down()
-                    cause = str(error).strip().partition("\n")[0]
-                    self._complain("database", f"cannot use its database, and will retry: {cause}")
-                    with contextlib.suppress(Error):
-                        connections[self._database].close()
-                    self._stopping.wait(_STANDBY_POLL)
+                    self._back_off(error)
                 connections[self._database].queries_log.clear()
         finally:
             self._stopping.set()
             wakeups.close()
             with contextlib.suppress(Error, LeaseLost):
                 self.close()
+            self._courier.producer.close()
 
     def stop(self) -> None:
         self._stopping.set()
@@ -99,14 +100,16 @@ class Relay:
 
         Raises `Stopped` if all that is left waits for rows that the broker keeps refusing.
         """
-        try:
-            if (self._optional and not has_outbox(self._database)) or self._backlog.is_empty():
-                return True
-            self._explain_wait()
-            return False
-        except Error:
-            with contextlib.suppress(Error):
-                connections[self._database].close()
+        with contextlib.ExitStack() as stack:
+            # The caller's connection may be the pool's, and nothing bounds its waits.
+            if not connections[self._database].in_atomic_block:
+                stack.enter_context(own_connection(self._database))
+            try:
+                if (self._optional and not has_outbox(self._database)) or self._backlog.is_empty():
+                    return True
+                self._explain_wait()
+            except Error as error:
+                self._complain("idle", f"cannot tell whether it is idle: {first_line(error)}")
             return False
 
     def run_once(self) -> int:
@@ -118,12 +121,20 @@ class Relay:
         if not self._lead():
             return 0
         backlog, courier = self._backlog, self._courier
+        if self._is_failing:
+            backlog.check_readable()
+        if (now := time.monotonic()) >= self._look_at_locks:
+            if backlog.look_at_locks():
+                # What was to be written about their failed rows has been passed over.
+                self._look_for_orphans = 0
+            self._look_at_locks = time.monotonic() + _LOOK_AT_LOCKS_EVERY
         courier.wait(0)
         sent = self._settle()
         retries = []
-        if (now := time.monotonic()) >= self._look_for_orphans:
+        if now >= self._look_for_orphans:
             self._look_for_orphans = now + _LOOK_FOR_ORPHANS_EVERY
             backlog.release_orphans()
+            backlog.retry_forgotten(courier.sending)
         if now >= self._look_at_failed:
             backlog.drop_discarded(courier.sending)
             retries = backlog.due(courier.topics_on_trial())
@@ -165,28 +176,45 @@ class Relay:
                 )
             self._complain("idle", f"is not idle. {cause}")
 
-    def _guard(self) -> None:
-        """A query may hang for longer than the lease, while the producer goes on retrying."""
-        while True:
-            left = self._lease.seconds_left
-            if left <= 0:
-                self._courier.cut_off()
-            if self._stopping.wait(left if left > 0 else self._lease.renew_every):
-                return
+    def _report_expiry(self) -> None:
+        self._complain("lease", "could not renew its lease in time, and has stopped sending.")
 
-    def _turn(self, wakeups: Wakeups, poll: float) -> None:
+    def _turn(self, wakeups: Wakeups) -> None:
         if not self._leading and self._optional and not has_outbox(self._database):
             connections[self._database].close()
             self._stopping.wait(_NO_OUTBOX_POLL)
-        elif self.run_once() or self._made_way:
             return
-        elif not self._leading:
+        sent = self.run_once()
+        if self._is_failing:
+            self._is_failing = False
+            logger.info("%s can use its database again.", self.name)
+        if sent or self._made_way:
+            return
+        if not self._leading:
             wakeups.close()
             self._stopping.wait(min(_STANDBY_POLL, self._lease.renew_every))
         elif self._courier.expects_reports:
             self._courier.wait(0.05)
         else:
-            wakeups.wait(poll)
+            default = _POLL_WITH_NOTIFY if wakeups.is_listening else _POLL_WITHOUT
+            wakeups.wait(min(self._connection.relay_poll or default, self._lease.renew_every))
+
+    def _back_off(self, error: Error) -> None:
+        self._is_failing = True
+        if is_lock_timeout(error):
+            # The connection is sound, and the lease may be too.
+            self._complain(
+                "lock",
+                "is waiting for another transaction's lock on the outbox or on its lease, and "
+                f"will retry: {first_line(error)}",
+            )
+            self._stopping.wait(_WAIT_AFTER_LOCK)
+            return
+        self._stand_down()
+        self._complain("database", f"cannot use its database, and will retry: {first_line(error)}")
+        with contextlib.suppress(Error):
+            connections[self._database].close()
+        self._stopping.wait(_STANDBY_POLL)
 
     def _lead(self) -> bool:
         if self._leading and not self._lease.valid:
@@ -195,6 +223,7 @@ class Relay:
         if self._leading:
             self._lease.keep()
         elif self._lease.acquire():
+            self._courier.delivered = self._backlog.still_stored(self._courier.delivered)
             self._leading = True
             self._look_at_failed = self._look_for_orphans = 0
             self._backlog.retry_all()
@@ -210,9 +239,9 @@ class Relay:
 
     def _settle(self) -> int:
         courier = self._courier
-        sent = len(courier.delivered)
-        self._backlog.remove(courier.delivered)
-        courier.delivered.clear()
+        locked = self._backlog.remove(courier.delivered)
+        sent = len(courier.delivered) - len(locked)
+        courier.delivered = locked
         if courier.failed:
             self._made_way |= any(not row.stuck for row, _ in courier.failed)
             self._backlog.fail(courier.failed)

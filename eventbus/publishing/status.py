@@ -1,16 +1,20 @@
 """What an operator can see of the outbox, and do to it. Only the database is asked."""
 
+import contextlib
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from django.db import connections
 from django.db.models import Count, Q, QuerySet
 from django.db.models.functions import Now
 
 from eventbus.conf import Connection
+from eventbus.database.waits import own_connection, short_transaction
 from eventbus.formats.context import key_text
-from eventbus.models import OutboxRow, RelayLease
+from eventbus.models import OutboxRow
 from eventbus.publishing import clock, wakeups
-from eventbus.publishing.outbox import channel_of, has_outbox, home_database, outbox_databases
+from eventbus.publishing.channels import lease_of, rows_of
+from eventbus.publishing.outbox import channel_of, has_outbox, outbox_databases
 
 State = OutboxRow.State
 
@@ -46,13 +50,19 @@ class StuckRow:
 
 def outbox_statuses(connection: Connection) -> list[OutboxStatus]:
     """One for each database that has an outbox."""
-    return [_status(connection, database) for database in _databases(connection)]
+    statuses = []
+    for database in _databases(connection):
+        with _in_autocommit_mode(database):
+            statuses.append(_status(connection, database))
+    return statuses
 
 
 def stuck_rows(connection: Connection, limit: int = 100) -> list[StuckRow]:
     """The oldest rows that the broker has not taken, without their payloads."""
-    databases = _databases(connection)
-    found = [row for each in databases for row in stuck_rows_in(connection, each, limit)]
+    found = []
+    for database in _databases(connection):
+        with _in_autocommit_mode(database):
+            found += stuck_rows_in(connection, database, limit)
     return sorted(found, key=lambda row: row.created_at)[:limit]
 
 
@@ -73,19 +83,33 @@ def discard_row(connection: Connection, database: str, id: int) -> bool:
 def _ask(connection: Connection, database: str, id: int, **fields: object) -> bool:
     if database not in outbox_databases(connection):
         return False
-    changed = _rows(connection, database).filter(id=id, state=State.FAILED).update(**fields)
-    if changed and connection.outbox_notify:
-        wakeups.notify(database)
+    row = _rows(connection, database).filter(id=id, state=State.FAILED)
+    with _in_autocommit_mode(database), short_transaction(database):
+        changed = row.update(**fields)
+        if changed and connection.outbox_notify:
+            wakeups.notify(database)
     return bool(changed)
 
 
+def _in_autocommit_mode(database: str) -> contextlib.AbstractContextManager[None]:
+    """With "AUTOCOMMIT": False, nobody would end the transaction that a statement begins."""
+    if connections[database].settings_dict["AUTOCOMMIT"]:
+        return contextlib.nullcontext()
+    return own_connection(database)
+
+
 def _databases(connection: Connection) -> list[str]:
-    home = home_database(connection)
-    return [each for each in outbox_databases(connection) if each == home or has_outbox(each)]
+    home, *others = outbox_databases(connection)
+    found = [home]
+    for database in others:
+        with _in_autocommit_mode(database):
+            if has_outbox(database):
+                found.append(database)
+    return found
 
 
 def _rows(connection: Connection, database: str) -> QuerySet[OutboxRow]:
-    return OutboxRow.objects.using(database).filter(channel=channel_of(connection))
+    return rows_of(channel_of(connection), database)
 
 
 def _status(connection: Connection, database: str) -> OutboxStatus:
@@ -96,13 +120,11 @@ def _status(connection: Connection, database: str) -> OutboxStatus:
         held=Count("id", filter=Q(state=State.HELD)),
     )
     oldest = rows.order_by("id").values_list("created_at", flat=True).first()
-    now = clock.for_database(clock.now())
-    lease = RelayLease.objects.using(database).filter(
-        channel=channel_of(connection), token__isnull=False, expires_at__gt=Now()
-    )
+    lease = lease_of(channel_of(connection), database)
+    lease = lease.filter(token__isnull=False, expires_at__gt=Now())
     return OutboxStatus(
         database=database,
-        oldest_age=None if oldest is None else max(now - oldest, timedelta()),
+        oldest_age=None if oldest is None else clock.since(oldest),
         relay=lease.values_list("holder", flat=True).first(),
         **counts,
     )

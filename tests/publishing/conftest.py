@@ -13,7 +13,10 @@ from eventbus.conf import get_connection
 from eventbus.ports.broker import Outgoing
 from eventbus.publishing import clock
 from eventbus.publishing.relay import Relay
+from tests.conftest import TEST_DATABASE
 from tests.waiting import wait_until
+
+with_a_database_server = pytest.mark.usefixtures("database_server")
 
 
 class Site:
@@ -70,18 +73,21 @@ class Site:
         producer.close()
         assert reports == [None] * len(pairs)
 
-    def python(self, *arguments):
+    def python(self, *arguments, database=None, **options):
+        """`database` is a proxy to reach it by. Other keywords go into EVENTBUS["default"]."""
         names = ("ENGINE", "NAME", "USER", "PASSWORD", "HOST", "PORT", "OPTIONS")
-        database = {name: connections["default"].settings_dict[name] for name in names}
+        settings = {name: connections["default"].settings_dict[name] for name in names}
+        if database is not None:
+            settings |= {"HOST": database.host, "PORT": database.port}
         environment = {
             "DJANGO_SETTINGS_MODULE": "tests.publishing.settings",
-            "TEST_DATABASES": json.dumps({"default": database}),
-            "TEST_EVENTBUS": json.dumps(self._settings.EVENTBUS),
+            "TEST_DATABASES": json.dumps({"default": settings}),
+            "TEST_EVENTBUS": json.dumps({"default": self._settings.EVENTBUS["default"] | options}),
         }
         return self._spawn([sys.executable, *arguments], env=environment)
 
-    def command(self, *words):
-        return self.python("-m", "django", "eventbus", *words)
+    def command(self, *words, **options):
+        return self.python("-m", "django", "eventbus", *words, **options)
 
 
 @pytest.fixture
@@ -95,6 +101,19 @@ def site(settings, spawn, kafka):
     site = Site(settings, spawn, kafka.url)
     kafka.create_topic(site.topic("walk"), partitions=3)
     return site
+
+
+@pytest.fixture
+def database_server(request):
+    """The server of Django's test databases. SQLite has neither row locks nor sockets."""
+    if TEST_DATABASE == "sqlite":
+        pytest.skip("needs a database server: EVENTBUS_TEST_DATABASE is sqlite")
+    return request.getfixturevalue(TEST_DATABASE)
+
+
+@pytest.fixture
+def database_proxy(database_server, proxy_to):
+    return proxy_to(database_server)
 
 
 @pytest.fixture

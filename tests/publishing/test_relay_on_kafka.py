@@ -1,4 +1,4 @@
-"""The relay on real Kafka and PostgreSQL."""
+"""The relay on real Kafka."""
 
 import signal
 import threading
@@ -12,11 +12,11 @@ from eventbus.brokers.kafka.producer import KafkaProducer
 from eventbus.models import OutboxRow, RelayLease
 from eventbus.publishing.relay import Relay
 from eventbus.publishing.status import outbox_statuses, stuck_rows
-from tests.publishing.conftest import Site
+from tests.publishing.conftest import Site, with_a_database_server
 from tests.publishing.events import Hop, Step
 from tests.waiting import wait_until
 
-pytestmark = [pytest.mark.postgres, pytest.mark.django_db(transaction=True)]
+pytestmark = pytest.mark.django_db(transaction=True)
 
 
 def first_arrivals(site):
@@ -27,6 +27,7 @@ def await_empty_outbox():
     wait_until(lambda: not OutboxRow.objects.exists(), 120, lambda: OutboxRow.objects.values()[:3])
 
 
+@with_a_database_server
 def test_f3_a_row_that_commits_after_a_later_one_is_sent(site, serve):
     written, may_commit = threading.Event(), threading.Event()
 
@@ -138,6 +139,7 @@ def test_kill_9_of_the_relay_loses_nothing(site):
     assert first_arrivals(site) == {walker: list(range(1500)) for walker in "ab"}
 
 
+@with_a_database_server
 def test_a_frozen_relay_is_replaced_and_does_not_go_on_when_it_wakes(site):
     site.configure(RELAY_LEASE=2)
     publish_many(Step(walker="ann", number=n) for n in range(2000))
@@ -160,6 +162,7 @@ def test_a_frozen_relay_is_replaced_and_does_not_go_on_when_it_wakes(site):
     assert (Counter(site.numbers()["ann"]) - before).total() <= 1
 
 
+@pytest.mark.postgres
 def test_a_relay_stuck_in_a_query_takes_back_its_unsent_records(site, serve, monkeypatch):
     site.configure(RELAY_LEASE=1, OPTIONS={"topic.metadata.propagation.max.ms": 600_000})
     reports, send = [], KafkaProducer.send
@@ -177,6 +180,7 @@ def test_a_relay_stuck_in_a_query_takes_back_its_unsent_records(site, serve, mon
         wait_until(lambda: any("producer was closed" in report for report in reports), 20)
 
 
+@pytest.mark.postgres
 def test_a_commit_wakes_the_relay_without_polling(site, serve):
     site.configure(RELAY_POLL=3600, RELAY_LEASE=14_400)
     serve(Relay(site.connection))
@@ -185,6 +189,7 @@ def test_a_commit_wakes_the_relay_without_polling(site, serve):
         await_empty_outbox()
 
 
+@pytest.mark.postgres
 def test_polling_finds_a_row_whose_notification_was_dropped(site, serve, monkeypatch):
     monkeypatch.setattr("eventbus.publishing.wakeups.notify", lambda database: None)
     serve(Relay(site.connection))
@@ -193,6 +198,7 @@ def test_polling_finds_a_row_whose_notification_was_dropped(site, serve, monkeyp
         await_empty_outbox()
 
 
+@pytest.mark.postgres
 def test_the_relay_outlives_its_database_connections(site, serve):
     serve(Relay(site.connection))
     publish(Step(walker="ann", number=1))

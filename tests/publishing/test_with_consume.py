@@ -41,7 +41,6 @@ def test_a_deduplicated_handler_publishes_once_and_passes_on_its_lineage(
     assert third[1:] == ["o-1-0", second[0]]
 
 
-@pytest.mark.postgres
 @pytest.mark.django_db(transaction=True)
 @pytest.mark.parametrize("processes", ["1", "2"])
 def test_until_idle_fails_on_a_row_that_is_always_refused(site, processes):
