@@ -61,7 +61,8 @@ def _due(at: datetime | None, delay: timedelta | None, now: datetime) -> datetim
             "django.utils.timezone.now(), or use make_aware()."
         )
     try:
-        return ((at or now) + (delay or timedelta())).astimezone(UTC)
+        # In UTC first: arithmetic on a local time drops `fold`, and counts by the wall clock.
+        return (at or now).astimezone(UTC) + (delay or timedelta())
     except OverflowError:
         raise ValueError("A schedule's time must lie in the years 1 to 9999, in UTC.") from None
 

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -13,11 +14,20 @@ import msgspec
 from eventbus.brokers import broker_for
 from eventbus.conf import Connection
 from eventbus.core.records import Checkpoint, Partition
-from eventbus.ports.broker import Assignment, BrokerError, Fetched, Membership, Outgoing
+from eventbus.ports.broker import (
+    Assignment,
+    BrokerError,
+    BrokerUnavailable,
+    Fetched,
+    Membership,
+    Outgoing,
+)
+from eventbus.ports.clock import uptime
 from eventbus.publishing import clock
 from eventbus.publishing.complaints import Complaints
 from eventbus.publishing.declared import ScheduleTopic
-from eventbus.scheduling.malformed import set_aside
+from eventbus.publishing.guarded import GuardedProducer
+from eventbus.scheduling.malformed import MalformedRecords
 from eventbus.scheduling.provision import TIMEOUT
 from eventbus.scheduling.records import microseconds
 from eventbus.scheduling.states import REPORT_EVERY, PartitionState, write_state
@@ -35,19 +45,32 @@ class _Owned:
     """None until the log's bounds are known."""
     unsure: bool = True
     """The log may have grown unseen, so its end must be looked up before anything fires."""
+    confirmed_until: float | None = None
+    """By `uptime`. Until then, no other scheduler can be given the partition."""
+    unreported: int = 0
+    """Its orders that are with the producer."""
     committed: int | None = None
     unacked: list[int] = field(default_factory=list)
     reported: PartitionState | None = None
     reported_at: float = 0.0
     touched: bool = True
 
+    @property
+    def is_confirmed(self) -> bool:
+        return self.confirmed_until is not None and uptime() < self.confirmed_until
+
 
 class Member:
-    """Every assignment replays its partition from the start. One thread uses it."""
+    """Every assignment replays its partition from the start. One thread uses it.
 
-    def __init__(self, connection: Connection, topic: ScheduleTopic) -> None:
-        self._connection = connection
+    It sends only while its consumer confirms that no other member can own its partitions.
+    """
+
+    def __init__(
+        self, connection: Connection, topic: ScheduleTopic, malformed: MalformedRecords
+    ) -> None:
         self._topic = topic
+        self._malformed = malformed
         self._broker = broker_for(connection)
         self._complaints = Complaints(logger)
         self._owned: dict[Partition, _Owned] = {}
@@ -55,10 +78,22 @@ class Member:
         self._owed = 0
         self._joined = False
         self._next_commit = 0.0
-        self._producer = self._broker.producer()
+        self._confirmed_until = math.inf
+        self._producer = GuardedProducer(self._broker.producer, lambda: self._confirmed_until)
         self._consumer = self._broker.consumer(
             Membership(group=topic.group, topics=[topic.name]), self
         )
+
+    @property
+    def is_catching_up(self) -> bool:
+        """Whether schedules that are due wait for the log's last records to be read."""
+        timetables = (owned.timetable for owned in self._owned.values() if not owned.unsure)
+        return any(each and each.loaded and not each.caught_up for each in timetables)
+
+    def start_guard(self, name: str) -> None:
+        """Until `close`, takes back unsent records as soon as ownership is in doubt."""
+        line = f"{name} cannot confirm that it owns its partitions, and fires nothing until it can."
+        self._producer.start_guard(name, lambda: logger.warning("%s", line))
 
     def assigned(self, assignments: Sequence[Assignment]) -> None:
         self._joined = True
@@ -71,8 +106,12 @@ class Member:
             self._collect(TIMEOUT)
             self._erase_fired(partitions)
             self._collect(TIMEOUT)
-        for partition in partitions:
-            if (owned := self._owned.pop(partition, None)) and owned.timetable:
+        gone = [self._owned.pop(each) for each in partitions if each in self._owned]
+        if any(owned.unreported for owned in gone):
+            # The next owner may read a cancellation of what the producer is still trying to send.
+            self._producer.cut_off()
+        for owned in gone:
+            if owned.timetable:
                 owned.timetable.close()
 
     def read(self, timeout: float) -> int:
@@ -81,20 +120,27 @@ class Member:
         for fetched in self._consumer.poll(min(timeout, 0.01) if self._owed else timeout):
             self._take(fetched)
             count += len(fetched.records)
+        self._confirm_ownership()
         self._look_up_bounds()
         self._collect(0)
         return count
 
     def doubt(self) -> None:
-        """After a pause or a stall: a cancellation may have been written meanwhile."""
+        """After a pause: a cancellation may have been written meanwhile."""
         for owned in self._owned.values():
             owned.unsure = True
 
     def fire(self) -> int:
         """Sends what is due. Returns how many records it sent, tombstones included."""
         now, count = microseconds(clock.now()), 0
+        for owned in self._owned.values():
+            # Asking also shows that the broker answers. What is sent to a silent one may arrive
+            # long afterwards, when another scheduler has seen it cancelled.
+            if owned.timetable and owned.timetable.needs_end(now):
+                owned.unsure = True
+        self._look_up_bounds()
         for partition, owned in self._owned.items():
-            if owned.timetable and not owned.unsure:
+            if owned.timetable and owned.is_confirmed and not owned.unsure:
                 for order in owned.timetable.orders(now):
                     self._send(partition, owned.timetable, order)
                     count += 1
@@ -135,29 +181,42 @@ class Member:
         if first is not None and first < timetable.position:
             logger.warning("%s was reset, and is replayed from its start.", fetched.partition)
             timetable.close()
-            self._owned[fetched.partition] = _Owned()
+            self._owned[fetched.partition] = _Owned(confirmed_until=owned.confirmed_until)
             return
         if malformed := timetable.read(fetched.records, fetched.end):
-            set_aside(malformed, self._connection.database)
+            self._malformed.add(malformed)
         if self._broker.capabilities.acks_each:
             owned.unacked += [record.offset for record in fetched.records]
         owned.touched = True
 
+    def _confirm_ownership(self) -> None:
+        confirmed = self._consumer.confirm_ownership()
+        for partition, owned in self._owned.items():
+            # Even if it is confirmed again now: nothing may have been read for a long time.
+            owned.unsure |= not owned.is_confirmed
+            owned.confirmed_until = confirmed.get(partition, owned.confirmed_until)
+        times = (owned.confirmed_until for owned in self._owned.values())
+        self._confirmed_until = min((each for each in times if each is not None), default=math.inf)
+
     def _look_up_bounds(self) -> None:
-        if not any(owned.unsure for owned in self._owned.values()):
+        unsure = {
+            p: owned for p, owned in self._owned.items() if owned.unsure and owned.is_confirmed
+        }
+        if not unsure:
             return
+        asked_at = microseconds(clock.now())
         try:
             spans = self._broker.admin().spans([self._topic.name], TIMEOUT)
         except BrokerError as error:
             self._complaints.make("bounds", f"The scheduler is waiting for the broker: {error}")
             return
-        for partition, owned in self._owned.items():
-            if not owned.unsure or (span := spans.get(partition)) is None:
+        for partition, owned in unsure.items():
+            if (span := spans.get(partition)) is None:
                 continue
             if owned.timetable is None:
                 owned.timetable = Timetable(span.start, span.end)
                 self._consumer.seek(partition, span.start)
-            owned.timetable.catch_up_to(span.end)
+            owned.timetable.catch_up_to(span.end, asked_at)
             owned.unsure = False
 
     def _erase_fired(self, partitions: Sequence[Partition]) -> None:
@@ -173,9 +232,13 @@ class Member:
             repeat_id = hashlib.blake2b(order.key, digest_size=16).hexdigest()
             record = msgspec.structs.replace(order.record, id=repeat_id)
         self._owed += 1
-        self._producer.send(
-            record, lambda error: self._reports.append((partition, timetable, order, error))
-        )
+        self._owned[partition].unreported += 1
+
+        def report(error: BrokerError | None) -> None:
+            self._reports.append((partition, timetable, order, error))
+
+        if not self._producer.send(record, report):
+            report(BrokerUnavailable("It cannot confirm that it still owns the schedule."))
 
     def _collect(self, timeout: float) -> None:
         self._producer.flush(timeout if self._owed else 0)
@@ -185,6 +248,7 @@ class Member:
             owned = self._owned.get(partition)
             if owned is None or owned.timetable is not timetable:
                 continue
+            owned.unreported -= 1
             owned.touched = True
             if error is None:
                 timetable.succeeded(order)
@@ -196,7 +260,7 @@ class Member:
                 )
 
     def _report_state(self, partition: Partition, owned: _Owned, paused: bool, now: float) -> None:
-        if (timetable := owned.timetable) is None:
+        if (timetable := owned.timetable) is None or not owned.is_confirmed:
             return
         last, age = owned.reported, now - owned.reported_at
         turned = last is None or (last.state == "loaded", last.paused) != (timetable.loaded, paused)

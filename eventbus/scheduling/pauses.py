@@ -1,23 +1,21 @@
 """An operator's pause of a schedule topic. It is a row, so it lasts through restarts."""
 
-import contextlib
 import logging
-import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from django.db import Error, connections
+from django.db import Error
 from django.db.models import QuerySet
 
 from eventbus.conf import Connection
+from eventbus.database.waits import short_read
 from eventbus.models import Control
 from eventbus.publishing import clock
-from eventbus.publishing.complaints import Complaints
+from eventbus.publishing.complaints import Complaints, first_line
 from eventbus.publishing.declared import ScheduleTopic
 
 logger = logging.getLogger("eventbus.scheduler")
 
-_LOOK_EVERY = 1.0
 _SCHEDULERS = uuid.UUID("c2d7a9e4-31b6-4f08-8a55-7e90d4b1f2c6")
 
 
@@ -38,47 +36,40 @@ def is_paused(connection: Connection, topic: ScheduleTopic) -> bool:
     return _pauses(connection, topic).exists()
 
 
-@contextlib.contextmanager
-def watching(
-    connection: Connection, topic: ScheduleTopic, changed: Callable[[bool], None]
-) -> Iterator[None]:
-    """Calls `changed(paused)` at each change. Until the first answer, it counts as paused.
+class PauseWatcher:
+    """Calls `changed(paused)` at each change. If the first look fails, it counts as paused."""
 
-    It looks from a thread of its own, so that a slow database delays no schedule.
-    """
-    ended, complaints = threading.Event(), Complaints(logger)
+    def __init__(
+        self, connection: Connection, topic: ScheduleTopic, changed: Callable[[bool], None]
+    ) -> None:
+        self._connection = connection
+        self._topic = topic
+        self._changed = changed
+        self._paused: bool | None = None
+        self._complaints = Complaints(logger)
 
-    def look(was_paused: bool, *, on_error: bool) -> bool:
+    def look(self) -> bool:
+        """Returns False after an error of the database."""
+        name = self._topic.name
         try:
-            paused = is_paused(connection, topic)
+            with short_read(self._connection.database):
+                paused = is_paused(self._connection, self._topic)
         except Error as error:
-            cause = str(error).strip().partition("\n")[0]
-            doing = "fires nothing" if on_error else "goes on"
-            line = f'The scheduler cannot tell whether "{topic.name}" is paused, and {doing}: '
-            complaints.make("database", line + cause)
-            with contextlib.suppress(Error):
-                connections[connection.database].close()
-            paused = on_error
-        else:
-            if paused != was_paused:
-                logger.warning('"%s" is %s.', topic.name, "paused" if paused else "firing again")
-        if paused != was_paused:
-            changed(paused)
-        return paused
+            if self._paused is None:
+                self._set(True)
+            doing = "fires nothing" if self._paused else "goes on"
+            line = f'The scheduler cannot tell whether "{name}" is paused, and {doing}: '
+            self._complaints.make("database", line + first_line(error))
+            return False
+        if paused != bool(self._paused):
+            logger.warning('"%s" is %s.', name, "paused" if paused else "firing again")
+        self._set(paused)
+        return True
 
-    def watch(paused: bool) -> None:
-        while not ended.wait(_LOOK_EVERY):
-            paused = look(paused, on_error=paused)
-        connections.close_all()
-
-    thread = threading.Thread(target=watch, args=[look(False, on_error=True)], daemon=True)
-    connections[connection.database].close()
-    thread.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        thread.join(_LOOK_EVERY)
+    def _set(self, paused: bool) -> None:
+        if paused != bool(self._paused):
+            self._changed(paused)
+        self._paused = paused
 
 
 def _pauses(connection: Connection, topic: ScheduleTopic) -> QuerySet[Control]:

@@ -1,24 +1,33 @@
 """The scheduler: it publishes each schedule's event when its time has come."""
 
+import contextlib
 import logging
 import threading
-import time
+from collections.abc import Iterator
+
+from django.db import Error, connections
 
 from eventbus.brokers import broker_for
 from eventbus.conf import Connection, aliases, get_connection
 from eventbus.core.records import Partition
+from eventbus.database.waits import use_own_connections
 from eventbus.ports.broker import BrokerError
+from eventbus.ports.clock import uptime
 from eventbus.publishing.complaints import Complaints
 from eventbus.publishing.declared import schedule_topic, schedule_topics
 from eventbus.runtime.supervisor import Service
-from eventbus.scheduling import pauses, provision
+from eventbus.scheduling import provision
+from eventbus.scheduling.malformed import MalformedRecords
 from eventbus.scheduling.member import Member
+from eventbus.scheduling.pauses import PauseWatcher
 
 logger = logging.getLogger("eventbus.scheduler")
 
 _LOOK_FOR_TOPIC_EVERY = 5.0
 _NOTICE_STOP_WITHIN = 0.25
-_STALLED_AFTER = 3.0
+_CATCHING_UP_POLL = 0.01
+_USE_DATABASE_EVERY = 1.0
+_LAST_WRITE_TIMEOUT = 3.0
 
 
 def schedulers() -> list[Service]:
@@ -38,6 +47,7 @@ class Scheduler:
         self._topic = schedule_topic(connection, topic)
         self._member: Member | None = None
         self._complaints = Complaints(logger)
+        self._malformed = MalformedRecords(connection.database)
         self._stopping = False
         self._paused = self._was_paused = False
         self._nudge = threading.Event()
@@ -53,7 +63,8 @@ class Scheduler:
         try:
             while not self._stopping:
                 if member := self._join():
-                    with pauses.watching(self._connection, self._topic, self.set_paused):
+                    member.start_guard(self.name)
+                    with self._database_thread():
                         self._serve(member)
                 else:
                     self._nudge.wait(_LOOK_FOR_TOPIC_EVERY)
@@ -100,6 +111,7 @@ class Scheduler:
         if not paused:
             count += member.fire()
         member.report(paused=paused)
+        self._malformed.store()
         return count
 
     def close(self) -> None:
@@ -113,23 +125,59 @@ class Scheduler:
         try:
             if partitions := provision.partition_count(self._connection, self._topic):
                 provision.prepare(self._connection, self._topic, partitions)
-                self._member = Member(self._connection, self._topic)
+                self._member = Member(self._connection, self._topic, self._malformed)
         except BrokerError as error:
             if self._topic.configured:
                 self._complaints.make("topic", f"{self.name} is waiting for the broker: {error}")
         return self._member
 
+    @contextlib.contextmanager
+    def _database_thread(self) -> Iterator[None]:
+        """Enters once it is known whether the topic is paused, or that this cannot be known."""
+        looked, ended = threading.Event(), threading.Event()
+        thread = threading.Thread(
+            target=self._use_database,
+            args=[looked, ended],
+            name=f"{self.name}'s database thread",
+            daemon=True,
+        )
+        thread.start()
+        try:
+            while not (looked.wait(_NOTICE_STOP_WITHIN) or self._stopping):
+                pass
+            yield
+        finally:
+            ended.set()
+            thread.join(_LAST_WRITE_TIMEOUT)
+
+    def _use_database(self, looked: threading.Event, ended: threading.Event) -> None:
+        """All of the scheduler's SQL runs here, so that a slow database delays no schedule."""
+        use_own_connections()
+        database = connections[self._connection.database]
+        pause = PauseWatcher(self._connection, self._topic, self.set_paused)
+        is_sound = pause.look()
+        looked.set()
+        while not ended.is_set():
+            if not is_sound:
+                with contextlib.suppress(Error):
+                    database.close()
+            database.queries_log.clear()
+            ended.wait(_USE_DATABASE_EVERY)
+            is_sound = self._malformed.store()
+            is_sound &= pause.look()
+        self._malformed.store()
+        with contextlib.suppress(Error):
+            database.close()
+
     def _serve(self, member: Member) -> None:
-        next_tick = last_turn = time.monotonic()
+        next_tick = uptime()
         while not self._stopping:
-            member.read(max(0, min(next_tick - time.monotonic(), _NOTICE_STOP_WITHIN)))
-            now = time.monotonic()
-            if now - last_turn > _STALLED_AFTER:
-                member.doubt()
-            last_turn = now
+            shortest = _CATCHING_UP_POLL if member.is_catching_up else 0
+            member.read(max(shortest, min(next_tick - uptime(), _NOTICE_STOP_WITHIN)))
+            now = uptime()
             paused = self._notice_pause(member)
             # A tick that found work is followed at once by another, until none is left.
-            if now >= next_tick and (paused or not member.fire()):
+            if now >= next_tick and (paused or not (member.fire() or member.is_catching_up)):
                 next_tick = now + self._topic.tick
             member.report(paused=paused)
             if self._finished_asked.is_set():

@@ -4,6 +4,7 @@ Records and the time go in, and orders come out. Revisions wait in a private scr
 only a few megabytes, the ones due soonest, stay in memory.
 """
 
+import math
 import sqlite3
 import zlib
 from collections.abc import Sequence
@@ -85,7 +86,8 @@ class Timetable:
     def __init__(self, start: int, end: int) -> None:
         self.position = start
         """Every record below this offset has been read."""
-        self._end = end
+        self._loaded_at = self._end = end
+        self._end_seen_at = math.inf
         self._unsettled_from: int | None = None
         self._in_flight = 0
         self._forget_at = self._forget_below = 0
@@ -94,11 +96,29 @@ class Timetable:
 
     @property
     def loaded(self) -> bool:
+        """Whether the replay has reached what was the log's end when it began."""
+        return self.position >= self._loaded_at
+
+    @property
+    def caught_up(self) -> bool:
         return self.position >= self._end
 
-    def catch_up_to(self, end: int) -> None:
-        """Gives no orders until the log has been read this far."""
-        self._end = end
+    def catch_up_to(self, end: int, seen_at: int) -> None:
+        """Fires nothing until the log is read this far, and then only what was due at `seen_at`.
+
+        So a cancellation that was in the log before its schedule came due always counts.
+        """
+        self._end, self._end_seen_at = end, seen_at
+        self._loaded_at = min(self._loaded_at, end)
+
+    def needs_end(self, now: int) -> bool:
+        """Whether the next schedule is due, but waits for a newer `catch_up_to`."""
+        if not self.caught_up:
+            return False
+        self._settle()
+        query = f"SELECT min(due) FROM revisions WHERE state = {_WAITING}"
+        (due,) = self._db.execute(query).fetchone()
+        return due is not None and self._end_seen_at < due <= now
 
     def read(self, records: Sequence[Record], end: int | None = None) -> list[tuple[Record, str]]:
         """Takes the log's next records. Returns those that are malformed, with the cause."""
@@ -124,12 +144,12 @@ class Timetable:
 
     def orders(self, now: int) -> list[Order]:
         """What is due at `now`, in microseconds since the epoch; each order is given once."""
-        if not self.loaded:
-            return []
+        if not self.caught_up:
+            return self.erasures(now)
         self._settle()
         orders: list[Order] = []
-        size = 0
-        for seq, id, revision, tries, value in self._due(_WAITING, now, MAX_IN_FLIGHT, "value"):
+        size, due_by = 0, int(min(now, self._end_seen_at))
+        for seq, id, revision, tries, value in self._due(_WAITING, due_by, MAX_IN_FLIGHT, "value"):
             orders.append(Order(seq, write_key(id, revision), tries, read_record(value)))
             if (size := size + len(value)) > _BYTES_A_STEP:
                 break
@@ -176,7 +196,7 @@ class Timetable:
 
     def is_done(self, now: int) -> bool:
         """Whether all that remains is schedules whose time is after `now`."""
-        if not self.loaded or self._in_flight:
+        if not self.caught_up or self._in_flight:
             return False
         self._settle()
         left = self._db.execute(
