@@ -31,6 +31,13 @@ groups:
         annotations:
           summary: The database does not answer {{ $labels.instance }}.
 
+      - alert: EventbusWaiting
+        expr: eventbus_waits > 0
+        for: 3m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.subscriber }} on {{ $labels.instance }} waits for a lock or a server."
+
       - alert: EventbusCommitStalled
         expr: |
           max by (subscriber, topic, partition) (min_over_time(eventbus_lag_records[10m])) > 0

@@ -113,12 +113,6 @@ class CeleryExecutor:
         """
         return self._claims.still_running(lanes)
 
-    def claim(self, partition: Partition) -> set[LaneKey]:
-        return self.claim_all([partition])[partition]
-
-    def busy(self, partition: Partition, lanes: set[LaneKey]) -> set[LaneKey]:
-        return self.still_running({partition: lanes})[partition]
-
     def trouble(self) -> str | None:
         """One printable line while Redis or Celery's broker is not answering. It never waits."""
         return self._redis_outage.trouble or self._sender.broker_outage.trouble
