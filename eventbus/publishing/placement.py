@@ -8,7 +8,14 @@ from dataclasses import replace
 from eventbus.brokers import broker_for
 from eventbus.brokers.partitioning import partition_for
 from eventbus.conf import Connection
-from eventbus.ports.broker import Admin, Broker, BrokerError, BrokerUnavailable, TopicSpec
+from eventbus.ports.broker import (
+    Admin,
+    Broker,
+    BrokerError,
+    BrokerUnavailable,
+    PartialAnswer,
+    TopicSpec,
+)
 from eventbus.publishing.declared import fitted, schedule_specs, schedule_topics, schedule_tuning
 
 logger = logging.getLogger("eventbus.relay")
@@ -16,6 +23,14 @@ logger = logging.getLogger("eventbus.relay")
 _TIMEOUT = 2.0
 _TRUST_COUNT_FOR = 60.0
 _TRUST_ERROR_FOR = 3.0
+
+
+def count_partitions(admin: Admin, topic: str, timeout: float) -> int:
+    """0 if the topic does not exist. Partitions without a leader count too."""
+    try:
+        return len(admin.spans([topic], timeout))
+    except PartialAnswer as partial:
+        return len(partial.spans) + len(partial.missing)
 
 
 def create_topic(admin: Admin, spec: TopicSpec, tuning: Mapping[str, str], timeout: float) -> None:
@@ -39,13 +54,13 @@ def create_topic(admin: Admin, spec: TopicSpec, tuning: Mapping[str, str], timeo
 def create_if_missing(broker: Broker, spec: TopicSpec, timeout: float) -> None:
     """For a schedule topic or its companion."""
     admin, spec = broker.admin(), fitted(spec, broker.capabilities)
-    if admin.spans([spec.name], timeout):
+    if count_partitions(admin, spec.name, timeout):
         return
     try:
         create_topic(admin, spec, schedule_tuning(spec, broker.capabilities), timeout)
     except BrokerError:
         # Another process may have had the same idea.
-        if not admin.spans([spec.name], timeout):
+        if not count_partitions(admin, spec.name, timeout):
             raise
     else:
         logger.info('Created the topic "%s".', spec.name)
@@ -77,13 +92,13 @@ class Placement:
             # Its topics appear on first use, so there is nothing to count yet.
             return 1
         admin = broker.admin()
-        if count := len(admin.spans([name], _TIMEOUT)):
+        if count := count_partitions(admin, name, _TIMEOUT):
             return count
         for topic in schedule_topics(self._connection).values():
             if topic.name == name:
                 compaction = broker.capabilities.compaction
                 spec, _ = schedule_specs(self._connection, topic, compaction=compaction)
                 create_if_missing(broker, spec, _TIMEOUT)
-        if count := len(admin.spans([name], _TIMEOUT)):
+        if count := count_partitions(admin, name, _TIMEOUT):
             return count
         raise BrokerUnavailable(f'The schedule topic "{name}" does not exist yet.')

@@ -21,6 +21,7 @@ from eventbus.ports.broker import (
     Fetched,
     Membership,
     Outgoing,
+    PartialAnswer,
 )
 from eventbus.ports.clock import uptime
 from eventbus.publishing import clock
@@ -37,6 +38,7 @@ logger = logging.getLogger("eventbus.scheduler")
 
 _REPORT_CHANGES_EVERY = 1.0
 _COMMIT_EVERY = 5.0
+_ASK_LEADERLESS_EVERY = 5.0
 
 
 @dataclass(eq=False)
@@ -45,6 +47,8 @@ class _Owned:
     """None until the log's bounds are known."""
     unsure: bool = True
     """The log may have grown unseen, so its end must be looked up before anything fires."""
+    look_up_at: float = 0.0
+    """Later than now while it has no leader: each look-up then keeps the others waiting."""
     confirmed_until: float | None = None
     """By `uptime`. Until then, no other scheduler can be given the partition."""
     unreported: int = 0
@@ -202,11 +206,18 @@ class Member:
         unsure = {
             p: owned for p, owned in self._owned.items() if owned.unsure and owned.is_confirmed
         }
-        if not unsure:
+        if all(time.monotonic() < owned.look_up_at for owned in unsure.values()):
             return
         asked_at = microseconds(clock.now())
         try:
             spans = self._broker.admin().spans([self._topic.name], TIMEOUT)
+        except PartialAnswer as partial:
+            spans = partial.spans
+            for partition in unsure.keys() - spans.keys():
+                unsure[partition].look_up_at = time.monotonic() + _ASK_LEADERLESS_EVERY
+                self._complaints.make(
+                    str(partition), f"The schedules of {partition} wait: {partial}"
+                )
         except BrokerError as error:
             self._complaints.make("bounds", f"The scheduler is waiting for the broker: {error}")
             return

@@ -7,7 +7,7 @@ from eventbus.brokers import broker_for
 from eventbus.conf import Connection
 from eventbus.ports.broker import BrokerError, BrokerUnavailable, TopicSpec
 from eventbus.publishing.declared import ScheduleTopic, schedule_specs
-from eventbus.publishing.placement import create_if_missing
+from eventbus.publishing.placement import count_partitions, create_if_missing
 
 logger = logging.getLogger("eventbus.scheduler")
 
@@ -17,7 +17,7 @@ TIMEOUT = 3.0
 def partition_count(connection: Connection, topic: ScheduleTopic) -> int:
     """0 until the first schedule. Raises `BrokerError`."""
     try:
-        return len(broker_for(connection).admin().spans([topic.name], TIMEOUT))
+        return count_partitions(broker_for(connection).admin(), topic.name, TIMEOUT)
     except BrokerError as error:
         if topic.configured or isinstance(error, BrokerUnavailable):
             raise

@@ -7,11 +7,13 @@ import pytest
 from confluent_kafka import Producer
 
 from eventbus import cancel, schedule
+from eventbus.brokers.partitioning import partition_for
 from eventbus.ports.broker import Outgoing
 from eventbus.publishing.relay import Relay
 from eventbus.scheduling.records import write_cancellation, write_schedule
 from eventbus.scheduling.scheduler import Scheduler
 from eventbus.scheduling.states import read_state, scheduler_states, schedules_by_day
+from tests.publishing.conftest import Site
 from tests.publishing.events import Step
 from tests.waiting import wait_until
 
@@ -98,6 +100,38 @@ def test_two_schedulers_share_the_partitions_and_one_takes_over(site, serve):
     assert 0 < len(site.numbers()) < 30
     second.stop()
     site.await_numbers({str(number): [1] for number in range(30)})
+
+
+@pytest.mark.slow
+def test_a_partition_without_a_leader_holds_only_its_own_schedules(
+    settings, spawn, kafka_cluster, serve
+):
+    """F45, for a relay and a scheduler that are running, and for new ones."""
+    site = Site(settings, spawn, kafka_cluster.url)
+    kafka_cluster.create_topic([[1]], site.topic("walk"))
+    kafka_cluster.create_topic([[1], [1]], site.topic("shop.schedules_states"))
+    name = site.topic("shop.schedules")
+    kafka_cluster.create_topic([[1], [2]], name, {"cleanup.policy": "compact"})
+    ids = {partition_for(b"%d" % n, 2): str(n) for n in range(20)}
+
+    def fires(number, partition=0):
+        delay = timedelta(seconds=1)
+        schedule(Step(walker="ann", number=number), delay=delay, id=ids[partition])
+        site.await_numbers({"ann": list(range(number + 1))})
+
+    running = [serve(Relay(site.connection)), serve(Scheduler(site.connection))]
+    fires(0)
+    kafka_cluster.brokers[2].stop()
+    wait_until(lambda: kafka_cluster.leaders(name) == [1, -1], interval=0.2)
+    fires(1)
+    for service in running:
+        service.stop()
+    serve(Relay(site.connection))
+    serve(Scheduler(site.connection))
+    wait_until(lambda: running[1]._member is None)
+    fires(2)
+    kafka_cluster.heal()
+    fires(3, partition=1)
 
 
 def test_a_restart_after_compaction_finds_exactly_what_is_pending(site, fake_clock):
