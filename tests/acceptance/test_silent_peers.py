@@ -68,9 +68,7 @@ def test_a_consumer_cut_off_from_kafka_stops_and_hands_over_by_itself(
 def test_a_consumer_that_thaws_after_its_eviction_begins_nothing(site, kafka, options):
     """F39"""
     kafka.create_topic(site.topic)
-    site.install(
-        STEADY.replace("time.sleep(0.1", 'wait_for("go"); time.sleep(0.1'), OPTIONS=options
-    )
+    site.install(STEADY.replace("time.sleep(0.1", 'wait_for("go"); time.sleep(0'), OPTIONS=options)
     site.produce(interleaved(200, 5))
     first = site.consume(env={"FIRST": "1"})
     first.wait_until(lambda: len(site.notes("began")) == 8)
