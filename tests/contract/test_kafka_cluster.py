@@ -1,10 +1,13 @@
 """A member of a three-broker cluster, of which some part is down, silent or out of date."""
 
+import signal
+
 import pytest
 
 from eventbus.core import metadata
 from eventbus.core.records import Partition
 from eventbus.ports.broker import BrokerUnavailable, PartialAnswer, Span
+from eventbus.ports.clock import uptime
 from tests.contract.world import unique
 from tests.waiting import wait_until
 
@@ -120,6 +123,22 @@ def test_a_silent_broker_holds_up_only_its_own_partitions(
     assert [each.lag for each in partial.positions] == [0, 0]
     kafka_cluster.proxies[silent].silent = False
     assert proxied.reaches(member, cut_off, 2) == [0, 1]
+
+
+def test_a_member_follows_its_group_away_from_a_frozen_coordinator(world, kafka_cluster):
+    """F38. Its commit to that broker is never answered."""
+    (partition,) = create(kafka_cluster, [[1, 2, 3]])
+    member = world.run(partition)
+    wait_until(lambda: member.has_proof(partition))
+    coordinator = kafka_cluster.brokers[kafka_cluster.coordinator(world.group)].process
+
+    coordinator.signal(signal.SIGSTOP)
+    try:
+        frozen_at = uptime()
+        last_proof = wait_until(lambda: uptime() > frozen_at + 1 and member.proofs[partition])
+        wait_until(lambda: member.has_proof(partition) and member.proofs[partition] > last_proof)
+    finally:
+        coordinator.signal(signal.SIGCONT)
 
 
 class Diverging:

@@ -126,8 +126,33 @@ def test_constant_commits_lose_no_assignment_while_members_come_and_go(open_in_g
     assert [taken for member in members for taken, lost in member.revocations if lost] == []
 
 
+def test_a_commit_inside_a_revoke_returns_while_the_broker_is_silent(
+    open_in_group, kafka, proxy_to, monkeypatch
+):
+    monkeypatch.setattr(commits, "_TIMEOUT", 2)
+    proxy, direct = proxy_to(kafka), open_in_group(kafka.url)
+    world, partitions, refusals = open_in_group(proxy.url), direct.topic(2), []
+    member = world.join(*partitions)
+    world.until(lambda: len(member.owned) == 2)
+
+    def commit_in_silence(taken):
+        if not refusals:
+            proxy.silent = True
+            refusals.extend(member.consumer.commit({taken[0]: Checkpoint(0)}).values())
+
+    member.on_revoked = commit_in_silence
+    other = direct.run(*partitions)
+    world.until(lambda: refusals)
+
+    assert [type(each) for each in refusals] == [BrokerUnavailable]
+    world.until(lambda: len(other.owned) == 2)
+    other.stop()
+    proxy.silent = False
+    world.until(lambda: len(member.owned) == 2 and member.consumer.confirm_ownership())
+
+
 def test_every_call_returns_while_the_broker_is_silent(open_in_group, kafka, proxy_to, monkeypatch):
-    """The client's own commit would block for a minute, and its close for as long."""
+    """The client's own commit and close would block for as long as the silence lasts."""
     monkeypatch.setattr(commits, "_TIMEOUT", 2)
     proxy = proxy_to(kafka)
     partition = open_in_group(kafka.url).partition(2)

@@ -1,12 +1,16 @@
 """Sends a member's commits, and gives up on an answer that is too long in coming."""
 
 import concurrent.futures
+import re
 import sys
+import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
+from contextvars import ContextVar
 from typing import NamedTuple
 
-from confluent_kafka import Consumer, KafkaException, TopicPartition
+import confluent_kafka
+from confluent_kafka import Consumer, KafkaException, TopicPartition, cimpl
 
 from eventbus.brokers.kafka.background import in_background
 from eventbus.brokers.kafka.errors import Diagnosis, NotAllowed
@@ -15,6 +19,10 @@ from eventbus.ports.broker import BrokerError, BrokerUnavailable, MetadataTooLar
 
 # Under the classic protocol a commit waits for a rebalance, which may wait 10 s for a dead member.
 _TIMEOUT = 12.0
+# Since 2.16 a consumer admits one caller at a time, and a poll stays in during its callbacks. With
+# this variable, which confluent-kafka's own asyncio consumer uses, a thread passes for that caller.
+_CALLER: ContextVar[int] | None = getattr(cimpl, "_reentry_identity_var", None)
+_ADMITS_ANY_THREAD = bool(re.match(r"2\.1[2-5]\.", str(confluent_kafka.__version__)))
 
 
 class Commit(NamedTuple):
@@ -30,9 +38,9 @@ Refusals = dict[Partition, BrokerError]
 
 
 class CommitSender:
-    """librdkafka's commit takes no timeout, and retries a silent broker for about a minute.
+    """librdkafka's commit takes no timeout, and may wait for as long as a broker is silent.
 
-    So it is made on another thread. The client admits one thread at a time, and therefore must
+    So it is made on another thread. The client may admit one thread at a time, and therefore must
     not be called while that commit is unanswered.
     """
 
@@ -47,10 +55,22 @@ class CommitSender:
             self._unanswered = None
         return self._unanswered is None
 
-    def send(self, client: Consumer, commits: Mapping[Partition, Commit]) -> Refusals:
+    def send(
+        self, client: Consumer, commits: Mapping[Partition, Commit], *, in_callback: bool
+    ) -> Refusals:
         """Returns within the timeout, and at once while an earlier commit is unanswered."""
+        if in_callback and _CALLER is None and not _ADMITS_ANY_THREAD:
+            # A later release that has no such variable. Waiting long is better than not committing.
+            return self._commit_as_member(client, commits)
+        caller = threading.get_ident()
+
+        def commit() -> Refusals:
+            if in_callback and _CALLER is not None:
+                _CALLER.set(caller)
+            return self._commit_as_member(client, commits)
+
         if self.wait_for_client(0):
-            answer = in_background("commit", lambda: self.send_on_this_thread(client, commits))
+            answer = in_background("commit", commit)
             try:
                 return answer.result(_TIMEOUT)
             except TimeoutError:
@@ -58,10 +78,7 @@ class CommitSender:
         silence = f"The coordinator of {self._group} has not answered a commit in {_TIMEOUT:.0f} s."
         return dict.fromkeys(commits, BrokerUnavailable(silence))
 
-    def send_on_this_thread(
-        self, client: Consumer, commits: Mapping[Partition, Commit]
-    ) -> Refusals:
-        """For a rebalance callback, during which the client admits no other thread."""
+    def _commit_as_member(self, client: Consumer, commits: Mapping[Partition, Commit]) -> Refusals:
         # Kafka takes a commit without a member epoch from anybody, if the group is empty.
         if member_epoch(client) > 0:
             refused = self._commit(client, commits)

@@ -278,9 +278,8 @@ class KafkaConsumer:
         if self._cut_off and (outage := self._watch.unreachable):
             # librdkafka would wait for a whole session timeout first.
             return dict.fromkeys(commits, outage)
-        send = self._sender.send_on_this_thread if self._in_callback else self._sender.send
         sent_at = uptime()
-        refused = send(self._client, commits)
+        refused = self._sender.send(self._client, commits, in_callback=self._in_callback)
         if accepted := {each: commit for each, commit in commits.items() if each not in refused}:
             self._cut_off = False
             self._session.accepted(accepted, sent_at)
