@@ -1,5 +1,7 @@
 """A member's proof of ownership, against Kafka's real evictions."""
 
+import time
+
 import pytest
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, ResourceType
 
@@ -7,6 +9,7 @@ from eventbus.brokers.kafka import commits
 from eventbus.core.records import Checkpoint
 from eventbus.ports.broker import BrokerUnavailable, Span
 from eventbus.ports.clock import uptime
+from tests.contract.brokers import on_both_kafka_protocols
 from tests.contract.world import unique
 from tests.waiting import wait_until
 
@@ -82,7 +85,6 @@ def test_a_member_that_stops_polling_has_no_proof_beside_its_successor_and_recov
     wait_until(lambda: spare.has_proof(partition))
     assert owner.proofs[partition] < spare.assigned_at[partition]
 
-    # An empty group takes commits from anybody, and that must not pass for proof.
     spare.stop()
     owner.polls = True
     wait_until(lambda: owner.revocations)
@@ -123,6 +125,30 @@ def test_constant_commits_lose_no_assignment_while_members_come_and_go(open_in_g
         members[-3].stop()
     wait_until(lambda: all(any(m.has_proof(p) for m in members[-2:]) for p in partitions))
 
+    assert [taken for member in members for taken, lost in member.revocations if lost] == []
+
+
+@pytest.mark.slow
+@on_both_kafka_protocols
+def test_a_rebalance_that_waits_long_for_a_draining_member_loses_no_assignment(world):
+    """Their commits wait behind the rebalance, for longer than any timeout of the client's."""
+    partitions = world.topic(12)
+    draining, bystander = world.run(*partitions), world.run(*partitions)
+    wait_until(lambda: len(draining.owned) == len(bystander.owned) == 6)
+    began = []
+
+    def drain(_):
+        began.append(uptime())
+        while uptime() < began[0] + 40:
+            draining.consumer.confirm_ownership()
+            time.sleep(0.1)
+
+    draining.on_revoked = drain
+    members = [draining, bystander, world.run(*partitions)]
+    wait_until(lambda: began)
+    members.append(world.run(*partitions))
+
+    wait_until(lambda: all(sum(map(m.has_proof, partitions)) == 3 for m in members), 120)
     assert [taken for member in members for taken, lost in member.revocations if lost] == []
 
 

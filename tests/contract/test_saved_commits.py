@@ -153,4 +153,4 @@ def test_a_streams_log_id_outlasts_a_restart_of_nats(open_world, private_nats):
 
     private_nats.restart()
 
-    assert log_id_of(world, partition) == before
+    assert log_id_of(world, partition) == before != ""
