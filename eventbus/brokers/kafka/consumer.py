@@ -23,7 +23,14 @@ from eventbus.brokers.kafka.waiting import WaitingPartitions
 from eventbus.brokers.kafka.watch import Watch
 from eventbus.brokers.offsets import report_jump
 from eventbus.core.records import Checkpoint, Partition
-from eventbus.ports.broker import BrokerError, Fetched, Listener, Membership, SavedCommit
+from eventbus.ports.broker import (
+    Assignment,
+    BrokerError,
+    Fetched,
+    Listener,
+    Membership,
+    SavedCommit,
+)
 from eventbus.ports.clock import uptime
 
 _SPARE_AFTER = 2.0
@@ -97,7 +104,7 @@ class KafkaConsumer:
         client = self._client
         if not self._sender.wait_for_client(timeout):
             return []
-        if self._watch.replaced_ids is not self._replaced_ids:
+        if self._watch.replaced_ids != self._replaced_ids:
             self._replaced_ids = gone = self._watch.replaced_ids
             self._look_up_again([each for each, log_id in self._log_ids.items() if log_id in gone])
         if self._waiting and (ready := self._waiting.take_ready(self._commit, self._positions)):
@@ -106,7 +113,7 @@ class KafkaConsumer:
         if not self._sender.wait_for_client(0):
             return []
         try:
-            if not self._announced:
+            if not (self._announced or self._waiting):
                 self._announce_if_spare()
             if not self._classic and self._watch.forbidden != self._forbidden:
                 self._leave_out_forbidden_topics()
@@ -303,14 +310,17 @@ class KafkaConsumer:
         (client.incremental_assign if self._cooperative else client.assign)(starts)
         if self._closing:
             return
-        self._announced = True
         self._adrift.update(self._positions)
         self._waiting.add(partitions)
         if self._waiting:
             self._session.learn_timeouts()
         else:
             with self._callback():
-                self._listener.assigned([])
+                self._announce([])
+
+    def _announce(self, assignments: list[Assignment]) -> None:
+        self._announced = True
+        self._listener.assigned(assignments)
 
     def _announce_if_spare(self) -> None:
         """Under `group.protocol=consumer`, no callback comes for an empty first assignment."""
@@ -318,8 +328,7 @@ class KafkaConsumer:
             if member_epoch(self._client) > 0:
                 self._in_group_since = time.monotonic()
         elif time.monotonic() > self._in_group_since + _SPARE_AFTER:
-            self._announced = True
-            self._listener.assigned([])
+            self._announce([])
 
     def _own(self, starts: list[Start]) -> None:
         commits = {each.assignment.partition: each.commit for each in starts}
@@ -328,7 +337,9 @@ class KafkaConsumer:
         self._adrift.update(commits)
         self._session.add(commits)
         self._remember(commits)
-        self._listener.assigned([each.assignment for each in starts])
+        # A topic may have been replaced during its look-up, so the next poll checks again.
+        self._replaced_ids = frozenset()
+        self._announce([each.assignment for each in starts])
 
     def _on_revoke(self, _: Any, taken: list[TopicPartition], *, lost: bool) -> None:
         partitions = [Partition(each.topic, each.partition) for each in taken]
