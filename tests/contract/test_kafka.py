@@ -149,6 +149,9 @@ def test_a_topic_recreated_and_filled_behind_a_members_back_is_read_from_its_beg
     world.reaches(member, partition, 5)
     member.commit(partition, 5)
     old_id = member.owned[partition].log_id
+    # A fetch that found the new log still empty would give the change away.
+    member.consumer.pause(partition)
+    member.poll()
     delete_topic(world, kafka, partition.topic)
     world.topic(name=partition.topic)
     world.writer = world.producer()
