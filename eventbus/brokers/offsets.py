@@ -3,7 +3,7 @@
 import logging
 
 from eventbus.core.records import Partition
-from eventbus.ports.broker import Position, SavedCommit, Span
+from eventbus.ports.broker import Admin, PartialAnswer, Position, SavedCommit, Span
 
 
 def resume_at(committed: int | None, span: Span) -> int:
@@ -19,6 +19,16 @@ def restored_offset(saved: SavedCommit, log_id: str, span: Span) -> int:
 
 def _is_same_log(saved: SavedCommit, log_id: str) -> bool:
     return bool(log_id) and saved.log_id == log_id
+
+
+def known_spans(admin: Admin, topic: str, timeout: float) -> dict[Partition, Span]:
+    """Without the partitions that cannot answer, unless none can."""
+    try:
+        return admin.spans([topic], timeout)
+    except PartialAnswer as partial:
+        if not partial.spans:
+            raise
+        return partial.spans
 
 
 def position(group: str, partition: Partition, span: Span, committed: int | None) -> Position:

@@ -76,6 +76,8 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True):
     """By a chart's step, the highest lag within the step that `now` falls in."""
     growths: list[Growth] = []
     """Those of the last day."""
+    unknown: list[str] = []
+    """Partitions that are not in `places`, because the broker could not answer for them."""
 
     @property
     def trend(self) -> list[Point]:
@@ -124,14 +126,13 @@ def follow(
 
 def _growths(before: Reading, places: Sequence[Place], now: float) -> list[Growth]:
     def counts(among: Iterable[Place]) -> dict[str, int]:
-        # By the highest number, since a partition without a leader may be missing.
         return {each.topic: each.number + 1 for each in sorted(among, key=lambda p: p.number)}
 
     earlier, begun = counts(before.places), {p.topic for p in before.places if p.committed}
     return [each for each in before.growths if now - each.at < _GROWTH_SHOWN_FOR] + [
         Growth(topic, earlier[topic], count, now)
         for topic, count in counts(places).items()
-        if topic in begun and count > earlier[topic]
+        if topic in begun and count > earlier[topic] and not before.unknown
     ]
 
 

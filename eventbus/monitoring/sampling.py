@@ -14,7 +14,7 @@ from eventbus.core.records import Partition
 from eventbus.monitoring.history import STEPS
 from eventbus.monitoring.readings import Place, Reading, follow
 from eventbus.monitoring.reports import Holding, Report
-from eventbus.ports.broker import BrokerError, Position, Span
+from eventbus.ports.broker import BrokerError, PartialAnswer, Position, Span
 from eventbus.runtime.plan import Plan
 
 _MOST_DATED = 8
@@ -32,7 +32,14 @@ def take_readings(
     deadline = time.monotonic() + timeout
     admin = broker_for(plans[0].connection).admin()
     positions: dict[str, list[Position]] = {plan.group: [] for plan in plans}
-    for position in admin.positions({plan.group: list(plan.topics) for plan in plans}, timeout):
+    missing: list[Partition] = []
+    try:
+        found = admin.positions({plan.group: list(plan.topics) for plan in plans}, timeout)
+    except PartialAnswer as partial:
+        if not partial.positions:
+            raise
+        found, missing = partial.positions, partial.missing
+    for position in found:
         positions[position.group].append(position)
     now = time.time()
     readings = {}
@@ -40,6 +47,8 @@ def take_readings(
         holdings = holdings_of(reports.get(plan.group, ()))
         owed = _from_start(plan, positions[plan.group], before.get(plan.group), deadline)
         reading = follow(before.get(plan.group), plan, owed, holdings, now, STEPS)
+        unknown = [str(partition) for partition in missing if partition.topic in plan.topics]
+        reading = msgspec.structs.replace(reading, unknown=unknown)
         with contextlib.suppress(BrokerError):
             reading = _dated(plan, reading, holdings, deadline)
         readings[plan.group] = reading

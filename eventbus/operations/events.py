@@ -11,6 +11,7 @@ from itertools import islice
 import msgspec
 
 from eventbus.brokers import broker_for
+from eventbus.brokers.offsets import known_spans
 from eventbus.conf import Connection, aliases, get_connection
 from eventbus.core.records import Partition, Record
 from eventbus.declare.errors import suggest
@@ -220,7 +221,7 @@ class Follower:
 
 
 def _spans(source: Source, timeout: float) -> dict[Partition, Span]:
-    if not (spans := broker_for(source.connection).admin().spans([source.topic], timeout)):
+    if not (spans := known_spans(broker_for(source.connection).admin(), source.topic, timeout)):
         raise Refused(f'The topic "{source.topic}" does not exist.')
     return spans
 

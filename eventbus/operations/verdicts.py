@@ -211,6 +211,14 @@ def _retrying(standing: Standing) -> Verdict | None:
     )
 
 
+def _partly_unknown(standing: Standing) -> Verdict | None:
+    if not (standing.reading and (unknown := standing.reading.unknown)):
+        return None
+    others = f" and {counted(len(unknown) - 1, 'other')}" if len(unknown) > 1 else ""
+    reason = f"The broker cannot answer for {unknown[0]}{others}, which the lag leaves out."
+    return Verdict(Status.STALLED, reason, "Check that each partition has a leader.")
+
+
 def _partly_paused(standing: Standing) -> Verdict | None:
     if not (paused := sorted(filter(None, standing.controls.pauses))):
         return None
@@ -313,6 +321,7 @@ _RULES: list[Callable[[Standing], Verdict | None]] = [
     _waiting,
     _outage,
     _stalled,
+    _partly_unknown,
     _retrying,
     _partly_paused,
     _rewound,

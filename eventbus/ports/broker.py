@@ -65,7 +65,7 @@ class Membership:
     saved_commits: Callable[[Sequence[Partition]], Mapping[Partition, SavedCommit]] = (
         _no_saved_commits
     )
-    """Asked about partitions for which the broker has no commit, including other members'.
+    """Asked about partitions whose commit is missing or in doubt, including other members'.
 
     The consumer may call it on any thread. It may wait a bounded time, and raises
     `BrokerUnavailable` if it cannot tell. Those partitions then wait, and it is asked again.

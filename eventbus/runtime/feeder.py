@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Protocol
 
+from eventbus.brokers.offsets import known_spans
 from eventbus.core.commands import Fetch
 from eventbus.core.records import Checkpoint, Partition
 from eventbus.ports.broker import (
@@ -211,7 +212,7 @@ class Feeder:
         try:
             if self._epochs.get(partition) != epoch:
                 raise BrokerError(f"{partition} has been assigned anew.")
-            span = self._broker.admin().spans([partition.topic], 5).get(partition)
+            span = known_spans(self._broker.admin(), partition.topic, 5).get(partition)
             at = self.committer.committed[partition]
             # Only the owner may commit, so a process that the group has dropped gets no further.
             if span is None or self._consumer.commit({partition: at}):

@@ -37,7 +37,7 @@ Reply = Callable[[], None]
 _ERRANDS_A_TRANSACTION = 200
 _LOOK_EVERY = 0.5
 _SAVE_COMMITS_EVERY = 5.0
-_ANSWER_WITHIN = 3.0
+_ANSWER_WITHIN = 30.0
 
 
 class Client(Protocol):

@@ -7,7 +7,7 @@ import pytest
 from eventbus import Envelope, Event, GiveUp, Subscriber
 from eventbus.declare.subscribers import declared
 from eventbus.models import DeadLetter, Ownership
-from eventbus.ports.broker import TopicSpec
+from eventbus.ports.broker import PartialAnswer, TopicSpec
 from tests.console.conftest import CONSOLE, text_of
 from tests.runtime.test_waits import frozen_peer
 from tests.waiting import wait_until
@@ -106,3 +106,20 @@ def test_a_wait_for_a_lock_is_a_stall_with_its_cause(shop):
 
     assert f"cannot store dead letters of {shop.topic}[0]" in verdict.reason
     shop.wait_for_status("dead_letters")
+
+
+def test_a_partition_without_a_leader_hides_only_its_own_lag(shop, monkeypatch):
+    """F45"""
+    shop.declare(partitions=2)
+    shop.send("o-1", 0, 1)
+    first, second = shop.admin.positions({shop.group: [shop.topic]}, 5)
+
+    def positions(*arguments):
+        raise PartialAnswer("No leader.", missing=[second.partition], positions=[first])
+
+    monkeypatch.setattr(type(shop.admin), "positions", positions)
+    assert shop.standing.lag == 2
+    shop.start()
+
+    verdict = shop.wait_for_status("stalled")
+    assert f"cannot answer for {shop.topic}[1]" in verdict.reason

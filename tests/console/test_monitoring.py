@@ -40,7 +40,7 @@ def test_stored_documents_are_still_read_and_written():
     assert list(map(msgspec.json.encode, (report, reading))) == [
         # Version 0.1 passes over the fields that it does not know.
         STORED_REPORT[:-1] + b',"troubles":[],"unknown_types":[]}',
-        STORED_READING[:-1] + b',"growths":[]}',
+        STORED_READING[:-1] + b',"growths":[],"unknown":[]}',
     ]
     assert group_id("shop.billing") == UUID("629dbb79-0057-57c8-939a-f9fa6dedc795")
 

@@ -87,13 +87,14 @@ def test_a_saved_commit_outside_the_log_means_its_start(world, kafka, said, offs
 
 @where_commits_can_be_lost
 def test_the_brokers_own_commit_comes_first(world, said):
-    partition, asked = world.partition(5), []
+    partition = world.partition(5)
+    saved = {partition: SavedCommit(3, log_id_of(world, partition))}
     world.admin.set_offsets(world.group, {partition: 1}, 60)
 
-    member = world.join(partition, saved_commits=asked.append)
+    member = world.join(partition, saved_commits=lambda partitions: saved)
 
     assert world.reaches(member, partition, 5) == [1, 2, 3, 4]
-    assert (asked, said()) == ([], [])
+    assert said() == []
 
 
 @on_both_kafka_protocols
@@ -129,7 +130,24 @@ def test_without_the_database_a_new_topic_waits_and_latest_stays_where_it_was(wo
     assert "The database is away. Retrying." in said()[0]
 
 
-@where_commits_can_be_lost
+@on_both_kafka_protocols
+@pytest.mark.parametrize(("cluster", "read"), [("same", [0, 1, 2, 3, 4]), ("another", [3, 4])])
+def test_a_commit_that_a_former_owner_made_for_a_deleted_topic_skips_nothing(world, cluster, read):
+    """F15. A mirror of a topic in another cluster has another id too, but keeps its offsets."""
+    partition = world.partition(5)
+    this_cluster = log_id_of(world, partition).partition(" ")[0]
+    saved = {partition: SavedCommit(3, f"{this_cluster if cluster == 'same' else 'x'} deleted")}
+    former = world.join(partition)
+    world.reaches(former, partition, 5)
+    former.commit(partition, 3)
+    world.leave(former)
+
+    member = world.join(partition, saved_commits=lambda partitions: saved)
+
+    assert world.reaches(member, partition, 5) == read
+
+
+@on("nats")
 def test_a_slow_database_holds_up_only_the_partitions_without_a_commit(world):
     begun, new, is_back = world.partition(2), world.partition(1), threading.Event()
     world.admin.set_offsets(world.group, {begun: 0}, 60)

@@ -83,7 +83,7 @@ def list_topics(call: Call, names: Iterable[str]) -> Topics:
 
 
 def topic_ids(call: Call, names: Collection[str]) -> dict[str, str]:
-    """Leaves out a topic that is gone, and one that has no id, as before Kafka 2.8."""
+    """The cluster's id, a space and the topic's. Before Kafka 2.8, topics have none."""
 
     def describe(timeout: float) -> dict[str, str]:
         futures = call.client.describe_topics(TopicCollection([*names]), request_timeout=timeout)
@@ -97,7 +97,7 @@ def topic_ids(call: Call, names: Collection[str]) -> dict[str, str]:
                     raise
             else:
                 if topic_id.get_most_significant_bits() or topic_id.get_least_significant_bits():
-                    ids[name] = str(topic_id)
+                    ids[name] = f"{cluster.cluster_id} {topic_id}"
         return ids
 
     if not names:

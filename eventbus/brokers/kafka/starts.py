@@ -89,7 +89,11 @@ class _LookUp:
         except BrokerUnavailable as error:
             # Only a saved commit needs them, and one silent controller must not stop the rest.
             self._why_no_log_ids = error
+        self._saved: Mapping[Partition, SavedCommit] = {}
         self._commits = self._read_commits(self._leaders)
+        if committed := [p for p in partitions if p in self._commits and self._log_id(p)]:
+            self._saved = starts.membership.saved_commits(committed)
+            self._commits = self._without_strays(self._commits)
         self._begun = {each.topic for each in self._commits}
         mine = set(partitions)
         wanted = {
@@ -241,15 +245,24 @@ class _LookUp:
     def _read_commits(self, partitions: Collection[Partition]) -> dict[Partition, Commit]:
         if not partitions:
             return {}
-        commits = self._admin.commits(self._group, list(partitions), _TIMEOUT)
+        return self._without_strays(self._admin.commits(self._group, list(partitions), _TIMEOUT))
+
+    def _without_strays(self, commits: Mapping[Partition, Commit]) -> dict[Partition, Commit]:
         return {p: commit for p, commit in commits.items() if not self._is_stray(p, commit)}
 
     def _is_stray(self, partition: Partition, commit: Commit) -> bool:
-        """A commit names its topic, so ours for a deleted topic can land on its successor."""
-        last = self._starts.last_commits.get(partition)
-        if last is None or last.offset != commit.level:
+        """A commit names its topic, so one for a deleted topic can land on its successor."""
+        if (last := self._starts.last_commits.get(partition)) and last.offset == commit.level:
+            return self._is_recreated(partition, last.log_id)
+        saved = self._saved.get(partition)
+        # An operator's commit has no leader epoch, and is meant for the log that is there.
+        if saved is None or commit.level < saved.offset or commit.epoch is None:
             return False
-        return self._is_recreated(partition, last.log_id)
+        # A mirror in another cluster has another id, and may have the same offsets.
+        cluster = self._log_id(partition).partition(" ")[0]
+        return saved.log_id.startswith(f"{cluster} ") and self._is_recreated(
+            partition, saved.log_id
+        )
 
     def _is_recreated(self, partition: Partition, earlier_id: str) -> bool:
         present_id = self._log_id(partition)

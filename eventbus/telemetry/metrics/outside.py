@@ -12,6 +12,7 @@ from eventbus.brokers import broker_for
 from eventbus.conf import Connection
 from eventbus.database.waits import use_own_connections
 from eventbus.models import DeadLetter
+from eventbus.ports.broker import PartialAnswer
 from eventbus.publishing.status import outbox_statuses
 from eventbus.runtime.persistence import close_connections
 from eventbus.runtime.plan import Plan
@@ -52,7 +53,11 @@ class Errand:
 def from_broker(connection: Connection, plans: Sequence[Plan], timeout: float) -> Iterator[Sample]:
     names = {plan.group: plan.name for plan in plans}
     groups = {plan.group: list(plan.topics) for plan in plans}
-    for position in broker_for(connection).admin().positions(groups, timeout):
+    try:
+        positions = broker_for(connection).admin().positions(groups, timeout)
+    except PartialAnswer as partial:
+        positions = partial.positions
+    for position in positions:
         labels = names[position.group], *position.partition
         yield metrics.LAG.sample(position.lag, *labels)
         yield metrics.END.sample(position.span.end, *labels)
