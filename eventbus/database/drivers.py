@@ -69,13 +69,28 @@ def is_aborted(connection: BaseDatabaseWrapper) -> bool:
 
 def around_transaction_ends(
     connection: BaseDatabaseWrapper,
+    *,
     commit: Callable[[Callable[[], None]], None],
     rollback: Callable[[Callable[[], None]], None],
+    savepoint_rollback: Callable[[Callable[[str], None], str], None],
+    set_rollback: Callable[[Callable[[bool], None], bool], None],
+    close: Callable[[Callable[[], None]], None],
 ) -> None:
-    """Each is called in place of the driver's own method, which it is given."""
+    """Each is called in place of the connection's own method, which it is given."""
     private: Any = connection
     private._commit = functools.partial(commit, private._commit)
     private._rollback = functools.partial(rollback, private._rollback)
+    private._savepoint_rollback = functools.partial(savepoint_rollback, private._savepoint_rollback)
+    private.set_rollback = functools.partial(set_rollback, private.set_rollback)
+    private._close = functools.partial(close, private._close)
+
+
+def take_rollback_cause(connection: BaseDatabaseWrapper) -> BaseException | None:
+    """The error of a `save` that has marked its `atomic` block for rollback. It is told once."""
+    private: Any = connection
+    cause: BaseException | None = private.rollback_exc
+    private.rollback_exc = None
+    return cause
 
 
 def wrap_commit_hooks(

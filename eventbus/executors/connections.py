@@ -6,9 +6,10 @@ Each call finds them outside any transaction, and has failed unless it leaves th
 import contextlib
 import logging
 import re
+import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from django.core.cache import caches
@@ -28,6 +29,9 @@ _PING_TIMEOUT = 3.0
 _COMMIT_TIMEOUT = 60.0
 _MYSQL_DEADLOCK = 1213
 _MAY_BEGIN = re.compile(r"\s*(BEGIN|START|XA|SET\b.*\bautocommit)\b", re.IGNORECASE)
+_WRITES_NOTHING = re.compile(
+    r"[\s(]*(SELECT|SAVEPOINT|RELEASE|ROLLBACK|SET|SHOW|BEGIN)\b", re.IGNORECASE
+)
 
 _local = threading.local()
 
@@ -35,27 +39,44 @@ _local = threading.local()
 def broken_transaction(handler: str) -> TransactionManagementError:
     return TransactionManagementError(
         f"{handler} returned from a broken transaction, so none of its writes were kept. Put "
-        "transaction.atomic() around the query whose error it catches."
+        "transaction.atomic() around the query whose error it catches, and close no connection "
+        "inside a transaction."
     )
 
 
 class _Watched:
-    """One connection. A commit that the server would turn into a rollback raises here."""
+    """One connection. A commit that the server would turn into a rollback raises here.
+
+    Django, too, rolls back without an error: an `atomic` block in which a failed write was caught,
+    or whose connection was closed. If that undoes other writes, `has_lost_writes` is set.
+    """
 
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
         self.connection = connection
+        self.has_lost_writes = False
         self._was_rolled_back = False
         self._may_have_begun = False
-        drivers.around_transaction_ends(connection, self._commit, self._rollback)
+        self._written_in: set[str | None] = set()
+        """The savepoints with uncommitted writes. None stands for the whole transaction."""
+        self._query_has_failed = self._rollback_is_wanted = False
+        drivers.around_transaction_ends(
+            connection,
+            commit=self._commit,
+            rollback=self._rollback,
+            savepoint_rollback=self._savepoint_rollback,
+            set_rollback=self._set_rollback,
+            close=self._close,
+        )
+        connection.execute_wrappers.insert(0, self._watch_query)
         if connection.vendor == "mysql":
             connection.execute_wrappers.insert(0, self._watch_mysql)
 
     def is_in_transaction(self) -> bool:
         connection = self.connection
-        if connection.connection is None:
-            return False
         if connection.in_atomic_block:
             return not drivers.is_in_test_transaction(connection)
+        if connection.connection is None:
+            return False
         if not connection.autocommit:
             return True
         if self._may_have_begun:
@@ -66,16 +87,61 @@ class _Watched:
     def _commit(self, commit: Callable[[], None]) -> None:
         if (unit := handling.get()) is None:
             commit()
-        elif self._was_rolled_back or drivers.is_aborted(self.connection):
+        elif self.has_lost_writes or self._was_rolled_back or drivers.is_aborted(self.connection):
+            self.has_lost_writes = False
             raise broken_transaction(members(unit)[0].handler)
         else:
             with answer_within(self.connection, _COMMIT_TIMEOUT):
                 commit()
+        self._forget_transaction()
 
     def _rollback(self, rollback: Callable[[], None]) -> None:
-        self._was_rolled_back = False
+        if self._has_caught_an_error():
+            self._note_loss(None)
+        self._forget_transaction()
         with answer_within(self.connection, _COMMIT_TIMEOUT):
             rollback()
+
+    def _savepoint_rollback(self, rollback: Callable[[str], None], savepoint: str) -> None:
+        if self._has_caught_an_error():
+            self._note_loss(savepoint)
+        # If it fails, Django goes on to roll the enclosing block back.
+        self._query_has_failed, self._rollback_is_wanted = True, False
+        rollback(savepoint)
+        self._query_has_failed = False
+
+    def _set_rollback(self, set_rollback: Callable[[bool], None], is_wanted: bool) -> None:
+        set_rollback(is_wanted)
+        self._rollback_is_wanted = is_wanted
+
+    def _close(self, close: Callable[[], None]) -> None:
+        self._note_loss(None)
+        self._forget_transaction()
+        close()
+
+    def _has_caught_an_error(self) -> bool:
+        has_failed = drivers.take_rollback_cause(self.connection) or self._query_has_failed
+        return bool(has_failed) and not self._rollback_is_wanted
+
+    def _note_loss(self, savepoint: str | None) -> None:
+        """A rollback for an exception that is under way comes as no surprise to the handler."""
+        if savepoint in self._written_in and sys.exception() is None and handling.get() is not None:
+            self.has_lost_writes = True
+
+    def _forget_transaction(self) -> None:
+        self._written_in.clear()
+        self._was_rolled_back = self._query_has_failed = self._rollback_is_wanted = False
+
+    def _watch_query(self, execute: Callable[..., Any], sql: Any, *more: Any) -> Any:
+        connection = self.connection
+        try:
+            result = execute(sql, *more)
+        except Error:
+            self._query_has_failed |= connection.in_atomic_block
+            raise
+        if not (connection.autocommit or (isinstance(sql, str) and _WRITES_NOTHING.match(sql))):
+            self._written_in.update([None, *connection.savepoint_ids])
+        return result
 
     def _watch_mysql(self, execute: Callable[..., Any], sql: Any, *more: Any) -> Any:
         """Its drivers do not say whether a transaction is open, or was ended by a deadlock."""
@@ -121,26 +187,35 @@ class ThreadConnections:
         return any(each.connection.connection is not None for each in self.watched)
 
     @property
-    def any_is_in_transaction(self) -> bool:
-        return any(each.is_in_transaction() for each in self.watched)
+    def any_is_unsettled(self) -> bool:
+        """Whether `end_call` has anything to commit, roll back or report."""
+        return any(each.has_lost_writes or each.is_in_transaction() for each in self.watched)
+
+    def in_atomic_blocks(self) -> list[BaseDatabaseWrapper]:
+        return [each.connection for each in self.watched if each.connection.in_atomic_block]
 
     def begin_call(self) -> None:
         """In a Celery worker, a task that is not a handler may have left a transaction open."""
-        if alias := self._roll_back():
+        if alias := _roll_back(self.watched):
             logger.warning('An earlier task left a transaction open on "%s". It is undone.', alias)
 
-    def end_call(self, handler: str, *, failed: bool) -> None:
+    def end_call(
+        self, handler: str, *, failed: bool, sparing: Collection[BaseDatabaseWrapper] = ()
+    ) -> None:
         """Raises if a call that has not failed otherwise leaves uncommitted work."""
+        watched = [each for each in self.watched if each.connection not in sparing]
         try:
-            for each in self.watched:
+            if not failed and any(each.has_lost_writes for each in watched):
+                raise broken_transaction(handler)
+            for each in watched:
                 connection = each.connection
                 commits_by_hand = not connection.settings_dict["AUTOCOMMIT"]
                 if commits_by_hand and not (failed or connection.in_atomic_block):
                     connection.commit()
         except BaseException:
-            self._roll_back(by_hand_too=True)
+            _roll_back(watched, by_hand_too=True)
             raise
-        if (alias := self._roll_back(by_hand_too=failed)) and not failed:
+        if (alias := _roll_back(watched, by_hand_too=failed)) and not failed:
             raise TransactionManagementError(
                 f'{handler} left a transaction open on the database "{alias}", so its writes there '
                 "were rolled back. Use `with transaction.atomic():`, and leave autocommit on."
@@ -165,21 +240,23 @@ class ThreadConnections:
             with contextlib.suppress(Exception):
                 each.connection.close()
 
-    def _roll_back(self, *, by_hand_too: bool = False) -> str | None:
-        """Returns the alias of a database that had a transaction open."""
-        alias = None
-        for each in self.watched:
-            connection = each.connection
-            is_by_hand = not (connection.settings_dict["AUTOCOMMIT"] or connection.in_atomic_block)
-            if (by_hand_too or not is_by_hand) and each.is_in_transaction():
-                alias = connection.alias
-                drivers.abandon_transaction(connection)
-        return alias
-
     def _note_cursor(self, execute: Callable[..., Any], *arguments: Any) -> Any:
         if self.cursors is not None:
             self.cursors.add(arguments[-1]["cursor"])
         return execute(*arguments)
+
+
+def _roll_back(watched: list[_Watched], *, by_hand_too: bool = False) -> str | None:
+    """Returns the alias of a database that had a transaction open."""
+    alias = None
+    for each in watched:
+        connection = each.connection
+        is_by_hand = not (connection.settings_dict["AUTOCOMMIT"] or connection.in_atomic_block)
+        if (by_hand_too or not is_by_hand) and each.is_in_transaction():
+            alias = connection.alias
+            drivers.abandon_transaction(connection)
+        each.has_lost_writes = False
+    return alias
 
 
 def of_this_thread() -> ThreadConnections:

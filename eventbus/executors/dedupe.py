@@ -15,7 +15,7 @@ from eventbus.database import drivers
 from eventbus.database.waits import ANSWER_TIMEOUT, NoAnswer, answer_within, is_lock_timeout
 from eventbus.declare.envelope import delivery_uuid
 from eventbus.declare.handlers import Handler
-from eventbus.executors.connections import broken_transaction
+from eventbus.executors.connections import broken_transaction, of_this_thread
 from eventbus.executors.context import Call, Unit, handling, members
 from eventbus.executors.failures import InboxLocked, NotBegun
 from eventbus.formats.context import event_id
@@ -40,6 +40,9 @@ def deduplicated(call: Call, handler: Handler, using: str) -> Call:
         for delivery in members(unit):
             keyed.setdefault(keys_of(delivery), delivery)
         connection, has_entered = connections[using], False
+        opened = of_this_thread()
+        # Those of middleware, which will end them.
+        outer = opened.in_atomic_blocks()
         try:
             with contextlib.ExitStack() as stack:
                 with answer_within(connection, ANSWER_TIMEOUT):
@@ -54,6 +57,8 @@ def deduplicated(call: Call, handler: Handler, using: str) -> Call:
                 result = call(unit)
                 if _would_roll_back(connection):
                     raise broken_transaction(handler.name)
+                # Once the inbox row is committed, there is no retry for the other databases.
+                opened.end_call(handler.name, failed=False, sparing=[connection, *outer])
                 drivers.wrap_commit_hooks(connection, first_hook, partial(_logging_errors, handler))
                 return result
         except OperationalError as error:

@@ -80,7 +80,7 @@ class SyncCalls:
         opened, went_well = of_this_thread(), True
         cursors = opened.cursors = weakref.WeakSet()
         while True:
-            needs_this_thread = bool(cursors) or opened.any_is_in_transaction
+            needs_this_thread = bool(cursors) or opened.any_is_unsettled
             with self._changed:
                 if needs_this_thread:
                     self._changed.wait_for(lambda: self._waiting or self.has_ended)

@@ -12,14 +12,14 @@ import pytest
 from asgiref.sync import sync_to_async
 from django.contrib.auth.models import Group
 from django.core.cache import caches
-from django.db import DatabaseError, connection, connections, transaction
+from django.db import DatabaseError, close_old_connections, connection, connections, transaction
 from django.utils import timezone, translation
 
 from eventbus import Envelope
 from eventbus.models import InboxEntry
 from tests.runtime.conftest import Tick
 from tests.runtime.test_dedupe import effect, effects
-from tests.runtime.test_executors import ONCE, errors
+from tests.runtime.test_executors import ONCE, TWICE, errors
 from tests.waiting import wait_until
 
 ONE_THREAD = {"concurrency": 1}
@@ -60,6 +60,88 @@ def test_a_caught_error_of_a_read_is_a_failed_attempt(rig, dedupe):
     (error,) = errors()
     assert "Put transaction.atomic() around the query whose error" in error
     assert (effects(), InboxEntry.objects.count()) == ([], 0)
+
+
+def create_a_duplicate():
+    with contextlib.suppress(DatabaseError):
+        Group.objects.create(name="taken")
+
+
+def save_an_invalid_value():
+    with contextlib.suppress(ValueError):
+        Group(pk="not a number").save()
+
+
+def create_duplicates_in_bulk():
+    with contextlib.suppress(DatabaseError):
+        Group.objects.bulk_create([Group(name="taken")])
+
+
+@pytest.mark.parametrize("kind", ["thread", "coroutine", "dedupe"])
+@pytest.mark.parametrize(
+    "carelessness",
+    [create_a_duplicate, save_an_invalid_value, create_duplicates_in_bulk, close_old_connections],
+)
+def test_writes_that_an_atomic_block_drops_without_an_error_are_a_failed_attempt(
+    rig, kind, carelessness
+):
+    """F27: here it is Django that rolls back in silence."""
+    Group.objects.create(name="taken")
+
+    def work(event: Tick):
+        with transaction.atomic():
+            effect(event.clock)
+            if event.clock == "careless":
+                carelessness()
+
+    rig.handler(subscriber=ONE_THREAD, dedupe=kind == "dedupe", retry=ONCE)(as_kind(kind, work))
+    rig.send("careless")
+    rig.send("next")
+    rig.settle()
+
+    (error,) = errors()
+    assert "returned from a broken transaction" in error
+    assert (effects()[1:], InboxEntry.objects.count()) == (["next"], kind == "dedupe")
+
+
+@pytest.mark.parametrize("dedupe", [True, False])
+def test_a_rollback_that_is_asked_for_or_undoes_nothing_is_a_success(rig, dedupe):
+    Group.objects.create(name="taken")
+
+    @rig.handler(dedupe=dedupe, retry=ONCE)
+    def work(event: Tick):
+        effect("kept")
+        with transaction.atomic():
+            Group.objects.exists()
+            create_a_duplicate()
+        with transaction.atomic():
+            effect("asked")
+            create_a_duplicate()
+            transaction.set_rollback(True)
+        with contextlib.suppress(DatabaseError), transaction.atomic():
+            effect("raised")
+            Group.objects.create(name="taken")
+
+    rig.send("a")
+    rig.settle()
+
+    assert (effects()[1:], errors()) == (["kept"], [])
+
+
+@pytest.mark.django_db(databases=["default", "other"], transaction=True)
+def test_the_inbox_skips_no_retry_of_writes_that_another_database_has_lost(rig):
+    """F28"""
+
+    @rig.handler(dedupe=True, retry=TWICE)
+    def work(envelope: Envelope[Tick]):
+        if envelope.attempt == 1:
+            transaction.atomic("other").__enter__()
+        Group.objects.using("other").create(name=f"attempt {envelope.attempt}")
+
+    rig.send("a")
+    rig.settle()
+
+    assert list(Group.objects.using("other").values_list("name", flat=True)) == ["attempt 2"]
 
 
 def test_an_error_caught_outside_a_savepoint_leaves_the_rest_committed(rig):
