@@ -128,6 +128,14 @@ def abandon_transaction(connection: BaseDatabaseWrapper) -> None:
         connection.close()
 
 
+def discard(connection: BaseDatabaseWrapper) -> None:
+    """Closes it for good. `close` alone would put it back in Django's pool."""
+    with contextlib.suppress(Exception):
+        connection.connection.close()
+    with contextlib.suppress(Exception):
+        connection.close()
+
+
 def keep_alive(connection: BaseDatabaseWrapper) -> None:
     """Has the kernel give up within 30 s on a server that has vanished from the network."""
     if any(name.startswith(("keepalives", "tcp_")) for name in connection.settings_dict["OPTIONS"]):

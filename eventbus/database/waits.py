@@ -21,6 +21,8 @@ _SHORTAGE_LASTS = 3.0
 _LOCK_NOT_AVAILABLE, _DEADLOCK = "55P03", "40P01"
 _MYSQL_LOCK_ERRORS = (1205, 1213)
 _MYSQL_CONNECTION_LIMITS = (1040, 1203, 1226)
+_READ_ONLY = "25006"
+_MYSQL_READ_ONLY = (1290, 1792, 1836)
 _POSTGRESQL_CONNECTION_LIMITS = (
     "too many clients",
     "too many connections",
@@ -186,13 +188,16 @@ def is_lock_timeout(error: BaseException) -> bool:
     """Whether a statement failed only because another transaction has a lock."""
     if not isinstance(error, OperationalError):
         return False
-    cause = error.__cause__
-    state = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
     return (
-        state in (_LOCK_NOT_AVAILABLE, _DEADLOCK)
+        _postgresql_code(error) in (_LOCK_NOT_AVAILABLE, _DEADLOCK)
         or _mysql_code(error) in _MYSQL_LOCK_ERRORS
         or "database is locked" in str(error)
     )
+
+
+def is_read_only(error: Error) -> bool:
+    """Whether the server takes no writes, like the former primary after a failover."""
+    return _postgresql_code(error) == _READ_ONLY or _mysql_code(error) in _MYSQL_READ_ONLY
 
 
 def is_connection_limit(error: BaseException) -> bool:
@@ -215,6 +220,11 @@ def note_shortage() -> None:
 
 def is_short_of_connections() -> bool:
     return time.monotonic() < _shortage_until
+
+
+def _postgresql_code(error: BaseException) -> object:
+    cause = error.__cause__
+    return getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
 
 
 def _mysql_code(error: BaseException) -> object:

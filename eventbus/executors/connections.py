@@ -20,7 +20,7 @@ from django.db.transaction import TransactionManagementError
 from django.dispatch import receiver
 
 from eventbus.database import drivers
-from eventbus.database.waits import answer_within
+from eventbus.database.waits import answer_within, is_read_only
 from eventbus.executors.context import handling, members
 
 logger = logging.getLogger("eventbus")
@@ -54,6 +54,7 @@ class _Watched:
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
         self.connection = connection
         self.has_lost_writes = False
+        self._is_read_only = False
         self._was_rolled_back = False
         self._may_have_begun = False
         self._written_in: set[str | None] = set()
@@ -83,6 +84,13 @@ class _Watched:
             self._may_have_begun = _mysql_is_in_transaction(connection)
             return self._may_have_begun
         return bool(drivers.driver_in_transaction(connection))
+
+    def reset(self) -> None:
+        """After a call. Django would keep a connection to a former primary: it still answers."""
+        self.has_lost_writes = False
+        if self._is_read_only and not self.connection.in_atomic_block:
+            self._is_read_only = False
+            drivers.discard(self.connection)
 
     def _commit(self, commit: Callable[[], None]) -> None:
         if (unit := handling.get()) is None:
@@ -136,8 +144,9 @@ class _Watched:
         connection = self.connection
         try:
             result = execute(sql, *more)
-        except Error:
+        except Error as error:
             self._query_has_failed |= connection.in_atomic_block
+            self._is_read_only |= is_read_only(error)
             raise
         if not (connection.autocommit or (isinstance(sql, str) and _WRITES_NOTHING.match(sql))):
             self._written_in.update([None, *connection.savepoint_ids])
@@ -255,7 +264,7 @@ def _roll_back(watched: list[_Watched], *, by_hand_too: bool = False) -> str | N
         if (by_hand_too or not is_by_hand) and each.is_in_transaction():
             alias = connection.alias
             drivers.abandon_transaction(connection)
-        each.has_lost_writes = False
+        each.reset()
     return alias
 
 

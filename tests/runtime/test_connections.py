@@ -1,5 +1,6 @@
 import pytest
 from asgiref.sync import sync_to_async
+from django.contrib.auth.models import Group
 from django.db import connection, connections
 
 from eventbus import RetryPolicy
@@ -8,6 +9,7 @@ from eventbus.executors import crew
 from eventbus.models import DeadLetter, Ownership
 from eventbus.store.claims import Claim, take
 from tests.runtime.conftest import Tick
+from tests.waiting import wait_until
 
 
 def ask(query, *parameters):
@@ -40,6 +42,37 @@ def test_a_connection_dropped_while_idle_costs_no_attempt(rig, monkeypatch, kind
     rig.settle()
 
     assert (len(backends), DeadLetter.objects.count()) == (2, 0)
+
+
+@pytest.mark.row_locks
+@pytest.mark.parametrize("pooled", [False, pytest.param(True, marks=pytest.mark.postgres)])
+def test_a_connection_that_a_failover_has_left_read_only_is_replaced(rig, monkeypatch, pooled):
+    """F44, with the database in the place of Redis."""
+    settings = connections.settings["default"]
+    if pooled:
+        monkeypatch.setitem(settings, "OPTIONS", {"pool": {"min_size": 1}})
+    else:
+        monkeypatch.setitem(settings, "CONN_MAX_AGE", None)
+    scope = "CHARACTERISTICS AS" if connection.vendor == "postgresql" else ""
+    done = []
+
+    @rig.handler(subscriber={"concurrency": 1}, retry=RetryPolicy(attempts=2, delay=0))
+    def work(event: Tick):
+        if event.number == 0:
+            connection.cursor().execute(f"SET SESSION {scope} TRANSACTION READ ONLY")
+        else:
+            Group.objects.create(name="written")
+        done.append(event.number)
+
+    rig.send("a", 0)
+    rig.send("a", 1)
+    rig.start()
+    try:
+        wait_until(lambda: len(done) == 2, 20)
+    finally:
+        rig.stop()
+        if pooled:
+            connection.close_pool()
 
 
 def test_the_query_log_does_not_grow_with_debug_on(rig, settings, monkeypatch):
