@@ -202,13 +202,15 @@ def is_read_only(error: Error) -> bool:
 
 def is_connection_limit(error: BaseException) -> bool:
     """Whether connecting failed because the server, or Django's pool, has none to spare."""
-    if type(error).__name__ not in ("OperationalError", "PoolTimeout"):
+    if _is_pool_timeout(error):
+        return True
+    if type(error).__name__ != "OperationalError":
         return False
     # PostgreSQL's drivers give no code for a failure to connect.
     return (
         any(text in str(error) for text in _POSTGRESQL_CONNECTION_LIMITS)
         or _mysql_code(error) in _MYSQL_CONNECTION_LIMITS
-        or "PoolTimeout" in (type(error).__name__, type(error.__cause__).__name__)
+        or _is_pool_timeout(error.__cause__)
     )
 
 
@@ -220,6 +222,11 @@ def note_shortage() -> None:
 
 def is_short_of_connections() -> bool:
     return time.monotonic() < _shortage_until
+
+
+def _is_pool_timeout(error: BaseException | None) -> bool:
+    """By name, since psycopg may not be installed. HTTP clients have a PoolTimeout too."""
+    return type(error).__name__ == "PoolTimeout" and type(error).__module__.startswith("psycopg")
 
 
 def _postgresql_code(error: BaseException) -> object:

@@ -245,6 +245,20 @@ def test_an_exit_in_a_handler_is_a_failure_like_any_other(rig):
     assert sorted(errors()) == ["CancelledError", "SystemExit: 3"]
 
 
+def test_the_pool_timeout_of_an_http_client_uses_an_attempt(rig):
+    class PoolTimeout(Exception):
+        """httpx has one of the same name as psycopg's."""
+
+    @rig.handler(retry=TWICE)
+    def work(event: Tick):
+        raise PoolTimeout("busy")
+
+    rig.send("a")
+    rig.start()
+
+    assert wait_until(errors, 10) == ["PoolTimeout: busy"]
+
+
 def test_an_exception_outside_on_is_not_retried(rig):
     @rig.handler(retry=RetryPolicy(on=ConnectionError))
     def work(event: Tick):

@@ -8,6 +8,7 @@ import pytest
 from django.contrib.auth.models import Group
 from django.db import OperationalError, connection, connections, transaction
 from django.utils import timezone
+from psycopg_pool import PoolTimeout
 
 from eventbus import GiveUp, RetryPolicy
 from eventbus.declare.envelope import delivery_uuid
@@ -206,6 +207,22 @@ def test_a_dead_letter_is_stored_when_handlers_have_taken_every_connection(
     monkeypatch.undo()
     with connection.cursor() as cursor:
         cursor.execute(f"DROP ROLE {role}")
+
+
+def test_an_exhausted_pool_uses_no_attempt(rig):
+    failures = [PoolTimeout("couldn't get a connection after 30.00 sec")]
+
+    @rig.handler(retry=ONCE)
+    def work(event: Tick):
+        with connection.wrap_database_errors:
+            if failures:
+                raise failures.pop()
+        effect("done")
+
+    rig.send("a")
+    rig.settle()
+
+    assert effects() == ["done"]
 
 
 @pytest.mark.parametrize("dedupe", [True, False])
