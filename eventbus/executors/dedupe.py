@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 from uuid import UUID
 
-from django.db import OperationalError, connections, transaction
-from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db import Error, OperationalError, connections, transaction
+from django.utils import timezone
 
 from eventbus.core.work import Delivery
 from eventbus.database import drivers
@@ -43,23 +43,32 @@ def deduplicated(call: Call, handler: Handler, using: str) -> Call:
         opened = of_this_thread()
         # Those of middleware, which will end them.
         outer = opened.in_atomic_blocks()
+        now = timezone.now()
+        unearned: set[UUID] = set()
         try:
             with contextlib.ExitStack() as stack:
                 with answer_within(connection, ANSWER_TIMEOUT):
                     stack.enter_context(transaction.atomic(using))
-                    written = inbox.enter((key for keys in keyed for key in keys), using)
+                    written = inbox.enter((key for keys in keyed for key in keys), using, now)
                 has_entered, first_hook = True, len(connection.run_on_commit)
                 fresh = [each for keys, each in keyed.items() if written.issuperset(keys)]
                 if not fresh:
                     return None
                 if isinstance(unit, list):
                     handling.set(unit := fresh)
+                unearned = written
                 result = call(unit)
-                if _would_roll_back(connection):
+                if connection.needs_rollback or drivers.is_aborted(connection):
+                    # Neither Django nor the database would raise.
+                    raise broken_transaction(handler.name)
+                if drivers.driver_in_transaction(connection) is False:
+                    # It ended the transaction itself. If that was a commit, the retry is skipped.
+                    unearned = set()
                     raise broken_transaction(handler.name)
                 # Once the inbox row is committed, there is no retry for the other databases.
                 opened.end_call(handler.name, failed=False, sparing=[connection, *outer])
                 drivers.wrap_commit_hooks(connection, first_hook, partial(_logging_errors, handler))
+                unearned = set()
                 return result
         except OperationalError as error:
             if not has_entered and isinstance(error, NoAnswer):
@@ -69,17 +78,13 @@ def deduplicated(call: Call, handler: Handler, using: str) -> Call:
             raise InboxLocked(
                 "Another transaction has locked its inbox row: that of a frozen consumer, perhaps."
             ) from error
+        finally:
+            # A handler can commit halfway, as any DDL does on MySQL, and fail afterwards.
+            if unearned:
+                with contextlib.suppress(Error), answer_within(connection, ANSWER_TIMEOUT):
+                    inbox.withdraw(unearned, using, now)
 
     return call_once
-
-
-def _would_roll_back(connection: BaseDatabaseWrapper) -> bool:
-    """Neither Django nor the database would raise, and the event would pass for handled."""
-    return (
-        connection.needs_rollback
-        or drivers.is_aborted(connection)
-        or drivers.driver_in_transaction(connection) is False
-    )
 
 
 def _logging_errors(handler: Handler, hook: Callable[[], object]) -> Callable[[], None]:

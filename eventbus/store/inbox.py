@@ -17,25 +17,33 @@ _ROWS_A_STATEMENT = 400
 _LOCK_TIMEOUT = "50ms"
 
 
-def enter(keys: Iterable[UUID], using: str) -> set[UUID]:
+def enter(keys: Iterable[UUID], using: str, at: datetime | None = None) -> set[UUID]:
     """Writes the missing rows in the open transaction, and returns their keys.
 
     If another transaction is writing one of them, this soon raises the database's lock timeout.
     """
     # One order for everyone, so that overlapping batches cannot deadlock.
     ordered, connection = sorted(set(keys)), connections[using]
-    features = connection.features
+    features, at = connection.features, at or timezone.now()
     if not (
         features.supports_update_conflicts_with_target and features.can_return_rows_from_bulk_insert
     ):
         is_mysql = connection.vendor == "mysql"
         with mysql_timeouts(connection) if is_mysql else contextlib.nullcontext():
-            return {key for key in ordered if _insert_one(key, using)}
+            return {key for key in ordered if _insert_one(key, using, at)}
     insert = _insert_on_postgresql if connection.vendor == "postgresql" else _insert_many
     fresh: set[UUID] = set()
     for first in range(0, len(ordered), _ROWS_A_STATEMENT):
-        fresh.update(insert(ordered[first : first + _ROWS_A_STATEMENT], using))
+        fresh.update(insert(ordered[first : first + _ROWS_A_STATEMENT], using, at))
     return fresh
+
+
+def withdraw(keys: Iterable[UUID], using: str, at: datetime) -> None:
+    """Deletes the rows that were entered `at` that time, if a rollback has not undone them."""
+    # A read first, which waits for no other transaction's rows.
+    entries = InboxEntry.objects.using(using)
+    if left := set(keys).intersection(entries.filter(handled_at=at).values_list("pk", flat=True)):
+        entries.filter(pk__in=left).delete()
 
 
 def prune(before: datetime, using: str, batch: int = 1000) -> Iterator[int]:
@@ -46,10 +54,11 @@ def prune(before: datetime, using: str, batch: int = 1000) -> Iterator[int]:
         yield entries.filter(pk__in=keys).delete()[0]
 
 
-def _insert_on_postgresql(keys: list[UUID], using: str) -> list[UUID]:
+def _insert_on_postgresql(keys: list[UUID], using: str, at: datetime) -> list[UUID]:
     """One round trip, after which the handler has its own lock_timeout back."""
     # Several statements cannot take parameters, and neither of these is outside text.
-    rows = ", ".join(f"('{key.hex}', statement_timestamp())" for key in keys)
+    time = at.isoformat()
+    rows = ", ".join(f"('{key.hex}', '{time}')" for key in keys)
     with connections[using].cursor() as cursor:
         cursor.execute(
             "SELECT set_config('eventbus.lock_timeout', current_setting('lock_timeout'), true), "
@@ -67,10 +76,10 @@ def _insert_on_postgresql(keys: list[UUID], using: str) -> list[UUID]:
     return keys if len(written) == len(keys) else [UUID(key) for key in written]
 
 
-def _insert_many(keys: list[UUID], using: str) -> list[UUID]:
+def _insert_many(keys: list[UUID], using: str, at: datetime) -> list[UUID]:
     # The ORM cannot say which rows an insert that ignores conflicts has written.
     connection = connections[using]
-    now = connection.ops.adapt_datetimefield_value(timezone.now())
+    now = connection.ops.adapt_datetimefield_value(at)
     rows = ", ".join(["(%s, %s)"] * len(keys))
     with connection.cursor() as cursor:
         cursor.execute(
@@ -83,10 +92,10 @@ def _insert_many(keys: list[UUID], using: str) -> list[UUID]:
         return [UUID(str(key)) for (key,) in written]
 
 
-def _insert_one(key: UUID, using: str) -> bool:
+def _insert_one(key: UUID, using: str, at: datetime) -> bool:
     try:
         with transaction.atomic(using):
-            InboxEntry.objects.using(using).create(id=key, handled_at=timezone.now())
+            InboxEntry.objects.using(using).create(id=key, handled_at=at)
     except IntegrityError:
         return False
     return True

@@ -110,6 +110,31 @@ def test_entering_says_which_keys_are_new(db, monkeypatch, returning):
         assert inbox.enter([*old, new, new], "default") == {new}
 
 
+def test_a_handler_that_commits_its_inbox_row_and_then_fails_is_retried(rig):
+    """On MySQL, a TRUNCATE or a CREATE TABLE commits in the same way."""
+
+    @rig.handler(dedupe=True, retry=RetryPolicy(delay=0))
+    def work(envelope: Envelope[Tick]):
+        if envelope.attempt == 1:
+            connection.connection.commit()
+        assert envelope.attempt == 2
+        effect("finished")
+
+    rig.send("a")
+    rig.settle()
+
+    assert (effects(), InboxEntry.objects.count()) == (["finished"], 1)
+
+
+def test_a_failed_attempt_withdraws_no_inbox_row_of_another_attempt(db):
+    key, earlier = uuid4(), timezone.now() - timedelta(microseconds=1)
+    inbox.enter([key], "default", earlier)
+
+    inbox.withdraw([key], "default", timezone.now())
+
+    assert InboxEntry.objects.get().handled_at == earlier
+
+
 def test_prune_deletes_only_old_rows(db):
     ages = [timedelta(days=31)] * 2500 + [timedelta(days=29)]
     InboxEntry.objects.bulk_create(InboxEntry(uuid4(), timezone.now() - age) for age in ages)
