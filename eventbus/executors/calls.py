@@ -11,11 +11,13 @@ import contextlib
 import inspect
 import os
 import sys
+import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NoReturn
 
 from asgiref.sync import async_to_sync
@@ -35,6 +37,8 @@ from eventbus.ports.clock import uptime
 from eventbus.telemetry.traces import traced_call
 
 __all__ = ["Call", "isolated", "prepare"]
+
+_LAZY = (GeneratorType, AsyncGeneratorType, CoroutineType, map)
 
 _forks = 0
 """How many forks lie between this process and the one that imported the module."""
@@ -145,6 +149,8 @@ def _finished(result: Any, handler: Handler) -> Any:
     """What a plain function has returned may be work that has yet to run."""
     if handler.dedupe and (isinstance(result, Future) or inspect.isawaitable(result)):
         raise cannot_dedupe(handler)
+    if not handler.dedupe:
+        result = _joined(result, (Future,), handler)
     if inspect.isawaitable(result):
         # A plain decorator hid a coroutine function.
         return async_to_sync(_await_all)(result, handler)
@@ -156,6 +162,7 @@ def _finished(result: Any, handler: Handler) -> Any:
 
 
 async def _await_all(result: Any, handler: Handler) -> Any:
+    result = _joined(result, (Future, asyncio.Future), handler)
     while isinstance(result, Future) or inspect.isawaitable(result):
         awaited = result
         result = await (asyncio.wrap_future(result) if isinstance(result, Future) else result)
@@ -164,6 +171,38 @@ async def _await_all(result: Any, handler: Handler) -> Any:
             break
     _refuse_unrun(result, handler)
     return result
+
+
+def _joined(result: Any, kinds: tuple[type, ...], handler: Handler) -> Any:
+    """For a list of futures, one that resolves after them all. Anything else is left as it is."""
+    futures: list[Any] = [each for each in _items(result) if isinstance(each, kinds)]
+    if not futures:
+        return result
+    _refuse_unrun(result, handler)
+    joined, lock, left = Future[None](), threading.Lock(), len(futures)
+    # A cancelled coroutine must not cancel it.
+    joined.set_running_or_notify_cancel()
+
+    def resolved(_: object) -> None:
+        nonlocal left
+        with lock:
+            left -= 1
+            if left:
+                return
+        try:
+            _refuse_unrun([each.result() for each in futures], handler)
+        except BaseException as error:
+            joined.set_exception(error)
+        else:
+            joined.set_result(None)
+
+    for future in futures:
+        future.add_done_callback(resolved)
+    return joined
+
+
+def _items(result: Any) -> Collection[Any]:
+    return result if isinstance(result, list | tuple | set) else ()
 
 
 def _follow(future: Future[Any], followed: Future[Any], handler: Handler) -> None:
@@ -184,12 +223,13 @@ def _follow(future: Future[Any], followed: Future[Any], handler: Handler) -> Non
 
 
 def _refuse_unrun(result: Any, handler: Handler) -> None:
-    if inspect.isgenerator(result) or inspect.isasyncgen(result) or inspect.iscoroutine(result):
-        raise Mistake(
-            "E117",
-            f"{handler.name} returned a {type(result).__name__}, so none of its code has run.",
-            "Run it in the handler, or remove the yield.",
-        )
+    for each in _items(result) or [result]:
+        if isinstance(each, _LAZY):
+            raise Mistake(
+                "E117",
+                f"{handler.name} returned a {type(each).__name__}, so none of its code has run.",
+                "Run it in the handler, or remove the yield.",
+            )
 
 
 def _exit_forked_child() -> NoReturn:
@@ -284,9 +324,11 @@ def _through_middleware(
     def call_chain(unit: Unit) -> Any:
         with outermost(unit) as described:
             result = chain(described)
-            if result is None:
-                return _in_middleware.get().future
-            return _finished(result, handler)
+            if result is not None:
+                result = _finished(result, handler)
+            if isinstance(result, Future):
+                return result
+            return _in_middleware.get().future or result
 
     async def await_chain(unit: Unit) -> None:
         with outermost(unit) as described:

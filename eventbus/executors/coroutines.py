@@ -1,6 +1,7 @@
 """Runs coroutines on the process's one event loop."""
 
 import asyncio
+import contextlib
 import functools
 import os
 import threading
@@ -12,6 +13,7 @@ from eventbus.conf import Connection
 from eventbus.core.work import Run
 from eventbus.declare.handlers import Handler
 from eventbus.executors.context import current_run
+from eventbus.executors.default_threads import DefaultThreads
 from eventbus.executors.jobs import InProcessExecutor, Job
 from eventbus.executors.sync_threads import SyncCalls, SyncThreads, sync_calls
 from eventbus.ports.executor import Report
@@ -23,8 +25,18 @@ _starting = threading.Lock()
 def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
     """One for all subscribers, so that they can share clients that are bound to a loop."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="eventbus-asyncio", daemon=True).start()
+    loop.set_default_executor(DefaultThreads())
+    threading.Thread(
+        target=_keep_running, args=[loop], name="eventbus-asyncio", daemon=True
+    ).start()
     return loop
+
+
+def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
+    """A handler's task that exits ends `run_forever`, which would leave every coroutine hanging."""
+    while True:
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
 
 
 class CoroutineExecutor(InProcessExecutor):
@@ -73,9 +85,15 @@ class CoroutineExecutor(InProcessExecutor):
             if synchronous.were_made:
                 error = await synchronous.end(error)
             if error is not None:
+                # Or the retry would run beside them.
+                for running in synchronous.abandoned:
+                    with contextlib.suppress(BaseException):
+                        await asyncio.wrap_future(running)
                 break
             calls += 1
-            if todo and (synchronous.were_made or copy_context() != before):
+            if todo and (
+                synchronous.were_made or synchronous.abandoned or copy_context() != before
+            ):
                 self._continue(job, calls, started, clean)
                 return
         synchronous.has_ended = True

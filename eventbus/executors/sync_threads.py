@@ -29,6 +29,7 @@ class SyncCalls:
         "_has_failed",
         "_left",
         "_waiting",
+        "abandoned",
         "has_ended",
         "were_made",
     )
@@ -36,6 +37,8 @@ class SyncCalls:
     def __init__(self, handler: str) -> None:
         self._handler = handler
         self.were_made = False
+        self.abandoned: tuple[Future[Any], ...] = ()
+        """Calls on the event loop's default threads that were cancelled, and are still running."""
         self.has_ended = False
         """The handler has returned. Later calls come from tasks that it left running."""
 

@@ -36,7 +36,10 @@ def as_kind(kind, function):
     async def coroutine(event: Tick):
         await sync_to_async(function)(event)
 
-    return coroutine if kind == "coroutine" else function
+    async def to_thread(event: Tick):
+        await asyncio.to_thread(function, event)
+
+    return {"coroutine": coroutine, "to_thread": to_thread}.get(kind, function)
 
 
 both_kinds = pytest.mark.parametrize("kind", ["thread", "coroutine"])
@@ -157,7 +160,7 @@ def test_an_error_caught_outside_a_savepoint_leaves_the_rest_committed(rig):
     assert (effects(), errors()) == (["written"], [])
 
 
-@both_kinds
+@pytest.mark.parametrize("kind", ["thread", "coroutine", "to_thread"])
 @pytest.mark.parametrize(
     "carelessness",
     [
@@ -284,6 +287,60 @@ def test_a_returned_generator_is_a_failure(rig, kind, lazy):
 
     (error,) = errors()
     assert "none of its code has run" in error
+
+
+@pytest.mark.parametrize("lazy", ["map", "coroutines"])
+def test_a_batch_that_returns_its_work_undone_is_a_failure(rig, lazy):
+    """F32"""
+
+    coroutine = asyncio.sleep(0)
+
+    @rig.handler(batch=10)
+    def work(events: list[Tick]):
+        return map(print, events) if lazy == "map" else [coroutine]
+
+    rig.send("a")
+    rig.settle()
+    coroutine.close()
+
+    (error,) = errors()
+    assert "none of its code has run" in error
+
+
+def test_the_futures_that_a_batch_returns_in_a_list_are_waited_for(rig):
+    """F32"""
+
+    @rig.handler(batch=10, retry=ONCE)
+    def work(events: list[Tick]):
+        (failed := Future()).set_exception(ValueError("no"))
+        return [_future_of(None), failed]
+
+    rig.send("a")
+    rig.settle()
+
+    assert errors() == ["ValueError: no"]
+
+
+def returns_a_status(get_response):
+    def middleware(call):
+        get_response(call)
+        return "ok"
+
+    return middleware
+
+
+def test_a_future_is_waited_for_whatever_middleware_returns(rig):
+    rig.configure(MIDDLEWARE=[f"{__name__}.returns_a_status"])
+
+    @rig.handler(retry=ONCE)
+    def work(event: Tick):
+        (failed := Future()).set_exception(ValueError("no"))
+        return failed
+
+    rig.send("a")
+    rig.settle()
+
+    assert errors() == ["ValueError: no"]
 
 
 def test_a_coroutine_that_a_coroutine_returns_is_run(rig):

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 from asgiref.sync import sync_to_async
 from django.contrib.auth.models import Group
@@ -44,15 +46,28 @@ def test_a_connection_dropped_while_idle_costs_no_attempt(rig, monkeypatch, kind
     assert (len(backends), DeadLetter.objects.count()) == (2, 0)
 
 
+@pytest.mark.postgres
+def test_a_connection_that_asyncios_own_threads_open_is_closed_like_any_other(rig):
+    """F21: else it would stay broken for good after a restart of the database."""
+    backends = []
+
+    @rig.handler()
+    async def work(event: Tick):
+        backends.append(await asyncio.to_thread(ask, "SELECT pg_backend_pid()"))
+
+    rig.send("a")
+    rig.settle()
+
+    is_open = "SELECT count(*) FROM pg_stat_activity WHERE pid = %s"
+    wait_until(lambda: not ask(is_open, backends[0]), 10)
+
+
 @pytest.mark.row_locks
 @pytest.mark.parametrize("pooled", [False, pytest.param(True, marks=pytest.mark.postgres)])
 def test_a_connection_that_a_failover_has_left_read_only_is_replaced(rig, monkeypatch, pooled):
     """F44, with the database in the place of Redis."""
-    settings = connections.settings["default"]
-    if pooled:
-        monkeypatch.setitem(settings, "OPTIONS", {"pool": {"min_size": 1}})
-    else:
-        monkeypatch.setitem(settings, "CONN_MAX_AGE", None)
+    kept = {"OPTIONS": {"pool": {"min_size": 1}}} if pooled else {"CONN_MAX_AGE": None}
+    monkeypatch.setitem(connections.settings, "default", {**connection.settings_dict, **kept})
     scope = "CHARACTERISTICS AS" if connection.vendor == "postgresql" else ""
     done = []
 
@@ -72,7 +87,7 @@ def test_a_connection_that_a_failover_has_left_read_only_is_replaced(rig, monkey
     finally:
         rig.stop()
         if pooled:
-            connection.close_pool()
+            connections.create_connection("default").close_pool()
 
 
 def test_the_query_log_does_not_grow_with_debug_on(rig, settings, monkeypatch):

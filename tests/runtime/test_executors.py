@@ -5,6 +5,7 @@ import time
 from concurrent.futures import Future
 from datetime import UTC, datetime
 
+import pytest
 from asgiref.sync import sync_to_async
 
 from eventbus import Envelope, Record, RetryPolicy
@@ -181,7 +182,8 @@ def test_a_coroutine_past_its_timeout_is_a_failed_attempt(rig):
     assert DeadLetter.objects.get().attempts == 2
 
 
-def test_a_retry_waits_for_the_thread_that_a_timed_out_coroutine_left_running(rig):
+@pytest.mark.parametrize("in_thread", [lambda work: sync_to_async(work)(), asyncio.to_thread])
+def test_a_retry_waits_for_the_thread_that_a_timed_out_coroutine_left_running(rig, in_thread):
     calls = []
 
     def query():
@@ -191,7 +193,7 @@ def test_a_retry_waits_for_the_thread_that_a_timed_out_coroutine_left_running(ri
 
     @rig.handler(timeout=0.1, retry=TWICE)
     async def work(event: Tick):
-        await sync_to_async(query)()
+        await in_thread(query)
 
     rig.send("a")
     rig.settle()
@@ -243,6 +245,20 @@ def test_an_exit_in_a_handler_is_a_failure_like_any_other(rig):
     rig.settle()
 
     assert sorted(errors()) == ["CancelledError", "SystemExit: 3"]
+
+
+def test_an_exit_in_a_task_of_a_coroutine_leaves_the_event_loop_running(rig):
+    async def exits():
+        raise SystemExit(3)
+
+    @rig.handler(retry=ONCE)
+    async def work(event: Tick):
+        await asyncio.gather(exits())
+
+    rig.send("a")
+    rig.start()
+
+    assert wait_until(errors, 10) == ["SystemExit: 3"]
 
 
 def test_the_pool_timeout_of_an_http_client_uses_an_attempt(rig):
