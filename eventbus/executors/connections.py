@@ -88,6 +88,8 @@ class _Watched:
     def reset(self) -> None:
         """After a call. Django would keep a connection to a former primary: it still answers."""
         self.has_lost_writes = False
+        if self.connection.autocommit:
+            self._forget_transaction()
         if self._is_read_only and not self.connection.in_atomic_block:
             self._is_read_only = False
             drivers.discard(self.connection)
@@ -123,7 +125,8 @@ class _Watched:
         self._rollback_is_wanted = is_wanted
 
     def _close(self, close: Callable[[], None]) -> None:
-        self._note_loss(None)
+        if not self.connection.autocommit:
+            self._note_loss(None)
         self._forget_transaction()
         close()
 

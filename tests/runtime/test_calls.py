@@ -131,6 +131,21 @@ def test_a_rollback_that_is_asked_for_or_undoes_nothing_is_a_success(rig, dedupe
     assert (effects()[1:], errors()) == (["kept"], [])
 
 
+def test_closing_a_connection_whose_writes_were_committed_by_hand_is_a_success(rig):
+    @rig.handler(retry=ONCE)
+    def work(event: Tick):
+        transaction.set_autocommit(False)
+        effect("written")
+        connection.connection.commit()
+        transaction.set_autocommit(True)
+        connection.close()
+
+    rig.send("a")
+    rig.settle()
+
+    assert (effects(), errors()) == (["written"], [])
+
+
 @pytest.mark.django_db(databases=["default", "other"], transaction=True)
 def test_the_inbox_skips_no_retry_of_writes_that_another_database_has_lost(rig):
     """F28"""
