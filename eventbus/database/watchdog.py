@@ -30,7 +30,7 @@ class Watchdog:
         drivers.note_socket(connection)
         with self._changed:
             self._deadlines[connection] = time.monotonic() + seconds
-            if self._thread is None:
+            if self._thread is None or not self._thread.is_alive():
                 self._thread = threading.Thread(
                     target=self._run, name="eventbus-database-watchdog", daemon=True
                 )

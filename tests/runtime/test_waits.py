@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from unittest.mock import Mock
 from uuid import UUID
 
 import pytest
@@ -11,6 +12,7 @@ from django.utils import timezone
 from psycopg_pool import PoolTimeout
 
 from eventbus import GiveUp, RetryPolicy
+from eventbus.database.watchdog import Watchdog
 from eventbus.declare.envelope import delivery_uuid
 from eventbus.models import DeadLetter, InboxEntry, Ownership
 from eventbus.ports.broker import TopicSpec
@@ -207,6 +209,19 @@ def test_a_dead_letter_is_stored_when_handlers_have_taken_every_connection(
     monkeypatch.undo()
     with connection.cursor() as cursor:
         cursor.execute(f"DROP ROLE {role}")
+
+
+@pytest.mark.postgres
+def test_a_watchdog_whose_thread_could_not_start_tries_again(transactional_db, monkeypatch):
+    watchdog, own = Watchdog(), connections["default"]
+    with monkeypatch.context() as exhausted, pytest.raises(RuntimeError):
+        exhausted.setattr(threading.Thread, "start", Mock(side_effect=RuntimeError))
+        watchdog.start(own, 60)
+
+    with contextlib.closing(own), own.cursor() as cursor:
+        watchdog.start(own, 0)
+        with pytest.raises(OperationalError):
+            cursor.execute("SELECT pg_sleep(5)")
 
 
 def test_an_exhausted_pool_uses_no_attempt(rig):
