@@ -77,7 +77,7 @@ def save_an_invalid_value():
 
 def create_duplicates_in_bulk():
     with contextlib.suppress(DatabaseError):
-        Group.objects.bulk_create([Group(name="taken")])
+        Group.objects.bulk_create([Group(name="free"), Group(name="taken")], batch_size=1)
 
 
 @pytest.mark.parametrize("kind", ["thread", "coroutine", "dedupe"])
