@@ -101,6 +101,12 @@ def wrap_commit_hooks(
     hooks[first:] = [(savepoints, wrap(hook), robust) for savepoints, hook, robust in hooks[first:]]
 
 
+def has_test_transaction(connection: BaseDatabaseWrapper) -> bool:
+    """Whether any open `atomic` block is a test's own."""
+    blocks: list[Any] = connection.atomic_blocks
+    return any(block._from_testcase for block in blocks)
+
+
 def is_in_test_transaction(connection: BaseDatabaseWrapper) -> bool:
     """Whether the innermost `atomic` block is a test's own."""
     blocks: list[Any] = connection.atomic_blocks
@@ -113,7 +119,7 @@ def abandon_transaction(connection: BaseDatabaseWrapper) -> None:
     A test's transaction is kept.
     """
     blocks: list[Any] = connection.atomic_blocks
-    if any(block._from_testcase for block in blocks):
+    if has_test_transaction(connection):
         while not is_in_test_transaction(connection):
             blocks[-1].__exit__(RuntimeError, RuntimeError(), None)
         return

@@ -124,6 +124,10 @@ class _AnswerLimit:
 @contextlib.contextmanager
 def answer_within(connection: BaseDatabaseWrapper, seconds: float) -> Iterator[None]:
     """Bounds statements of ours on a handler's connection. Raises `NoAnswer`."""
+    if drivers.has_test_transaction(connection):
+        # The `bus` fixture starts no thread.
+        yield
+        return
     watchdog.start(connection, seconds)
     try:
         yield
