@@ -6,7 +6,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context, copy_context
 
 from eventbus.conf import Connection
@@ -47,11 +47,17 @@ class CoroutineExecutor(InProcessExecutor):
         self._sync_threads = SyncThreads(handlers[0].subscriber.name, threads)
         # The event loop keeps only weak references to its tasks.
         self._tasks: dict[Job, asyncio.Task[None]] = {}
+        self._unstarted: dict[Job, Callable[[], None]] = {}
         with _starting:
             self._loop = _event_loop(os.getpid())
 
     def submit(self, runs: Sequence[Run]) -> None:
         self._loop.call_soon_threadsafe(self._start, [self._open(run) for run in runs])
+
+    def watch(self, now: float) -> None:
+        super().watch(now)
+        if self._unstarted:
+            self._loop.call_soon_threadsafe(self._restart_cancelled)
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._sync_threads.shutdown)
@@ -65,9 +71,17 @@ class CoroutineExecutor(InProcessExecutor):
     def _continue(self, job: Job, calls: int, started: float, clean: Context) -> None:
         work = self._work(job, calls, started, clean)
         self._tasks[job] = self._loop.create_task(work, context=clean.copy())
+        self._unstarted[job] = functools.partial(self._continue, job, calls, started, clean)
+
+    def _restart_cancelled(self) -> None:
+        """A handler may cancel every task. One that has not started would never report."""
+        for job, start in list(self._unstarted.items()):
+            if self._tasks[job].cancelled():
+                start()
 
     async def _work(self, job: Job, calls: int, started: float, clean: Context) -> None:
         """A task costs more than a quick call, so calls share one until they leave a trace."""
+        del self._unstarted[job]
         call, todo, timeout = job.call, job.todo, job.handler.timeout
         error: BaseException | None = None
         current_run.set(job.run)

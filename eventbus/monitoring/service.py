@@ -146,8 +146,11 @@ class Monitor:
         fresh = {g for g, each in before.items() if 0 <= now - each.now.at < 0.8 * SAMPLE_EVERY}
         if due := [plan for plan in plans if plan.group not in fresh]:
             live = reports.live([plan.group for plan in due], database)
-            taken = take_readings(due, before, live, _BROKER_TIMEOUT).values()
+            found = take_readings(due, before, live, _BROKER_TIMEOUT)
             with short_transaction(database):
+                # One that was saved meanwhile has seen what this one would leave out.
+                stored = readings.load(found, database)
+                taken = [each for g, each in found.items() if stored.get(g) == before.get(g)]
                 readings.save(taken, database, subscription=self._subscription)
                 history.record(taken, database)
 

@@ -220,13 +220,20 @@ class Backlog:
         # Written out, because an idle relay runs it many times a second.
         connection, table = connections[self._database], OutboxRow._meta.db_table
         columns = ", ".join(f"o.{connection.ops.quote_name(name)}" for name in _COLUMNS)
+        # MySQL can look a lane up by one state, but would read all of its rows for a range.
+        states = [f"> {State.READY:d}"]
+        if connection.vendor == "mysql":
+            states = [f"= {state:d}" for state in State if state != State.READY]
+        is_stuck = " OR ".join(
+            f"EXISTS(SELECT 1 FROM {table} s WHERE s.lane = o.lane AND s.state {state})"
+            for state in states
+        )
         condition += _except_lanes(self._locked)
         condition += f" AND {case_sensitive('o.channel', self._database)} = %s"
         with connection.cursor() as cursor:
             cursor.execute(
                 f"SELECT {columns}, CASE WHEN LENGTH(o.value) <= {_SMALL_VALUE} THEN o.value END, "
-                f"LENGTH(o.value), EXISTS(SELECT 1 FROM {table} s WHERE s.lane = o.lane "
-                f"AND s.state > {State.READY:d}) FROM {table} o "
+                f"LENGTH(o.value), {is_stuck} FROM {table} o "
                 f"WHERE o.channel = %s AND {condition} ORDER BY o.{order} LIMIT {limit}",
                 [self._channel, *parameters, self._channel],
             )

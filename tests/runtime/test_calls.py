@@ -15,7 +15,7 @@ from django.core.cache import caches
 from django.db import DatabaseError, close_old_connections, connection, connections, transaction
 from django.utils import timezone, translation
 
-from eventbus import Envelope
+from eventbus import Envelope, RetryPolicy
 from eventbus.models import InboxEntry
 from tests.runtime.conftest import Tick
 from tests.runtime.test_dedupe import effect, effects
@@ -530,3 +530,21 @@ def test_a_forked_child_exits_when_it_leaves_the_handler(rig, dedupe, ending, st
     rig.settle()
 
     assert (statuses, effects(), errors()) == ([status], ["before", "after"], [])
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_a_coroutine_that_cancels_every_task_strands_no_other(rig):
+    done = set()
+
+    @rig.handler(retry=RetryPolicy(delay=0))
+    async def work(event: Tick):
+        if not done:
+            for task in asyncio.all_tasks() - {asyncio.current_task()}:
+                task.cancel()
+        done.add(event.clock)
+
+    for clock in "abc":
+        rig.send(clock)
+    rig.settle()
+
+    assert done == {"a", "b", "c"}
