@@ -17,7 +17,8 @@ test: .venv/installed-dev ## Run the tests and list those skipped; ARGS="..." go
 	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile -m 'not slow' $(ARGS)
 
 test-all: test .venv/installed-all ## Also run the slow tests, and those that need more servers
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow --ignore tests/test_matrix.py $(ARGS)
+	$(BIN)/python -m pytest tests/test_matrix.py
 
 lint: .venv/installed-dev ## Check style, types and layers
 	$(BIN)/ruff check

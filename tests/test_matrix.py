@@ -44,6 +44,7 @@ def run_tests(spawn, kafka, redis_server, postgres, nats):
     def run(python, arguments, **more):
         servers = {each.variable(): each.url for each in (kafka, redis_server, postgres, nats)}
         command = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
+        command += ["-n", "3", "--dist", "loadfile"]
         process = spawn(command, env={**servers, **more, "PYTEST_XDIST_WORKER": None})
         assert process.wait(2300) == 0, process.describe(150)
 

@@ -157,7 +157,8 @@ class World:
 
     def write(self, partition, count):
         record = Outgoing(partition.topic, b"key", b"value", partition=partition.number)
-        assert self.send(*[record] * count) == [None] * count
+        reports = self.send(*[record] * count)
+        assert reports == [None] * count, set(map(str, reports))
 
     def join(self, *partitions, group=None, **options):
         topics = sorted({partition.topic for partition in partitions})

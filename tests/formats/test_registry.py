@@ -200,7 +200,10 @@ def test_json_schema_follows_references(registry, format):
 
 def test_confluents_deserializer_reads_what_we_write(registry, format):
     registry.add("AVRO", ORDER_AVRO)
+    # Newer versions would ask the registry which strategy to use.
     options = {"subject.name.strategy.type": "TOPIC"}
+    if "subject.name.strategy.type" not in AvroDeserializer._default_conf:
+        options = {}
     theirs = AvroDeserializer(SchemaRegistryClient(registry.settings), conf=options)
     context = SerializationContext("orders", MessageField.VALUE)
     assert theirs(format.write(draft())[0], context) == DATA

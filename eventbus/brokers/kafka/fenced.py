@@ -107,6 +107,8 @@ class FencedProducer:
             self._require_current()
             settings = self._settings.fenced_producer(self._name)
             client = self._client = self._settings.build(Producer, settings, self._diagnosis.note)
+            # confluent-kafka 2.12 fetches an OAuth token only in a poll.
+            client.poll(0)
             client.init_transactions(_TIMEOUT)
         # After the start: one that was frozen before it has just shut out its own successor.
         self._require_current()
