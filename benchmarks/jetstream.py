@@ -19,9 +19,9 @@ import nats
 from nats.js.api import ConsumerConfig
 
 from benchmarks.standalone import run
+from eventbus.brokers.base import Outgoing
 from eventbus.brokers.jetstream.wire import name_of, subjects_of
 from eventbus.core.records import Checkpoint, Partition
-from eventbus.ports.broker import Outgoing
 from tests.contract.world import World, unique
 from tests.services import Nats
 from tests.services.proxy import Proxy

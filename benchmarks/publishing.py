@@ -97,8 +97,8 @@ class Bench(NamedTuple):
 def drain(bench: Bench) -> Iterator[Figure]:
     """A backlog through the relay, beside the same records through a bare idempotent producer."""
     from eventbus.conf import get_connection
-    from eventbus.publishing.drafts import parcel_of
-    from eventbus.publishing.relay import Relay
+    from eventbus.outbox.drafts import parcel_of
+    from eventbus.outbox.relay import Relay
 
     def relay_rate(events: list[Placed]) -> float:
         eventbus.publish_many(events)
@@ -161,8 +161,8 @@ def schedules(bench: Bench) -> Iterator[Figure]:
     """The scheduler's peak memory with a year of schedules, and how late it fires new ones."""
     from eventbus.brokers import broker_for
     from eventbus.conf import get_connection
-    from eventbus.publishing.relay import Relay
-    from eventbus.scheduling.states import scheduler_states, schedules_by_day
+    from eventbus.outbox.relay import Relay
+    from eventbus.scheduler.states import scheduler_states, schedules_by_day
 
     settings, count = get_connection(), int(FUTURE_SCHEDULES * bench.scale)
     reminders, admin = bench.topic("reminder"), broker_for(settings).admin()
@@ -201,9 +201,9 @@ def _write_future_schedules(bench: Bench, count: int) -> None:
     """The records that `schedule` makes, written straight to the topic to save minutes."""
     from eventbus.brokers.partitioning import partition_for
     from eventbus.conf import get_connection
-    from eventbus.publishing.declared import SCHEDULE_PARTITIONS, schedule_topic
-    from eventbus.publishing.drafts import parcel_of
-    from eventbus.scheduling.records import write_key, write_schedule
+    from eventbus.outbox.drafts import parcel_of
+    from eventbus.outbox.topics import SCHEDULE_PARTITIONS, schedule_topic
+    from eventbus.scheduler.records import write_key, write_schedule
 
     settings, producer = get_connection(), bench.producer()
     topic, tomorrow = schedule_topic(settings, None).name, datetime.now(UTC) + timedelta(days=1)

@@ -9,14 +9,14 @@ from eventbus.declare.changes import Change, Tombstone
 from eventbus.declare.envelope import Envelope
 from eventbus.declare.events import Event
 from eventbus.declare.subscribers import Subscriber, handler
-from eventbus.publishing.errors import EventTooLarge, PublishFailed
+from eventbus.outbox.errors import EventTooLarge, PublishFailed
 
 if TYPE_CHECKING:
+    from eventbus.consumer.subscription import Subscription
     from eventbus.executors.middleware import HandlerCall
-    from eventbus.monitoring.subscribe import subscribe
-    from eventbus.publishing.api import apublish, publish, publish_many
-    from eventbus.runtime.subscription import Subscription
-    from eventbus.scheduling.api import cancel, schedule
+    from eventbus.operations.reporting.subscribe import subscribe
+    from eventbus.outbox.api import apublish, publish, publish_many
+    from eventbus.scheduler.api import cancel, schedule
 
 __all__ = [
     "Change",
@@ -44,13 +44,13 @@ __all__ = [
 # These need models, which cannot be imported while Django is still loading this package.
 _LAZY = {
     "HandlerCall": "eventbus.executors.middleware",
-    "Subscription": "eventbus.runtime.subscription",
-    "apublish": "eventbus.publishing.api",
-    "cancel": "eventbus.scheduling.api",
-    "publish": "eventbus.publishing.api",
-    "publish_many": "eventbus.publishing.api",
-    "schedule": "eventbus.scheduling.api",
-    "subscribe": "eventbus.monitoring.subscribe",
+    "Subscription": "eventbus.consumer.subscription",
+    "apublish": "eventbus.outbox.api",
+    "cancel": "eventbus.scheduler.api",
+    "publish": "eventbus.outbox.api",
+    "publish_many": "eventbus.outbox.api",
+    "schedule": "eventbus.scheduler.api",
+    "subscribe": "eventbus.operations.reporting.subscribe",
 }
 
 if not TYPE_CHECKING:

@@ -15,7 +15,7 @@ class EventbusConfig(AppConfig):
 
     def ready(self) -> None:
         # Imported here, because it needs the models.
-        from eventbus.telemetry import logs
+        from eventbus.tracing import logs
 
         logs.install()
         discover()

@@ -7,13 +7,13 @@ from benchmarks.subjects.work import JOB
 
 def main() -> None:
     django.setup()
+    from eventbus.consumer.config import plans
+    from eventbus.consumer.router import Router
     from eventbus.core.records import Partition, Record
     from eventbus.core.work import Delivery
     from eventbus.models import DeadLetter
-    from eventbus.runtime.plan import plans
-    from eventbus.runtime.router import Router
     from eventbus.store.claims import Claim
-    from eventbus.store.letters import Letters
+    from eventbus.store.dead_letters import Letters
 
     (plan,), topic, partitions = plans(), JOB["topic"], JOB["partitions"]
     for number in range(partitions):

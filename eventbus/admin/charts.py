@@ -9,8 +9,8 @@ from itertools import pairwise
 from django.utils import timezone
 from django.utils.dateformat import format as format_date
 
-from eventbus.monitoring.history import Period
-from eventbus.monitoring.readings import Point
+from eventbus.operations.reporting.history import Period
+from eventbus.operations.reporting.lag_samples import Point
 from eventbus.operations.wording import per_second
 
 Series = list[tuple[float, float]]

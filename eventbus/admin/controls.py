@@ -9,13 +9,13 @@ from django.http import HttpRequest, HttpResponse
 
 from eventbus.admin.pages import cleaned, go, log, page, plan_or_404, url
 from eventbus.brokers import broker_for
+from eventbus.brokers.base import BrokerError
+from eventbus.consumer.config import Plan
 from eventbus.core.records import Partition
-from eventbus.monitoring.controls import subject
-from eventbus.operations import controls
-from eventbus.operations.controls import Move
-from eventbus.operations.subscribers import Refused
-from eventbus.ports.broker import BrokerError
-from eventbus.runtime.plan import Plan
+from eventbus.operations.actions import controls
+from eventbus.operations.actions.controls import Move
+from eventbus.operations.health.subscribers import Refused
+from eventbus.operations.reporting.controls import subject
 
 _PREVIEW_LASTS = 600
 _MOST_MOVES_SHOWN = 50

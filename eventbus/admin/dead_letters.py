@@ -19,10 +19,10 @@ from eventbus.admin.pages import (
 )
 from eventbus.conf import aliases, get_connection
 from eventbus.models import DeadLetter
-from eventbus.operations import dead_letters
-from eventbus.operations.events import shown_events, source_of
+from eventbus.operations.actions.events import shown_events, source_of
+from eventbus.operations.health import dead_letters
 from eventbus.operations.wording import counted
-from eventbus.publishing import clock
+from eventbus.outbox import clock
 
 State = DeadLetter.State
 

@@ -4,9 +4,9 @@ from django import forms
 from django.http import HttpRequest, HttpResponse
 
 from eventbus.admin.pages import BIGGEST_NUMBER, cleaned, page
-from eventbus.operations.events import Findings, at_offset, recent, source_named, sources
-from eventbus.operations.subscribers import Refused
-from eventbus.ports.broker import BrokerError
+from eventbus.brokers.base import BrokerError
+from eventbus.operations.actions.events import Findings, at_offset, recent, source_named, sources
+from eventbus.operations.health.subscribers import Refused
 
 _MOST_SHOWN = 50
 _TIMEOUT = 2.2

@@ -10,7 +10,7 @@ from django.http import HttpRequest, HttpResponse
 
 from eventbus.admin.pages import cleaned, go, log, page, url
 from eventbus.conf import Connection, aliases, get_connection
-from eventbus.publishing import status
+from eventbus.outbox import status
 
 
 class _Row(forms.Form):

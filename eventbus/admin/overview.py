@@ -12,14 +12,14 @@ from eventbus.admin.outbox import outbox_figures
 from eventbus.admin.pages import BROKER_TIMEOUT, page
 from eventbus.conf import aliases, get_connection
 from eventbus.models import MalformedSchedule
-from eventbus.monitoring import history
-from eventbus.monitoring.readings import Point
-from eventbus.operations.lag import standings
-from eventbus.operations.schedules import UpcomingInquiry
-from eventbus.operations.standing import Standing
-from eventbus.operations.subscribers import known_plans
-from eventbus.operations.verdicts import Status, judge
-from eventbus.publishing.declared import schedule_topics
+from eventbus.operations.health.lag import standings
+from eventbus.operations.health.rules import Status, judge
+from eventbus.operations.health.schedules import UpcomingInquiry
+from eventbus.operations.health.snapshot import Standing
+from eventbus.operations.health.subscribers import known_plans
+from eventbus.operations.reporting import history
+from eventbus.operations.reporting.lag_samples import Point
+from eventbus.outbox.topics import schedule_topics
 
 _SPARKLINE = history.Period(15 * 60, history.PERIODS["hour"].step)
 _MOST_DAYS = 60

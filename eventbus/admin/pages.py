@@ -11,9 +11,9 @@ from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import reverse
 
+from eventbus.consumer.config import Plan
 from eventbus.models import Console
-from eventbus.operations.subscribers import Refused, plan_named
-from eventbus.runtime.plan import Plan
+from eventbus.operations.health.subscribers import Refused, plan_named
 
 VIEW = "eventbus.view_console"
 PAYLOADS = "eventbus.view_payloads"

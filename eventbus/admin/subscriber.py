@@ -8,10 +8,10 @@ from django.http import HttpRequest, HttpResponse
 
 from eventbus.admin.charts import lag_chart, throughput_chart
 from eventbus.admin.pages import BROKER_TIMEOUT, page, plan_or_404
-from eventbus.monitoring import history
-from eventbus.operations.lag import standings
-from eventbus.operations.standing import Standing
-from eventbus.operations.verdicts import Status, judge, judge_partitions, warnings
+from eventbus.operations.health.lag import standings
+from eventbus.operations.health.rules import Status, judge, judge_partitions, warnings
+from eventbus.operations.health.snapshot import Standing
+from eventbus.operations.reporting import history
 
 _PARTITIONS_A_PAGE = 50
 _MOST_BLOCKERS = 6

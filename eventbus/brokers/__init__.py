@@ -3,10 +3,10 @@
 import functools
 from importlib import import_module
 
+from eventbus.brokers.base import Broker
 from eventbus.brokers.in_tests import substitute
 from eventbus.conf import Connection
 from eventbus.declare.errors import Mistake, suggest
-from eventbus.ports.broker import Broker
 
 # Each module has `connect(connection) -> Broker`, and is imported only when it is used.
 _ADAPTERS = {

@@ -6,8 +6,8 @@ from typing import NoReturn
 
 from django.conf import settings
 
+from eventbus.brokers.base import Broker, Listener, Membership
 from eventbus.conf import Connection
-from eventbus.ports.broker import Broker, Listener, Membership
 
 stand_ins: list[Callable[[Connection], Broker]] = []
 """The last one serves every connection."""

@@ -2,8 +2,8 @@
 
 import logging
 
+from eventbus.brokers.base import Admin, PartialAnswer, Position, SavedCommit, Span
 from eventbus.core.records import Partition
-from eventbus.ports.broker import Admin, PartialAnswer, Position, SavedCommit, Span
 
 
 def resume_at(committed: int | None, span: Span) -> int:

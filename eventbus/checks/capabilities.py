@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator
 
 from eventbus.brokers import broker_for
+from eventbus.brokers.base import Capabilities
 from eventbus.checks.probing import sound_connections
 from eventbus.conf import Connection, Topic
 from eventbus.declare.errors import Mistake, suggest
-from eventbus.ports.broker import Capabilities
 
 
 def mistakes() -> Iterator[Mistake]:

@@ -7,11 +7,11 @@ from datetime import datetime
 from eventbus.brokers import broker_for
 from eventbus.checks.probing import raised_by, sound_connections
 from eventbus.conf import aliases
+from eventbus.consumer.config import Plan, plan_of, shared_groups
 from eventbus.declare.errors import Mistake, suggest
 from eventbus.declare.registry import survey
 from eventbus.declare.subscribers import SubscriberOptions, declared
 from eventbus.executors import celery
-from eventbus.runtime.plan import Plan, plan_of, shared_groups
 
 
 def mistakes() -> Iterator[Mistake]:

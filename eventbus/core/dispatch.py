@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from random import Random
 
+from eventbus.core.breaker import Outage
 from eventbus.core.commands import Command
 from eventbus.core.lanes import Lane, Owned
-from eventbus.core.outage import Outage
 from eventbus.core.timers import Timers
 from eventbus.core.work import Delivery, Rules, Run
 

@@ -9,9 +9,9 @@ from eventbus.core.commands import Command, Load, Park, ProofChanged, Recall
 from eventbus.core.dispatch import Dispatcher, PoolSize, finishes_an_event
 from eventbus.core.intake import Intake
 from eventbus.core.lanes import Inheritance, Lane, Limits, Owned, Route
+from eventbus.core.outcomes import Settler
 from eventbus.core.parking import Parking
 from eventbus.core.records import Checkpoint, Partition, Record
-from eventbus.core.settling import Settler
 from eventbus.core.timers import Timers
 from eventbus.core.work import Delivery, LaneKey, Outcome, Progress, Rules, Run
 

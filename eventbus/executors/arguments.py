@@ -9,9 +9,9 @@ from eventbus.core.records import unpacked
 from eventbus.core.work import Delivery
 from eventbus.declare.envelope import Envelope
 from eventbus.declare.handlers import Handler
+from eventbus.formats.base import DecodeError, Message
 from eventbus.formats.context import event_id, event_time, lineage, text_headers
 from eventbus.formats.payloads import decoder_for
-from eventbus.ports.format import DecodeError, Message
 
 
 class Arguments:

@@ -22,6 +22,7 @@ from typing import Any, NoReturn
 
 from asgiref.sync import async_to_sync
 
+from eventbus.clock import uptime
 from eventbus.conf import Connection
 from eventbus.core.records import unpacked
 from eventbus.core.work import Delivery
@@ -29,12 +30,11 @@ from eventbus.declare.errors import Mistake
 from eventbus.declare.handlers import Handler, cannot_dedupe
 from eventbus.executors.arguments import Arguments, LazyEnvelopes
 from eventbus.executors.connections import of_this_thread
-from eventbus.executors.context import Call, Unit, current_run, handling, members
 from eventbus.executors.dedupe import deduplicated
 from eventbus.executors.failures import NotBegun, OwnershipLapsed
 from eventbus.executors.middleware import HandlerCall, load_middleware, wrap
-from eventbus.ports.clock import uptime
-from eventbus.telemetry.traces import traced_call
+from eventbus.tracing.context import Call, Unit, current_run, handling, members
+from eventbus.tracing.spans import traced_call
 
 __all__ = ["Call", "isolated", "prepare"]
 

@@ -21,7 +21,7 @@ from django.dispatch import receiver
 
 from eventbus.database import drivers
 from eventbus.database.waits import answer_within, is_read_only
-from eventbus.executors.context import handling, members
+from eventbus.tracing.context import handling, members
 
 logger = logging.getLogger("eventbus")
 

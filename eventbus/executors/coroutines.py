@@ -12,11 +12,11 @@ from contextvars import Context, copy_context
 from eventbus.conf import Connection
 from eventbus.core.work import Run
 from eventbus.declare.handlers import Handler
-from eventbus.executors.context import current_run
+from eventbus.executors.base import Report
 from eventbus.executors.default_threads import DefaultThreads
 from eventbus.executors.jobs import InProcessExecutor, Job
 from eventbus.executors.sync_threads import SyncCalls, SyncThreads, sync_calls
-from eventbus.ports.executor import Report
+from eventbus.tracing.context import current_run
 
 _starting = threading.Lock()
 

@@ -16,10 +16,10 @@ from eventbus.database.waits import ANSWER_TIMEOUT, NoAnswer, answer_within, is_
 from eventbus.declare.envelope import delivery_uuid
 from eventbus.declare.handlers import Handler
 from eventbus.executors.connections import broken_transaction, of_this_thread
-from eventbus.executors.context import Call, Unit, handling, members
 from eventbus.executors.failures import InboxLocked, NotBegun
 from eventbus.formats.context import event_id
 from eventbus.store import inbox
+from eventbus.tracing.context import Call, Unit, handling, members
 
 logger = logging.getLogger("eventbus")
 

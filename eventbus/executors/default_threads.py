@@ -8,9 +8,9 @@ from contextvars import copy_context
 from typing import Any
 
 from eventbus.executors.connections import of_this_thread
-from eventbus.executors.context import handling, members
-from eventbus.executors.crew import Crew
 from eventbus.executors.sync_threads import SyncCalls, sync_calls
+from eventbus.executors.thread_pool import Crew
+from eventbus.tracing.context import handling, members
 
 # As many as asyncio's own executor has.
 _LIMIT = min(32, (os.cpu_count() or 1) + 4)

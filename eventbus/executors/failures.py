@@ -6,8 +6,8 @@ from eventbus.core.retry import GiveUp, RetryAfter, RetryPolicy
 from eventbus.core.work import Failure
 from eventbus.database.waits import is_connection_limit, note_shortage
 from eventbus.declare.errors import Mistake
-from eventbus.formats.printable import printable
-from eventbus.ports.format import DecodeError
+from eventbus.formats.base import DecodeError
+from eventbus.text import printable
 
 MAX_TEXT = 2_000
 MAX_TRACEBACK = 32_000

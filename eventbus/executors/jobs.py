@@ -8,10 +8,10 @@ from typing import Any
 from eventbus.conf import Connection
 from eventbus.core.work import Outcome, Progress, Run
 from eventbus.declare.handlers import Handler
+from eventbus.executors.base import HUNG_AFTER, Report
 from eventbus.executors.calls import Call, prepare
-from eventbus.executors.context import Unit
 from eventbus.executors.failures import OwnershipLapsed, failure_of
-from eventbus.ports.executor import HUNG_AFTER, Report
+from eventbus.tracing.context import Unit
 
 _CUT_AFTER = 0.025
 """Seconds after which a chunk is taken to have met a slow event."""

@@ -13,7 +13,7 @@ from typing import Any
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 
 from eventbus.executors.connections import of_this_thread
-from eventbus.executors.crew import Crew
+from eventbus.executors.thread_pool import Crew
 
 
 class SyncCalls:

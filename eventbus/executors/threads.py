@@ -9,12 +9,12 @@ from typing import Any
 
 from eventbus.conf import Connection
 from eventbus.core.work import Progress, Run
+from eventbus.database.sqlite import has_one_writer, in_turn
 from eventbus.declare.handlers import Handler
-from eventbus.executors.context import current_run
-from eventbus.executors.crew import Crew
+from eventbus.executors.base import Report
 from eventbus.executors.jobs import InProcessExecutor, Job
-from eventbus.ports.executor import Report
-from eventbus.store.turns import has_one_writer, in_turn
+from eventbus.executors.thread_pool import Crew
+from eventbus.tracing.context import current_run
 
 logger = logging.getLogger("eventbus")
 

@@ -7,11 +7,11 @@ from django.utils.module_loading import import_string
 from eventbus.conf import Aggregate, Connection
 from eventbus.declare.errors import Mistake, suggest
 from eventbus.formats import cloudevents, connect, debezium, eventuate, spring
+from eventbus.formats.base import Format
 from eventbus.formats.detection import Detecting, Writer
 from eventbus.formats.limits import Limited
 from eventbus.formats.plain import PlainJson
 from eventbus.formats.unreadable import EncodedKeys
-from eventbus.ports.format import Format
 
 _DETECTED: dict[str, Writer] = {
     "cloudevents": cloudevents.write_binary,

@@ -6,11 +6,11 @@ from collections.abc import Callable
 import msgspec
 
 from eventbus.core.records import Headers, Record
+from eventbus.formats.base import DecodeError, Draft, Message
 from eventbus.formats.context import key_text
 from eventbus.formats.headers import HeaderView, check_charset, is_json, media_type, record_headers
 from eventbus.formats.jsontext import ANY, FIELDS, data_of, name_in, parse, quoted
 from eventbus.formats.limits import check_attributes
-from eventbus.ports.format import DecodeError, Draft, Message
 
 MARKS = ("ce_specversion", "ce_id", "ce_source", "ce_type")
 """The required attributes. Any one of these headers means binary mode."""

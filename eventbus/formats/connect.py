@@ -7,8 +7,8 @@ from decimal import Decimal
 from typing import Any
 
 from eventbus.core.records import Record
+from eventbus.formats.base import DecodeError
 from eventbus.formats.jsontext import ANY, PARSE_ERRORS, key_of, quoted, unmarked
-from eventbus.ports.format import DecodeError
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _CONNECT = "org.apache.kafka.connect.data."

@@ -7,9 +7,9 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 
 from eventbus.core.records import Record, fingerprint
+from eventbus.formats.base import DecodeError, Message
 from eventbus.formats.headers import CAUSATION, CORRELATION, HeaderView
 from eventbus.formats.jsontext import quoted
-from eventbus.ports.format import DecodeError, Message
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 # Java leaves out seconds that are zero, and may add the zone's name in brackets.

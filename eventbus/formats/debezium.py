@@ -10,11 +10,11 @@ from eventbus.conf import Aggregate
 from eventbus.core.records import Headers, Record
 from eventbus.declare.errors import Mistake
 from eventbus.formats import connect
+from eventbus.formats.base import TOMBSTONE, UNTYPED, DecodeError, Draft, Message
 from eventbus.formats.headers import HeaderView
 from eventbus.formats.jsontext import ANY, FIELDS, data_of, dump, embedded, name_in, parse, quoted
 from eventbus.formats.limits import check_attributes
 from eventbus.formats.plain import Labels
-from eventbus.ports.format import TOMBSTONE, UNTYPED, DecodeError, Draft, Message
 
 _TYPE_NAMES = ("eventType", "type", "event_type", "event-type")
 

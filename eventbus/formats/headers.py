@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from eventbus.core.records import Headers, Record
+from eventbus.formats.base import DecodeError, Draft
 from eventbus.formats.jsontext import quoted
-from eventbus.ports.format import DecodeError, Draft
 
 # What CloudEvents has attributes for, under the names that our other formats use.
 SOURCE = "event-source"

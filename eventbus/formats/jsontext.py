@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from eventbus.ports.format import DecodeError
+from eventbus.formats.base import DecodeError
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from eventbus.conf import Limits
 from eventbus.core.records import Headers, Record
-from eventbus.ports.format import DecodeError, Draft, Format, Message
+from eventbus.formats.base import DecodeError, Draft, Format, Message
 
 MAX_ATTRIBUTES = 1000
 

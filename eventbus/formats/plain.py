@@ -6,6 +6,7 @@ import msgspec
 
 from eventbus.conf import Aggregate
 from eventbus.core.records import Headers, Record
+from eventbus.formats.base import TOMBSTONE, UNTYPED, Draft, Message
 from eventbus.formats.context import key_text
 from eventbus.formats.headers import (
     SOURCE,
@@ -16,7 +17,6 @@ from eventbus.formats.headers import (
     record_headers,
 )
 from eventbus.formats.jsontext import FIELDS, data_of, name_in, parse
-from eventbus.ports.format import TOMBSTONE, UNTYPED, Draft, Message
 
 
 class Labels:

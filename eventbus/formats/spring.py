@@ -3,6 +3,7 @@
 import msgspec
 
 from eventbus.core.records import Headers, Record
+from eventbus.formats.base import DecodeError, Draft, Message
 from eventbus.formats.cloudevents import MARKS
 from eventbus.formats.context import key_text
 from eventbus.formats.headers import (
@@ -14,7 +15,6 @@ from eventbus.formats.headers import (
     record_headers,
 )
 from eventbus.formats.jsontext import PARSE_ERRORS, data_of, quoted, unmarked
-from eventbus.ports.format import DecodeError, Draft, Message
 
 # Not "id": Spring's messaging layer gives that name to a value that is new at every send.
 _ID = "event-id"

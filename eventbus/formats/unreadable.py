@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from eventbus.core.records import Headers, Record
+from eventbus.formats.base import UNTYPED, DecodeError, Draft, Format, Message
 from eventbus.formats.context import key_text
-from eventbus.ports.format import UNTYPED, DecodeError, Draft, Format, Message
 
 
 def unreadable(aggregate_id: str | None, error: DecodeError) -> Message:

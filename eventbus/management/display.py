@@ -12,10 +12,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from rich.table import Table
 from rich.text import Text
 
+from eventbus.brokers.base import BrokerError
+from eventbus.consumer.config import Plan
+from eventbus.consumer.service import SubscriberService
 from eventbus.declare.handlers import Handler
-from eventbus.ports.broker import BrokerError
-from eventbus.runtime.plan import Plan
-from eventbus.runtime.service import SubscriberService
 
 _PIPE_WIDTH = 240
 _MOST_EVENTS_NAMED = 3

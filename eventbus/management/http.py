@@ -6,7 +6,7 @@ from argparse import ArgumentTypeError
 
 from django.core.management.base import CommandError
 
-from eventbus.telemetry.metrics.inspector import Inspected
+from eventbus.operations.metrics.inspector import Inspected
 
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9._-]+)):([0-9]{1,5})")
 
@@ -24,7 +24,7 @@ def serving(at: str | None, inspected: Inspected) -> contextlib.AbstractContextM
     if at is None:
         return contextlib.nullcontext()
     try:
-        from eventbus.telemetry.metrics.server import Server
+        from eventbus.operations.metrics.server import Server
     except ImportError as error:
         raise CommandError(
             '--http needs prometheus-client. Install eventbus with its "metrics" extra.'

@@ -10,7 +10,7 @@ from functools import partial
 from django.core.management.base import BaseCommand, CommandError
 
 from eventbus.conf import aliases, get_connection
-from eventbus.runtime.supervisor import Service, patience_for, supervise
+from eventbus.processes.supervisor import Service, patience_for, supervise
 
 
 def add_service_arguments(parser: ArgumentParser, *, idle: str) -> None:

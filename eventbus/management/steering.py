@@ -3,10 +3,10 @@
 import getpass
 from argparse import ArgumentParser, Namespace
 
+from eventbus.consumer.config import Plan
 from eventbus.core.records import Partition
-from eventbus.operations.controls import topic_named
-from eventbus.operations.subscribers import Refused, plan_named
-from eventbus.runtime.plan import Plan
+from eventbus.operations.actions.controls import topic_named
+from eventbus.operations.health.subscribers import Refused, plan_named
 
 
 def add_target_arguments(parser: ArgumentParser) -> None:

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from uuid import UUID
 
+from eventbus.brokers.base import SavedCommit
 from eventbus.core.records import Partition
 from eventbus.database.inserts import upsert
 from eventbus.database.waits import short_read, short_transaction
 from eventbus.models import CommitRecord, Ownership
-from eventbus.ports.broker import SavedCommit
 from eventbus.store import identity
 
 

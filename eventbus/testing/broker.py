@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Callable
 
+from eventbus.brokers.base import BrokerError, Outgoing, TopicSpec
 from eventbus.brokers.memory import MemoryBroker
 from eventbus.brokers.memory.cluster import Cluster
 from eventbus.brokers.memory.producer import MemoryProducer
 from eventbus.core.records import Partition, Record
-from eventbus.ports.broker import BrokerError, Outgoing, TopicSpec
 
 
 class _SingleFile(Cluster):

@@ -10,16 +10,16 @@ from typing import Any, Self
 from django.conf import settings
 from django.test import override_settings
 
+from eventbus.brokers.base import Outgoing
 from eventbus.brokers.in_tests import stand_ins
 from eventbus.conf import Connection, aliases, get_connection
+from eventbus.consumer.config import plans
 from eventbus.core.records import Record
 from eventbus.declare.events import Event
 from eventbus.models import DeadLetter
-from eventbus.operations import dead_letters
-from eventbus.ports.broker import Outgoing
-from eventbus.publishing.declared import schedule_topics
-from eventbus.publishing.drafts import parcel_of
-from eventbus.runtime.plan import plans
+from eventbus.operations.health import dead_letters
+from eventbus.outbox.drafts import parcel_of
+from eventbus.outbox.topics import schedule_topics
 from eventbus.testing.broker import RecordingBroker
 from eventbus.testing.clock import Clock
 from eventbus.testing.reading import event_in

@@ -8,7 +8,7 @@ from unittest import mock
 
 from django.utils import timezone
 
-from eventbus.publishing import clock
+from eventbus.outbox import clock
 
 
 class _LikeDatetime(type):

@@ -11,8 +11,8 @@ from eventbus.declare.handlers import Handler
 from eventbus.executors.calls import isolated, prepare
 from eventbus.executors.celery.eager import run_eagerly
 from eventbus.executors.celery.routes import task_of
-from eventbus.executors.context import Unit
 from eventbus.testing.transactions import as_if_autocommit
+from eventbus.tracing.context import Unit
 
 
 class InlineHandler:

@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta
 from eventbus.conf import Connection
 from eventbus.core.records import Record
 from eventbus.declare.events import Event
-from eventbus.publishing.declared import schedule_topic
-from eventbus.scheduling.records import read_due, read_key, read_record
-from eventbus.scheduling.scheduler import Scheduler
+from eventbus.outbox.topics import schedule_topic
+from eventbus.scheduler.records import read_due, read_key, read_record
+from eventbus.scheduler.service import Scheduler
 from eventbus.testing.broker import RecordingBroker
 from eventbus.testing.reading import event_in
 

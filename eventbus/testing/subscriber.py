@@ -10,6 +10,10 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 from celery.exceptions import Retry
 
+from eventbus.brokers.base import Assignment, Broker, Membership
+from eventbus.consumer.config import Plan
+from eventbus.consumer.failure_reporter import Notices
+from eventbus.consumer.router import Router
 from eventbus.core.commands import Command, Failed, Fetch, Forget, Load, OutageChanged, Park, Stop
 from eventbus.core.dispatch import PoolSize
 from eventbus.core.engine import Engine
@@ -17,12 +21,8 @@ from eventbus.core.lanes import Inheritance, Limits
 from eventbus.core.records import Partition
 from eventbus.core.work import Outcome, Progress, Run
 from eventbus.executors.failures import failure_of
-from eventbus.ports.broker import Assignment, Broker, Membership
-from eventbus.runtime.notices import Notices
-from eventbus.runtime.plan import Plan
-from eventbus.runtime.router import Router
 from eventbus.store.claims import Claim
-from eventbus.store.letters import Letters
+from eventbus.store.dead_letters import Letters
 from eventbus.testing.clock import Clock
 from eventbus.testing.inline import InlineHandler
 

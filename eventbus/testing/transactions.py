@@ -9,7 +9,7 @@ from django.db import DatabaseError, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.test import TestCase
 
-from eventbus.publishing.direct import send_after_commit
+from eventbus.outbox.direct import send_after_commit
 
 
 def as_if_autocommit(action: Callable[[], object]) -> None:

@@ -7,8 +7,8 @@ import signal
 
 import pytest
 
+from eventbus.brokers.base import Outgoing
 from eventbus.core.records import Partition
-from eventbus.ports.broker import Outgoing
 from tests.acceptance.site import Site, assert_at_least_once_in_order, in_sequence, interleaved
 from tests.acceptance.test_celery import GATED, story
 from tests.acceptance.test_dead_letters import BREAKS_ON_STEP_1

@@ -4,7 +4,7 @@ import json
 import signal
 import socket
 
-from eventbus.telemetry.metrics.catalogue import CATALOGUE
+from eventbus.operations.metrics.catalogue import CATALOGUE
 from tests.acceptance.scraping import ANY_PORT, Scraper
 from tests.acceptance.site import cloud_event
 from tests.services.service import free_port
@@ -97,7 +97,7 @@ def test_with_no_broker_it_is_live_but_not_ready_and_the_outbox_shows(site):
 def test_a_stuck_loop_is_not_live(site, kafka):
     kafka.create_topic(site.topic, partitions=1)
     site.install("""
-        from eventbus.runtime.loop import Loop
+        from eventbus.consumer.loop import Loop
         turn = Loop.turn
         Loop.turn = lambda loop: (wait_for("loop"), turn(loop))
 

@@ -14,14 +14,14 @@ from django.test import Client
 
 from eventbus import Envelope, Subscriber
 from eventbus.brokers import broker_for
+from eventbus.brokers.base import Outgoing, TopicSpec
 from eventbus.conf import get_connection
-from eventbus.monitoring import reports
-from eventbus.monitoring import service as monitoring
-from eventbus.operations.lag import standings
-from eventbus.operations.subscribers import plan_named
-from eventbus.operations.verdicts import judge
-from eventbus.ports.broker import Outgoing, TopicSpec
-from eventbus.runtime.service import SubscriberService
+from eventbus.consumer.service import SubscriberService
+from eventbus.operations.health.lag import standings
+from eventbus.operations.health.rules import judge
+from eventbus.operations.health.subscribers import plan_named
+from eventbus.operations.reporting import monitor as monitoring
+from eventbus.operations.reporting import reports
 from tests.waiting import wait_until
 
 CONSOLE = "/admin/eventbus/console/"

@@ -6,13 +6,13 @@ from django.core.management import CommandError
 from django.db import OperationalError
 
 from eventbus import subscribe
+from eventbus.brokers.base import BrokerUnavailable
 from eventbus.brokers.memory.admin import MemoryAdmin
 from eventbus.core.records import Partition
 from eventbus.models import Control
-from eventbus.monitoring import controls as stored_controls
-from eventbus.operations import controls
-from eventbus.operations.subscribers import known_plans, plan_named
-from eventbus.ports.broker import BrokerUnavailable
+from eventbus.operations.actions import controls
+from eventbus.operations.health.subscribers import known_plans, plan_named
+from eventbus.operations.reporting import controls as stored_controls
 from tests.console.conftest import CONSOLE, confirm, text_of
 from tests.waiting import wait_until
 

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from eventbus import Envelope, Event, GiveUp, Subscriber
+from eventbus.brokers.base import PartialAnswer, TopicSpec
 from eventbus.declare.subscribers import declared
 from eventbus.models import DeadLetter, Ownership
-from eventbus.ports.broker import PartialAnswer, TopicSpec
 from tests.console.conftest import CONSOLE, text_of
 from tests.runtime.test_waits import frozen_peer
 from tests.waiting import wait_until

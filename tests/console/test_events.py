@@ -8,7 +8,7 @@ import pytest
 from confluent_kafka import Producer
 from django.core.management import CommandError, call_command
 
-from eventbus.operations import events
+from eventbus.operations.actions import events
 from tests.console.conftest import CONSOLE, text_of
 
 

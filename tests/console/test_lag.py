@@ -12,7 +12,7 @@ from django.test.utils import CaptureQueriesContext
 
 from eventbus.brokers.memory.admin import MemoryAdmin
 from eventbus.core.records import Partition
-from eventbus.monitoring import readings
+from eventbus.operations.reporting import lag_samples
 from tests.console.conftest import CONSOLE, text_of
 
 
@@ -119,7 +119,7 @@ def test_the_command_needs_no_database(shop, monkeypatch):
 
     shop.declare()
     shop.send("o-1", 0)
-    monkeypatch.setattr(readings, "load", fail)
+    monkeypatch.setattr(lag_samples, "load", fail)
     assert shop.lag() == [(None, 1, 1, "unknown")]
 
 

@@ -7,14 +7,14 @@ import msgspec
 
 from eventbus import Envelope, RetryAfter
 from eventbus.admin.charts import lag_chart, throughput_chart
+from eventbus.brokers.base import Position, Span
 from eventbus.models import LastReading, Presence, Sample
-from eventbus.monitoring import history, readings, reports
-from eventbus.monitoring import service as monitoring
-from eventbus.monitoring.readings import Point, Reading
-from eventbus.monitoring.reports import Report
-from eventbus.monitoring.tables import decode, group_id
-from eventbus.operations.subscribers import plan_named
-from eventbus.ports.broker import Position, Span
+from eventbus.operations.health.subscribers import plan_named
+from eventbus.operations.reporting import history, lag_samples, reports
+from eventbus.operations.reporting import monitor as monitoring
+from eventbus.operations.reporting.lag_samples import Point, Reading
+from eventbus.operations.reporting.reports import Report
+from eventbus.operations.reporting.tables import decode, group_id
 from tests.waiting import wait_until
 
 STORED_REPORT = (
@@ -86,7 +86,7 @@ def test_a_report_counts_only_until_it_lapses(db, monkeypatch):
 def test_a_consumer_samples_by_itself_and_prunes_what_is_gone(shop, monkeypatch):
     monkeypatch.setattr(monitoring, "SAMPLE_EVERY", 0.1)
     shop.declare()
-    readings.save([old := decode(STORED_READING, Reading)], "default", subscription=False)
+    lag_samples.save([old := decode(STORED_READING, Reading)], "default", subscription=False)
     history.record([old], "default")
     shop.start()
 
@@ -104,7 +104,7 @@ def test_history_reuses_its_rows_and_keeps_peaks(shop):
     for at, lag in [(0, 1), (week.seconds, 2), (week.seconds + 1, 90), (week.seconds + 2, 3)]:
         place = {"partition": (shop.topic, 0), "span": Span(0, lag), "committed": 0, "lag": lag}
         positions = [Position(group=plan.group, **place)]
-        reading = readings.follow(reading, plan, positions, {}, at, history.STEPS)
+        reading = lag_samples.follow(reading, plan, positions, {}, at, history.STEPS)
         history.record([reading], "default")
 
     assert sorted(Sample.objects.values_list("step", "lag")) == [(10, 90), (300, 90), (1800, 90)]

@@ -8,15 +8,15 @@ from django.db import OperationalError
 
 from eventbus.admin.routes import _ROUTES
 from eventbus.brokers import broker_for
+from eventbus.brokers.base import TopicSpec
 from eventbus.conf import get_connection
 from eventbus.models import Control, DeadLetter, OutboxRow
-from eventbus.operations import dead_letters
-from eventbus.operations.dead_letters import Tally
-from eventbus.ports.broker import TopicSpec
-from eventbus.publishing import clock
-from eventbus.publishing.declared import schedule_topic
-from eventbus.publishing.outbox import channel_of
-from eventbus.scheduling.states import PartitionState, write_state
+from eventbus.operations.health import dead_letters
+from eventbus.operations.health.dead_letters import Tally
+from eventbus.outbox import clock
+from eventbus.outbox.storing import channel_of
+from eventbus.outbox.topics import schedule_topic
+from eventbus.scheduler.states import PartitionState, write_state
 from eventbus.templatetags.eventbus_console import prose
 from tests.console.conftest import CONSOLE, confirm, text_of
 
@@ -248,7 +248,7 @@ def test_an_outbox_database_that_is_down_leaves_the_pages_up(shop, operator, mon
     def fail(connection):
         raise OperationalError("archive is down")
 
-    monkeypatch.setattr("eventbus.publishing.status._databases", fail)
+    monkeypatch.setattr("eventbus.outbox.status._databases", fail)
     for path in ("", "outbox/"):
         assert "cannot be read. archive is down" in text_of(operator.get(CONSOLE + path))
 

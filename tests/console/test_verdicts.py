@@ -2,18 +2,18 @@
 
 import pytest
 
+from eventbus.brokers.base import Span
 from eventbus.brokers.offsets import position
 from eventbus.conf import get_connection
+from eventbus.consumer.config import Plan
 from eventbus.core.records import Partition
 from eventbus.declare.subscribers import SubscriberOptions
-from eventbus.monitoring.readings import follow
-from eventbus.monitoring.reports import Blocker, HandlerFigures, Holding, Report
-from eventbus.operations.dead_letters import Tally
-from eventbus.operations.standing import Standing
-from eventbus.operations.verdicts import judge
+from eventbus.operations.health.dead_letters import Tally
+from eventbus.operations.health.rules import judge
+from eventbus.operations.health.snapshot import Standing
+from eventbus.operations.reporting.lag_samples import follow
+from eventbus.operations.reporting.reports import Blocker, HandlerFigures, Holding, Report
 from eventbus.operations.wording import duration
-from eventbus.ports.broker import Span
-from eventbus.runtime.plan import Plan
 
 ORDER = Partition("order", 0)
 

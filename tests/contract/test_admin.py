@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 
 import pytest
 
+from eventbus.brokers.base import BrokerError, Position, Span, TopicSpec
 from eventbus.core.records import Partition
-from eventbus.ports.broker import BrokerError, Position, Span, TopicSpec
 from tests.contract.brokers import everywhere, in_every_kind_of_group, with_partitions
 from tests.contract.test_consuming import moment_between_writes
 from tests.contract.world import unique

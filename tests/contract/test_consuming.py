@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 
 import pytest
 
+from eventbus.brokers.base import Assignment, BrokerError, MetadataTooLarge
 from eventbus.core.records import Checkpoint, Partition
-from eventbus.ports.broker import Assignment, BrokerError, MetadataTooLarge
 from tests.contract.brokers import everywhere, in_every_kind_of_group, with_partitions
 from tests.waiting import wait_until
 

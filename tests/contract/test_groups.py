@@ -2,9 +2,9 @@
 
 import math
 
+from eventbus.brokers.base import TopicSpec
+from eventbus.clock import uptime
 from eventbus.core.records import Partition
-from eventbus.ports.broker import TopicSpec
-from eventbus.ports.clock import uptime
 from tests.contract.brokers import in_every_kind_of_group, in_partitioned_groups
 
 

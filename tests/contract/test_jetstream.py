@@ -11,9 +11,9 @@ import threading
 import nats as nats_py
 import pytest
 
+from eventbus.brokers.base import BrokerUnavailable, Outgoing
 from eventbus.brokers.jetstream.wire import name_of
 from eventbus.core.records import Checkpoint, Partition
-from eventbus.ports.broker import BrokerUnavailable, Outgoing
 from tests.contract.world import unique
 from tests.services import Nats
 from tests.services.proxy import Proxy

@@ -5,10 +5,10 @@ import itertools
 import pytest
 from confluent_kafka import Producer, TopicPartition
 
+from eventbus.brokers.base import BrokerUnavailable, Outgoing, Span, TopicSpec
 from eventbus.brokers.kafka import admin as kafka_admin
-from eventbus.brokers.kafka import watch
+from eventbus.brokers.kafka import topic_watcher
 from eventbus.core.records import Partition
-from eventbus.ports.broker import BrokerUnavailable, Outgoing, Span, TopicSpec
 from tests.contract.brokers import on, on_both_kafka_protocols
 from tests.contract.raw_kafka import write_with_headers
 from tests.contract.test_producing import JAVA_PARTITIONS
@@ -143,7 +143,7 @@ def test_a_topic_recreated_and_filled_behind_a_members_back_is_read_from_its_beg
     world, kafka, monkeypatch
 ):
     """F15. The member's repeated commit lands on the new topic, where it looks valid."""
-    monkeypatch.setattr(watch, "_IN_HEALTH", 0.2)
+    monkeypatch.setattr(topic_watcher, "_IN_HEALTH", 0.2)
     partition = world.partition(5)
     member = world.join(partition)
     world.reaches(member, partition, 5)

@@ -10,7 +10,7 @@ from confluent_kafka.admin import (
     ResourceType,
 )
 
-from eventbus.ports.broker import Outgoing, PartialAnswer
+from eventbus.brokers.base import Outgoing, PartialAnswer
 from tests.contract.test_kafka_cluster import PROTOCOLS, keeps_working
 from tests.services import Kafka
 from tests.waiting import wait_until

@@ -4,10 +4,10 @@ import signal
 
 import pytest
 
+from eventbus.brokers.base import BrokerUnavailable, PartialAnswer, Span
+from eventbus.clock import uptime
 from eventbus.core import metadata
 from eventbus.core.records import Partition
-from eventbus.ports.broker import BrokerUnavailable, PartialAnswer, Span
-from eventbus.ports.clock import uptime
 from tests.contract.world import unique
 from tests.waiting import wait_until
 

@@ -2,9 +2,9 @@
 
 import pytest
 
+from eventbus.brokers.base import BrokerError, BrokerUnavailable, Membership
 from eventbus.brokers.kafka import connect
 from eventbus.declare.errors import Mistake
-from eventbus.ports.broker import BrokerError, BrokerUnavailable, Membership
 from tests.contract.world import connection_to
 from tests.services import free_port
 

@@ -8,8 +8,8 @@ import time
 
 import pytest
 
+from eventbus.brokers.base import BrokerUnavailable, Outgoing, Span
 from eventbus.core.records import Checkpoint, Partition
-from eventbus.ports.broker import BrokerUnavailable, Outgoing, Span
 from tests.services import Kafka
 from tests.services.service import find_program
 from tests.waiting import wait_until

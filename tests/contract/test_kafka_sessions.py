@@ -5,10 +5,10 @@ import time
 import pytest
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, ResourceType
 
+from eventbus.brokers.base import BrokerUnavailable, Span
 from eventbus.brokers.kafka import commits
+from eventbus.clock import uptime
 from eventbus.core.records import Checkpoint
-from eventbus.ports.broker import BrokerUnavailable, Span
-from eventbus.ports.clock import uptime
 from tests.contract.brokers import on_both_kafka_protocols
 from tests.contract.world import unique
 from tests.waiting import wait_until

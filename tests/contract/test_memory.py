@@ -1,7 +1,7 @@
 """What only the in-memory broker does."""
 
+from eventbus.brokers.base import Outgoing
 from eventbus.core.records import Partition
-from eventbus.ports.broker import Outgoing
 from tests.contract.world import unique
 
 

@@ -7,8 +7,8 @@ import time
 import pytest
 from confluent_kafka import KafkaException, Producer
 
+from eventbus.brokers.base import BrokerError, Outgoing, Span
 from eventbus.core.records import Partition
-from eventbus.ports.broker import BrokerError, Outgoing, Span
 from tests.contract.brokers import everywhere, on, with_partitions
 from tests.waiting import wait_until
 
@@ -175,7 +175,7 @@ def test_a_report_that_raises_costs_no_other_report(world):
 
 FORKING = """
 import gc, os, sys
-from eventbus.ports.broker import Membership, Outgoing
+from eventbus.brokers.base import Membership, Outgoing
 from tests.contract.world import Member, World
 
 world, topic = World(sys.argv[1]), sys.argv[2]

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from eventbus.ports.broker import BrokerUnavailable, SavedCommit
+from eventbus.brokers.base import BrokerUnavailable, SavedCommit
 from tests.contract.brokers import on, on_both_kafka_protocols
 from tests.contract.test_kafka import delete_below
 

@@ -8,10 +8,10 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 from eventbus.brokers import broker_for
+from eventbus.brokers.base import Membership, Outgoing, TopicSpec
+from eventbus.clock import uptime
 from eventbus.conf import Connection
 from eventbus.core.records import Checkpoint, Partition
-from eventbus.ports.broker import Membership, Outgoing, TopicSpec
-from eventbus.ports.clock import uptime
 from tests.waiting import wait_until
 
 TIMEOUT = 60

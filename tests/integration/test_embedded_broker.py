@@ -11,9 +11,9 @@ from confluent_kafka import Consumer, Producer
 from django.core.management import CommandError, call_command
 
 from eventbus.brokers import broker_for
+from eventbus.brokers.base import BrokerError, Membership, Outgoing
 from eventbus.conf import Connection
 from eventbus.core.records import Checkpoint, Partition
-from eventbus.ports.broker import BrokerError, Membership, Outgoing
 from tests.services import free_port
 from tests.services.service import is_free
 from tests.waiting import wait_until

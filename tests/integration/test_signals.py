@@ -4,7 +4,7 @@ import sys
 
 SIGNALLING_ITS_OWN_THREAD = """
 import signal, sys, threading, time
-from eventbus.runtime.supervisor import supervise
+from eventbus.processes.supervisor import supervise
 
 def signal_once_the_main_thread_sleeps():
     time.sleep(0.3)

@@ -10,8 +10,8 @@ from django.utils import timezone
 from eventbus import Event, publish
 from eventbus.brokers import broker_for
 from eventbus.conf import get_connection
-from eventbus.publishing import direct
-from eventbus.publishing.errors import PublishFailed
+from eventbus.outbox import direct
+from eventbus.outbox.errors import PublishFailed
 from eventbus.testing import Bus, BusMixin
 from tests.processes import ROOT
 from tests.waiting import wait_until

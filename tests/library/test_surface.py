@@ -14,7 +14,7 @@ from eventbus import conf
 from eventbus.admin.routes import ConsoleAdmin
 from eventbus.declare.options import HandlerOptions
 from eventbus.models import Console
-from eventbus.telemetry.metrics.catalogue import CATALOGUE
+from eventbus.operations.metrics.catalogue import CATALOGUE
 from tests.library.test_commands import parsers
 
 PINNED = Path(__file__).with_name("surface.txt")

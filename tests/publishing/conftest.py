@@ -9,10 +9,10 @@ import pytest
 from django.db import connections
 
 from eventbus.brokers import broker_for
+from eventbus.brokers.base import Outgoing
 from eventbus.conf import get_connection
-from eventbus.ports.broker import Outgoing
-from eventbus.publishing import clock
-from eventbus.publishing.relay import Relay
+from eventbus.outbox import clock
+from eventbus.outbox.relay import Relay
 from tests.conftest import TEST_DATABASE
 from tests.waiting import wait_until
 

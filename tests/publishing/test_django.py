@@ -12,16 +12,16 @@ from django.db import connection, connections, transaction
 from django.db.models import CheckConstraint, Q, signals
 
 from eventbus import cancel, publish, publish_many, schedule
+from eventbus.brokers.base import TopicSpec
 from eventbus.conf import get_connection
 from eventbus.declare.errors import Mistake
 from eventbus.models import MalformedSchedule, OutboxRow
-from eventbus.ports.broker import TopicSpec
-from eventbus.publishing import relay as relay_module
-from eventbus.publishing.declared import schedule_topic
-from eventbus.publishing.relay import Relay
-from eventbus.publishing.status import discard_row, outbox_statuses, stuck_rows
-from eventbus.scheduling.pauses import set_paused
-from eventbus.scheduling.scheduler import Scheduler
+from eventbus.outbox import relay as relay_module
+from eventbus.outbox.relay import Relay
+from eventbus.outbox.status import discard_row, outbox_statuses, stuck_rows
+from eventbus.outbox.topics import schedule_topic
+from eventbus.scheduler.pauses import set_paused
+from eventbus.scheduler.service import Scheduler
 from tests.publishing.conftest import Site
 from tests.publishing.events import Hop, Step
 from tests.publishing.test_schedule import settle

@@ -7,11 +7,11 @@ from confluent_kafka import KafkaError, KafkaException
 
 from eventbus import cancel, publish, publish_many, schedule
 from eventbus.brokers import broker_for
+from eventbus.brokers.base import BrokerUnavailable, Outgoing
 from eventbus.brokers.kafka import fenced
-from eventbus.ports.broker import BrokerUnavailable, Outgoing
-from eventbus.publishing.relay import Relay
-from eventbus.publishing.status import stuck_rows
-from eventbus.scheduling.scheduler import Scheduler
+from eventbus.outbox.relay import Relay
+from eventbus.outbox.status import stuck_rows
+from eventbus.scheduler.service import Scheduler
 from tests.publishing.events import Hop, Step
 from tests.waiting import wait_until
 

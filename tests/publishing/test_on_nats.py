@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from eventbus import cancel, publish, schedule
-from eventbus.scheduling.scheduler import Scheduler
+from eventbus.scheduler.service import Scheduler
 from tests.publishing.conftest import Site
 from tests.publishing.events import Step
 from tests.publishing.test_topics import topics

@@ -34,9 +34,9 @@ from eventbus import schedule
 from eventbus.brokers import broker_for
 from eventbus.conf import get_connection
 from eventbus.models import MalformedSchedule
-from eventbus.ports.broker import Outgoing
-from eventbus.publishing.relay import Relay
-from eventbus.scheduling.scheduler import Scheduler
+from eventbus.brokers.base import Outgoing
+from eventbus.outbox.relay import Relay
+from eventbus.scheduler.service import Scheduler
 from tests.acceptance.probe import Stepped
 from tests.waiting import wait_until
 

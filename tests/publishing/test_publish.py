@@ -9,10 +9,10 @@ from django.db import transaction
 from eventbus import Event, EventTooLarge, apublish, cancel, publish, publish_many, schedule
 from eventbus.core.work import Delivery
 from eventbus.declare.errors import Mistake
-from eventbus.executors.context import handling
 from eventbus.formats import format_for
 from eventbus.models import OutboxRow
-from eventbus.publishing.relay import relays
+from eventbus.outbox.relay import relays
+from eventbus.tracing.context import handling
 from tests.publishing.events import Hop, Step
 
 pytestmark = pytest.mark.django_db

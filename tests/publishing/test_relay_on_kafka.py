@@ -10,8 +10,8 @@ from django.db import connection, connections, transaction
 from eventbus import publish, publish_many
 from eventbus.brokers.kafka.producer import KafkaProducer
 from eventbus.models import OutboxRow, RelayLease
-from eventbus.publishing.relay import Relay
-from eventbus.publishing.status import outbox_statuses, stuck_rows
+from eventbus.outbox.relay import Relay
+from eventbus.outbox.status import outbox_statuses, stuck_rows
 from tests.publishing.conftest import Site, with_a_database_server
 from tests.publishing.events import Hop, Step
 from tests.waiting import wait_until
@@ -191,7 +191,7 @@ def test_a_commit_wakes_the_relay_without_polling(site, serve):
 
 @pytest.mark.postgres
 def test_polling_finds_a_row_whose_notification_was_dropped(site, serve, monkeypatch):
-    monkeypatch.setattr("eventbus.publishing.wakeups.notify", lambda database: None)
+    monkeypatch.setattr("eventbus.outbox.wakeups.notify", lambda database: None)
     serve(Relay(site.connection))
     for number in (1, 2):
         publish(Step(walker="ann", number=number))

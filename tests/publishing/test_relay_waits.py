@@ -8,13 +8,12 @@ import pytest
 from django.db import OperationalError, connection, connections, transaction
 from django.db.models import F
 
-from eventbus import publish, publish_many
+from eventbus import clock, publish, publish_many
 from eventbus.models import OutboxRow, RelayLease
-from eventbus.ports import clock
-from eventbus.publishing import lease as lease_module
-from eventbus.publishing.backlog import Backlog
-from eventbus.publishing.lease import Lease
-from eventbus.publishing.relay import Relay
+from eventbus.outbox import lease as lease_module
+from eventbus.outbox.lease import Lease
+from eventbus.outbox.relay import Relay
+from eventbus.outbox.table import Backlog
 from tests.publishing.conftest import with_a_database_server
 from tests.publishing.events import Step
 from tests.waiting import wait_until
@@ -24,8 +23,8 @@ pytestmark = pytest.mark.django_db(transaction=True)
 FREEZE_WITH_THE_LEASE_LOCKED = """
 import os, signal
 from eventbus.conf import get_connection
-from eventbus.publishing.lease import Lease
-from eventbus.publishing.outbox import channel_of
+from eventbus.outbox.lease import Lease
+from eventbus.outbox.storing import channel_of
 
 lease = Lease(channel_of(get_connection()), "default", 2)
 assert lease.acquire()

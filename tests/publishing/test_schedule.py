@@ -11,13 +11,13 @@ from django.core.management import CommandError, call_command
 
 from eventbus import EventTooLarge, cancel, schedule
 from eventbus.brokers import broker_for
+from eventbus.brokers.base import TopicSpec
 from eventbus.declare.errors import Mistake
 from eventbus.models import MalformedSchedule, OutboxRow
-from eventbus.ports.broker import TopicSpec
-from eventbus.publishing.relay import Relay
-from eventbus.scheduling.scheduler import Scheduler, schedulers
-from eventbus.scheduling.states import read_state, scheduler_states, schedules_by_day
-from eventbus.scheduling.timetable import Timetable
+from eventbus.outbox.relay import Relay
+from eventbus.scheduler.index import Timetable
+from eventbus.scheduler.service import Scheduler, schedulers
+from eventbus.scheduler.states import read_state, scheduler_states, schedules_by_day
 from tests.publishing.events import Step
 from tests.waiting import wait_until
 

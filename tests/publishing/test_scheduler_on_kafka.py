@@ -7,12 +7,12 @@ import pytest
 from confluent_kafka import Producer
 
 from eventbus import cancel, schedule
+from eventbus.brokers.base import Outgoing
 from eventbus.brokers.partitioning import partition_for
-from eventbus.ports.broker import Outgoing
-from eventbus.publishing.relay import Relay
-from eventbus.scheduling.records import write_cancellation, write_schedule
-from eventbus.scheduling.scheduler import Scheduler
-from eventbus.scheduling.states import read_state, scheduler_states, schedules_by_day
+from eventbus.outbox.relay import Relay
+from eventbus.scheduler.records import write_cancellation, write_schedule
+from eventbus.scheduler.service import Scheduler
+from eventbus.scheduler.states import read_state, scheduler_states, schedules_by_day
 from tests.publishing.conftest import Site
 from tests.publishing.events import Step
 from tests.waiting import wait_until

@@ -8,9 +8,9 @@ import pytest
 from eventbus import cancel, schedule
 from eventbus.brokers.memory.consumer import MemoryConsumer
 from eventbus.brokers.memory.producer import MemoryProducer
+from eventbus.clock import uptime
 from eventbus.models import MalformedSchedule
-from eventbus.ports.clock import uptime
-from eventbus.scheduling.scheduler import Scheduler
+from eventbus.scheduler.service import Scheduler
 from tests.publishing.conftest import with_a_database_server
 from tests.publishing.events import Step
 from tests.publishing.test_schedule import settle
@@ -88,7 +88,7 @@ def test_unsent_events_are_taken_back_while_the_scheduler_is_blocked(
     monkeypatch.setattr(MemoryProducer, "send", never_send_events)
     monkeypatch.setattr(MemoryProducer, "close", lambda self: happened.append("closed"))
     monkeypatch.setattr(MemoryConsumer, "confirm_ownership", block_in_a_commit)
-    monkeypatch.setattr("eventbus.scheduling.member.TIMEOUT", 0.1)
+    monkeypatch.setattr("eventbus.scheduler.consumer.TIMEOUT", 0.1)
     serve(Scheduler(memory.connection))
     try:
         wait_until(lambda: "cannot confirm that it owns its partitions" in caplog.text, 20)

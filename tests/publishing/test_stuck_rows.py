@@ -6,15 +6,14 @@ import pytest
 from django.db.models.functions import Now
 
 from eventbus import publish, publish_many
+from eventbus.brokers.base import BrokerError
 from eventbus.brokers.memory.producer import MemoryProducer
 from eventbus.models import OutboxRow, RelayLease
-from eventbus.ports.broker import BrokerError
-from eventbus.publishing import backlog, courier
-from eventbus.publishing import relay as relay_module
-from eventbus.publishing.lease import Lease, LeaseLost
-from eventbus.publishing.relay import Relay
-from eventbus.publishing.status import discard_row, outbox_statuses, retry_row, stuck_rows
-from eventbus.runtime.supervisor import Stopped
+from eventbus.outbox import relay as relay_module
+from eventbus.outbox.lease import Lease, LeaseLost
+from eventbus.outbox.relay import Relay
+from eventbus.outbox.status import discard_row, outbox_statuses, retry_row, stuck_rows
+from eventbus.processes.supervisor import Stopped
 from tests.publishing.events import Hop, Step
 
 pytestmark = pytest.mark.django_db

@@ -7,15 +7,15 @@ from datetime import UTC, date, datetime, timedelta
 import pytest
 
 from eventbus import Record
-from eventbus.ports.broker import Outgoing
-from eventbus.scheduling.records import (
+from eventbus.brokers.base import Outgoing
+from eventbus.scheduler.index import Timetable
+from eventbus.scheduler.records import (
     Malformed,
     read_due,
     read_record,
     write_cancellation,
     write_schedule,
 )
-from eventbus.scheduling.timetable import Timetable
 
 SECOND = 1_000_000
 CANCEL = write_cancellation()

@@ -7,11 +7,11 @@ import pytest
 
 from eventbus import Event, Subscriber
 from eventbus.brokers import broker_for
+from eventbus.brokers.base import Outgoing, TopicSpec
 from eventbus.conf import get_connection
+from eventbus.consumer.config import plans
+from eventbus.consumer.service import SubscriberService
 from eventbus.declare.registry import isolated
-from eventbus.ports.broker import Outgoing, TopicSpec
-from eventbus.runtime.plan import plans
-from eventbus.runtime.service import SubscriberService
 from tests.waiting import wait_until
 
 

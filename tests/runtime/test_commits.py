@@ -1,6 +1,6 @@
+from eventbus.brokers.base import BrokerError, MetadataTooLarge
+from eventbus.consumer.commits import Committer
 from eventbus.core.records import Checkpoint, Partition
-from eventbus.ports.broker import BrokerError, MetadataTooLarge
-from eventbus.runtime.commits import Committer
 
 P = Partition("order", 0)
 

@@ -7,7 +7,7 @@ from django.db import connection, connections
 
 from eventbus import RetryPolicy
 from eventbus.core.records import Partition
-from eventbus.executors import crew
+from eventbus.executors import thread_pool
 from eventbus.models import DeadLetter, Ownership
 from eventbus.store.claims import Claim, take
 from tests.runtime.conftest import Tick
@@ -25,7 +25,7 @@ def ask(query, *parameters):
 def test_a_connection_dropped_while_idle_costs_no_attempt(rig, monkeypatch, kind):
     """F21"""
     monkeypatch.setitem(connections.settings["default"], "CONN_MAX_AGE", None)
-    monkeypatch.setattr(crew, "_LONGEST_STRETCH", 0)
+    monkeypatch.setattr(thread_pool, "_LONGEST_STRETCH", 0)
     backends = []
 
     def work(event: Tick):
@@ -93,7 +93,7 @@ def test_a_connection_that_a_failover_has_left_read_only_is_replaced(rig, monkey
 def test_the_query_log_does_not_grow_with_debug_on(rig, settings, monkeypatch):
     """F21"""
     settings.DEBUG = True
-    monkeypatch.setattr(crew, "_LONGEST_STRETCH", 0)
+    monkeypatch.setattr(thread_pool, "_LONGEST_STRETCH", 0)
     logged = []
 
     @rig.handler(subscriber={"concurrency": 1})

@@ -10,7 +10,7 @@ from eventbus import GiveUp, Record
 from eventbus.core.records import Partition
 from eventbus.core.work import Delivery
 from eventbus.models import DeadLetter, Ownership
-from eventbus.operations import dead_letters
+from eventbus.operations.health import dead_letters
 from eventbus.store import identity
 from tests.runtime.conftest import Tick
 from tests.waiting import wait_until
@@ -38,7 +38,7 @@ def broken(rig):
 
 def test_a_hundred_replays_do_not_grow_the_row(rig, broken, monkeypatch):
     """F20"""
-    monkeypatch.setattr("eventbus.runtime.keeper._LOOK_EVERY", 0.001)
+    monkeypatch.setattr("eventbus.consumer.store_thread._LOOK_EVERY", 0.001)
     rig.send("a")
     rig.settle()
     before = DeadLetter.objects.get()

@@ -6,12 +6,12 @@ import pytest
 from django.core.management import CommandError, call_command
 
 from eventbus import Envelope, GiveUp, Subscriber
+from eventbus.consumer.config import plans
+from eventbus.consumer.service import SubscriberService
 from eventbus.declare.registry import survey
 from eventbus.declare.subscribers import declared
 from eventbus.models import DeadLetter
-from eventbus.runtime.plan import plans
-from eventbus.runtime.service import SubscriberService
-from eventbus.runtime.supervisor import Stopped
+from eventbus.processes.supervisor import Stopped
 from tests.runtime.conftest import Tick
 from tests.runtime.test_dead_letters import command
 

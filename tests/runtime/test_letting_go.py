@@ -1,12 +1,12 @@
 import threading
 from datetime import timedelta
 
+from eventbus.brokers.base import Assignment
+from eventbus.consumer.commits import Committer
+from eventbus.consumer.config import plans
+from eventbus.consumer.loop import Loop
 from eventbus.core.records import Partition
 from eventbus.models import Handover, Ownership
-from eventbus.ports.broker import Assignment
-from eventbus.runtime.commits import Committer
-from eventbus.runtime.loop import Loop
-from eventbus.runtime.plan import plans
 from tests.runtime.conftest import Tick
 from tests.waiting import wait_until
 
@@ -32,7 +32,7 @@ def test_a_revoke_that_the_loop_hears_late_does_not_end_the_next_assignment(rig)
 
 
 def test_a_handed_over_lane_is_leased_for_as_long_as_its_thread_runs(rig, monkeypatch):
-    monkeypatch.setattr("eventbus.runtime.handover._RENEW_EVERY", 0.02)
+    monkeypatch.setattr("eventbus.consumer.handover._RENEW_EVERY", 0.02)
     rig.configure(DRAIN_TIMEOUT=0.05)
     began, may_end = threading.Event(), threading.Event()
 
@@ -54,7 +54,7 @@ def test_a_handed_over_lane_is_leased_for_as_long_as_its_thread_runs(rig, monkey
 
 def test_a_stop_does_not_wait_out_a_commit_that_the_broker_never_answers(rig, monkeypatch, caplog):
     asked, answers = threading.Event(), threading.Event()
-    monkeypatch.setattr("eventbus.runtime.loop._BROKER_PATIENCE", 0.05)
+    monkeypatch.setattr("eventbus.consumer.loop._BROKER_PATIENCE", 0.05)
     monkeypatch.setattr(Committer, "_send", lambda *_: asked.set() or (answers.wait(120) and {}))
 
     @rig.handler()

@@ -8,8 +8,8 @@ from django.utils import timezone
 from eventbus import Envelope
 from eventbus.core.records import Record
 from eventbus.models import Control, DeadLetter, InboxEntry
-from eventbus.monitoring.tables import group_id
-from eventbus.operations import dead_letters
+from eventbus.operations.health import dead_letters
+from eventbus.operations.reporting.tables import group_id
 from eventbus.store.identity import storable
 from tests.runtime.conftest import Tick
 

@@ -7,8 +7,8 @@ from django.db import connection
 from django.db.models.signals import post_delete, post_save, pre_delete, pre_save
 
 from eventbus import GiveUp
+from eventbus.brokers.base import Outgoing, TopicSpec
 from eventbus.models import DeadLetter, Ownership
-from eventbus.ports.broker import Outgoing, TopicSpec
 from tests.runtime.conftest import Tick
 from tests.runtime.test_dead_letters import broken, command  # noqa: F401
 

@@ -12,10 +12,10 @@ from django.utils import timezone
 from psycopg_pool import PoolTimeout
 
 from eventbus import GiveUp, RetryPolicy
+from eventbus.brokers.base import TopicSpec
 from eventbus.database.watchdog import Watchdog
 from eventbus.declare.envelope import delivery_uuid
 from eventbus.models import DeadLetter, InboxEntry, Ownership
-from eventbus.ports.broker import TopicSpec
 from tests.runtime.conftest import Tick
 from tests.runtime.test_dedupe import effect, effects
 from tests.waiting import wait_until

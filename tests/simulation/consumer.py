@@ -1,14 +1,14 @@
-"""A process: a real engine, driven as `eventbus.runtime` drives it."""
+"""A process: a real engine, driven as `eventbus.consumer` drives it."""
 
 import math
 from dataclasses import dataclass, field
 from random import Random
 
+from eventbus.clock import TRUSTED_SHARE
 from eventbus.core.commands import Fetch, Forget, Load, Park, ProofChanged, Recall, Stop
 from eventbus.core.lanes import NotYet
 from eventbus.core.records import Partition
 from eventbus.core.work import Run
-from eventbus.ports.clock import TRUSTED_SHARE
 from tests.simulation.broker import SESSION
 from tests.simulation.database import Keeper
 from tests.simulation.executors import Job

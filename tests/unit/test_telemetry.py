@@ -8,10 +8,10 @@ from django.core.management import CommandError, call_command
 from eventbus.conf import get_connection
 from eventbus.core.records import Record
 from eventbus.core.work import Delivery
-from eventbus.executors.context import handling
 from eventbus.management import http
-from eventbus.telemetry.metrics.catalogue import CATALOGUE
-from eventbus.telemetry.traces import traced_call, traced_draft
+from eventbus.operations.metrics.catalogue import CATALOGUE
+from eventbus.tracing.context import handling
+from eventbus.tracing.spans import traced_call, traced_draft
 from tests.processes import ROOT
 
 ALERTS = (ROOT / "docs" / "alerts.yml").read_text().split("- alert: ")[1:]

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 import msgspec
 from confluent_kafka import Consumer, TopicPartition
 
+from eventbus.brokers.base import BrokerError, Capabilities
 from eventbus.brokers.embedded.address import address_of
 from eventbus.brokers.kafka import KafkaBroker
 from eventbus.brokers.kafka.admin import KafkaAdmin
 from eventbus.brokers.kafka.errors import CONNECTION, logger
 from eventbus.brokers.kafka.options import check_options
-from eventbus.brokers.troubles import Troubles
 from eventbus.conf import Connection
 from eventbus.core.records import Partition
-from eventbus.ports.broker import BrokerError, Capabilities
+from eventbus.troubles import Troubles
 
 _CAPABILITIES = Capabilities(compaction=False, seek_by_time=False, manages_topics=False)
 _DEFAULTS = {

@@ -6,10 +6,10 @@ import errno
 import os
 from collections.abc import AsyncIterator
 
+from eventbus.brokers.base import BrokerError
 from eventbus.brokers.embedded.address import Address
 from eventbus.brokers.embedded.cluster import Cluster
 from eventbus.brokers.embedded.heartbeats import Heartbeat, read_heartbeat
-from eventbus.ports.broker import BrokerError
 
 _LARGEST_REQUEST = 100 * 2**20  # Kafka's own default.
 _SIZE_BYTES = 4

@@ -2,9 +2,9 @@
 
 from importlib.util import find_spec
 
+from eventbus.brokers.base import Broker
 from eventbus.conf import Connection
 from eventbus.declare.errors import Mistake
-from eventbus.ports.broker import Broker
 
 __all__ = ["connect"]
 

@@ -5,15 +5,15 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import TypeVar
 
+from eventbus.brokers.base import BrokerError, Position, Span, TopicSpec
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.jetstream import api, streams
+from eventbus.brokers.jetstream.connection import Link, Session
 from eventbus.brokers.jetstream.lease import Lease
-from eventbus.brokers.jetstream.link import Link, Session
 from eventbus.brokers.jetstream.settings import Settings
 from eventbus.brokers.jetstream.takeover import finish_restart, fitting
 from eventbus.brokers.offsets import position
 from eventbus.core.records import Partition, Record
-from eventbus.ports.broker import BrokerError, Position, Span, TopicSpec
 
 T = TypeVar("T")
 

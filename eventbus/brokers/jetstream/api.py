@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from eventbus.brokers.jetstream.link import Session
+from eventbus.brokers.base import BrokerError, BrokerUnavailable, Span
+from eventbus.brokers.jetstream.connection import Session
 from eventbus.brokers.jetstream.wire import decode, name_of
 from eventbus.core.records import Record
-from eventbus.ports.broker import BrokerError, BrokerUnavailable, Span
 
 T = TypeVar("T")
 

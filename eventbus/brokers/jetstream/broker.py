@@ -1,14 +1,14 @@
 """The JetStream adapter, and what it supports."""
 
+from eventbus.brokers.base import Capabilities, Listener, Membership
 from eventbus.brokers.jetstream.admin import JetStreamAdmin
+from eventbus.brokers.jetstream.connection import logger
 from eventbus.brokers.jetstream.consumer import JetStreamConsumer
-from eventbus.brokers.jetstream.link import logger
 from eventbus.brokers.jetstream.producer import JetStreamProducer
 from eventbus.brokers.jetstream.settings import read_settings
 from eventbus.brokers.jetstream.streams import SETTINGS
-from eventbus.brokers.troubles import Troubles
 from eventbus.conf import Connection
-from eventbus.ports.broker import Capabilities, Listener, Membership
+from eventbus.troubles import Troubles
 
 
 class JetStreamBroker:

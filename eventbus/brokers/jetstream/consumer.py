@@ -7,13 +7,7 @@ import threading
 import time
 from collections.abc import Mapping
 
-from eventbus.brokers.jetstream.feed import Feed
-from eventbus.brokers.jetstream.link import Interrupted, Link, logger
-from eventbus.brokers.jetstream.seat import Seat
-from eventbus.brokers.jetstream.settings import Settings
-from eventbus.brokers.troubles import Troubles
-from eventbus.core.records import Checkpoint, Partition
-from eventbus.ports.broker import (
+from eventbus.brokers.base import (
     Assignment,
     BrokerError,
     BrokerUnavailable,
@@ -21,6 +15,12 @@ from eventbus.ports.broker import (
     Listener,
     Membership,
 )
+from eventbus.brokers.jetstream.connection import Interrupted, Link, logger
+from eventbus.brokers.jetstream.ownership import Seat
+from eventbus.brokers.jetstream.pull_consumer import Feed
+from eventbus.brokers.jetstream.settings import Settings
+from eventbus.core.records import Checkpoint, Partition
+from eventbus.troubles import Troubles
 
 _PATIENCE = 5.0
 

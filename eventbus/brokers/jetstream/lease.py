@@ -6,10 +6,10 @@ import uuid
 
 import msgspec
 
+from eventbus.brokers.base import BrokerError, BrokerUnavailable
 from eventbus.brokers.jetstream import api
-from eventbus.brokers.jetstream.link import Link, Session
-from eventbus.ports.broker import BrokerError, BrokerUnavailable
-from eventbus.ports.clock import TRUSTED_SHARE, uptime
+from eventbus.brokers.jetstream.connection import Link, Session
+from eventbus.clock import TRUSTED_SHARE, uptime
 
 _BUCKET = "eventbus-owners"
 _STREAM = f"KV_{_BUCKET}"

@@ -12,14 +12,14 @@ from typing import NamedTuple
 import msgspec
 from nats.aio.msg import Msg
 
+from eventbus.brokers.base import BrokerError, BrokerUnavailable, Outgoing
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.jetstream import api
-from eventbus.brokers.jetstream.link import LONGEST_SILENCE, Link, Session, doze
+from eventbus.brokers.jetstream.connection import LONGEST_SILENCE, Link, Session, doze
 from eventbus.brokers.jetstream.settings import Settings
 from eventbus.brokers.jetstream.wire import encode
-from eventbus.brokers.troubles import Troubles
 from eventbus.declare.options import NAME
-from eventbus.ports.broker import BrokerError, BrokerUnavailable, Outgoing
+from eventbus.troubles import Troubles
 
 Report = Callable[[BrokerError | None], None]
 

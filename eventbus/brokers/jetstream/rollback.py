@@ -5,10 +5,10 @@ They would pass for repeats, and be acked without being handled.
 
 from datetime import UTC, datetime, timedelta
 
+from eventbus.brokers.base import Span
 from eventbus.brokers.jetstream import api
-from eventbus.brokers.jetstream.link import Session
+from eventbus.brokers.jetstream.connection import Session
 from eventbus.core.records import Record
-from eventbus.ports.broker import Span
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 

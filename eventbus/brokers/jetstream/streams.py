@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from eventbus.brokers.base import BrokerError, TopicSpec
 from eventbus.brokers.jetstream.api import NANOSECONDS
 from eventbus.brokers.jetstream.wire import name_of, subjects_of
-from eventbus.ports.broker import BrokerError, TopicSpec
 
 _UNLIMITED = -1
 _DUPLICATE_WINDOW = 120 * NANOSECONDS

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import msgspec
 from nats.aio.msg import Msg
 
+from eventbus.brokers.base import BrokerError, Membership
 from eventbus.brokers.jetstream import api
+from eventbus.brokers.jetstream.connection import Session, doze, logger
 from eventbus.brokers.jetstream.lease import Lease
-from eventbus.brokers.jetstream.link import Session, doze, logger
 from eventbus.brokers.jetstream.settings import LARGEST_BUFFER, Settings
 from eventbus.brokers.offsets import report_jump, report_restored, restored_offset, resume_at
 from eventbus.core.records import Partition
-from eventbus.ports.broker import BrokerError, Membership
 
 _BUFFER_BYTES = 16 * 2**20
 _ROLL_CALL = {"ack_wait": api.NANOSECONDS // 4, "max_ack_pending": 1}

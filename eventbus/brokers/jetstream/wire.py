@@ -8,8 +8,8 @@ from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 import msgspec
 
+from eventbus.brokers.base import Outgoing
 from eventbus.core.records import Record
-from eventbus.ports.broker import Outgoing
 
 EXTRA = "Eventbus-Extra"
 MESSAGE_ID = "Nats-Msg-Id"

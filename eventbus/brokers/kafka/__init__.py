@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from eventbus.brokers.base import Capabilities, Listener, Membership
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.kafka.admin import KafkaAdmin
 from eventbus.brokers.kafka.consumer import KafkaConsumer
@@ -11,10 +12,9 @@ from eventbus.brokers.kafka.errors import logger
 from eventbus.brokers.kafka.fenced import FencedProducer
 from eventbus.brokers.kafka.producer import KafkaProducer
 from eventbus.brokers.kafka.settings import ClientSettings
-from eventbus.brokers.kafka.watch import Watch
-from eventbus.brokers.troubles import Troubles
+from eventbus.brokers.kafka.topic_watcher import Watch
 from eventbus.conf import Connection
-from eventbus.ports.broker import Capabilities, Listener, Membership
+from eventbus.troubles import Troubles
 
 __all__ = ["KafkaBroker", "connect"]
 

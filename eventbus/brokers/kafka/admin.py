@@ -20,6 +20,14 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 )
 from confluent_kafka.cimpl import NewPartitions, NewTopic
 
+from eventbus.brokers.base import (
+    BrokerError,
+    Capabilities,
+    PartialAnswer,
+    Position,
+    Span,
+    TopicSpec,
+)
 from eventbus.brokers.kafka.calls import Call, Calls
 from eventbus.brokers.kafka.commits import Commit
 from eventbus.brokers.kafka.logs import (
@@ -35,14 +43,6 @@ from eventbus.brokers.kafka.messages import Run, sort_into_runs
 from eventbus.brokers.kafka.settings import ClientSettings
 from eventbus.brokers.offsets import position
 from eventbus.core.records import Partition, Record
-from eventbus.ports.broker import (
-    BrokerError,
-    Capabilities,
-    PartialAnswer,
-    Position,
-    Span,
-    TopicSpec,
-)
 
 _HAS_MEMBERS = {KafkaError.UNKNOWN_MEMBER_ID, KafkaError.REBALANCE_IN_PROGRESS}
 _SLOW_LEADER = 0.5

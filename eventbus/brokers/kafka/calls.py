@@ -10,10 +10,10 @@ from typing import Any, Protocol, TypeVar
 from confluent_kafka import Consumer, KafkaError, KafkaException
 from confluent_kafka.admin import AdminClient
 
+from eventbus.brokers.base import BrokerError
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.kafka.errors import Diagnosis, Unreachable
 from eventbus.brokers.kafka.settings import ClientSettings
-from eventbus.ports.broker import BrokerError
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import confluent_kafka
 from confluent_kafka import Consumer, KafkaException, TopicPartition, cimpl
 
+from eventbus.brokers.base import BrokerError, BrokerUnavailable, MetadataTooLarge
 from eventbus.brokers.kafka.background import in_background
 from eventbus.brokers.kafka.errors import Diagnosis, NotAllowed
 from eventbus.core.records import Partition
-from eventbus.ports.broker import BrokerError, BrokerUnavailable, MetadataTooLarge
 
 # Under the classic protocol a commit waits for a rebalance, which may wait 10 s for a dead member.
 _TIMEOUT = 12.0

@@ -9,6 +9,14 @@ from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
+from eventbus.brokers.base import (
+    Assignment,
+    BrokerError,
+    Fetched,
+    Listener,
+    Membership,
+    SavedCommit,
+)
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.kafka.admin import KafkaAdmin
 from eventbus.brokers.kafka.background import in_background
@@ -19,19 +27,11 @@ from eventbus.brokers.kafka.position import ReadPosition
 from eventbus.brokers.kafka.session import GroupSession
 from eventbus.brokers.kafka.settings import ClientSettings
 from eventbus.brokers.kafka.starts import Start, Starts
+from eventbus.brokers.kafka.topic_watcher import Watch
 from eventbus.brokers.kafka.waiting import WaitingPartitions
-from eventbus.brokers.kafka.watch import Watch
 from eventbus.brokers.offsets import report_jump
+from eventbus.clock import uptime
 from eventbus.core.records import Checkpoint, Partition
-from eventbus.ports.broker import (
-    Assignment,
-    BrokerError,
-    Fetched,
-    Listener,
-    Membership,
-    SavedCommit,
-)
-from eventbus.ports.clock import uptime
 
 _SPARE_AFTER = 2.0
 _CLOSE_TIMEOUT = 5.0

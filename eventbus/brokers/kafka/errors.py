@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from confluent_kafka import KafkaError
 
-from eventbus.brokers.troubles import Troubles
-from eventbus.ports.broker import BrokerError, BrokerUnavailable, MetadataTooLarge
+from eventbus.brokers.base import BrokerError, BrokerUnavailable, MetadataTooLarge
+from eventbus.troubles import Troubles
 
 logger = logging.getLogger("eventbus.kafka")
 

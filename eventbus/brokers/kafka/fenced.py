@@ -8,6 +8,7 @@ from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
+from eventbus.brokers.base import BrokerError, BrokerUnavailable, Outgoing
 from eventbus.brokers.kafka.errors import Diagnosis
 from eventbus.brokers.kafka.producer import (
     CLIENT_FAILURES,
@@ -18,7 +19,6 @@ from eventbus.brokers.kafka.producer import (
     purge,
 )
 from eventbus.brokers.kafka.settings import ClientSettings
-from eventbus.ports.broker import BrokerError, BrokerUnavailable, Outgoing
 
 _TIMEOUT = 10.0
 # What a record is told when another one has spoilt its transaction.

@@ -19,10 +19,10 @@ from confluent_kafka import (
 )
 from confluent_kafka.admin import OffsetSpec, TopicMetadata  # type: ignore[attr-defined]
 
+from eventbus.brokers.base import BrokerError, BrokerUnavailable, Span
 from eventbus.brokers.kafka.calls import Call
 from eventbus.brokers.kafka.errors import Unreachable
 from eventbus.core.records import Partition
-from eventbus.ports.broker import BrokerError, BrokerUnavailable, Span
 
 NO_LEADER = -1
 RETRY_SECONDS = 0.05

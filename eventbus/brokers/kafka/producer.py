@@ -10,6 +10,7 @@ from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
+from eventbus.brokers.base import BrokerError, BrokerUnavailable, Outgoing
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.kafka.errors import (
     CONNECTION,
@@ -19,8 +20,7 @@ from eventbus.brokers.kafka.errors import (
     report_recovery,
 )
 from eventbus.brokers.kafka.settings import ClientSettings
-from eventbus.brokers.troubles import Troubles
-from eventbus.ports.broker import BrokerError, BrokerUnavailable, Outgoing
+from eventbus.troubles import Troubles
 
 Report = Callable[[BrokerError | None], None]
 _OnDelivery = Callable[[KafkaError | None], None]

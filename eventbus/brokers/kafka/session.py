@@ -10,13 +10,13 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 
+from eventbus.brokers.base import BrokerError, Membership
 from eventbus.brokers.kafka.admin import KafkaAdmin
 from eventbus.brokers.kafka.background import in_background
 from eventbus.brokers.kafka.commits import Commit, Refusals
 from eventbus.brokers.kafka.settings import ClientSettings
+from eventbus.clock import TRUSTED_SHARE, uptime
 from eventbus.core.records import Partition
-from eventbus.ports.broker import BrokerError, Membership
-from eventbus.ports.clock import TRUSTED_SHARE, uptime
 
 _RENEWALS = 5
 """In the time that one proof lasts."""

@@ -5,11 +5,11 @@ from typing import Any, TypeVar
 
 from confluent_kafka import KafkaError, KafkaException
 
+from eventbus.brokers.base import BrokerError, BrokerUnavailable
 from eventbus.brokers.kafka.errors import logger
 from eventbus.brokers.kafka.options import check_options, check_url
-from eventbus.brokers.troubles import Troubles
 from eventbus.conf import Connection
-from eventbus.ports.broker import BrokerError, BrokerUnavailable
+from eventbus.troubles import Troubles
 
 Client = TypeVar("Client")
 

@@ -7,19 +7,19 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
-from eventbus.brokers.kafka.admin import KafkaAdmin
-from eventbus.brokers.kafka.commits import Commit
-from eventbus.brokers.kafka.errors import logger
-from eventbus.brokers.kafka.position import finished_below
-from eventbus.brokers.offsets import report_jump, report_restored, restored_offset, resume_at
-from eventbus.core.records import Partition
-from eventbus.ports.broker import (
+from eventbus.brokers.base import (
     Assignment,
     BrokerError,
     BrokerUnavailable,
     Membership,
     SavedCommit,
 )
+from eventbus.brokers.kafka.admin import KafkaAdmin
+from eventbus.brokers.kafka.commits import Commit
+from eventbus.brokers.kafka.errors import logger
+from eventbus.brokers.kafka.position import finished_below
+from eventbus.brokers.offsets import report_jump, report_restored, restored_offset, resume_at
+from eventbus.core.records import Partition
 
 _TIMEOUT = 5.0
 _UNIX_EPOCH = datetime.fromtimestamp(0, UTC)

@@ -7,13 +7,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
 from functools import partial
 
+from eventbus.brokers.base import BrokerError
 from eventbus.brokers.kafka.background import in_background
 from eventbus.brokers.kafka.commits import Commit, Refusals
 from eventbus.brokers.kafka.errors import Unreachable
 from eventbus.brokers.kafka.starts import Findings, Start, Starts, report_added
-from eventbus.brokers.kafka.watch import Watch
+from eventbus.brokers.kafka.topic_watcher import Watch
 from eventbus.core.records import Partition
-from eventbus.ports.broker import BrokerError
 
 _RETRY_SECONDS = 0.5
 # After this, another member may have committed the partitions that a look-up found without one.

@@ -1,11 +1,11 @@
 """A broker in this process's memory, for tests. Connections with one URL share a cluster."""
 
+from eventbus.brokers.base import Capabilities, Listener, Membership
 from eventbus.brokers.memory.admin import MemoryAdmin
 from eventbus.brokers.memory.cluster import Cluster
 from eventbus.brokers.memory.consumer import MemoryConsumer
 from eventbus.brokers.memory.producer import MemoryProducer
 from eventbus.conf import Connection
-from eventbus.ports.broker import Capabilities, Listener, Membership
 
 __all__ = ["MemoryBroker", "connect"]
 

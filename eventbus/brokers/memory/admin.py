@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 
+from eventbus.brokers.base import BrokerError, Position, Span, TopicSpec
 from eventbus.brokers.memory.cluster import Cluster
 from eventbus.brokers.offsets import position
 from eventbus.core.records import Checkpoint, Partition, Record
-from eventbus.ports.broker import BrokerError, Position, Span, TopicSpec
 
 
 class MemoryAdmin:

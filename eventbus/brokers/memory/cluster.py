@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from eventbus.brokers.base import TopicSpec
 from eventbus.core.records import Checkpoint, Partition, Record
-from eventbus.ports.broker import TopicSpec
 
 _PARTITIONS = 4
 _DEFAULTS = {"cleanup.policy": "delete", "retention.ms": "-1"}

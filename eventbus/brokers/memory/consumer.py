@@ -5,10 +5,7 @@ import math
 from collections.abc import Mapping
 from datetime import datetime
 
-from eventbus.brokers.memory.cluster import Cluster, Group
-from eventbus.brokers.offsets import report_jump, resume_at
-from eventbus.core.records import Checkpoint, Partition
-from eventbus.ports.broker import (
+from eventbus.brokers.base import (
     Assignment,
     BrokerError,
     Capabilities,
@@ -18,6 +15,9 @@ from eventbus.ports.broker import (
     MetadataTooLarge,
     Span,
 )
+from eventbus.brokers.memory.cluster import Cluster, Group
+from eventbus.brokers.offsets import report_jump, resume_at
+from eventbus.core.records import Checkpoint, Partition
 
 logger = logging.getLogger("eventbus.memory")
 

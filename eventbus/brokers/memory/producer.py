@@ -6,10 +6,10 @@ import random
 import time
 from collections.abc import Callable
 
+from eventbus.brokers.base import BrokerError, BrokerUnavailable, Outgoing
 from eventbus.brokers.memory.cluster import Cluster
 from eventbus.brokers.partitioning import partition_for
 from eventbus.core.records import Partition, Record, packed
-from eventbus.ports.broker import BrokerError, BrokerUnavailable, Outgoing
 
 _LARGEST_RECORD = 1_000_000  # librdkafka's default, so that a test fails where production would.
 

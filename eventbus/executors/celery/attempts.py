@@ -9,12 +9,12 @@ from typing import Any
 from celery.exceptions import Ignore
 from redis import RedisError
 
+from eventbus.clock import TRUSTED_SHARE, uptime
 from eventbus.core.records import Partition
 from eventbus.core.work import Delivery, Failure, LaneKey
-from eventbus.executors.celery.board import Board, Detail, Kind, Lease
 from eventbus.executors.celery.leases import Held, keeper
 from eventbus.executors.celery.messages import Order
-from eventbus.ports.clock import TRUSTED_SHARE, uptime
+from eventbus.executors.celery.redis_state import Board, Detail, Kind, Lease
 
 _PAUSE = 0.05
 

@@ -10,7 +10,7 @@ from redis import RedisError
 from redis.exceptions import NoPermissionError
 
 from eventbus.executors.celery.confirms import Confirms
-from eventbus.executors.celery.link import TIMEOUT
+from eventbus.executors.celery.redis_connection import TIMEOUT
 from eventbus.executors.celery.sentinels import SENTINEL_TIMEOUT
 
 _DEFAULTS: dict[str, dict[str, Any]] = {

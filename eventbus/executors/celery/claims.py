@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from eventbus.core.records import Partition
 from eventbus.core.work import LaneKey
-from eventbus.executors.celery.board import Board, Lease, Snapshot
 from eventbus.executors.celery.outages import logger
+from eventbus.executors.celery.redis_state import Board, Lease, Snapshot
 
 ROLL_CALL = 2.5
 """Seconds for running tasks to put their leases back, when a group finds no state in Redis.

@@ -9,16 +9,16 @@ from eventbus.conf import Connection
 from eventbus.core.records import Partition
 from eventbus.core.work import LaneKey, Run
 from eventbus.declare.handlers import Handler
+from eventbus.executors.base import HUNG_AFTER, Report
 from eventbus.executors.celery import worker
-from eventbus.executors.celery.board import Board, new_sender
 from eventbus.executors.celery.claims import Claims
-from eventbus.executors.celery.monitor import Monitor
 from eventbus.executors.celery.outages import Outage
+from eventbus.executors.celery.redis_state import Board, new_sender
+from eventbus.executors.celery.result_reader import Monitor
 from eventbus.executors.celery.routes import Route
 from eventbus.executors.celery.runs import REFUSAL_PAUSE, OpenRun, OpenRuns
 from eventbus.executors.celery.sender import Sender
 from eventbus.executors.celery.settings import link_for
-from eventbus.ports.executor import HUNG_AFTER, Report
 
 _LAST_WORDS = 1.0
 """Seconds that `close` waits for the tickets to be withdrawn. The next claim voids them anyway."""

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import msgspec
 from redis import RedisError
 
-from eventbus.executors.celery.board import Board, Lease, beat_interval
 from eventbus.executors.celery.outages import Outage, logger
+from eventbus.executors.celery.redis_state import Board, Lease, beat_interval
 
 Errand = Callable[[], bool]
 """Called until it returns True. It may raise `RedisError`."""

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from eventbus.core.records import PackedHeaders, Record
 from eventbus.core.work import Delivery, LaneKey
-from eventbus.ports.format import Message
+from eventbus.formats.base import Message
 
 VERSION = 1
 TASK_ID_PREFIX = "eventbus-"

@@ -2,7 +2,7 @@
 
 import logging
 
-from eventbus.formats.printable import printable
+from eventbus.text import printable
 
 logger = logging.getLogger("eventbus.celery")
 

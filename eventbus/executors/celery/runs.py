@@ -4,7 +4,7 @@ import threading
 from dataclasses import dataclass
 
 from eventbus.core.work import Failure, Outcome, Progress, Run
-from eventbus.ports.executor import Report
+from eventbus.executors.base import Report
 
 REFUSAL_PAUSE = 1.0
 """Seconds before a run that the fence refused goes back, since it is submitted again at once."""

@@ -13,9 +13,9 @@ import msgspec
 from redis import RedisError
 
 from eventbus.executors.celery import messages
-from eventbus.executors.celery.board import Board, Detail
 from eventbus.executors.celery.broker import BrokerConnection, is_outage
 from eventbus.executors.celery.outages import Outage, logger
+from eventbus.executors.celery.redis_state import Board, Detail
 from eventbus.executors.celery.resends import Resends
 from eventbus.executors.celery.routes import Route
 from eventbus.executors.celery.runs import OpenRun, OpenRuns

@@ -10,7 +10,7 @@ from kombu import serialization
 from eventbus.conf import Connection
 from eventbus.declare.errors import Mistake
 from eventbus.declare.handlers import Handler
-from eventbus.executors.celery.link import Link
+from eventbus.executors.celery.redis_connection import Link
 from eventbus.executors.celery.routes import task_of
 from eventbus.executors.celery.sentinels import SCHEME
 

@@ -22,13 +22,13 @@ from eventbus.declare.registry import survey
 from eventbus.executors.calls import Call, prepare
 from eventbus.executors.celery import messages
 from eventbus.executors.celery.attempts import Attempt, Stale
-from eventbus.executors.celery.board import Board, Detail, Lease
 from eventbus.executors.celery.broker import bound_workers_waits, is_outage
 from eventbus.executors.celery.eager import RetryNotSent, run_eagerly
 from eventbus.executors.celery.leases import keeper
-from eventbus.executors.celery.link import Link
 from eventbus.executors.celery.messages import Order
 from eventbus.executors.celery.outages import logger
+from eventbus.executors.celery.redis_connection import Link
+from eventbus.executors.celery.redis_state import Board, Detail, Lease
 from eventbus.executors.celery.routes import task_of
 from eventbus.executors.celery.settings import redis_of
 from eventbus.executors.failures import failure_of

@@ -7,12 +7,12 @@ from uuid import UUID
 from eventbus.conf import Aggregate, Connection
 from eventbus.core.records import Headers, Record
 from eventbus.declare.registry import declared_events
+from eventbus.formats.base import TOMBSTONE, UNTYPED, DecodeError, Draft, Message
 from eventbus.formats.context import key_text
 from eventbus.formats.headers import SOURCE, TIME, HeaderView, record_headers
 from eventbus.formats.jsontext import ANY, FIELDS, data_of, key_of, parse
 from eventbus.formats.plain import Labels
 from eventbus.formats.registry.schemas import SchemaId, schemas_of
-from eventbus.ports.format import TOMBSTONE, UNTYPED, DecodeError, Draft, Message
 
 _VALUE_SCHEMA = "__value_schema_id"
 _KEY_SCHEMA = "__key_schema_id"

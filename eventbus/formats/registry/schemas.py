@@ -15,11 +15,11 @@ from confluent_kafka.schema_registry.error import SchemaRegistryError
 
 from eventbus.conf import Connection
 from eventbus.declare.errors import Mistake
+from eventbus.formats.base import DecodeError, FormatUnavailable
 from eventbus.formats.registry.avro import Avro
 from eventbus.formats.registry.codec import Codec
 from eventbus.formats.registry.json_schema import JsonSchema
 from eventbus.formats.registry.protobuf import Protobuf
-from eventbus.ports.format import DecodeError, FormatUnavailable
 
 logger = logging.getLogger("eventbus")
 

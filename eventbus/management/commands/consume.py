@@ -11,21 +11,21 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
+from eventbus.consumer.config import Plan, plans
+from eventbus.consumer.service import SubscriberService
 from eventbus.declare.errors import Mistake
 from eventbus.declare.subscribers import SubscriberOptions
 from eventbus.management import http
+from eventbus.management.children import run_children
 from eventbus.management.display import print_handlers, progress_bars
-from eventbus.management.processes.channel import GAVE_UP
-from eventbus.management.processes.parent import run_children
-from eventbus.management.processes.tether import Tether
 from eventbus.management.services import add_service_arguments, default_logging, run_until_stopped
-from eventbus.monitoring.service import Monitor
-from eventbus.publishing.relay import relays
-from eventbus.runtime.plan import Plan, plans
-from eventbus.runtime.service import SubscriberService
-from eventbus.runtime.supervisor import Service
-from eventbus.scheduling.scheduler import schedulers
-from eventbus.telemetry.metrics.inspector import Inspector
+from eventbus.operations.metrics.inspector import Inspector
+from eventbus.operations.reporting.monitor import Monitor
+from eventbus.outbox.relay import relays
+from eventbus.processes.channel import GAVE_UP
+from eventbus.processes.parent_connection import Tether
+from eventbus.processes.supervisor import Service
+from eventbus.scheduler.service import schedulers
 
 _EXIT_WITHIN = 5.0
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000

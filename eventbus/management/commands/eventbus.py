@@ -10,11 +10,11 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import Error
 
+from eventbus.brokers.base import BrokerError
+from eventbus.database.retrying import explain
 from eventbus.declare.errors import Mistake
 from eventbus.management import subcommands
-from eventbus.operations.subscribers import Refused
-from eventbus.ports.broker import BrokerError
-from eventbus.runtime.persistence import explain
+from eventbus.operations.health.subscribers import Refused
 
 _EXIT_STATUS = (
     "Unless its help says otherwise, a subcommand exits with 0 when it has done what was asked, 1 "

@@ -12,7 +12,7 @@ from django.db.models import BigIntegerField, QuerySet
 
 from eventbus.management.display import print_table
 from eventbus.models import DeadLetter
-from eventbus.operations import dead_letters
+from eventbus.operations.health import dead_letters
 from eventbus.operations.wording import counted
 
 _ACTIONS = {

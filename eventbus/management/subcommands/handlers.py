@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 
 from django.core.management.base import BaseCommand
 
+from eventbus.consumer.config import plans
 from eventbus.management.display import print_handlers
-from eventbus.runtime.plan import plans
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError
 
 from eventbus.management.display import plain, print_table
-from eventbus.operations.lag import standings
-from eventbus.operations.standing import Standing
-from eventbus.operations.subscribers import known_plans, plan_named
-from eventbus.operations.verdicts import Status, Verdict, judge, judge_partitions
+from eventbus.operations.health.lag import standings
+from eventbus.operations.health.rules import Status, Verdict, judge, judge_partitions
+from eventbus.operations.health.snapshot import Standing
+from eventbus.operations.health.subscribers import known_plans, plan_named
 from eventbus.operations.wording import duration
 
 _TIMEOUT = 10.0

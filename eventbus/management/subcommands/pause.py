@@ -8,8 +8,8 @@ from argparse import Namespace
 from django.core.management.base import BaseCommand
 
 from eventbus.management.steering import add_target_arguments, operator, target_of
-from eventbus.monitoring.controls import subject
-from eventbus.operations import controls
+from eventbus.operations.actions import controls
+from eventbus.operations.reporting.controls import subject
 
 add_arguments = add_target_arguments
 

@@ -9,7 +9,7 @@ from argparse import ArgumentParser, Namespace
 from django.core.management.base import BaseCommand
 
 from eventbus.management.services import add_service_arguments, run_services
-from eventbus.publishing.relay import relays
+from eventbus.outbox.relay import relays
 
 
 def add_arguments(parser: ArgumentParser) -> None:

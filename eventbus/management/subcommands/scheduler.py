@@ -11,9 +11,9 @@ from django.core.management.base import BaseCommand, CommandError
 from eventbus.conf import aliases, get_connection
 from eventbus.declare.errors import suggest
 from eventbus.management.services import add_service_arguments, run_services
-from eventbus.publishing.declared import schedule_topics
-from eventbus.scheduling.pauses import set_paused
-from eventbus.scheduling.scheduler import Scheduler
+from eventbus.outbox.topics import schedule_topics
+from eventbus.scheduler.pauses import set_paused
+from eventbus.scheduler.service import Scheduler
 
 
 def add_arguments(parser: ArgumentParser) -> None:

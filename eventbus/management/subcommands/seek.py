@@ -12,8 +12,8 @@ from django.utils import timezone
 
 from eventbus.management.display import print_table
 from eventbus.management.steering import add_target_arguments, operator
-from eventbus.operations import controls
-from eventbus.operations.subscribers import plan_named
+from eventbus.operations.actions import controls
+from eventbus.operations.health.subscribers import plan_named
 from eventbus.operations.wording import counted
 
 

@@ -11,10 +11,10 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError
 from django.utils import timezone
 
+from eventbus.brokers.base import BrokerUnavailable
 from eventbus.management.display import plain
-from eventbus.operations import events
-from eventbus.operations.events import ShownEvent
-from eventbus.ports.broker import BrokerUnavailable
+from eventbus.operations.actions import events
+from eventbus.operations.actions.events import ShownEvent
 
 _TIMEOUT = 15.0
 _LOOK_EVERY = 0.5

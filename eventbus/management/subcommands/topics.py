@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from django.core.management.base import BaseCommand, CommandError
 
 from eventbus.brokers import broker_for
+from eventbus.brokers.base import BrokerError
 from eventbus.conf import Connection, aliases, get_connection
-from eventbus.operations.topics import TopicPlan, apply_plan, plan_topics
-from eventbus.ports.broker import BrokerError
+from eventbus.operations.actions.topics import TopicPlan, apply_plan, plan_topics
 
 DIFFERS = 2
 

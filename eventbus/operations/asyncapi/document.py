@@ -5,13 +5,13 @@ import re
 from collections.abc import Collection, Sequence
 
 from eventbus.conf import Connection
+from eventbus.consumer.config import Plan, plans
 from eventbus.declare.errors import Mistake, suggest
 from eventbus.declare.events import Event
 from eventbus.declare.handlers import Handler, function_of
 from eventbus.declare.registry import declared_events
 from eventbus.operations.asyncapi.messages import message_of
 from eventbus.operations.asyncapi.schemas import Json, schemas_of
-from eventbus.runtime.plan import Plan, plans
 
 _PROTOCOLS = {"kafka": "kafka", "embedded": "kafka", "nats": "nats"}
 

@@ -14,7 +14,7 @@ from eventbus.core.records import Partition, Record
 from eventbus.core.work import Delivery, Outcome, Progress, Run
 from eventbus.declare.registry import isolated, subscribed_handlers
 from eventbus.executors.celery import CeleryExecutor
-from eventbus.ports.format import Message
+from eventbus.formats.base import Message
 from tests.integration.celery.site.app import app
 from tests.integration.celery.site.journal import Journal
 from tests.processes import Process

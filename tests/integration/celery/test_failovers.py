@@ -6,7 +6,7 @@ import kombu
 import pytest
 from redis import ReadOnlyError
 
-from eventbus.executors.celery.link import Link
+from eventbus.executors.celery.redis_connection import Link
 from tests.integration.celery.conftest import JOBS, logged
 from tests.services import Redis
 from tests.waiting import wait_until

@@ -8,10 +8,10 @@ import pytest
 from eventbus.conf import Connection
 from eventbus.core.records import Record
 from eventbus.core.work import Delivery, Failure
-from eventbus.executors.celery.board import Board, Detail, Lease, News
-from eventbus.executors.celery.link import Link
 from eventbus.executors.celery.messages import pack, read_order, unpack
-from eventbus.ports.format import Message
+from eventbus.executors.celery.redis_connection import Link
+from eventbus.executors.celery.redis_state import Board, Detail, Lease, News
+from eventbus.formats.base import Message
 
 MESSAGE = {
     "eventbus": 1,

@@ -7,8 +7,8 @@ from celery import Task
 from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
 
 from eventbus import Envelope, Event, GiveUp, Record, RetryAfter, Subscriber
-from eventbus.executors.celery.board import Board
-from eventbus.executors.context import handling
+from eventbus.executors.celery.redis_state import Board
+from eventbus.tracing.context import handling
 from tests.integration.celery.site.app import app
 from tests.integration.celery.site.journal import around, freeze_once, note, wait_at
 

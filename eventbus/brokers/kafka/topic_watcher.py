@@ -1,0 +1,105 @@
+"""Says why consumers get nothing, and notices changes to their topics, once for the process."""
+
+import contextlib
+import threading
+from collections.abc import Sequence
+
+from eventbus.brokers.base import BrokerError
+from eventbus.brokers.kafka.admin import KafkaAdmin
+from eventbus.brokers.kafka.errors import NotAllowed, Unreachable, report_outage, report_recovery
+from eventbus.brokers.kafka.settings import ClientSettings
+from eventbus.troubles import Troubles
+
+_TIMEOUT = 4.0
+_IN_TROUBLE = 1.0
+_IN_HEALTH = 30.0
+
+
+class Watch:
+    """Asks about the consumers' topics on its own thread, which lives as long as they do.
+
+    A consumer's own errors only prompt it: they also come when an idle connection is closed.
+    """
+
+    def __init__(self, admin: KafkaAdmin, settings: ClientSettings, troubles: Troubles) -> None:
+        self.troubles = troubles
+        self.unreachable: Unreachable | None = None
+        self.forbidden: frozenset[str] = frozenset()
+        """The topics that the cluster's access rules hide from us."""
+        self.replaced_ids: frozenset[str] = frozenset()
+        """The ids of topics that have been deleted and made again."""
+        self._ids: dict[str, str] = {}
+        self._admin = admin
+        self._address = settings.address
+        self._topics: dict[object, Sequence[str]] = {}
+        self._changed = threading.Condition()
+        self._prompted = False
+        self._running = False
+
+    def add(self, consumer: object, topics: Sequence[str]) -> None:
+        with self._changed:
+            self._topics[consumer] = topics
+            if not self._running:
+                self._running = True
+                threading.Thread(target=self._run, name="eventbus-kafka-watch", daemon=True).start()
+        self.prompt()
+
+    def remove(self, consumer: object) -> None:
+        with self._changed:
+            self._topics.pop(consumer, None)
+            self._changed.notify()
+
+    def prompt(self) -> None:
+        with self._changed:
+            self._prompted = True
+            self._changed.notify()
+
+    def _run(self) -> None:
+        healthy = True
+        while True:
+            with self._changed:
+                if healthy:
+                    self._changed.wait_for(lambda: self._prompted or not self._topics, _IN_HEALTH)
+                else:
+                    self._changed.wait_for(lambda: not self._topics, _IN_TROUBLE)
+                self._prompted = False
+                if not self._topics:
+                    self._running, self.unreachable = False, None
+                    return
+                topics = sorted({topic for each in self._topics.values() for topic in each})
+            try:
+                findings = [self._look_at(topic) for topic in topics]
+                self._note_ids(topics)
+            except Unreachable as error:
+                self.unreachable, healthy = error, False
+                if self._topics:
+                    report_outage(self.troubles, error)
+            else:
+                healthy = all(findings)
+
+    def _note_ids(self, topics: Sequence[str]) -> None:
+        with contextlib.suppress(BrokerError):
+            ids = self._admin.topic_ids(topics, _TIMEOUT)
+            if gone := {old for name, old in self._ids.items() if ids.get(name, old) != old}:
+                self.replaced_ids |= gone
+            self._ids |= ids
+
+    def _look_at(self, topic: str) -> bool:
+        try:
+            leaders = self._admin.topics([topic], _TIMEOUT).complete().leaders
+        except Unreachable:
+            raise
+        except BrokerError as error:
+            problem = str(error)
+            if isinstance(error, NotAllowed):
+                self.forbidden |= {topic}
+        else:
+            problem = "" if leaders else f'The topic "{topic}" does not exist yet.'
+            self.forbidden -= {topic}
+        self.unreachable = None
+        report_recovery(self.troubles, self._address)
+        if problem:
+            self.troubles.begin(f"topic {topic}", f"{problem} Waiting for it.", kind=problem)
+        else:
+            self.troubles.end(f"topic {topic}", f'The topic "{topic}" is there now.')
+        return not problem

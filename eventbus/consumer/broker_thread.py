@@ -1,0 +1,264 @@
+"""The thread that owns a subscriber's consumer, which admits only one and cannot be woken."""
+
+import contextlib
+import itertools
+import logging
+import math
+import queue
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Protocol
+
+from eventbus.brokers.base import (
+    Assignment,
+    Broker,
+    BrokerError,
+    Consumer,
+    Fetched,
+    Membership,
+    SavedCommit,
+)
+from eventbus.brokers.offsets import known_spans
+from eventbus.clock import uptime
+from eventbus.consumer.commits import Committer
+from eventbus.consumer.config import Plan
+from eventbus.consumer.store_thread import Keeper
+from eventbus.core.commands import Fetch
+from eventbus.core.records import Checkpoint, Partition
+
+logger = logging.getLogger("eventbus")
+
+Order = Callable[[], None]
+Checkpoints = Mapping[Partition, Checkpoint]
+
+IDLE_POLL = 0.25
+_POLL_ANYWAY_AFTER = 0.1
+_CONFIRM_EVERY = 0.1
+_LAST_COMMIT_TRIES = 3
+RELEASE_GRACE = 2.0
+"""Seconds that letting go waits for the database, after the wait for handlers."""
+
+
+class Client(Protocol):
+    """The loop. Only `post` may be called from here; the rest is for what is posted."""
+
+    def post(self, action: Order) -> None: ...
+    def assigned(self, assignments: Mapping[int, Assignment]) -> None: ...
+    def confirmed(self, proofs: Mapping[Partition, float]) -> None: ...
+    def fetched(self, batches: Sequence[Fetched]) -> None: ...
+    def let_go(
+        self, partitions: Sequence[Partition], patience: float, then: Callable[[Checkpoints], None]
+    ) -> None: ...
+
+
+class Feeder:
+    """Polls when the loop asks for more, and often enough anyway to stay in the group.
+
+    The public methods are for any thread: they queue an order. Each assignment gets a new epoch,
+    and an order for an earlier one is dropped.
+    """
+
+    def __init__(self, plan: Plan, broker: Broker, client: Client, keeper: Keeper) -> None:
+        self.poll_timeout = IDLE_POLL
+        self.committer = Committer(plan.name, broker.capabilities.commit_metadata, self._save)
+        self.away_since: float | None = None
+        """When it last listened for orders; None while it does."""
+        self._plan = plan
+        self._broker = broker
+        self._client = client
+        self._keeper = keeper
+        self._log_ids: dict[Partition, str] = {}
+        self._proofs: dict[Partition, float] = {}
+        self._orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
+        self._restarts: list[tuple[Partition, int, int | None, Future[None]]] = []
+        self._epochs: dict[Partition, int] = {}
+        self._numbers = itertools.count(1)
+        self._more_wanted = True
+        self._commit_due = False
+        self._closing = False
+        self.is_abandoned = False
+        """The loop has ended, and will answer no more."""
+        self._consumer: Consumer
+
+    def more(self) -> None:
+        self._orders.put(partial(setattr, self, "_more_wanted", True))
+
+    def fetch(self, command: Fetch) -> None:
+        def obey() -> None:
+            if self._epochs.get(command.partition) == command.epoch:
+                act = self._consumer.pause if command.paused else self._consumer.resume
+                act(command.partition)
+
+        self._orders.put(obey)
+
+    def commit(self, checkpoints: Sequence[tuple[Partition, int, Checkpoint]]) -> None:
+        def obey() -> None:
+            for partition, epoch, checkpoint in checkpoints:
+                if self._epochs.get(partition) == epoch:
+                    self.committer.offer(partition, checkpoint)
+            self._commit_due = True
+
+        self._orders.put(obey)
+
+    def restart(self, partition: Partition, epoch: int, offset: int | None = None) -> Future[None]:
+        """Lets the partition go and takes it again: from `offset`, or else from its commit.
+
+        The future fails with `BrokerError` if the broker no longer takes us for its owner.
+        """
+        done: Future[None] = Future()
+        self._orders.put(partial(self._restarts.append, (partition, epoch, offset, done)))
+        return done
+
+    def close(self) -> None:
+        self._orders.put(partial(setattr, self, "_closing", True))
+
+    def run(self) -> None:
+        plan, subscriber = self._plan, self._plan.subscriber
+        membership = Membership(
+            group=plan.group,
+            topics=list(plan.topics),
+            start=subscriber.start,
+            max_pending=subscriber.max_pending,
+            saved_commits=self._keeper.saved_commits,
+        )
+        self._consumer = self._broker.consumer(membership, self)
+        with contextlib.closing(self._consumer):
+            while not self._closing:
+                while self._restarts:
+                    self._restart(*self._restarts.pop(0))
+                if batches := self._consumer.poll(self.poll_timeout if self._more_wanted else 0):
+                    self._more_wanted = False
+                    self._client.post(partial(self._client.fetched, batches))
+                self._obey_until(lambda: self._more_wanted, _POLL_ANYWAY_AFTER)
+            self.revoked(list(self._epochs), lost=False)
+
+    # The consumer's listener
+
+    def assigned(self, assignments: Sequence[Assignment]) -> None:
+        numbered = {next(self._numbers): assignment for assignment in assignments}
+        for epoch, each in numbered.items():
+            self._epochs[each.partition] = epoch
+            self._log_ids[each.partition] = each.log_id
+            self.committer.committed[each.partition] = Checkpoint(each.offset, each.metadata)
+        self._save({each.partition: each.offset for each in assignments})
+        self._client.post(partial(self._client.assigned, numbered))
+
+    def revoked(self, partitions: Sequence[Partition], *, lost: bool) -> None:
+        if not (partitions := [each for each in partitions if each in self._epochs]):
+            return
+        if lost:
+            logger.warning(
+                "%s has lost %s to its group. What it had not committed will be delivered again.",
+                *(self._plan.name, ", ".join(map(str, partitions))),
+            )
+            for partition in partitions:
+                self._proofs.pop(partition, None)
+        last = self._let_go(partitions, 0 if lost else self._plan.connection.drain_timeout)
+        if not lost:
+            self._commit_last(last)
+        for partition in partitions:
+            self.committer.forget(partition)
+            self._proofs.pop(partition, None)
+
+    def _save(self, offsets: Mapping[Partition, int]) -> None:
+        saved = {each: SavedCommit(offset, self._log_ids[each]) for each, offset in offsets.items()}
+        self._keeper.save_commits(saved)
+
+    def _confirm(self) -> None:
+        if proofs := self._consumer.confirm_ownership():
+            self._proofs.update(proofs)
+            self._client.post(partial(self._client.confirmed, proofs))
+
+    def _let_go(self, partitions: Sequence[Partition], patience: float) -> Checkpoints:
+        answers: list[Checkpoints] = []
+
+        def then(checkpoints: Checkpoints) -> None:
+            self._orders.put(partial(answers.append, checkpoints))
+
+        self._client.post(partial(self._client.let_go, partitions, patience, then))
+        self._obey_until(lambda: answers, patience + 2 * RELEASE_GRACE)
+        # The loop may still be writing leases. While the partitions are ours, no one can overtake.
+        while not (answers or self.is_abandoned) and self._surely_owns(partitions):
+            self._obey_until(lambda: answers, _CONFIRM_EVERY)
+        for partition in partitions:
+            del self._epochs[partition]
+        return answers[0] if answers else {}
+
+    def _surely_owns(self, partitions: Sequence[Partition]) -> bool:
+        return any(self._proofs.get(each, 0) > uptime() for each in partitions)
+
+    def _commit_last(self, checkpoints: Checkpoints) -> None:
+        for partition, checkpoint in checkpoints.items():
+            self.committer.offer(partition, checkpoint)
+        give_up_at = math.inf
+        for _ in range(_LAST_COMMIT_TRIES):
+            if self.committer.flush(self._consumer):
+                return
+            # From the first refusal: a commit that waits out a rebalance is refused only once.
+            give_up_at = min(give_up_at, time.monotonic() + RELEASE_GRACE)
+            if time.monotonic() > give_up_at:
+                break
+            time.sleep(0.1)
+        logger.warning(
+            "%s could not make its last commit, so some events will be delivered again.",
+            self._plan.name,
+        )
+
+    def _restart(
+        self, partition: Partition, epoch: int, offset: int | None, done: Future[None]
+    ) -> None:
+        try:
+            if self._epochs.get(partition) != epoch:
+                raise BrokerError(f"{partition} has been assigned anew.")
+            span = known_spans(self._broker.admin(), partition.topic, 5).get(partition)
+            at = self.committer.committed[partition]
+            # Only the owner may commit, so a process that the group has dropped gets no further.
+            if span is None or self._consumer.commit({partition: at}):
+                raise BrokerError(f"The broker does not confirm that we own {partition}.")
+        except BrokerError as error:
+            done.set_exception(error)
+            return
+        patience = 0 if offset is None else self._plan.connection.drain_timeout
+        self._commit_last(self._let_go([partition], patience))
+        at, refused = self.committer.committed[partition], {}
+        if offset is not None:
+            wanted = Checkpoint(min(max(offset, span.start), span.end))
+            if not (refused := self._consumer.commit({partition: wanted})):
+                at = wanted
+        self.committer.forget(partition)
+        self._consumer.resume(partition)
+        self._consumer.seek(partition, at.level)
+        again = Assignment(
+            partition=partition,
+            offset=at.level,
+            metadata=at.metadata,
+            end=span.end,
+            log_id=self._log_ids[partition],
+        )
+        self.assigned([again])
+        proof = {partition: self._proofs.get(partition, 0.0)}
+        self._client.post(partial(self._client.confirmed, proof))
+        if refused:
+            done.set_exception(refused[partition])
+        else:
+            done.set_result(None)
+
+    def _obey_until(self, condition: Callable[[], object], timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while True:
+            for _ in range(self._orders.qsize()):
+                self._orders.get()()
+            # Commits that queued up behind a slow one have become one.
+            if self._commit_due:
+                self._commit_due = False
+                self.committer.flush(self._consumer)
+            self._confirm()
+            self.away_since, now = uptime(), time.monotonic()
+            if condition() or now >= deadline:
+                return
+            self.away_since = None
+            with contextlib.suppress(queue.Empty):
+                self._orders.get(timeout=min(deadline - now, _CONFIRM_EVERY))()
+            self.away_since = uptime()

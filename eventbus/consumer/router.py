@@ -1,0 +1,163 @@
+"""From a record to its deliveries."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from eventbus.consumer.config import Plan
+from eventbus.core.lanes import NotYet, lane_key
+from eventbus.core.records import Record
+from eventbus.core.retry import RetryPolicy
+from eventbus.core.work import Delivery, Rules
+from eventbus.declare.annotations import Wants
+from eventbus.declare.handlers import Handler
+from eventbus.declare.registry import declared_events
+from eventbus.formats import format_for
+from eventbus.formats.base import TOMBSTONE, UNTYPED, DecodeError, FormatUnavailable, Message
+from eventbus.formats.context import key_text
+from eventbus.formats.payloads import untyped_error
+from eventbus.models import DeadLetter
+from eventbus.text import printable
+
+logger = logging.getLogger("eventbus")
+
+_MOST_UNKNOWN_TYPES = 50
+UNREADABLE = "(decoding)"
+"""Stands in for the handlers of a record whose events cannot be told. It always fails."""
+
+
+class _Topic:
+    """Handler names, always in the order declared."""
+
+    def __init__(self, plan: Plan, handlers: Sequence[Handler]) -> None:
+        self.raw = tuple(each.name for each in handlers if each.wants.shape == "record")
+        decoding = [each for each in handlers if each.wants.shape != "record"]
+        self.read = (
+            format_for(plan.connection, decoding[0].aggregate).read if decoding else _nothing
+        )
+        self.for_other_types = tuple(each.name for each in handlers if each.wants.events is None)
+        types = {TOMBSTONE, *(name for each in handlers for name in each.wants.events or ())}
+        self.by_type = {
+            name: tuple(each.name for each in handlers if _wants(each, name)) for name in types
+        }
+        if any(each.wants.events for each in handlers):
+            # It may be one of their events, so it cannot be passed over.
+            self.by_type[UNTYPED] = (*self.for_other_types, UNREADABLE)
+
+
+def _wants(handler: Handler, event_type: str) -> bool:
+    if handler.wants.events is None:
+        return handler.wants.shape == "record" or event_type != TOMBSTONE
+    return event_type in handler.wants.events
+
+
+def _nothing(record: Record) -> Sequence[Message]:
+    return ()
+
+
+class Router:
+    """The same record always gives the same deliveries, so a stored one can be made again."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.passed_over = 0
+        """Events that no handler wanted."""
+        self.unknown_types: dict[tuple[str, str], int] = {}
+        """Of those, the counts of types that no event class declares, by topic and type."""
+        self._subscriber = plan.name
+        self._declared_types = {
+            name for cls in declared_events() for name in cls.__wire__.names
+        } | {TOMBSTONE}
+        self._topics = {topic: _Topic(plan, handlers) for topic, handlers in plan.topics.items()}
+        self._ordering = plan.subscriber.ordering
+        self._by_key = self._ordering == "key"
+        unreadable = Handler(
+            subscriber=plan.subscriber,
+            aggregate="",
+            target=self._explain,
+            wants=Wants("record"),
+            rules=Rules(
+                name=UNREADABLE,
+                pool="thread",
+                retry=RetryPolicy(attempts=1, detect_outages=False),
+                on_failure=plan.subscriber.on_failure,
+            ),
+        )
+        self.handlers = [*plan.handlers, unreadable]
+        self._renamed = {name: each.name for each in self.handlers for name in each.names}
+        self.names = self._renamed.keys()
+
+    def route(self, record: Record) -> Sequence[Delivery]:
+        topic = self._topics[record.topic]
+        try:
+            messages = topic.read(record)
+        except FormatUnavailable as error:
+            raise NotYet(error.retry_after) from error
+        except Exception:
+            return self._deliveries((*topic.raw, UNREADABLE), record)
+        if len(messages) == 1:
+            message = messages[0]
+            names = topic.by_type.get(message.type, topic.for_other_types)
+            if len(names) == 1 and self._by_key and (key := message.aggregate_id) is not None:
+                return (Delivery(names[0], key, record, message),)
+        elif not messages:
+            return self._deliveries(topic.raw, record)
+        return [
+            delivery
+            for index, message in enumerate(messages)
+            for delivery in self._deliveries(_names(topic, message, index), record, message, index)
+        ]
+
+    def peers(self, delivery: Delivery) -> Sequence[str]:
+        topic = self._topics[delivery.record.topic]
+        if delivery.message is not None:
+            return _names(topic, delivery.message, delivery.index)
+        return (*topic.raw, UNREADABLE) if delivery.handler == UNREADABLE else topic.raw
+
+    def heirs(self, row: DeadLetter) -> Sequence[Delivery] | None:
+        """What a stored row stands for today. None if no handler of its name takes the event."""
+        deliveries = self.route(row.record)
+        name = self._renamed.get(row.handler)
+        if own := [each for each in deliveries if (each.index, each.handler) == (row.index, name)]:
+            return own
+        if row.handler == UNREADABLE:
+            served = {self._renamed.get(peer) for peer in row.peers}
+            return [each for each in deliveries if each.handler not in served]
+        return None
+
+    def _deliveries(
+        self, names: Sequence[str], record: Record, message: Message | None = None, index: int = 0
+    ) -> list[Delivery]:
+        if not names:
+            self.passed_over += 1
+            if message is not None and message.type not in self._declared_types:
+                self._count_unknown(record.topic, message.type)
+            return []
+        aggregate_id = key_text(record.key) if message is None else message.aggregate_id
+        lane = lane_key(self._ordering, aggregate_id, record.offset)
+        return [
+            Delivery(name, lane, record, message, index, step) for step, name in enumerate(names)
+        ]
+
+    def _count_unknown(self, topic: str, event_type: str) -> None:
+        counts, key = self.unknown_types, (topic, printable(event_type, 255))
+        if key in counts:
+            counts[key] += 1
+        elif len(counts) < _MOST_UNKNOWN_TYPES:
+            counts[key] = 1
+            logger.warning(
+                '%s passes over events of the type %r on "%s", which no event class declares. If '
+                "a later deploy is to handle them, they will not come again.",
+                *(self._subscriber, key[1], topic),
+            )
+
+    def _explain(self, record: Record) -> Any:
+        for message in self._topics[record.topic].read(record):
+            if message.type == UNTYPED:
+                raise untyped_error(message)
+        raise DecodeError("The record could not be read at first, but can be now. Replay it.")
+
+
+def _names(topic: _Topic, message: Message, index: int) -> Sequence[str]:
+    names = topic.by_type.get(message.type, topic.for_other_types)
+    # A handler of undecoded records gets each record once, with its first event.
+    return [name for name in names if name not in topic.raw] if index else names

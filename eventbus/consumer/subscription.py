@@ -1,0 +1,81 @@
+"""`subscribe()`: records for a function, in the background, without `consume`."""
+
+import atexit
+import logging
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+from eventbus.conf import get_connection
+from eventbus.consumer.config import Plan
+from eventbus.consumer.service import SubscriberService
+from eventbus.core.records import Record
+from eventbus.declare.annotations import Wants
+from eventbus.declare.errors import Mistake
+from eventbus.declare.handlers import resolve
+from eventbus.declare.options import NAME
+from eventbus.declare.subscribers import Declaration, SubscriberOptions
+from eventbus.processes.supervisor import Service, patience_for
+
+logger = logging.getLogger("eventbus")
+
+
+class Subscription:
+    """Runs until it is closed, or the process exits. What `beside` makes runs for as long."""
+
+    def __init__(self, plan: Plan, beside: Callable[[SubscriberService], Service]) -> None:
+        self.id = plan.name
+        self._service = SubscriberService(plan)
+        self._beside = beside(self._service)
+        self._thread = threading.Thread(target=self._run, name=self.id, daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+
+    def close(self) -> None:
+        """Waits a bounded time for what is running, commits, and leaves the group."""
+        atexit.unregister(self.close)
+        self._service.stop()
+        self._thread.join(patience_for([self._service.plan.connection]))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(self) -> None:
+        beside = threading.Thread(target=self._beside.run, name=self._beside.name, daemon=True)
+        beside.start()
+        try:
+            self._service.run()
+        except Exception:
+            logger.exception("The subscription %s has ended.", self.id)
+        finally:
+            self._beside.stop()
+            beside.join()
+
+
+def subscription_plan(
+    subscriber_id: str,
+    topics: str | Iterable[str],
+    handler: Callable[[Record], Any],
+    connection: str,
+) -> Plan:
+    subscriber = SubscriberOptions(subscriber_id, connection=connection)
+    settings = get_connection(connection)
+    names = [topics] if isinstance(topics, str) else list(dict.fromkeys(topics))
+    if not (names and all(isinstance(name, str) and NAME.fullmatch(name) for name in names)):
+        raise Mistake(
+            "E120", f"subscribe() was given the topics {names!r}.", 'Name them, as in ["order"].'
+        )
+    if not callable(handler):
+        raise Mistake(
+            "E120", f"subscribe() was given the handler {handler!r}.", "Give it a function."
+        )
+    handlers = {
+        settings.prefixed(name): [
+            resolve(Declaration(None, name, handler, {"name": name}), subscriber, Wants("record"))
+        ]
+        for name in names
+    }
+    return Plan(subscriber, settings, handlers)

@@ -1,0 +1,201 @@
+"""Pausing, resuming and seeking. A running consumer obeys within seconds; a later one, at once."""
+
+import contextlib
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from django.db import transaction
+from django.db.models import QuerySet
+
+from eventbus.brokers import broker_for
+from eventbus.brokers.base import BrokerError, Start
+from eventbus.consumer.config import Plan
+from eventbus.core.records import Partition
+from eventbus.declare.errors import suggest
+from eventbus.models import Control
+from eventbus.operations.health.lag import standings
+from eventbus.operations.health.subscribers import Refused
+from eventbus.operations.reporting import controls, reports
+from eventbus.operations.reporting.lag_samples import Place
+from eventbus.operations.reporting.tables import group_id
+from eventbus.operations.wording import counted
+from eventbus.store import commits
+
+Kind = Control.Kind
+HIGHEST_PARTITION = 2**31 - 1
+_TIMEOUT = 10.0
+_QUICK_TIMEOUT = 1.5
+
+
+def topic_named(plan: Plan, name: str | None) -> str:
+    """With or without its namespace. A subscriber's only topic needs no naming."""
+    if name is None:
+        if len(plan.topics) > 1:
+            raise Refused(f"{plan.name} reads several topics. Name one: {', '.join(plan.topics)}.")
+        return next(iter(plan.topics))
+    for candidate in (name, plan.connection.prefixed(name)):
+        if candidate in plan.topics:
+            return candidate
+    raise Refused(f'{plan.name} does not read "{name}". {suggest(name, plan.topics)}')
+
+
+def pause(plan: Plan, partition: Partition | None, by: str) -> bool:
+    """False if it was paused already. It works with the broker down."""
+    if partition is not None:
+        (standing,) = standings([plan], _QUICK_TIMEOUT)
+        if standing.reading is not None:
+            _selected(plan, standing.places, *partition)
+        elif not 0 <= partition.number <= HIGHEST_PARTITION:
+            raise Refused(f'"{partition.topic}" cannot have a partition {partition.number}.')
+    if _controls(plan).pause_of(partition):
+        return False
+    _row(plan, Kind.PAUSE, partition, by).save(using=plan.connection.database)
+    return True
+
+
+def resume(plan: Plan, partition: Partition | None) -> bool:
+    """Without a partition, it ends every pause. False if there was none."""
+    pauses = _rows(plan, Kind.PAUSE)
+    if partition is not None:
+        if _controls(plan).pause_of(None):
+            raise Refused(f"All of {plan.name} is paused, so resume all of it.")
+        pauses = pauses.filter(topic=partition.topic, partition=partition.number)
+    return pauses.delete()[0] > 0
+
+
+@dataclass(frozen=True)
+class Move:
+    partition: Partition
+    now: int
+    to: int
+    end: int
+    ahead: int
+    """Records finished above the commit. Which ones they are is not known here."""
+
+    @property
+    def repeats(self) -> int:
+        return max(0, self.now - self.to) + min(self.ahead, self.end - max(self.now, self.to))
+
+    @property
+    def skips(self) -> int:
+        return max(0, min(self.to, self.end - self.ahead) - self.now)
+
+    @property
+    def is_exact(self) -> bool:
+        return not (self.ahead and self.now < self.to < self.end)
+
+
+def preview_seek(
+    plan: Plan, target: Start | int, topic: str | None = None, number: int | None = None
+) -> list[Move]:
+    """Where each chosen partition is and would go. Raises `Refused` or `BrokerError`."""
+    (standing,) = standings([plan], _TIMEOUT)
+    if standing.broker_error:
+        raise BrokerError(standing.broker_error)
+    if topic is not None or number is not None:
+        topic = topic_named(plan, topic)
+    places = _selected(plan, standing.places, topic, number)
+    targets = _targets(plan, places, target)
+    return [
+        Move(each.partition, now, to, max(each.end, to), min(each.finished, each.end) - now)
+        for each in places
+        for now, to in [(each.level, targets[each.partition])]
+    ]
+
+
+def effect_of(moves: Sequence[Move]) -> str:
+    repeats, skips = sum(move.repeats for move in moves), sum(move.skips for move in moves)
+    effects = [
+        *([f"{counted(repeats, 'event')} will be handled again"] if repeats else []),
+        *([f"{counted(skips, 'event')} will be skipped, and never handled"] if skips else []),
+    ]
+    if not effects:
+        return "No event will be repeated or skipped."
+    if all(move.is_exact for move in moves):
+        return f"{'; '.join(effects)}."
+    return f"Up to {'; up to '.join(effects)}."
+
+
+def seek(plan: Plan, offsets: Mapping[Partition, int], by: str) -> bool:
+    """True if it is done; False if it is left for the partitions' owners, present or next."""
+    database, done = plan.connection.database, False
+    if not reports.live([plan.group], database)[plan.group]:
+        # The broker refuses if it still counts a member, such as one that was killed just now.
+        with contextlib.suppress(BrokerError):
+            broker_for(plan.connection).admin().set_offsets(plan.group, offsets, _TIMEOUT)
+            done = True
+    with transaction.atomic(database):
+        for partition, earlier in _controls(plan).seeks.items():
+            if partition in offsets:
+                controls.forget_seek(earlier, database)
+        if done:
+            commits.move(plan.group, offsets, database)
+        else:
+            rows = [_row(plan, Kind.SEEK, each, by, offset) for each, offset in offsets.items()]
+            Control.objects.using(database).bulk_create(rows)
+    return done
+
+
+def outcome_of_seek(plan: Plan, *, done: bool) -> str:
+    if done:
+        return f"{plan.name} has been moved."
+    return f"{plan.name} will move within seconds, or else when its next consumer starts."
+
+
+def cancel_seeks(plan: Plan) -> int:
+    """Of those that no consumer has carried out yet. Returns how many."""
+    return _rows(plan, Kind.SEEK).delete()[0]
+
+
+def _selected(
+    plan: Plan, places: Sequence[Place], topic: str | None, number: int | None
+) -> list[Place]:
+    if not (in_topic := [place for place in places if topic in (None, place.topic)]):
+        raise Refused(f'The topic "{topic or next(iter(plan.topics))}" does not exist.')
+    if not (chosen := [place for place in in_topic if number in (None, place.number)]):
+        last = len(in_topic) - 1
+        raise Refused(f'"{topic}" has no partition {number}. Give one from 0 to {last}.')
+    return chosen
+
+
+def _targets(plan: Plan, places: Sequence[Place], target: Start | int) -> dict[Partition, int]:
+    if isinstance(target, datetime):
+        broker = broker_for(plan.connection)
+        if not broker.capabilities.seek_by_time:
+            raise Refused("This broker cannot find events by time. Seek to an offset.")
+        return broker.admin().offsets_at([place.partition for place in places], target, _TIMEOUT)
+    if isinstance(target, str):
+        return {p.partition: p.start if target == "earliest" else p.end for p in places}
+    if len(places) > 1:
+        raise Refused("An offset belongs to one partition. Name the partition.")
+    (place,) = places
+    if not place.start <= target <= place.end:
+        raise Refused(
+            f"{place.partition} has no offset {target}. Give one from {place.start} to {place.end}."
+        )
+    return {place.partition: target}
+
+
+def _controls(plan: Plan) -> controls.Controls:
+    return controls.load([plan.group], plan.connection.database)[plan.group]
+
+
+def _rows(plan: Plan, kind: Kind) -> QuerySet[Control]:
+    rows = Control.objects.using(plan.connection.database)
+    return rows.filter(group_id=group_id(plan.group), kind=kind)
+
+
+def _row(
+    plan: Plan, kind: Kind, partition: Partition | None, by: str, offset: int | None = None
+) -> Control:
+    return Control(
+        group_id=group_id(plan.group),
+        kind=kind,
+        topic=partition.topic if partition else "",
+        partition=partition.number if partition else None,
+        offset=offset,
+        asked_by=by[:255],
+        asked_at=time.time(),
+    )

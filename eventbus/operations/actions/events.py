@@ -1,0 +1,260 @@
+"""Records as people read them, and finding recent ones without moving any group."""
+
+import heapq
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from itertools import islice
+
+import msgspec
+
+from eventbus.brokers import broker_for
+from eventbus.brokers.base import Span
+from eventbus.brokers.offsets import known_spans
+from eventbus.conf import Connection, aliases, get_connection
+from eventbus.core.records import Partition, Record
+from eventbus.declare.errors import suggest
+from eventbus.declare.registry import declared_events
+from eventbus.formats import format_for
+from eventbus.formats.base import FormatUnavailable, Message
+from eventbus.formats.context import event_id, key_text, text_headers
+from eventbus.operations.health.subscribers import Refused, known_plans
+from eventbus.text import printable
+
+MOST_SEARCHED = 20_000
+MOST_CHARACTERS = 20_000
+_RECORDS_A_READ = 2000
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A topic, and what decides its format."""
+
+    connection: Connection
+    topic: str
+    aggregate: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShownEvent:
+    record: Record
+    aggregate_id: str | None
+    type: str = ""
+    id: str = ""
+    headers: Sequence[tuple[str, str]] = ()
+    data: bytes | None = None
+    """JSON; or, with a `problem`, the record's value."""
+    problem: str = ""
+
+    @property
+    def written_at(self) -> datetime | None:
+        try:
+            written_at = _EPOCH + timedelta(milliseconds=self.record.timestamp)
+        except OverflowError:
+            return None
+        # Near the calendar's end, a change of time zone would overflow.
+        return written_at if self.record.timestamp >= 0 and written_at.year < 9999 else None
+
+    @property
+    def line(self) -> str:
+        return self.text(indent=0)
+
+    def json(self, indent: int = 0) -> str | None:
+        """The whole of the data, if it is JSON."""
+        if self.problem or not self.data:
+            return None
+        try:
+            return msgspec.json.format(self.data, indent=indent).decode()
+        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
+            return None
+
+    def text(self, indent: int = 2) -> str:
+        """The data, cut to a size that a page or a terminal can take."""
+        data = self.data or b""
+        text = self.json(indent) if len(data) <= MOST_CHARACTERS else None
+        return printable(text or data.decode(errors="backslashreplace"), MOST_CHARACTERS)
+
+
+@dataclass(frozen=True)
+class Findings:
+    events: list[ShownEvent]
+    """Newest first."""
+    searched: int
+    complete: bool
+    """The search reached the start of every partition."""
+    busiest: list[tuple[str, int]]
+
+
+def sources() -> list[Source]:
+    """Every topic that the project reads, writes or configures."""
+    found: dict[tuple[str, str], Source] = {}
+
+    def add(connection: Connection, topic: str, aggregate: str) -> None:
+        found.setdefault((topic, connection.alias), Source(connection, topic, aggregate))
+
+    for plan in known_plans():
+        for topic, handlers in plan.topics.items():
+            add(plan.connection, topic, handlers[0].aggregate if handlers else topic)
+    published = {cls.__wire__.aggregate for cls in declared_events()}
+    for connection in map(get_connection, aliases()):
+        own = published if connection.alias == "default" else set()
+        for aggregate in filter(None, {*connection.aggregates, *own}):
+            add(connection, connection.topic_of(aggregate), aggregate)
+    return [found[key] for key in sorted(found)]
+
+
+def source_named(name: str, alias: str | None = None) -> Source:
+    """By its topic or its aggregate type."""
+    wanted = None if alias is None else get_connection(alias)
+    known = [each for each in sources() if wanted in (None, each.connection)]
+    for source in known:
+        if name == source.aggregate or source.topic in (name, source.connection.prefixed(name)):
+            return source
+    fix = suggest(name, [each.topic for each in known])
+    raise Refused(f'This project has no topic or aggregate type "{name}". {fix}')
+
+
+def source_of(connection: Connection, topic: str) -> Source:
+    """For a record in hand, whose topic the project may no longer read."""
+    try:
+        return source_named(topic, connection.alias)
+    except Refused:
+        return Source(connection, topic, topic)
+
+
+def shown_events(source: Source, record: Record, patience: float = 0) -> list[ShownEvent]:
+    """It never raises for the record's sake. `patience` is for a schema that is being fetched."""
+    try:
+        messages = _read(source, record, time.monotonic() + patience)
+    except Exception as error:
+        return [_undecoded(record, str(error) or type(error).__name__)]
+    return [
+        ShownEvent(
+            record=record,
+            aggregate_id=None if each.aggregate_id is None else printable(each.aggregate_id, 255),
+            type=printable(each.type, 255),
+            id=printable(event_id(record, each, index), 255),
+            headers=_printable_headers(record, each),
+            data=record.value if each.unreadable else each.data,
+            problem=printable(each.unreadable or "", 1000),
+        )
+        for index, each in enumerate(messages)
+    ] or [_undecoded(record, "The record holds no event.")]
+
+
+def recent(source: Source, count: int, key: str | None, timeout: float) -> Findings:
+    """Reads backwards until it has the newest `count`, or runs out of time or `MOST_SEARCHED`."""
+    deadline = time.monotonic() + timeout
+    admin = broker_for(source.connection).admin()
+    left = {each: span for each, span in _spans(source, timeout).items() if span.start < span.end}
+    found: dict[int, list[ShownEvent]] = defaultdict(list)
+    reached: dict[int, int] = {}  # The time of each partition's earliest record read.
+    newest: list[ShownEvent] = []
+    seen: Counter[str] = Counter()
+    searched, took, wanted = 0, 0.0, left
+    while wanted:
+        began = time.monotonic()
+        if searched and (searched >= MOST_SEARCHED or began + 2 * took > deadline):
+            break
+        depth = max(1, _RECORDS_A_READ // len(wanted))
+        depth = min(depth, count) if key is None else depth
+        ranges = {each: Span(max(s.start, s.end - depth), s.end) for each, s in wanted.items()}
+        for record in reversed(admin.read(ranges, max(deadline - began, 0.1))):
+            events = shown_events(source, record, deadline - time.monotonic())
+            seen.update(filter(None, (each.aggregate_id for each in events)))
+            found[record.partition] += [each for each in reversed(events) if _is_of(each, key)]
+            reached[record.partition] = record.timestamp
+        searched += sum(span.end - span.start for span in ranges.values())
+        left |= {each: Span(left[each].start, span.start) for each, span in ranges.items()}
+        wanted = left = {each: span for each, span in left.items() if span.start < span.end}
+        # Merged, not sorted: a partition keeps its order, whatever its producers' clocks said.
+        newest = list(islice(heapq.merge(*found.values(), key=_time_of, reverse=True), count))
+        if len(newest) == count:
+            last = _time_of(newest[-1])
+            wanted = {
+                each: span
+                for each, span in left.items()
+                if len(found[each.number]) < count and reached.get(each.number, last + 1) > last
+            }
+        took = time.monotonic() - began
+    return Findings(newest, searched, not left, seen.most_common(5))
+
+
+def at_offset(source: Source, number: int, offset: int, timeout: float) -> list[ShownEvent]:
+    wanted = {Partition(source.topic, number): Span(offset, offset + 1)}
+    records = broker_for(source.connection).admin().read(wanted, timeout)
+    return [event for record in records for event in shown_events(source, record, timeout / 2)]
+
+
+class Follower:
+    """Gives each record that is written after it was made, once."""
+
+    def __init__(self, source: Source, key: str | None, timeout: float) -> None:
+        self._source, self._key, self._timeout = source, key, timeout
+        self.has_caught_up = True
+        self._next = {each: span.end for each, span in _spans(source, timeout).items()}
+
+    def is_new(self, event: ShownEvent) -> bool:
+        record = event.record
+        return record.offset >= self._next.get(Partition(record.topic, record.partition), 0)
+
+    def poll(self) -> Iterator[ShownEvent]:
+        spans = _spans(self._source, self._timeout)
+        depth = max(1, _RECORDS_A_READ // len(spans))
+        ranges = {
+            each: Span(start, min(span.end, start + depth))
+            for each, span in spans.items()
+            for start in [min(max(self._next.get(each, 0), span.start), span.end)]
+        }
+        admin = broker_for(self._source.connection).admin()
+        news = {each: span for each, span in ranges.items() if span.start < span.end}
+        records = admin.read(news, self._timeout) if news else []
+        self._next = {each: span.end for each, span in ranges.items()}
+        self.has_caught_up = all(self._next[each] == span.end for each, span in spans.items())
+        for record in records:
+            for event in shown_events(self._source, record, self._timeout):
+                if _is_of(event, self._key):
+                    yield event
+
+
+def _spans(source: Source, timeout: float) -> dict[Partition, Span]:
+    if not (spans := known_spans(broker_for(source.connection).admin(), source.topic, timeout)):
+        raise Refused(f'The topic "{source.topic}" does not exist.')
+    return spans
+
+
+def _is_of(event: ShownEvent, key: str | None) -> bool:
+    return key is None or event.aggregate_id == printable(key, 255)
+
+
+def _time_of(event: ShownEvent) -> int:
+    return event.record.timestamp
+
+
+def _read(source: Source, record: Record, deadline: float) -> list[Message]:
+    while True:
+        try:
+            return list(format_for(source.connection, source.aggregate).read(record))
+        except FormatUnavailable:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.05)
+
+
+def _undecoded(record: Record, problem: str) -> ShownEvent:
+    key = key_text(record.key)
+    return ShownEvent(
+        record=record,
+        aggregate_id=None if key is None else printable(key, 255),
+        headers=_printable_headers(record, Message("", None, None)),
+        data=record.value,
+        problem=printable(problem, 1000),
+    )
+
+
+def _printable_headers(record: Record, message: Message) -> list[tuple[str, str]]:
+    headers = list(text_headers(record, message).items())[:100]
+    return [(printable(name, 255), printable(value, 1000)) for name, value in headers]

@@ -1,0 +1,138 @@
+"""The declared topics against the broker's. Nothing here deletes anything."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from decimal import Decimal, InvalidOperation
+
+from eventbus.brokers import broker_for
+from eventbus.brokers.base import BrokerError, Capabilities, TopicSpec
+from eventbus.conf import Connection
+from eventbus.outbox.schedule_partitioner import create_topic
+from eventbus.outbox.topics import (
+    event_specs,
+    fitted,
+    schedule_specs,
+    schedule_topics,
+    schedule_tuning,
+)
+from eventbus.scheduler.provision import compaction_danger
+
+TIMEOUT = 15.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TopicPlan:
+    wanted: TopicSpec
+    found: TopicSpec | None
+    holds_schedules: bool = False
+    tuning: dict[str, str] = field(default_factory=dict)
+    """Settings that it is created with if the broker allows them. They are never compared."""
+    settings: dict[str, tuple[str | None, str]] = field(default_factory=dict)
+    """Those that differ: what the broker has, and what is declared."""
+    obstacles: list[str] = field(default_factory=list)
+    """Differences that `apply` cannot remove."""
+    ignored: list[str] = field(default_factory=list)
+    """What is declared, but means nothing to this kind of broker."""
+    danger: str | None = None
+    """Why schedules are at risk as things stand."""
+
+    @property
+    def adds_partitions(self) -> bool:
+        return self.found is not None and self.wanted.partitions > self.found.partitions
+
+    @property
+    def differs(self) -> bool:
+        return bool(self.found is None or self.settings or self.obstacles or self.adds_partitions)
+
+
+def plan_topics(connection: Connection) -> list[TopicPlan]:
+    """Every declared topic, and each schedule topic that is in the settings or in use."""
+    broker = broker_for(connection)
+    if not broker.capabilities.manages_topics:
+        raise BrokerError(
+            f'The broker of "{connection.alias}" makes topics on first use, and cannot change them.'
+        )
+    compaction = broker.capabilities.compaction
+    events, scheduling = event_specs(connection), list(schedule_topics(connection).values())
+    names = [spec.name for spec in events] + [n for t in scheduling for n in (t.name, t.states)]
+    found = broker.admin().describe_topics(names, TIMEOUT)
+
+    plans = [_plan(spec, found, broker.capabilities) for spec in events]
+    for topic in scheduling:
+        own = found.get(topic.name)
+        if own is None and not topic.configured:
+            continue
+        specs = schedule_specs(connection, topic, compaction=compaction)
+        if own is not None and topic.partitions is None:
+            # The default count is for a new topic; one that somebody has made keeps theirs.
+            specs = [dataclasses.replace(spec, partitions=own.partitions) for spec in specs]
+        plan, states = (_schedule_plan(spec, found, broker.capabilities) for spec in specs)
+        if compaction and (declared_wrongly := compaction_danger(specs[0])):
+            plan.obstacles.append(declared_wrongly)
+        danger = compaction_danger(own) if compaction and own and not plan.obstacles else None
+        plans.append(dataclasses.replace(plan, holds_schedules=True, danger=danger))
+        plans.append(states)
+    return plans
+
+
+def apply_plan(connection: Connection, plan: TopicPlan, *, add_partitions: bool) -> None:
+    """Creates the topic, or changes the settings that differ. Raises `BrokerError`."""
+    admin = broker_for(connection).admin()
+    if plan.found is None:
+        create_topic(admin, plan.wanted, plan.tuning, TIMEOUT)
+        return
+    growing = add_partitions and plan.adds_partitions
+    if plan.settings or growing:
+        change = dataclasses.replace(
+            plan.wanted,
+            partitions=plan.wanted.partitions if growing else plan.found.partitions,
+            config={name: declared for name, (_, declared) in plan.settings.items()},
+        )
+        admin.alter_topic(change, TIMEOUT)
+
+
+def _schedule_plan(
+    spec: TopicSpec, existing: dict[str, TopicSpec], capabilities: Capabilities
+) -> TopicPlan:
+    plan = _plan(spec, existing, capabilities)
+    return dataclasses.replace(plan, tuning=schedule_tuning(spec, capabilities))
+
+
+def _plan(
+    declared: TopicSpec, existing: dict[str, TopicSpec], capabilities: Capabilities
+) -> TopicPlan:
+    wanted, found = fitted(declared, capabilities), existing.get(declared.name)
+    ignored = [name for name in declared.config if name not in wanted.config]
+    if wanted.partitions < declared.partitions:
+        ignored.insert(0, f"{declared.partitions} partitions")
+    plan = TopicPlan(wanted=wanted, found=found, ignored=ignored)
+    if found is None:
+        return plan
+    for name, value in wanted.config.items():
+        if not _same(found.config.get(name), value):
+            plan.settings[name] = (found.config.get(name), value)
+    if found.partitions > wanted.partitions:
+        plan.obstacles.append(
+            f"It has {found.partitions} partitions, and {wanted.partitions} are declared. "
+            f"Partitions cannot be removed: declare {found.partitions}."
+        )
+    if wanted.replication is not None and found.replication not in (None, wanted.replication):
+        plan.obstacles.append(
+            f"Its replication is {found.replication}, and {wanted.replication} is declared. "
+            "Reassign its replicas with the broker's own tools, or change the declaration."
+        )
+    return plan
+
+
+def _same(found: str | None, declared: str) -> bool:
+    """A broker rewrites values: "1" as "1.0", and lists in its own order and spacing."""
+    if found is None:
+        return False
+    try:
+        return Decimal(found) == Decimal(declared)
+    except InvalidOperation:
+        return _words(found) == _words(declared)
+
+
+def _words(value: str) -> set[str]:
+    return {word.strip().lower() for word in value.split(",")}

@@ -1,0 +1,199 @@
+"""What an operator does with dead letters. The partition's owner carries it out."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+from uuid import UUID
+
+from django.db.models import Count, Min, Q, QuerySet
+
+from eventbus.conf import get_connection
+from eventbus.consumer.config import plans
+from eventbus.consumer.router import UNREADABLE
+from eventbus.models import DeadLetter
+from eventbus.operations.health.subscribers import known_plans
+from eventbus.operations.reporting import reports
+from eventbus.text import printable
+
+State = DeadLetter.State
+_NEWEST_HELD = 2000
+_MOST_LANES = 500
+
+
+class Tally(NamedTuple):
+    failed: int = 0
+    held: int = 0
+    """Waiting behind a failed one."""
+    draining: int = 0
+    """Waiting only for their turn: replayed, or the backlog of a slow lane."""
+
+
+class Cause(NamedTuple):
+    subscriber: str
+    handler: str
+    error_type: str
+    failed: int
+
+
+class Orphans(NamedTuple):
+    subscriber: str
+    group: str
+    size: int
+
+
+class Backlog(NamedTuple):
+    """A lane whose rows wait behind no failed one."""
+
+    first: DeadLetter
+    size: int
+
+
+def stored(
+    connection: str = "default",
+    *,
+    ids: Sequence[int] = (),
+    subscriber: str | None = None,
+    key: str | None = None,
+) -> QuerySet[DeadLetter]:
+    """The connection's dead letters and what waits behind them, less the discarded ones.
+
+    Rows of no current subscriber are among them only if `ids` or `subscriber` names them.
+    """
+    own, others = _groups(connection)
+    rows = _in_namespace(connection)
+    if ids or subscriber is not None:
+        rows = rows.exclude(group__in=others - own)
+    else:
+        rows = rows.filter(group__in=own)
+    if ids:
+        rows = rows.filter(pk__in=ids)
+    if subscriber is not None:
+        rows = rows.filter(_same_text("subscriber", subscriber))
+    if key is not None:
+        rows = rows.filter(_same_text("aggregate_id", printable(key, 255)))
+    return rows
+
+
+def orphans(connection: str = "default") -> list[Orphans]:
+    """What is stored for subscribers that this code does not have: removed, or another's."""
+    own, others = _groups(connection)
+    rows = _in_namespace(connection).exclude(group__in=own | others)
+    counts = rows.values_list("subscriber", "group").annotate(count=Count("*"))
+    return sorted(Orphans(*each) for each in counts)
+
+
+def _same_text(field: str, text: str) -> Q:
+    """MySQL's = overlooks case and trailing spaces, and its LIKE does not."""
+    return Q(**{field: text, f"{field}__endswith": text})
+
+
+def _groups(connection: str) -> tuple[set[str], set[str]]:
+    """Those of the connection's subscribers, and those of every other connection's."""
+    plans = known_plans()
+    own = {plan.group for plan in plans if plan.connection.alias == connection}
+    return own, {plan.group for plan in plans if plan.connection.alias != connection}
+
+
+def _in_namespace(connection: str) -> QuerySet[DeadLetter]:
+    settings = get_connection(connection)
+    rows = DeadLetter.objects.using(settings.database).exclude(state=State.DISCARDED)
+    return rows.filter(group__startswith=settings.prefixed("")) if settings.namespace else rows
+
+
+def tallies(connection: str = "default") -> dict[str, Tally]:
+    """By subscriber."""
+    rows = stored(connection)
+    grouped = rows.values_list("subscriber", "state").annotate(count=Count("*"))
+    counts = Counter({(name, state): count for name, state, count in grouped})
+    names = {name for name, _ in counts}
+    free = Counter({n: counts[n, State.HELD] for n in names if not counts[n, State.FAILED]})
+    if mixed := [name for name in names if name not in free and counts[name, State.HELD]]:
+        held = rows.filter(state=State.HELD, subscriber__in=mixed)
+        unheld = held.filter(lane_id__in=_free_lanes(held))
+        free.update(dict(unheld.values_list("subscriber").annotate(count=Count("*"))))
+    return {
+        name: Tally(
+            counts[name, State.FAILED],
+            counts[name, State.HELD] - free[name],
+            counts[name, State.REPLAYED] + free[name],
+        )
+        for name in names
+    }
+
+
+def causes(rows: QuerySet[DeadLetter]) -> list[Cause]:
+    """Of the failed ones among `rows`, commonest first."""
+    grouped = rows.filter(state=State.FAILED).values_list("subscriber", "handler", "error_type")
+    found = [Cause(*each) for each in grouped.annotate(count=Count("*"))]
+    return sorted(found, key=lambda cause: (-cause.failed, cause))
+
+
+def held_behind(letters: Sequence[DeadLetter], connection: str = "default") -> dict[UUID, int]:
+    """By the `lane_id` of those that hold their lanes."""
+    lanes = [each.lane_id for each in letters if each.holds_lane]
+    rows = _in_namespace(connection).filter(lane_id__in=lanes, state=State.HELD)
+    return dict(rows.values_list("lane_id").annotate(count=Count("*")))
+
+
+def lane_of(letter: DeadLetter, connection: str = "default") -> QuerySet[DeadLetter]:
+    """The other rows of its lane, in the order in which they will run."""
+    rows = _in_namespace(connection).filter(lane_id=letter.lane_id).exclude(pk=letter.pk)
+    return rows.order_by("offset", "index", "step")
+
+
+def backlogs(rows: QuerySet[DeadLetter], most: int) -> list[Backlog]:
+    """The longest of the lanes that are being worked off from the database."""
+    lanes = {
+        *_free_lanes(rows.filter(state=State.HELD)),
+        *rows.filter(state=State.REPLAYED).values_list("lane_id", flat=True)[:most],
+    }
+    waiting = rows.filter(lane_id__in=lanes, state__in=(State.HELD, State.REPLAYED))
+    longest = waiting.values("lane_id").annotate(first=Min("pk"), size=Count("*"))
+    sizes = dict(longest.order_by("-size", "first").values_list("first", "size")[:most])
+    firsts = without_payloads(_table(rows)).in_bulk(sizes)
+    return [Backlog(firsts[pk], size) for pk, size in sizes.items() if pk in firsts]
+
+
+def without_payloads(rows: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
+    return rows.defer("key", "value", "headers", "traceback")
+
+
+def _free_lanes(held: QuerySet[DeadLetter]) -> list[UUID]:
+    """Judged by the newest rows alone, so that it is quick with millions."""
+    lanes = set(held.order_by("-pk").values_list("lane_id", flat=True)[:_NEWEST_HELD])
+    holding = _table(held).filter(lane_id__in=lanes, state=State.FAILED, holds_lane=True)
+    return list(lanes.difference(holding.values_list("lane_id", flat=True)))[:_MOST_LANES]
+
+
+def _table(rows: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
+    return DeadLetter.objects.using(rows.db)
+
+
+def without_handler(rows: QuerySet[DeadLetter]) -> list[tuple[str, str]]:
+    """The subscriber and handler of the failed ones among `rows` that this code cannot run."""
+    names = {plan.name: {n for each in plan.handlers for n in each.names} for plan in plans()}
+    wanted = rows.filter(state=State.FAILED, subscriber__in=names).exclude(handler=UNREADABLE)
+    pairs = set(wanted.values_list("subscriber", "handler").distinct())
+    return sorted((name, handler) for name, handler in pairs if handler not in names.get(name, ()))
+
+
+def shown_state(row: DeadLetter) -> str:
+    """A replayed one is waiting for its turn, like the rest of its lane."""
+    return State.FAILED.value if row.state == State.FAILED else State.HELD.value
+
+
+def replay(rows: QuerySet[DeadLetter]) -> int:
+    """Has the failed ones among `rows` run again, each followed by its lane. Returns how many."""
+    return rows.filter(state=State.FAILED).update(state=State.REPLAYED)
+
+
+def discard(rows: QuerySet[DeadLetter]) -> int:
+    """Drops the failed ones among `rows`, and releases their lanes. Returns how many.
+
+    Of a subscriber that is gone, it deletes all of `rows`, since no consumer will.
+    """
+    groups = set(rows.values_list("group", flat=True).distinct())
+    groups -= {plan.group for plan in known_plans()}
+    gone = [group for group, running in reports.live(groups, rows.db).items() if not running]
+    deleted = rows.filter(group__in=gone).delete()[0]
+    return deleted + rows.filter(state=State.FAILED).update(state=State.DISCARDED)

@@ -1,0 +1,112 @@
+"""Gathers each subscriber's standing, in a number of queries and calls that ignores partitions."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Generic, TypeVar
+
+from django.db import DatabaseError
+
+from eventbus.brokers.base import BrokerError, BrokerUnavailable
+from eventbus.conf import Connection
+from eventbus.consumer.config import Plan
+from eventbus.database.waits import short_transaction
+from eventbus.operations.health import dead_letters
+from eventbus.operations.health.snapshot import Standing
+from eventbus.operations.reporting import controls, history, lag_samples, reports
+from eventbus.operations.reporting.lag_samples import Reading
+from eventbus.operations.reporting.sampling import take_readings
+
+T = TypeVar("T")
+
+_GRACE = 0.6
+
+
+class Inquiry(Generic[T]):
+    """A question for a broker, asked in the background, so that several share one wait."""
+
+    def __init__(self, connection: Connection, ask: Callable[[float], T], timeout: float) -> None:
+        self._connection = connection
+        self._deadline = time.monotonic() + timeout + _GRACE
+        pool = ThreadPoolExecutor(1, "eventbus-inquiry")
+        self._answer: Future[T] = pool.submit(ask, timeout)
+        pool.shutdown(wait=False)
+
+    def answer(self) -> T:
+        """Raises `BrokerError`."""
+        try:
+            return self._answer.result(max(0.0, self._deadline - time.monotonic()))
+        except TimeoutError:
+            address = self._connection.address
+            raise BrokerUnavailable(f"The broker at {address} did not answer in time.") from None
+
+
+def standings(plans: Sequence[Plan], timeout: float) -> list[Standing]:
+    """An outage of the broker or of the database is noted in them, and not raised."""
+    by_connection: dict[Connection, list[Plan]] = {}
+    for plan in plans:
+        by_connection.setdefault(plan.connection, []).append(plan)
+    asked = []
+    for connection, some in by_connection.items():
+        stored = _stored(connection, some)
+        before = {each.plan.group: each.reading for each in stored if each.reading}
+        live = {each.plan.group: each.reports for each in stored}
+        ask = partial(take_readings, some, before, live)
+        inquiry = Inquiry(connection, ask, timeout)
+        asked.append((connection, _with_letters(connection, stored), inquiry))
+    found = {each.plan.name: each for arguments in asked for each in _refreshed(*arguments)}
+    return [found[plan.name] for plan in plans]
+
+
+def _stored(connection: Connection, plans: Sequence[Plan]) -> list[Standing]:
+    groups, database, now = [plan.group for plan in plans], connection.database, time.time()
+    try:
+        last, live = lag_samples.load(groups, database), reports.live(groups, database)
+        asked = controls.load(groups, database)
+    except DatabaseError as error:
+        cause = _first_line(error)
+        return [Standing(plan=plan, now=now, reading=None, database_error=cause) for plan in plans]
+    return [
+        Standing(
+            plan=plan,
+            now=now,
+            reading=last.get(plan.group),
+            reports=live[plan.group],
+            controls=asked[plan.group],
+        )
+        for plan in plans
+    ]
+
+
+def _with_letters(connection: Connection, stored: list[Standing]) -> list[Standing]:
+    """Counting a big table is slow, so it is done while the broker is being asked."""
+    if stored[0].database_error:
+        return stored
+    try:
+        tallies = dead_letters.tallies(connection.alias)
+    except DatabaseError as error:
+        return [dataclasses.replace(each, database_error=_first_line(error)) for each in stored]
+    return [dataclasses.replace(s, letters=tallies.get(s.plan.name, s.letters)) for s in stored]
+
+
+def _first_line(error: DatabaseError) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _refreshed(
+    connection: Connection, stored: Sequence[Standing], inquiry: Inquiry[dict[str, Reading]]
+) -> list[Standing]:
+    try:
+        taken = inquiry.answer()
+    except BrokerError as error:
+        return [dataclasses.replace(s, now=time.time(), broker_error=str(error)) for s in stored]
+    # With every consumer dead, this is all that keeps the trend and the charts going.
+    # A subscription's own process stores its readings, so that they end when it does.
+    if due := [taken[each.plan.group] for each in stored if each.plan.handlers]:
+        with contextlib.suppress(DatabaseError), short_transaction(connection.database):
+            lag_samples.save(due, connection.database, subscription=False)
+            history.record(due, connection.database)
+    return [dataclasses.replace(s, now=time.time(), reading=taken[s.plan.group]) for s in stored]

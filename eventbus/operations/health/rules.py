@@ -1,0 +1,330 @@
+"""Whether a subscriber is well, judged by how its commits and its lag move, never by their size."""
+
+from collections import Counter
+from collections.abc import Callable
+from enum import StrEnum
+from typing import NamedTuple
+
+from eventbus.core.records import Partition
+from eventbus.operations.health.snapshot import Standing
+from eventbus.operations.reporting.lag_samples import Place
+from eventbus.operations.reporting.reports import Blocker
+from eventbus.operations.wording import counted, duration, per_second
+
+STALLED_AFTER = 15.0
+_STALE_AFTER = 15.0
+_MOST_UNKNOWN_TYPES = 5
+_RISING_OVER = 25.0
+
+
+class Status(StrEnum):
+    """Worst first."""
+
+    STOPPED = "stopped"
+    STALLED = "stalled"
+    BACKING_OFF = "backing_off"
+    FALLING_BEHIND = "falling_behind"
+    DEAD_LETTERS = "dead_letters"
+    UNKNOWN = "unknown"
+    PAUSED = "paused"
+    REWOUND = "rewound"
+    DRAINING = "draining"
+    OK = "ok"
+
+    @property
+    def label(self) -> str:
+        return "OK" if self is Status.OK else self.value.replace("_", " ").capitalize()
+
+    @property
+    def rank(self) -> int:
+        return list(Status).index(self)
+
+
+class Verdict(NamedTuple):
+    status: Status
+    reason: str
+    advice: str = ""
+
+
+def judge(standing: Standing) -> Verdict:
+    return next(filter(None, (rule(standing) for rule in _RULES)), None) or _well(standing)
+
+
+def judge_partitions(standing: Standing, overall: Status) -> dict[Partition, Status]:
+    """A partition with no trouble of its own shares what concerns the whole subscriber."""
+    retrying = {Partition(b.topic, b.partition) for b in standing.blockers if _is_retrying(b)}
+    otherwise = verdict.status if (verdict := _set_aside(standing)) else Status.OK
+    outage = _outage(standing) is not None
+
+    def of(place: Place) -> Status:
+        if overall is Status.UNKNOWN:
+            return overall
+        if standing.controls.pause_of(place.partition):
+            return Status.PAUSED
+        if place.partition in retrying or (outage and place.lag):
+            return Status.BACKING_OFF
+        if not place.lag:
+            return otherwise
+        if overall is Status.STOPPED:
+            return overall
+        if _stalled_for(standing, place):
+            return Status.STALLED
+        if place.rewound_from is not None:
+            return Status.REWOUND
+        return overall if overall is Status.FALLING_BEHIND else otherwise
+
+    return {place.partition: of(place) for place in standing.places}
+
+
+def warnings(standing: Standing) -> list[str]:
+    """What has happened that an operator should know of, though nothing waits because of it."""
+    unknown: Counter[tuple[str, str]] = Counter()
+    for report in standing.reports:
+        unknown.update({(topic, type): count for topic, type, count in report.unknown_types})
+    lines = [
+        f'It has passed over {_events(count)} of the type "{type}" on "{topic}", which no event '
+        "class declares."
+        for (topic, type), count in unknown.most_common(_MOST_UNKNOWN_TYPES)
+    ]
+    for growth in standing.reading.growths if standing.reading else ():
+        lines.append(
+            f'"{growth.topic}" went from {growth.before} to {growth.after} partitions '
+            f"{duration(standing.now - growth.at)} ago. That moved keys, so an aggregate's newer "
+            "events may have overtaken its older ones."
+        )
+    return lines
+
+
+def _unknown(standing: Standing) -> Verdict | None:
+    if standing.database_error:
+        return Verdict(Status.UNKNOWN, f"The database cannot be read: {standing.database_error}")
+    if standing.age is None:
+        return Verdict(Status.UNKNOWN, "The broker does not answer, and no figures are stored.")
+    if standing.broker_error and standing.age > _STALE_AFTER:
+        reason = f"The broker does not answer. These figures are {duration(standing.age)} old."
+        return Verdict(Status.UNKNOWN, reason)
+    return None
+
+
+def _paused(standing: Standing) -> Verdict | None:
+    if (pause := standing.controls.pause_of(None)) is None:
+        return None
+    ago = duration(standing.now - pause.asked_at)
+    reason = f"Paused by {pause.asked_by} {ago} ago, with {_events(standing.lag)} waiting now."
+    return Verdict(Status.PAUSED, reason, "It stays paused, through restarts, until it is resumed.")
+
+
+def _stopped(standing: Standing) -> Verdict | None:
+    waiting = (standing.lag or 0) + standing.letters.draining
+    if standing.reports or not waiting:
+        return None
+    return Verdict(
+        Status.STOPPED,
+        f"No consumer is running, with {_events(waiting)} waiting.",
+        f"Start one with manage.py consume {standing.plan.name}."
+        if standing.plan.handlers
+        else "Start the process that calls subscribe().",
+    )
+
+
+def _waiting(standing: Standing) -> Verdict | None:
+    for report in standing.reports:
+        for trouble in report.troubles:
+            return Verdict(
+                Status.STALLED,
+                f"The process {report.process} {trouble}",
+                "It goes on by itself once that has passed. A lock may be a frozen process's.",
+            )
+    return None
+
+
+def _outage(standing: Standing) -> Verdict | None:
+    for handler in (handler for report in standing.reports for handler in report.handlers):
+        if handler.outage is not None:
+            return Verdict(
+                Status.BACKING_OFF,
+                f"{handler.name} fails for every aggregate. {handler.outage}".strip(),
+                "Something that it depends on is probably down. It is probing, spends no "
+                "attempts meanwhile, and will go on by itself.",
+            )
+    return None
+
+
+def _stalled(standing: Standing) -> Verdict | None:
+    retrying = {Partition(b.topic, b.partition) for b in standing.blockers if _is_retrying(b)}
+    times = {p: _stalled_for(standing, p) for p in standing.places if p.partition not in retrying}
+    if not (stalled := [place for place, seconds in times.items() if seconds]):
+        return None
+    place = max(stalled, key=times.__getitem__)
+    commit, seconds = f"commit of {place.partition}", duration(times[place])
+    others = f" {len(stalled):,} partitions are stalled in all." if len(stalled) > 1 else ""
+    reason = f"The {commit} has not moved for {seconds}"
+    if (holding := standing.holdings.get(place.partition)) is None:
+        advice = "The consumer's log will say why it has not been given the partition."
+        return Verdict(Status.STALLED, f"{reason}, and no process owns it.{others}", advice)
+    for blocker in standing.blockers:
+        if blocker.pins_commit and (blocker.topic, blocker.partition) == place.partition:
+            advice = "The partition is full, so nothing more is fetched. " if holding.full else ""
+            advice += _ADVICE[blocker.activity if blocker.task_id is None else "task"]
+            reason = f"{_name(blocker)} has blocked the {commit} for {seconds}"
+            return Verdict(Status.STALLED, f"{reason}: {_activity(blocker)}.{others}", advice)
+    advice = "The consumer's log will say whether it can fetch, decode and commit."
+    return Verdict(Status.STALLED, f"{reason}, though no handler is holding it.{others}", advice)
+
+
+_ADVICE = {
+    "running": "Find out what the handler is waiting for; timeout= puts a limit on it.",
+    "task": "Check that a Celery worker is serving the task's queue, and what the task waits for.",
+    "queued": "Every worker is busy, or the handler's rate= is holding it back.",
+    "elsewhere": "It goes on when that code has ended, or its process has.",
+    "storing": "Check that the consumer can reach the database.",
+    "retrying": "It becomes a dead letter if its last attempt fails.",
+}
+
+
+def _name(blocker: Blocker) -> str:
+    return blocker.aggregate_id or f"Offset {blocker.offset}"
+
+
+def _activity(blocker: Blocker) -> str:
+    if blocker.task_id is not None:
+        return f"its Celery task {blocker.handler} has not finished"
+    return {
+        "running": f"{blocker.handler} is still running",
+        "retrying": f"{blocker.handler} has failed",
+        "queued": f"it is waiting for its turn at {blocker.handler}",
+        "elsewhere": "the partition's previous owner is still handling it",
+        "storing": "it is waiting for the database",
+    }[blocker.activity]
+
+
+def _retrying(standing: Standing) -> Verdict | None:
+    if not (failing := [each for each in standing.blockers if _is_retrying(each)]):
+        return None
+    first = failing[0]
+    when = f"is due in {duration(first.retry_in)}" if first.retry_in else "is under way"
+    return Verdict(
+        Status.BACKING_OFF,
+        f"{_name(first)}{', among others,' if len(failing) > 1 else ''} has failed in "
+        f"{first.handler}. Attempt {first.attempt} of {first.attempts} {when}. {first.error}",
+        _ADVICE["retrying"],
+    )
+
+
+def _partly_unknown(standing: Standing) -> Verdict | None:
+    if not (standing.reading and (unknown := standing.reading.unknown)):
+        return None
+    others = f" and {counted(len(unknown) - 1, 'other')}" if len(unknown) > 1 else ""
+    reason = f"The broker cannot answer for {unknown[0]}{others}, which the lag leaves out."
+    return Verdict(Status.STALLED, reason, "Check that each partition has a leader.")
+
+
+def _partly_paused(standing: Standing) -> Verdict | None:
+    if not (paused := sorted(filter(None, standing.controls.pauses))):
+        return None
+    others = f" and {counted(len(paused) - 1, 'other')} are" if len(paused) > 1 else " is"
+    waiting = sum(p.lag for p in standing.places if p.partition in standing.controls.pauses)
+    return Verdict(Status.PAUSED, f"{paused[0]}{others} paused, with {_events(waiting)} waiting.")
+
+
+def _rewound(standing: Standing) -> Verdict | None:
+    again = sum(
+        min(place.rewound_from, place.end) - place.level
+        for place in standing.places
+        if place.rewound_from is not None
+    )
+    if not again:
+        return None
+    reason = f"Its commit was moved back, and it has {_events(again)} left to handle again."
+    return Verdict(Status.REWOUND, reason, "If nobody did that, a topic may have been recreated.")
+
+
+def _falling_behind(standing: Standing) -> Verdict | None:
+    trend = standing.reading.trend if standing.reading else []
+    if len(trend) < 4 or (seconds := trend[-1].at - trend[0].at) < _RISING_OVER:
+        return None
+    lags = [point.lag for point in trend]
+    earlier, later = lags[: len(lags) // 2], lags[len(lags) // 2 :]
+    if min(later) <= max(earlier) or lags[-1] <= later[0] or lags[-1] - lags[0] <= standing.jitter:
+        return None
+    return Verdict(
+        Status.FALLING_BEHIND,
+        f"The lag has grown from {lags[0]:,} to {lags[-1]:,} in {duration(seconds)}: events "
+        f"arrive at {per_second(standing.arrival_rate or 0)} and are handled at "
+        f"{per_second(standing.rate or 0)}.",
+        "Raise its concurrency, add processes, or speed up the slowest handler.",
+    )
+
+
+def _set_aside(standing: Standing) -> Verdict | None:
+    letters = standing.letters
+    if letters.failed:
+        held = f", with {letters.held:,} more held behind" if letters.held else ""
+        return Verdict(
+            Status.DEAD_LETTERS,
+            f"{_events(letters.failed)} failed for good{held}. The lag does not count "
+            f"{'them' if letters.failed + letters.held > 1 else 'it'}.",
+            "Mend the cause, then replay; or discard.",
+        )
+    if letters.draining:
+        reason = f"It is working off {_events(letters.draining)} from the database"
+        return Verdict(Status.DRAINING, f"{reason}, which the lag does not count.")
+    return None
+
+
+def _well(standing: Standing) -> Verdict:
+    if missing := standing.missing_topics:
+        advice = "Check its name, or create it with manage.py eventbus topics apply."
+        return Verdict(Status.UNKNOWN, f'The topic "{missing[0]}" does not exist.', advice)
+    if not standing.reports:
+        return Verdict(Status.OK, "Nothing is waiting, though no consumer is running.")
+    if not standing.lag:
+        return Verdict(Status.OK, "Everything is handled and committed.")
+    if standing.catch_up:
+        return Verdict(Status.OK, f"Catching up, in about {duration(standing.catch_up)}.")
+    if (slow := next(iter(standing.blockers), None)) and slow.activity != "queued":
+        return Verdict(Status.OK, f"{_name(slow)} is taking a while: {_activity(slow)}.")
+    if not standing.rate:
+        return Verdict(Status.OK, "Events are waiting, but not for long enough to show a trend.")
+    return Verdict(Status.OK, "Keeping up with what arrives.")
+
+
+def _is_retrying(blocker: Blocker) -> bool:
+    """A retry that hangs is a stall, not a wait."""
+    return bool(blocker.error) and blocker.running_for < STALLED_AFTER
+
+
+def _stalled_for(standing: Standing, place: Place) -> float:
+    """Seconds, or 0. Time spent paused or without a consumer does not count."""
+    if not (place.lag and standing.reading) or standing.controls.pause_of(place.partition):
+        return 0.0
+    seconds = standing.reading.now.at - place.unmoved_since
+    if holding := standing.holdings.get(place.partition):
+        since = max(0.0, standing.now - standing.owners[place.partition].at)
+        if holding.pending and holding.level == place.committed:
+            seconds = max(seconds, holding.pinned_for + since)
+        seconds = min(seconds, holding.active_for + since)
+    else:
+        seconds = min(seconds, max((report.uptime for report in standing.reports), default=0.0))
+    patience = max(STALLED_AFTER, 3 * standing.plan.connection.commit_interval)
+    return seconds if seconds >= patience else 0.0
+
+
+def _events(count: int | None) -> str:
+    return counted(count or 0, "event")
+
+
+_RULES: list[Callable[[Standing], Verdict | None]] = [
+    _unknown,
+    _paused,
+    _stopped,
+    _waiting,
+    _outage,
+    _stalled,
+    _partly_unknown,
+    _retrying,
+    _partly_paused,
+    _rewound,
+    _falling_behind,
+    _set_aside,
+]

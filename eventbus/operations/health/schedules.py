@@ -1,0 +1,73 @@
+"""What is scheduled, as the schedulers last reported it."""
+
+import time
+from dataclasses import dataclass, field, replace
+from datetime import UTC, date, datetime
+from functools import partial
+
+from eventbus.brokers.base import BrokerError
+from eventbus.conf import Connection
+from eventbus.operations.health.lag import Inquiry
+from eventbus.scheduler.states import (
+    REPORT_EVERY,
+    PartitionState,
+    scheduler_states,
+    schedules_by_day,
+)
+
+_GOOD_FOR = 10.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Upcoming:
+    connection: Connection
+    states: list[PartitionState] = field(default_factory=list)
+    asked_at: float = 0.0
+    error: str | None = None
+
+    @property
+    def days(self) -> dict[date, int]:
+        return schedules_by_day(self.states)
+
+    @property
+    def total(self) -> int:
+        return sum(self.days.values())
+
+    @property
+    def due_today(self) -> int:
+        """With any that are overdue."""
+        today = datetime.now(UTC).date()
+        return sum(count for day, count in self.days.items() if day <= today)
+
+    @property
+    def silent_for(self) -> float | None:
+        """Seconds, if some partition has missed two reports: no scheduler is serving it."""
+        times = [self.asked_at - state.reported_at.timestamp() for state in self.states]
+        return max(times) if times and max(times) > 2.5 * REPORT_EVERY else None
+
+    @property
+    def is_loading(self) -> bool:
+        return any(state.state == "loading" for state in self.states)
+
+
+_last: dict[Connection, Upcoming] = {}
+
+
+class UpcomingInquiry:
+    """Reading the states takes a new client, so an answer serves this process for a while."""
+
+    def __init__(self, connection: Connection, timeout: float) -> None:
+        self._last = _last.get(connection) or Upcoming(connection=connection)
+        is_due = time.time() - self._last.asked_at > _GOOD_FOR
+        ask = partial(scheduler_states, connection)
+        self._inquiry = Inquiry(connection, ask, timeout) if is_due else None
+
+    def answer(self) -> Upcoming:
+        if self._inquiry is None:
+            return self._last
+        try:
+            upcoming = replace(self._last, states=self._inquiry.answer(), asked_at=time.time())
+        except BrokerError as error:
+            return replace(self._last, error=str(error))
+        _last[upcoming.connection] = upcoming
+        return upcoming

@@ -1,0 +1,133 @@
+"""All that is known of one subscriber at one moment, and the figures that follow from it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import msgspec
+
+from eventbus.consumer.config import Plan
+from eventbus.core.records import Partition
+from eventbus.operations.health.dead_letters import Tally
+from eventbus.operations.reporting.controls import Controls
+from eventbus.operations.reporting.lag_samples import Place, Point, Reading
+from eventbus.operations.reporting.reports import Blocker, Holding, Report
+from eventbus.operations.reporting.sampling import holdings_of
+
+_SHORTEST_TREND = 4.0
+_RATES_OVER = 35.0
+_WORTH_NAMING = 2.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Standing:
+    plan: Plan
+    now: float
+    reading: Reading | None
+    """The last known one, if the broker did not answer."""
+    reports: Sequence[Report] = ()
+    controls: Controls = field(default_factory=Controls)
+    letters: Tally = field(default_factory=Tally)
+    broker_error: str | None = None
+    database_error: str | None = None
+
+    @property
+    def places(self) -> Sequence[Place]:
+        return self.reading.places if self.reading else ()
+
+    @property
+    def missing_topics(self) -> list[str]:
+        existing = {place.topic for place in self.places}
+        return [topic for topic in self.plan.topics if topic not in existing]
+
+    @property
+    def lag(self) -> int | None:
+        return self.reading.now.lag if self.reading else None
+
+    @property
+    def age(self) -> float | None:
+        """Of the broker's figures, in seconds."""
+        return max(0.0, self.now - self.reading.now.at) if self.reading else None
+
+    @cached_property
+    def holdings(self) -> Mapping[Partition, Holding]:
+        return holdings_of(self.reports)
+
+    @cached_property
+    def owners(self) -> Mapping[Partition, Report]:
+        return {each.partition: report for report in self.reports for each in report.holdings}
+
+    @cached_property
+    def blockers(self) -> Sequence[Blocker]:
+        """Oldest first, aged to now, without those merely passing through or finished since."""
+        commits = {place.partition: place.committed or 0 for place in self.places}
+        found = [
+            msgspec.structs.replace(
+                each,
+                age=each.age + since,
+                running_for=each.running_for and each.running_for + since,
+                retry_in=None if each.retry_in is None else max(0.0, each.retry_in - since),
+            )
+            for report in self.reports
+            for since in [max(0.0, self.now - report.at)]
+            for each in report.blockers
+            for partition in [Partition(each.topic, each.partition)]
+            if self.owners[partition] is report
+            and (each.error or each.age >= _WORTH_NAMING)
+            and not (each.pins_commit and each.offset < commits.get(partition, 0))
+        ]
+        return sorted(found, key=lambda each: -each.age)
+
+    @cached_property
+    def lag_seconds(self) -> float | None:
+        return max(map(self.waited, self.places), default=None)
+
+    def waited(self, place: Place) -> float:
+        """The age of the partition's oldest uncommitted event, or the least that it can be."""
+        if not place.lag or self.reading is None:
+            return 0.0
+        at, written_at = self.reading.now.at, place.oldest_written_at
+        holding = self.holdings.get(place.partition)
+        if holding is not None and holding.oldest_written_at is not None:
+            written_at = holding.oldest_written_at
+            if holding.level < (place.committed or 0):
+                at = self.owners[place.partition].at
+        return max(0.0, at - (place.unmoved_since if written_at is None else written_at))
+
+    @property
+    def rate(self) -> float | None:
+        """Records finished a second."""
+        return self._change.handled / self._change.at if self._change else None
+
+    @property
+    def arrival_rate(self) -> float | None:
+        return self._change.arrived / self._change.at if self._change else None
+
+    @property
+    def catch_up(self) -> float | None:
+        """Seconds until the lag is gone. None if it is not shrinking."""
+        change, lag = self._change, self.lag or 0
+        if not (change and self.reports) or lag <= self.jitter or -change.lag <= self.jitter:
+            return None
+        return lag * change.at / -change.lag
+
+    @property
+    def jitter(self) -> float:
+        """The lag that comes only from commits being periodic."""
+        return 2 * (self.arrival_rate or 0) * self.plan.connection.commit_interval
+
+    @cached_property
+    def _change(self) -> Point | None:
+        if self.reading is None:
+            return None
+        last = self.reading.now
+        usable = [each for each in self.reading.past if last.at - each.at >= _SHORTEST_TREND]
+        if not usable:
+            return None
+        first = next((each for each in usable if last.at - each.at <= _RATES_OVER), usable[-1])
+        return Point(
+            last.at - first.at,
+            last.lag - first.lag,
+            last.arrived - first.arrived,
+            last.handled - first.handled,
+        )

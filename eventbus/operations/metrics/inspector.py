@@ -1,0 +1,96 @@
+"""Answers for the subscribers of this process."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import Protocol, TypeVar
+
+from eventbus.conf import aliases, get_connection
+from eventbus.consumer.loop import Loop
+from eventbus.consumer.service import SubscriberService
+from eventbus.operations.metrics import catalogue as metrics
+from eventbus.operations.metrics.catalogue import Metric, Sample
+from eventbus.operations.metrics.engine import samples_of, unreadiness
+from eventbus.operations.metrics.outside import Errand, from_broker, from_database
+
+K = TypeVar("K")
+T = TypeVar("T")
+
+PATIENCE = 2.0
+"""Seconds that a loop, the broker or the database has to answer."""
+
+
+class Inspected(Protocol):
+    """Any thread may ask. Each question is answered in bounded time, whatever is down."""
+
+    def why_not_live(self) -> list[str]: ...
+    def why_not_ready(self) -> list[str]: ...
+    def samples(self) -> list[Sample]: ...
+
+
+def answers(asked: Iterable[tuple[K, Future[T]]], patience: float = PATIENCE) -> dict[K, T]:
+    """Without those that failed or came too late."""
+    futures = dict(asked)
+    done, _ = wait(futures.values(), patience)
+    return {
+        key: future.result()
+        for key, future in futures.items()
+        if future in done and future.exception() is None
+    }
+
+
+class Inspector:
+    def __init__(self, services: Sequence[SubscriberService]) -> None:
+        self._services = services
+        self._errands: dict[tuple[Metric, str], Errand] = {}
+        for alias in aliases():
+            connection = get_connection(alias)
+            plans = [each.plan for each in services if each.plan.connection.alias == alias]
+            read_database = partial(from_database, connection, plans)
+            self._errands[metrics.DATABASE_UP, alias] = Errand(read_database)
+            if plans:
+                read_broker = partial(from_broker, connection, plans, PATIENCE)
+                self._errands[metrics.BROKER_UP, alias] = Errand(read_broker)
+
+    def why_not_live(self) -> list[str]:
+        """An outage elsewhere is never a reason, since a restart would not end it."""
+        turning = self._ask(lambda loop: None)
+        return [
+            f"The loop of {service.name} is not turning."
+            for service in self._services
+            if service not in turning and not service.loop.stopping
+        ]
+
+    def why_not_ready(self) -> list[str]:
+        if any(service.loop.stopping for service in self._services):
+            return ["It is stopping."]
+        brokers = {
+            alias: errand.start()
+            for (metric, alias), errand in self._errands.items()
+            if metric is metrics.BROKER_UP
+        }
+        found = self._ask(unreadiness)
+        reasons = [
+            f"{service.name} {reason}."
+            for service in self._services
+            if (reason := found.get(service, "does not answer"))
+        ]
+        silent = brokers.keys() - answers(brokers.items())
+        return reasons + [f'The broker of "{alias}" does not answer.' for alias in sorted(silent)]
+
+    def samples(self) -> list[Sample]:
+        return self.own_samples() + self.shared_samples()
+
+    def own_samples(self) -> list[Sample]:
+        found = self._ask(samples_of)
+        up = [metrics.LOOP_UP.sample(each in found, each.name) for each in self._services]
+        return up + [sample for samples in found.values() for sample in samples]
+
+    def shared_samples(self) -> list[Sample]:
+        """Those that every member of the groups would report alike."""
+        found = answers((key, errand.start()) for key, errand in self._errands.items())
+        up = [metric.sample((metric, alias) in found, alias) for metric, alias in self._errands]
+        return up + [sample for samples in found.values() for sample in samples]
+
+    def _ask(self, question: Callable[[Loop], T]) -> dict[SubscriberService, T]:
+        return answers((service, service.ask(question)) for service in self._services)

@@ -1,0 +1,83 @@
+"""The figures that the broker and the database hold."""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+
+from django.db.models import Count
+
+from eventbus.brokers import broker_for
+from eventbus.brokers.base import PartialAnswer
+from eventbus.conf import Connection
+from eventbus.consumer.config import Plan
+from eventbus.database.retrying import close_connections
+from eventbus.database.waits import use_own_connections
+from eventbus.models import DeadLetter
+from eventbus.operations.metrics import catalogue as metrics
+from eventbus.operations.metrics.catalogue import Sample
+from eventbus.outbox.status import outbox_statuses
+
+logger = logging.getLogger("eventbus")
+
+State = DeadLetter.State
+
+
+class Errand:
+    """Callers share the reading under way, so a server that hangs costs one thread in all."""
+
+    def __init__(self, read: Callable[[], Iterator[Sample]]) -> None:
+        self._read = read
+        self._lock = threading.Lock()
+        self._reading: Future[list[Sample]] | None = None
+
+    def start(self) -> Future[list[Sample]]:
+        with self._lock:
+            if self._reading is None or self._reading.done():
+                self._reading = Future()
+                threading.Thread(target=self._run, args=[self._reading], daemon=True).start()
+            return self._reading
+
+    def _run(self, reading: Future[list[Sample]]) -> None:
+        try:
+            use_own_connections()
+            reading.set_result(list(self._read()))
+        except Exception as error:
+            logger.debug("Some metrics could not be read.", exc_info=True)
+            reading.set_exception(error)
+        finally:
+            close_connections()
+
+
+def from_broker(connection: Connection, plans: Sequence[Plan], timeout: float) -> Iterator[Sample]:
+    names = {plan.group: plan.name for plan in plans}
+    groups = {plan.group: list(plan.topics) for plan in plans}
+    try:
+        positions = broker_for(connection).admin().positions(groups, timeout)
+    except PartialAnswer as partial:
+        positions = partial.positions
+    for position in positions:
+        labels = names[position.group], *position.partition
+        yield metrics.LAG.sample(position.lag, *labels)
+        yield metrics.END.sample(position.span.end, *labels)
+        if position.committed is not None:
+            yield metrics.COMMITTED.sample(position.committed, *labels)
+
+
+def from_database(connection: Connection, plans: Sequence[Plan]) -> Iterator[Sample]:
+    # One query for all, since it reads the whole table.
+    rows = DeadLetter.objects.using(connection.database).filter(group__in=[p.group for p in plans])
+    grouped = rows.values_list("group", "state").annotate(count=Count("*"))
+    counts = Counter({(group, state): count for group, state, count in grouped})
+    for plan in plans:
+        waiting = counts[plan.group, State.HELD] + counts[plan.group, State.REPLAYED]
+        yield metrics.DEAD_LETTERS.sample(counts[plan.group, State.FAILED], plan.name)
+        yield metrics.HELD.sample(waiting, plan.name)
+    for outbox in outbox_statuses(connection):
+        labels = connection.alias, outbox.database
+        age = outbox.oldest_age.total_seconds() if outbox.oldest_age else 0
+        yield metrics.OUTBOX_ROWS.sample(outbox.depth, *labels)
+        yield metrics.OUTBOX_FAILED.sample(outbox.failed, *labels)
+        yield metrics.OUTBOX_AGE.sample(age, *labels)
+        yield metrics.RELAY_UP.sample(outbox.relay is not None, *labels)

@@ -1,0 +1,94 @@
+"""/metrics, /live and /ready, over HTTP."""
+
+import logging
+import socket
+import socketserver
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from typing import Any
+
+from prometheus_client import REGISTRY, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from eventbus.operations.metrics.catalogue import CATALOGUE
+from eventbus.operations.metrics.inspector import Inspected
+
+logger = logging.getLogger("eventbus")
+
+_TEXT = "text/plain; charset=utf-8"
+_EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class Server(socketserver.ThreadingTCPServer):
+    """Making one takes the port, or raises `OSError`."""
+
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = 64
+
+    def __init__(self, host: str, port: int, inspected: Inspected) -> None:
+        self.inspected = inspected
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, port), _Request)
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        host, port = self.socket.getsockname()[:2]
+        shown = f"[{host}]" if ":" in host else host
+        threading.Thread(target=self.serve_forever, name="eventbus-http", daemon=True).start()
+        logger.info("Serving /metrics, /live and /ready at http://%s:%d", shown, port)
+        with self:
+            try:
+                yield
+            finally:
+                self.shutdown()
+
+    def collect(self) -> list[Metric]:
+        families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
+        for name, labels, value in self.inspected.samples():
+            if name not in families:
+                metric = CATALOGUE[name]
+                kind = CounterMetricFamily if metric.is_counter else GaugeMetricFamily
+                families[name] = kind(name, metric.help, labels=metric.labels)
+            families[name].add_metric(labels, value)
+        return list(families.values())
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        logger.debug("A request for metrics or a probe failed.", exc_info=True)
+
+
+class _Request(BaseHTTPRequestHandler):
+    server: Server
+    server_version, sys_version = "eventbus", ""
+    timeout = 10
+
+    def do_GET(self) -> None:
+        match self.path.partition("?")[0].rstrip("/"):
+            case "/metrics":
+                body = generate_latest(self.server) + generate_latest(REGISTRY)
+                self._reply(HTTPStatus.OK, body, _EXPOSITION)
+            case "/live":
+                self._judge(self.server.inspected.why_not_live())
+            case "/ready":
+                self._judge(self.server.inspected.why_not_ready())
+            case _:
+                self._reply(HTTPStatus.NOT_FOUND, b"Try /metrics, /live or /ready.\n")
+
+    do_HEAD = do_GET
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Probes come every few seconds."""
+
+    def _judge(self, reasons: list[str]) -> None:
+        status = HTTPStatus.SERVICE_UNAVAILABLE if reasons else HTTPStatus.OK
+        self._reply(status, "".join(f"{line}\n" for line in reasons or ["ok"]).encode())
+
+    def _reply(self, status: HTTPStatus, body: bytes, content_type: str = _TEXT) -> None:
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)

@@ -1,0 +1,94 @@
+"""Makes one running subscriber obey its pauses and seeks."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from eventbus.consumer.service import SubscriberService
+from eventbus.core.records import Partition
+from eventbus.models import Control
+from eventbus.operations.reporting.controls import Controls, forget_seek, subject
+
+logger = logging.getLogger("eventbus")
+
+
+class Steering:
+    """A partition runs only when the controls are known, and neither pause it nor move it.
+
+    Make it before the service runs. `obey` is for the monitor's thread.
+    """
+
+    def __init__(self, service: SubscriberService, changed: Callable[[], None]) -> None:
+        self._service = service
+        self._changed = changed
+        self._controls: Controls | None = None
+        self._seeking: dict[Partition, tuple[Control, Future[None]]] = {}
+        """The loop's thread adds to it, and the monitor's removes."""
+        self._sought: dict[Partition, int] = {}
+        """The last seek carried out, by its id, so that none is carried out twice."""
+        service.loop.on_assigned.append(self._assigned)
+        service.is_paused = self._is_paused
+
+    @property
+    def is_settled(self) -> bool:
+        if (controls := self._controls) is None:
+            return False
+        owned = self._service.loop.engine.owned
+        return not any(partition in owned for partition in controls.seeks)
+
+    def obey(self, controls: Controls) -> None:
+        for partition, (seek, result) in list(self._seeking.items()):
+            if result.done():
+                self._conclude(partition, seek, result)
+        before, self._controls = self._controls, controls
+        if before != controls or controls.seeks:
+            self._service.loop.post(self._review_all)
+        if before != controls:
+            self._announce(before or Controls(), controls)
+            self._changed()
+
+    def _conclude(self, partition: Partition, seek: Control, result: Future[None]) -> None:
+        name = self._service.name
+        if error := result.exception():
+            logger.warning("%s could not seek %s yet: %s", name, partition, error)
+        else:
+            self._sought[partition] = seek.pk
+            forget_seek(seek, self._service.plan.connection.database)
+            logger.info("%s has moved %s to offset %s.", name, partition, seek.offset)
+        del self._seeking[partition]
+
+    def _announce(self, before: Controls, after: Controls) -> None:
+        name = self._service.name
+        for partition in after.pauses.keys() - before.pauses.keys():
+            logger.warning(
+                "%s is paused, and handles nothing until `manage.py eventbus resume %s`.",
+                *(subject(name, partition), name),
+            )
+        for partition in before.pauses.keys() - after.pauses.keys():
+            logger.info("%s is resumed.", subject(name, partition))
+
+    def _is_paused(self, partition: Partition) -> bool:
+        return self._controls is not None and self._controls.pause_of(partition) is not None
+
+    # On the loop's thread
+
+    def _assigned(self, partition: Partition) -> None:
+        self._review(partition)
+        self._changed()
+
+    def _review_all(self) -> None:
+        for partition in self._service.loop.engine.owned:
+            self._review(partition)
+
+    def _review(self, partition: Partition) -> None:
+        loop, controls = self._service.loop, self._controls
+        # In this order: a seek leaves `_seeking` only after it has entered `_sought`.
+        is_seeking = partition in self._seeking
+        seek = controls and controls.seeks.get(partition)
+        if seek and seek.pk <= self._sought.get(partition, 0):
+            seek = None
+        loop.engine.suspend(partition, controls is None or bool(seek) or self._is_paused(partition))
+        owner = loop.engine.owned[partition]
+        if seek and not (is_seeking or owner.draining):
+            result = loop.feeder.restart(partition, owner.epoch, seek.offset)
+            self._seeking[partition] = seek, result

@@ -1,0 +1,201 @@
+"""A group's positions, each reading building on the one before, so that it knows the trend."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
+
+import msgspec
+
+from eventbus.brokers.base import Position
+from eventbus.brokers.offsets import resume_at
+from eventbus.consumer.config import Plan
+from eventbus.core.records import Partition
+from eventbus.database.inserts import upsert
+from eventbus.models import LastReading
+from eventbus.operations.reporting.reports import Holding
+from eventbus.operations.reporting.tables import decode, group_id
+
+TREND_SECONDS = 65.0
+_TREND_GAP = 4.0
+_GROWTH_SHOWN_FOR = 24 * 3600
+
+
+class Place(msgspec.Struct, frozen=True, array_like=True):
+    """A group's place in one partition. Times are seconds since the epoch."""
+
+    topic: str
+    number: int
+    start: int
+    end: int
+    committed: int | None
+    level: int
+    """Where a consumer would go on: the commit, if there is one and the log still has it."""
+    lag: int
+    unmoved_since: float
+    """Since when events have been waiting at this same commit."""
+    finished: int
+    """Like the commit, but it counts what is finished above it too."""
+    oldest_written_at: float | None = None
+    """Of the record at the commit, if it had to be fetched for lack of an owner's report."""
+    rewound_from: int | None = None
+    """The commit before it moved backwards, until it is there again."""
+
+    @property
+    def partition(self) -> Partition:
+        return Partition(self.topic, self.number)
+
+
+class Point(msgspec.Struct, frozen=True, array_like=True):
+    """`arrived` and `handled` are running totals."""
+
+    at: float
+    lag: int
+    arrived: int
+    handled: int
+
+
+class Growth(msgspec.Struct, frozen=True):
+    """Partitions were added to a topic that the group was reading."""
+
+    topic: str
+    before: int
+    after: int
+    at: float
+
+
+class Reading(msgspec.Struct, frozen=True, kw_only=True):
+    version: Literal[1] = 1
+    subscriber: str
+    connection: str
+    group: str
+    topics: list[str]
+    places: list[Place]
+    now: Point
+    past: list[Point] = []
+    """The last minute's points, oldest first."""
+    peaks: dict[int, int] = {}
+    """By a chart's step, the highest lag within the step that `now` falls in."""
+    growths: list[Growth] = []
+    """Those of the last day."""
+    unknown: list[str] = []
+    """Partitions that are not in `places`, because the broker could not answer for them."""
+
+    @property
+    def trend(self) -> list[Point]:
+        return [*self.past, self.now]
+
+
+def follow(
+    before: Reading | None,
+    plan: Plan,
+    positions: Sequence[Position],
+    holdings: Mapping[Partition, Holding],
+    now: float,
+    steps: Iterable[int] = (),
+) -> Reading:
+    earlier = {place.partition: place for place in before.places} if before else {}
+    arrived, handled = (before.now.arrived, before.now.handled) if before else (0, 0)
+    places = []
+    for position in positions:
+        was = earlier.get(position.partition)
+        places.append(place := _place(was, position, holdings.get(position.partition), now))
+        if was is not None:
+            arrived += max(0, place.end - was.end)
+            handled += max(0, place.finished - was.finished)
+    lag = sum(place.lag for place in places)
+    past = [point for point in (before.past if before else []) if now - point.at <= TREND_SECONDS]
+    is_recent = before and 0 < now - before.now.at <= TREND_SECONDS
+    if before and is_recent and not (past and before.now.at - past[-1].at < _TREND_GAP):
+        past.append(before.now)
+    return Reading(
+        subscriber=plan.name,
+        connection=plan.connection.alias,
+        group=plan.group,
+        topics=list(plan.topics),
+        places=places,
+        now=Point(now, lag, arrived, handled),
+        past=past,
+        peaks={
+            step: max(lag, before.peaks.get(step, 0))
+            if before and before.now.at // step == now // step
+            else lag
+            for step in steps
+        },
+        growths=_growths(before, places, now) if before else [],
+    )
+
+
+def _growths(before: Reading, places: Sequence[Place], now: float) -> list[Growth]:
+    def counts(among: Iterable[Place]) -> dict[str, int]:
+        return {each.topic: each.number + 1 for each in sorted(among, key=lambda p: p.number)}
+
+    earlier, begun = counts(before.places), {p.topic for p in before.places if p.committed}
+    return [each for each in before.growths if now - each.at < _GROWTH_SHOWN_FOR] + [
+        Growth(topic, earlier[topic], count, now)
+        for topic, count in counts(places).items()
+        if topic in begun and count > earlier[topic] and not before.unknown
+    ]
+
+
+def _place(was: Place | None, position: Position, holding: Holding | None, now: float) -> Place:
+    span, committed, lag = position.span, position.committed, position.lag
+    # A broker that acks each record leaves out of the lag what is finished above the commit.
+    finished = span.end - lag
+    level = finished if committed is None else resume_at(committed, span)
+    # A report from before a seek speaks of another place.
+    if holding is not None and holding.level == level:
+        finished = max(finished, min(holding.finished, span.end))
+    unmoved_since, written_at, rewound_from = now, None, None
+    if was is not None and lag:
+        rewound_from = was.rewound_from
+        if committed == was.committed:
+            finished = max(finished, was.finished)
+            if was.lag:
+                unmoved_since = was.unmoved_since
+                written_at = was.oldest_written_at if was.level == level else None
+        elif committed is not None and committed < (was.committed or 0):
+            rewound_from, finished = max(rewound_from or 0, was.committed or 0), level
+        if level >= (rewound_from or 0):
+            rewound_from = None
+    return Place(
+        *position.partition,
+        start=span.start,
+        end=span.end,
+        committed=committed,
+        level=level,
+        lag=lag,
+        unmoved_since=unmoved_since,
+        finished=finished,
+        oldest_written_at=written_at,
+        rewound_from=rewound_from,
+    )
+
+
+def load(groups: Iterable[str], database: str) -> dict[str, Reading]:
+    return _found(database, group_id__in=[group_id(group) for group in groups])
+
+
+def of_subscriptions(database: str, since: float) -> list[Reading]:
+    return list(_found(database, subscription=True, taken_at__gt=since).values())
+
+
+def save(readings: Iterable[Reading], database: str, *, subscription: bool) -> None:
+    rows = [
+        LastReading(
+            group_id=group_id(reading.group),
+            taken_at=reading.now.at,
+            subscription=subscription,
+            document=msgspec.json.encode(reading),
+        )
+        for reading in readings
+    ]
+    upsert(LastReading, rows, database)
+
+
+def prune(database: str, before: float) -> None:
+    LastReading.objects.using(database).filter(taken_at__lt=before).delete()
+
+
+def _found(database: str, **conditions: object) -> dict[str, Reading]:
+    rows = LastReading.objects.using(database).filter(**conditions)
+    readings = (decode(document, Reading) for document in rows.values_list("document", flat=True))
+    return {reading.group: reading for reading in readings if reading}

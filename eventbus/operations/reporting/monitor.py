@@ -1,0 +1,162 @@
+"""The monitor: one for a process, however many subscribers it runs."""
+
+import contextlib
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import wait
+from functools import partial
+
+from django.db import Error
+
+from eventbus.brokers.base import BrokerError
+from eventbus.conf import Connection
+from eventbus.consumer.config import Plan
+from eventbus.consumer.service import SubscriberService
+from eventbus.database.retrying import Abandoned, close_connections, persist
+from eventbus.database.waits import short_transaction, use_own_connections
+from eventbus.operations.reporting import controls, history, lag_samples, reports
+from eventbus.operations.reporting.applier import Steering
+from eventbus.operations.reporting.builder import Observer
+from eventbus.operations.reporting.sampling import take_readings
+
+logger = logging.getLogger("eventbus")
+
+SAMPLE_EVERY = history.PERIODS["hour"].step
+_OBEY_EVERY = 1.0
+_PRUNE_EVERY = 3600.0
+_BROKER_TIMEOUT = 8.0
+_FAREWELL = 3.0
+
+
+class _Watched:
+    def __init__(self, service: SubscriberService, changed: Callable[[], None]) -> None:
+        self.service = service
+        self.group = service.plan.group
+        self.key = uuid.uuid4()
+        self.observer = Observer()
+        self.steering = Steering(service, changed)
+
+
+class Monitor:
+    """Reports on `services` and steers them. Make it before they run.
+
+    It keeps the history of `elsewhere` too, so that a dead subscriber's lag is still charted.
+    Each connection has threads of its own, and the broker's silence never delays a pause.
+    """
+
+    name = "The monitor"
+
+    def __init__(
+        self,
+        services: Sequence[SubscriberService],
+        elsewhere: Iterable[Plan] = (),
+        *,
+        subscription: bool = False,
+    ) -> None:
+        self._stopping = threading.Event()
+        self._subscription = subscription
+        self._report_at: dict[Connection, float] = {}
+        self._watched: dict[Connection, list[_Watched]] = {}
+        for service in services:
+            connection = service.plan.connection
+            changed = partial(self._report_at.__setitem__, connection, 0.0)
+            self._watched.setdefault(connection, []).append(_Watched(service, changed))
+        names = {service.name for service in services}
+        self._elsewhere = [plan for plan in elsewhere if plan.name not in names]
+
+    def run(self) -> None:
+        attendants = [self._start(self._attend, each) for each in self._watched]
+        for connection in self._watched:
+            self._start(self._keep_history, connection)
+        self._stopping.wait()
+        # Reports lapse by themselves, so a silent database need not hold up the exit.
+        deadline = time.monotonic() + _FAREWELL
+        for thread in attendants:
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def is_idle(self) -> bool:
+        return all(each.steering.is_settled for group in self._watched.values() for each in group)
+
+    def _start(self, work: Callable[[Connection], None], on: Connection) -> threading.Thread:
+        def run() -> None:
+            use_own_connections()
+            with contextlib.suppress(Abandoned):
+                work(on)
+            close_connections()
+
+        thread = threading.Thread(target=run, name=f"monitor{work.__name__}", daemon=True)
+        thread.start()
+        return thread
+
+    def _attend(self, connection: Connection) -> None:
+        watched, database = self._watched[connection], connection.database
+
+        def turn() -> None:
+            found = controls.load([each.group for each in watched], database)
+            for each in watched:
+                each.steering.obey(found[each.group])
+            if (now := time.monotonic()) >= self._report_at.get(connection, 0.0):
+                self._report_at[connection] = now + reports.REPORT_EVERY - _OBEY_EVERY / 2
+                self._report(watched, database)
+
+        while not self._stopping.is_set():
+            persist(self.name, "read pauses and write reports", turn, self._stopping)
+            self._stopping.wait(_OBEY_EVERY)
+        with contextlib.suppress(Error):
+            reports.withdraw([each.key for each in watched], database)
+
+    def _report(self, watched: Sequence[_Watched], database: str) -> None:
+        """A loop that does not answer has its report lapse, and so is shown as stopped."""
+        asked = {each.key: each.service.ask(each.observer.report) for each in watched}
+        wait(asked.values(), _OBEY_EVERY)
+        answers = {key: answer.result() for key, answer in asked.items() if answer.done()}
+        with short_transaction(database):
+            reports.save(answers, database)
+
+    def _keep_history(self, connection: Connection) -> None:
+        database, prune_at = connection.database, 0.0
+        own = [each.service.plan for each in self._watched[connection]]
+        others = [plan for plan in self._elsewhere if plan.connection is connection]
+        pause = reports.REPORT_EVERY
+        while not self._stopping.wait(pause):
+            # Apart, since this process may not be allowed to see the others' groups.
+            for plans in filter(None, (own, others)):
+                try:
+                    self._sample(plans, database)
+                    if (now := time.time()) >= prune_at:
+                        prune_at = now + _PRUNE_EVERY
+                        _prune(database, now)
+                except (BrokerError, Error) as error:
+                    logger.debug("The lag could not be sampled: %s", error)
+                except Exception:
+                    logger.exception("The lag could not be sampled.")
+            close_connections()
+            pause = SAMPLE_EVERY
+
+    def _sample(self, plans: Sequence[Plan], database: str) -> None:
+        """Of many processes, the first to find a reading due takes it."""
+        before = lag_samples.load([plan.group for plan in plans], database)
+        now = time.time()
+        fresh = {g for g, each in before.items() if 0 <= now - each.now.at < 0.8 * SAMPLE_EVERY}
+        if due := [plan for plan in plans if plan.group not in fresh]:
+            live = reports.live([plan.group for plan in due], database)
+            found = take_readings(due, before, live, _BROKER_TIMEOUT)
+            with short_transaction(database):
+                # One that was saved meanwhile has seen what this one would leave out.
+                stored = lag_samples.load(found, database)
+                taken = [each for g, each in found.items() if stored.get(g) == before.get(g)]
+                lag_samples.save(taken, database, subscription=self._subscription)
+                history.record(taken, database)
+
+
+def _prune(database: str, now: float) -> None:
+    before = now - history.PERIODS["week"].seconds
+    reports.prune(database)
+    lag_samples.prune(database, before)
+    history.prune(database, before)

@@ -1,0 +1,130 @@
+"""What only a running consumer knows, as it tells the database."""
+
+import uuid
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Literal
+
+import msgspec
+from django.db.models.functions import Now
+
+from eventbus.core.records import Partition
+from eventbus.database.inserts import upsert
+from eventbus.models import Presence
+from eventbus.operations.reporting.tables import decode, group_id
+
+REPORT_EVERY = 3.0
+LIFETIME = timedelta(seconds=15)
+
+Activity = Literal["running", "retrying", "queued", "elsewhere", "storing"]
+
+
+class Blocker(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """An unfinished event. Durations are in seconds, as of the report."""
+
+    topic: str
+    partition: int
+    offset: int
+    activity: Activity
+    age: float
+    """How long it has been in the way."""
+    pins_commit: bool
+    """False once its aggregate has moved to the database, and for all but the oldest."""
+    aggregate_id: str | None = None
+    event_type: str = ""
+    handler: str = ""
+    attempt: int = 1
+    attempts: int = 1
+    running_for: float = 0.0
+    retry_in: float | None = None
+    error: str = ""
+    task_id: str | None = None
+    behind: int = 0
+    """Its aggregate's later deliveries that wait in memory."""
+
+
+class Holding(msgspec.Struct, frozen=True, array_like=True):
+    """One partition that the process owns."""
+
+    topic: str
+    number: int
+    level: int
+    pending: int
+    finished: int
+    """The offset that the level would have reached if records had finished in order."""
+    oldest_written_at: float | None
+    active_for: float
+    """Seconds since it was assigned or resumed."""
+    pinned_for: float
+    """Seconds for which the same record has been the oldest unfinished one."""
+    paused: bool
+    full: bool
+
+    @property
+    def partition(self) -> Partition:
+        return Partition(self.topic, self.number)
+
+
+class HandlerFigures(msgspec.Struct, frozen=True, kw_only=True):
+    """Rates are per second, over the last half minute; counts are since the process started."""
+
+    name: str
+    rate: float
+    error_rate: float
+    busy: float
+    """Seconds of the handler's time spent each second."""
+    running: int
+    succeeded: int
+    failed: int
+    outage: str | None = None
+    """While it fails for every aggregate, its last error."""
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    version: Literal[1] = 1
+    group: str
+    process: str
+    at: float
+    uptime: float
+    holdings: list[Holding] = []
+    blockers: list[Blocker] = []
+    handlers: list[HandlerFigures] = []
+    busiest: dict[str, int] = {}
+    """Unfinished deliveries by aggregate id."""
+    troubles: list[str] = []
+    """What it is waiting for, each as the rest of a sentence about the process."""
+    unknown_types: list[tuple[str, str, int]] = []
+    """The topic, type and count of events passed over because no class declares their type."""
+
+
+def save(reports: Mapping[uuid.UUID, Report], database: str) -> None:
+    rows = [
+        Presence(
+            id=key,
+            group_id=group_id(report.group),
+            expires_at=Now() + LIFETIME,
+            document=msgspec.json.encode(report),
+        )
+        for key, report in reports.items()
+    ]
+    upsert(Presence, rows, database)
+
+
+def withdraw(keys: Iterable[uuid.UUID], database: str) -> None:
+    Presence.objects.using(database).filter(pk__in=list(keys)).delete()
+
+
+def prune(database: str) -> None:
+    Presence.objects.using(database).filter(expires_at__lt=Now()).delete()
+
+
+def live(groups: Iterable[str], database: str) -> dict[str, list[Report]]:
+    """Each group's reports, oldest first: of two that claim a partition, the later is right."""
+    found: dict[str, list[Report]] = {group: [] for group in groups}
+    rows = Presence.objects.using(database).filter(
+        group_id__in=map(group_id, found), expires_at__gt=Now()
+    )
+    for document in rows.order_by("expires_at").values_list("document", flat=True):
+        if report := decode(document, Report):
+            found[report.group].append(report)
+    return found

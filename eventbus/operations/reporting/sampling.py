@@ -1,0 +1,117 @@
+"""Asks the broker for new readings. It makes no query, so any thread may call it."""
+
+import contextlib
+import dataclasses
+import heapq
+import time
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+
+import msgspec
+
+from eventbus.brokers import broker_for
+from eventbus.brokers.base import BrokerError, PartialAnswer, Position, Span
+from eventbus.consumer.config import Plan
+from eventbus.core.records import Partition
+from eventbus.operations.reporting.history import STEPS
+from eventbus.operations.reporting.lag_samples import Place, Reading, follow
+from eventbus.operations.reporting.reports import Holding, Report
+
+_MOST_DATED = 8
+_LOOK_AHEAD = 8
+"""Offsets fetched to find one record, since some hold none."""
+
+
+def take_readings(
+    plans: Sequence[Plan],
+    before: Mapping[str, Reading],
+    reports: Mapping[str, Sequence[Report]],
+    timeout: float,
+) -> dict[str, Reading]:
+    """By group, for plans of one connection. Raises `BrokerError` within about `timeout`."""
+    deadline = time.monotonic() + timeout
+    admin = broker_for(plans[0].connection).admin()
+    positions: dict[str, list[Position]] = {plan.group: [] for plan in plans}
+    missing: list[Partition] = []
+    try:
+        found = admin.positions({plan.group: list(plan.topics) for plan in plans}, timeout)
+    except PartialAnswer as partial:
+        if not partial.positions:
+            raise
+        found, missing = partial.positions, partial.missing
+    for position in found:
+        positions[position.group].append(position)
+    now = time.time()
+    readings = {}
+    for plan in plans:
+        holdings = holdings_of(reports.get(plan.group, ()))
+        owed = _from_start(plan, positions[plan.group], before.get(plan.group), deadline)
+        reading = follow(before.get(plan.group), plan, owed, holdings, now, STEPS)
+        unknown = [str(partition) for partition in missing if partition.topic in plan.topics]
+        reading = msgspec.structs.replace(reading, unknown=unknown)
+        with contextlib.suppress(BrokerError):
+            reading = _dated(plan, reading, holdings, deadline)
+        readings[plan.group] = reading
+    return readings
+
+
+def holdings_of(reports: Sequence[Report]) -> dict[Partition, Holding]:
+    return {each.partition: each for report in reports for each in report.holdings}
+
+
+def _from_start(
+    plan: Plan, positions: list[Position], before: Reading | None, deadline: float
+) -> list[Position]:
+    """In a topic that the subscriber has never joined, it owes nothing from before its `start`."""
+    broker, start = broker_for(plan.connection), plan.subscriber.start
+    begun = {each.partition.topic for each in positions if each.committed is not None}
+    if before is not None:
+        # Kafka forgets an idle group's commits, but the subscriber still owes what has come since.
+        begun |= {each.topic for each in before.places if each.committed is not None or each.lag}
+    new = {each.partition: each.span.end for each in positions if each.partition.topic not in begun}
+    if start == "earliest" or not new:
+        return positions
+    if isinstance(start, datetime):
+        if not broker.capabilities.seek_by_time:
+            return positions
+        new = broker.admin().offsets_at(list(new), start, max(deadline - time.monotonic(), 0.1))
+    return [
+        dataclasses.replace(each, lag=max(0, each.span.end - new[each.partition]))
+        if each.partition in new
+        else each
+        for each in positions
+    ]
+
+
+def _dated(
+    plan: Plan, reading: Reading, holdings: Mapping[Partition, Holding], deadline: float
+) -> Reading:
+    """Fetches the oldest waiting record of the worst partitions that nobody is working on."""
+
+    def is_unattended(place: Place) -> bool:
+        holding = holdings.get(place.partition)
+        return bool(place.lag) and (holding is None or (holding.paused and not holding.pending))
+
+    worst = heapq.nlargest(_MOST_DATED, filter(is_unattended, reading.places), lambda p: p.lag)
+    ranges = {
+        place.partition: Span(place.level, place.level + _LOOK_AHEAD)
+        for place in worst
+        if place.oldest_written_at is None
+    }
+    if not ranges or (left := deadline - time.monotonic()) <= 0:
+        return reading
+    written = {
+        Partition(record.topic, record.partition): record.timestamp / 1000
+        for record in reversed(broker_for(plan.connection).admin().read(ranges, left))
+        if record.timestamp >= 0
+    }
+    # Without a record or its time, the best that is known is how long it has been seen waiting.
+    places = [
+        msgspec.structs.replace(
+            place, oldest_written_at=written.get(place.partition, place.unmoved_since)
+        )
+        if place.partition in ranges
+        else place
+        for place in reading.places
+    ]
+    return msgspec.structs.replace(reading, places=places)

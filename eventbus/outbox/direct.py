@@ -1,0 +1,65 @@
+"""Sending without the outbox: the caller waits for the broker's answer."""
+
+import contextlib
+import functools
+import logging
+import os
+import time
+from collections.abc import Sequence
+
+from eventbus.brokers import broker_for
+from eventbus.brokers.base import Broker, BrokerError, Producer
+from eventbus.conf import Connection
+from eventbus.outbox.drafts import Parcel
+from eventbus.outbox.errors import PublishFailed
+
+logger = logging.getLogger("eventbus.publishing")
+
+# A producer's threads do not survive a fork. A child makes its own, and never touches its parent's.
+_producers: dict[tuple[int, Broker], Producer] = {}
+
+
+def send_now(parcels: Sequence[Parcel], connection: Connection) -> None:
+    """Returns only if the broker has confirmed every one."""
+    reports: dict[str, BrokerError | None] = {}
+    try:
+        producer = _producer(connection)
+        for parcel in parcels:
+            producer.send(parcel.record, functools.partial(reports.__setitem__, parcel.event_id))
+        deadline = time.monotonic() + connection.publish_timeout
+        while len(reports) < len(parcels) and time.monotonic() < deadline:
+            # In slices, since a flush also waits for other threads' records.
+            producer.flush(0.01)
+    except BrokerError as trouble:
+        reports = {parcel.event_id: reports.get(parcel.event_id, trouble) for parcel in parcels}
+
+    silence = BrokerError(
+        f"{connection.address} gave no answer within {connection.publish_timeout:g} s; the record "
+        "may still arrive."
+    )
+    failures = [(p, error) for p in parcels if (error := reports.get(p.event_id, silence))]
+    if failures:
+        first, error = failures[0]
+        others = f" and {len(failures) - 1:,} more" if len(failures) > 1 else ""
+        message = (
+            f'Could not publish "{first.event_type}" {first.event_id}{others} to '
+            f'"{first.record.topic}": {error}'
+        )
+        logger.error("%s", message)
+        raise PublishFailed(message, tuple(parcel.event_id for parcel, _ in failures))
+
+
+def send_after_commit(parcels: Sequence[Parcel], connection: Connection) -> None:
+    """Only logs a failure: an exception would make Django skip the later `on_commit` callbacks."""
+    with contextlib.suppress(PublishFailed):
+        send_now(parcels, connection)
+
+
+def _producer(connection: Connection) -> Producer:
+    # No lock: another thread could be holding it at the moment of a fork.
+    key = (os.getpid(), broker := broker_for(connection))
+    if key not in _producers:
+        made = broker.producer()
+        if _producers.setdefault(key, made) is not made:
+            made.close()
+    return _producers[key]

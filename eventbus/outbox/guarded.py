@@ -1,0 +1,70 @@
+"""A producer for the holder of a lease or the owner of a partition."""
+
+import threading
+from collections.abc import Callable
+
+from eventbus.brokers.base import BrokerError, Outgoing, Producer
+from eventbus.clock import uptime
+
+# A wait does not count the time that the machine sleeps, so the guard looks at least this often.
+_LOOK_EVERY = 0.25
+
+
+class GuardedProducer:
+    """Sends only before `valid_until()`, by `uptime`. One thread sends; any may `cut_off`.
+
+    A producer retries for as long as its broker is unreachable, and could deliver a record after
+    another process has taken over. So the guard, a thread, closes it when the time is up.
+    """
+
+    def __init__(self, make: Callable[[], Producer], valid_until: Callable[[], float]) -> None:
+        self._make = make
+        self._valid_until = valid_until
+        self._producer: Producer | None = None
+        self._cutting = threading.Lock()
+        self._ended = threading.Event()
+
+    def start_guard(self, owner: str, on_expiry: Callable[[], None]) -> None:
+        """Guards until `close`, even while the sending thread is blocked in a query or a commit."""
+        name = f"{owner}'s guard"
+        threading.Thread(target=self._guard, args=[on_expiry], name=name, daemon=True).start()
+
+    def send(self, record: Outgoing, report: Callable[[BrokerError | None], None]) -> bool:
+        """False if the time is up. Then nothing is sent, and no report is made."""
+        if uptime() >= self._valid_until():
+            return False
+        if (producer := self._producer) is None:
+            try:
+                producer = self._producer = self._make()
+            except BrokerError as error:
+                report(error)
+                return True
+            # Making it may have taken a while.
+            return self.send(record, report)
+        producer.send(record, report)
+        return True
+
+    def flush(self, timeout: float) -> None:
+        if (producer := self._producer) is not None:
+            producer.flush(timeout)
+
+    def cut_off(self) -> None:
+        """Takes back whatever has not left yet. The next `send` makes a new producer."""
+        # When it returns, every report has been made, even if another thread began the closing.
+        with self._cutting:
+            producer, self._producer = self._producer, None
+            if producer is not None:
+                producer.close()
+
+    def close(self) -> None:
+        self._ended.set()
+        self.cut_off()
+
+    def _guard(self, on_expiry: Callable[[], None]) -> None:
+        while True:
+            left = self._valid_until() - uptime()
+            if left <= 0 and self._producer is not None:
+                self.cut_off()
+                on_expiry()
+            if self._ended.wait(left if 0 < left < _LOOK_EVERY else _LOOK_EVERY):
+                return

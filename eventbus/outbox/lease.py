@@ -1,0 +1,132 @@
+"""Which one relay may send a database's rows."""
+
+import math
+import os
+import socket
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from datetime import datetime, timedelta
+
+from django.db import IntegrityError
+from django.db.models import F, Q
+from django.db.models.functions import Now
+
+from eventbus.clock import uptime
+from eventbus.database.waits import IDLE_TIMEOUT, short_read, short_transaction
+from eventbus.models import RelayLease
+from eventbus.outbox.channels import lease_keys, lease_of
+
+# The holder stops trusting its lease this far into it, well before anyone else can take it.
+_TRUSTED_PART = 0.75
+_RENEWED_AT = 0.25
+_CLOCK_CHANGE = 600.0
+"""Seconds. An expiry that is this much further from now than a lease lasts is not believed."""
+
+
+class LeaseLost(Exception):
+    """Another relay has taken over."""
+
+
+class Lease:
+    """While `valid`, no other relay holds it.
+
+    The holder measures it by `uptime`, from before it asked. Others go by the database's clock.
+    """
+
+    def __init__(self, channel: str, database: str, seconds: float) -> None:
+        self._channel = channel
+        self._database = database
+        self._seconds = seconds
+        self._token = uuid.uuid4()
+        self._row = lease_of(channel, database)
+        self._renewed = -math.inf
+        self._seen_expiry: datetime | None = None
+        self._seen_since = 0.0
+        self.renew_every = seconds * _RENEWED_AT
+
+    @property
+    def valid(self) -> bool:
+        return uptime() < self.valid_until
+
+    @property
+    def valid_until(self) -> float:
+        return self._renewed + self._seconds * _TRUSTED_PART
+
+    def acquire(self) -> bool:
+        # Reading first keeps a standby from taking SQLite's write lock every second.
+        if (is_available := self._condition_for_taking()) is None:
+            return False
+        asked, holder = uptime(), f"{socket.gethostname()[:200]}:{os.getpid()}"
+        with self.transaction():
+            available = self._row.filter(is_available)
+            if not available.update(token=self._token, holder=holder, expires_at=self._expiry()):
+                return False
+        self._renewed = asked
+        return True
+
+    def keep(self) -> None:
+        """Renews it when that is due. Raises `LeaseLost`."""
+        if uptime() >= self._renewed + self.renew_every:
+            with self.fenced():
+                pass
+
+    def transaction(self) -> AbstractContextManager[None]:
+        """If the relay freezes inside it, the server frees its locks as the lease runs out."""
+        return short_transaction(self._database, min(math.ceil(self._seconds), IDLE_TIMEOUT))
+
+    @contextmanager
+    def fenced(self) -> Iterator[None]:
+        """A transaction that can commit only while the lease is ours. Raises `LeaseLost`."""
+        asked = uptime()
+        with self.transaction():
+            self.lock()
+            yield
+        self._renewed = asked
+
+    def lock(self) -> None:
+        """Keeps it ours until the open transaction ends. Raises `LeaseLost`."""
+        if not self._row.filter(token=self._token).update(expires_at=self._expiry()):
+            self._renewed = -math.inf
+            raise LeaseLost
+
+    def release(self) -> None:
+        self._renewed = -math.inf
+        with self.transaction():
+            self._row.filter(token=self._token).update(token=None, expires_at=Now())
+
+    def _condition_for_taking(self) -> Q | None:
+        """What must still hold of the row when it is taken. None while another relay has it."""
+        is_free = Q(token=None) | Q(token=self._token)
+        with short_read(self._database):
+            found = self._row.values_list("token", "expires_at", F("expires_at") - Now()).first()
+        if found is None:
+            self._create()
+            return is_free
+        token, expiry, left = found
+        is_first_look = self._seen_expiry is None
+        if expiry != self._seen_expiry:
+            self._seen_expiry, self._seen_since = expiry, uptime()
+        if token in (None, self._token):
+            return is_free
+        if is_first_look or abs(left.total_seconds()) < self._seconds + _CLOCK_CHANGE:
+            return Q(expires_at__lte=Now()) if left <= timedelta() else None
+        # The database's clock has jumped, as MySQL's local time does for daylight saving.
+        return Q(expires_at=expiry) if uptime() >= self._seen_since + self._seconds else None
+
+    def _create(self) -> None:
+        keys = lease_keys(self._channel)
+        for key in keys:
+            try:
+                with self.transaction():
+                    RelayLease.objects.using(self._database).create(channel=key, expires_at=Now())
+                return
+            except IntegrityError:
+                # Another relay may have had the same idea.
+                if self._row.exists():
+                    return
+                if key == keys[-1]:
+                    raise
+
+    def _expiry(self) -> object:
+        return Now() + timedelta(seconds=self._seconds)

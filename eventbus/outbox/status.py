@@ -1,0 +1,154 @@
+"""What an operator can see of the outbox, and do to it. Only the database is asked."""
+
+import contextlib
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from django.db import connections
+from django.db.models import Count, Q, QuerySet
+from django.db.models.functions import Now
+
+from eventbus.conf import Connection
+from eventbus.database.waits import own_connection, short_transaction
+from eventbus.formats.context import key_text
+from eventbus.models import OutboxRow
+from eventbus.outbox import clock, wakeups
+from eventbus.outbox.channels import lease_of, rows_of
+from eventbus.outbox.storing import channel_of, has_outbox, outbox_databases
+
+State = OutboxRow.State
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutboxStatus:
+    database: str
+    depth: int
+    """Rows not yet sent, the failed and held ones included."""
+    failed: int
+    held: int
+    oldest_age: timedelta | None
+    relay: str | None
+    """The host and process id of the relay that is sending, or None if none is alive."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StuckRow:
+    database: str
+    id: int
+    topic: str
+    aggregate_id: str | None
+    """For a schedule or a cancellation, the schedule's id."""
+    event_id: str
+    event_type: str
+    created_at: datetime
+    attempts: int
+    error: str
+    retry_at: datetime | None
+    held: int
+    """How many of the aggregate's rows wait behind it."""
+
+
+def outbox_statuses(connection: Connection) -> list[OutboxStatus]:
+    """One for each database that has an outbox."""
+    statuses = []
+    for database in _databases(connection):
+        with _in_autocommit_mode(database):
+            statuses.append(_status(connection, database))
+    return statuses
+
+
+def stuck_rows(connection: Connection, limit: int = 100) -> list[StuckRow]:
+    """The oldest rows that the broker has not taken, without their payloads."""
+    found = []
+    for database in _databases(connection):
+        with _in_autocommit_mode(database):
+            found += stuck_rows_in(connection, database, limit)
+    return sorted(found, key=lambda row: row.created_at)[:limit]
+
+
+def retry_row(connection: Connection, database: str, id: int) -> bool:
+    """Ends a stuck row's wait. False if it is not stuck any more."""
+    now = clock.for_database(clock.now())
+    return _ask(connection, database, id, retry_at=now)
+
+
+def discard_row(connection: Connection, database: str, id: int) -> bool:
+    """Gives up on a stuck row for good, and lets those behind it go. False if it is not stuck.
+
+    If it is with the producer at that moment, it may still arrive.
+    """
+    return _ask(connection, database, id, state=State.DISCARDED)
+
+
+def _ask(connection: Connection, database: str, id: int, **fields: object) -> bool:
+    if database not in outbox_databases(connection):
+        return False
+    row = _rows(connection, database).filter(id=id, state=State.FAILED)
+    with _in_autocommit_mode(database), short_transaction(database):
+        changed = row.update(**fields)
+        if changed and connection.outbox_notify:
+            wakeups.notify(database)
+    return bool(changed)
+
+
+def _in_autocommit_mode(database: str) -> contextlib.AbstractContextManager[None]:
+    """With "AUTOCOMMIT": False, nobody would end the transaction that a statement begins."""
+    if connections[database].settings_dict["AUTOCOMMIT"]:
+        return contextlib.nullcontext()
+    return own_connection(database)
+
+
+def _databases(connection: Connection) -> list[str]:
+    home, *others = outbox_databases(connection)
+    found = [home]
+    for database in others:
+        with _in_autocommit_mode(database):
+            if has_outbox(database):
+                found.append(database)
+    return found
+
+
+def _rows(connection: Connection, database: str) -> QuerySet[OutboxRow]:
+    return rows_of(channel_of(connection), database)
+
+
+def _status(connection: Connection, database: str) -> OutboxStatus:
+    rows = _rows(connection, database).exclude(state=State.DISCARDED)
+    counts = rows.aggregate(
+        depth=Count("id"),
+        failed=Count("id", filter=Q(state=State.FAILED)),
+        held=Count("id", filter=Q(state=State.HELD)),
+    )
+    oldest = rows.order_by("id").values_list("created_at", flat=True).first()
+    lease = lease_of(channel_of(connection), database)
+    lease = lease.filter(token__isnull=False, expires_at__gt=Now())
+    return OutboxStatus(
+        database=database,
+        oldest_age=None if oldest is None else clock.since(oldest),
+        relay=lease.values_list("holder", flat=True).first(),
+        **counts,
+    )
+
+
+def stuck_rows_in(connection: Connection, database: str, limit: int) -> list[StuckRow]:
+    rows = _rows(connection, database)
+    failed = list(rows.filter(state=State.FAILED).defer("value", "headers").order_by("id")[:limit])
+    behind = rows.filter(lane__in=[row.lane for row in failed], state__in=[State.READY, State.HELD])
+    held = dict(behind.values_list("lane").annotate(Count("id")))
+    return [
+        StuckRow(
+            database=database,
+            id=row.id,
+            topic=row.topic,
+            aggregate_id=key_text(None if key is None else bytes(key)),
+            event_id=row.event_id,
+            event_type=row.event_type,
+            created_at=row.created_at,
+            attempts=row.attempts,
+            error=row.error,
+            retry_at=row.retry_at,
+            held=held.get(row.lane, 0),
+        )
+        for row in failed
+        for key in [row.schedule_id or row.key]
+    ]

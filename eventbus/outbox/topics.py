@@ -1,0 +1,156 @@
+"""Topics as the settings declare them. Nothing here touches the network."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from eventbus.brokers.base import Capabilities, TopicSpec
+from eventbus.conf import Connection, Scheduling, Topic
+from eventbus.declare.errors import Mistake, suggest
+
+SCHEDULE_PARTITIONS = 5
+_SCHEDULES_NEED = {"cleanup.policy": "compact"}
+# These only keep a replay short, and managed Kafka services refuse some of them.
+_SCHEDULE_TUNING = {
+    **_SCHEDULES_NEED,
+    "min.cleanable.dirty.ratio": "0.1",
+    "segment.ms": "3600000",
+    "delete.retention.ms": "3600000",
+    "segment.bytes": "52428800",
+}
+# The defaults of librdkafka's message.max.bytes and of a Kafka topic's max.message.bytes.
+_PRODUCER_LIMIT = 1_000_000
+_TOPIC_LIMIT = 1_048_588
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleTopic:
+    """A schedule topic and its companion, under their names on the broker."""
+
+    name: str
+    states: str
+    group: str
+    tick: float
+    partitions: int | None
+    """As declared."""
+    configured: bool
+    """The settings mention it, so it is wanted even before anything is scheduled."""
+
+
+def schedule_topics(connection: Connection) -> dict[str, ScheduleTopic]:
+    """By the name that `schedule(topic=)` takes. The default one comes first."""
+    options = {f"{connection.service}.schedules": Scheduling(), **connection.schedules}
+    return {
+        name: ScheduleTopic(
+            name=connection.prefixed(name),
+            states=connection.prefixed(name + option.states_suffix),
+            group=connection.prefixed(f"{name}.scheduler"),
+            tick=option.tick,
+            partitions=connection.topics.get(name, Topic()).partitions,
+            configured=name in connection.schedules or name in connection.topics,
+        )
+        for name, option in options.items()
+    }
+
+
+def schedule_topic(connection: Connection, name: str | None) -> ScheduleTopic:
+    known = schedule_topics(connection)
+    if name is None:
+        return next(iter(known.values()))
+    if name not in known:
+        raise Mistake(
+            "E020",
+            f'"{name}" is not a schedule topic of EVENTBUS["{connection.alias}"]["SCHEDULES"].',
+            suggest(str(name), known),
+        )
+    return known[name]
+
+
+def schedule_specs(
+    connection: Connection, topic: ScheduleTopic, *, compaction: bool
+) -> list[TopicSpec]:
+    """The topic and its companion: what schedules need, and what the user has declared."""
+    declared = _declarations(connection)
+    own, states = declared.get(topic.name, Topic()), declared.get(topic.states, Topic())
+    partitions = own.partitions or SCHEDULE_PARTITIONS
+    if states.partitions not in (None, partitions):
+        raise Mistake(
+            "E021",
+            f'"{topic.states}" is declared with {states.partitions} partitions, but '
+            f'"{topic.name}" has {partitions}.',
+            'Leave out its "PARTITIONS": a states topic follows its schedule topic.',
+        )
+    needed = _SCHEDULES_NEED if compaction else {}
+    return [
+        TopicSpec(
+            name=topic.name,
+            partitions=partitions,
+            replication=own.replication,
+            config={**needed, **_config(own)},
+        ),
+        TopicSpec(
+            name=topic.states,
+            partitions=partitions,
+            replication=states.replication or own.replication,
+            config=_config(states),
+        ),
+    ]
+
+
+def schedule_tuning(spec: TopicSpec, capabilities: Capabilities) -> dict[str, str]:
+    """What a new schedule or states topic gets besides its spec, if the broker allows it."""
+    if not capabilities.compaction:
+        return {}
+    tuning = fitted(replace(spec, config=_SCHEDULE_TUNING), capabilities).config
+    return {name: value for name, value in tuning.items() if name not in spec.config}
+
+
+def event_specs(connection: Connection) -> list[TopicSpec]:
+    """The declared topics that do not belong to the scheduler."""
+    scheduling = {n for t in schedule_topics(connection).values() for n in (t.name, t.states)}
+    specs = []
+    for name, topic in connection.topics.items():
+        if (full_name := connection.prefixed(name)) in scheduling:
+            continue
+        if topic.partitions is None:
+            raise Mistake(
+                "E021",
+                f'EVENTBUS["{connection.alias}"]["TOPICS"]["{name}"] lacks "PARTITIONS".',
+                "Add it: only a schedule topic has a default.",
+            )
+        specs.append(
+            TopicSpec(
+                name=full_name,
+                partitions=topic.partitions,
+                replication=topic.replication,
+                config=_config(topic),
+            )
+        )
+    return specs
+
+
+def fitted(spec: TopicSpec, capabilities: Capabilities) -> TopicSpec:
+    """Without what this broker cannot have, so that one declaration serves every broker."""
+    known = capabilities.topic_settings
+    return replace(
+        spec,
+        partitions=min(spec.partitions, capabilities.max_partitions or spec.partitions),
+        config={k: v for k, v in spec.config.items() if known is None or k in known},
+    )
+
+
+def size_limit(connection: Connection, topic: str) -> int:
+    """The most bytes that both the producer and the topic accept in one record."""
+    declared = _declarations(connection).get(topic)
+    of_topic = declared.config.get("max.message.bytes", _TOPIC_LIMIT) if declared else _TOPIC_LIMIT
+    return min(int(of_topic), int(connection.options.get("message.max.bytes", _PRODUCER_LIMIT)))
+
+
+def _declarations(connection: Connection) -> dict[str, Topic]:
+    return {connection.prefixed(name): topic for name, topic in connection.topics.items()}
+
+
+def _config(topic: Topic) -> Mapping[str, str]:
+    return {
+        name: str(value).lower() if isinstance(value, bool) else str(value)
+        for name, value in topic.config.items()
+    }

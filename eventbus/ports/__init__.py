@@ -1,1 +1,0 @@
-"""What adapters implement: one module each for brokers, formats and executors."""

@@ -1,0 +1,91 @@
+"""Notices changes to the project's code."""
+
+import contextlib
+import logging
+import os
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from django.apps import apps
+
+from eventbus.processes.child_supervisor import Slot
+
+logger = logging.getLogger("eventbus")
+
+_LOOK_EVERY = 0.3
+_NOT_OURS = {"__pycache__", "node_modules"}
+
+
+class Reloader:
+    """A service. It watches folders, not imported modules, because broken code imports nothing."""
+
+    name = "The watch on the code"
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self._slots = slots
+        self._roots = _roots()
+        self._loaded = self._look()
+        self._stopping = threading.Event()
+
+    def run(self) -> None:
+        logger.info("Watching the Python files in %s.", ", ".join(map(str, self._roots)))
+        before = self._loaded
+        while not self._stopping.wait(_LOOK_EVERY):
+            now = self._look()
+            # An editor or git may write several files: wait until they are still.
+            if now == before and now != self._loaded:
+                path, _ = min(now.items() ^ self._loaded.items())
+                logger.info("%s has changed. Reloading.", path)
+                self._loaded = now
+                for slot in self._slots:
+                    slot.reload()
+            before = now
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def is_idle(self) -> bool:
+        return True
+
+    def _look(self) -> dict[str, int]:
+        found = {}
+        for path in (path for root in self._roots for path in _sources(root)):
+            with contextlib.suppress(OSError):
+                found[path] = os.stat(path).st_mtime_ns
+        return found
+
+
+def _roots() -> list[Path]:
+    """The folders on the import path and those of the apps, except installed packages."""
+    standard = Path(sysconfig.get_path("stdlib")).resolve()
+    named = [*sys.path, *(app.path for app in apps.get_app_configs())]
+    folders = {
+        folder
+        for folder in (Path(each).resolve() for each in named)
+        if folder.is_dir()
+        and not folder.is_relative_to(standard)
+        and not {"site-packages", "dist-packages"} & set(folder.parts)
+    }
+    return sorted(each for each in folders if not _is_reached_from(folders, each))
+
+
+def _is_reached_from(folders: set[Path], folder: Path) -> bool:
+    return _may_hold_code(folder.name) and (
+        folder.parent in folders or _is_reached_from(folders, folder.parent)
+    )
+
+
+def _may_hold_code(folder_name: str) -> bool:
+    return folder_name.isidentifier() and folder_name not in _NOT_OURS
+
+
+def _sources(root: Path) -> Iterator[str]:
+    for folder, inner, files in os.walk(root):
+        if "pyvenv.cfg" in files and Path(folder) != root:
+            inner.clear()
+            continue
+        inner[:] = filter(_may_hold_code, inner)
+        yield from (os.path.join(folder, name) for name in files if name.endswith(".py"))

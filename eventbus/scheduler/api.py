@@ -1,0 +1,89 @@
+"""`schedule` and `cancel`."""
+
+import uuid
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+
+from eventbus.brokers.base import Outgoing
+from eventbus.conf import Connection, get_connection
+from eventbus.declare.events import Event
+from eventbus.outbox import clock
+from eventbus.outbox.drafts import Parcel, parcel_of, require_fit
+from eventbus.outbox.storing import store
+from eventbus.outbox.topics import schedule_topic
+from eventbus.scheduler.records import write_cancellation, write_key, write_schedule
+
+MAX_ID = 200
+
+
+def schedule(
+    event: Event,
+    *,
+    at: datetime | None = None,
+    delay: timedelta | None = None,
+    id: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    topic: str | None = None,
+    using: str | None = None,
+    connection: str = "default",
+) -> str:
+    """Publishes the event later, if the transaction on `using` commits. Returns the schedule's id.
+
+    Scheduling an id again replaces it. `topic` is a schedule topic, not the event's own.
+    """
+    settings, now = get_connection(connection), clock.now()
+    due = _due(at, delay, now)
+    id = str(uuid.uuid4()) if id is None else id
+    inner = parcel_of(event, settings, headers, max(due, now))
+    value = write_schedule(due, inner.record)
+    _store(id, value, inner.event_id, inner.event_type, topic, settings, using)
+    return id
+
+
+def cancel(
+    id: str, *, topic: str | None = None, using: str | None = None, connection: str = "default"
+) -> None:
+    """Has no effect on a schedule that never existed, or that fires before this reaches it."""
+    settings = get_connection(connection)
+    _store(id, write_cancellation(), str(uuid.uuid4()), "cancellation", topic, settings, using)
+
+
+def _due(at: datetime | None, delay: timedelta | None, now: datetime) -> datetime:
+    if (at is None) == (delay is None):
+        raise TypeError("schedule() takes exactly one of at= and delay=.")
+    if at is None and not isinstance(delay, timedelta):
+        raise TypeError(f"delay= takes a timedelta, such as timedelta(seconds=30), not {delay!r}.")
+    if at is not None and not isinstance(at, datetime):
+        raise TypeError(f"at= takes a datetime, not {at!r}.")
+    if at is not None and at.utcoffset() is None:
+        raise ValueError(
+            f"at={at.isoformat()} has no time zone, so it names no moment. Start from "
+            "django.utils.timezone.now(), or use make_aware()."
+        )
+    try:
+        # In UTC first: arithmetic on a local time drops `fold`, and counts by the wall clock.
+        return (at or now).astimezone(UTC) + (delay or timedelta())
+    except OverflowError:
+        raise ValueError("A schedule's time must lie in the years 1 to 9999, in UTC.") from None
+
+
+def _store(
+    id: str,
+    value: bytes,
+    revision: str,
+    event_type: str,
+    topic: str | None,
+    connection: Connection,
+    using: str | None,
+) -> None:
+    if not isinstance(id, str):
+        raise TypeError(f"A schedule's id must be a str, not {type(id).__name__}.")
+    if not 0 < len(id) <= MAX_ID:
+        raise ValueError(f"A schedule's id must have 1 to {MAX_ID} characters, not {len(id):,}.")
+    key = write_key(id.encode(), revision.encode())
+    record = Outgoing(schedule_topic(connection, topic).name, key, value)
+    require_fit(record, event_type, connection)
+    parcel = Parcel(
+        record=record, event_id=revision, event_type=event_type, schedule_id=id.encode()
+    )
+    store([parcel], connection, using)

@@ -1,0 +1,133 @@
+"""The records of a schedule topic, as docs/schedules.md defines them."""
+
+import base64
+from datetime import UTC, datetime, timedelta
+from typing import Annotated
+
+import msgspec
+
+from eventbus.brokers.base import Outgoing
+
+VERSION = 1
+MAX_KEY = 1000
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+
+
+class Malformed(Exception):
+    """Says what is wrong with a record."""
+
+
+class _Binary(msgspec.Struct, frozen=True):
+    base64: str
+
+
+_Bytes = str | _Binary | None
+
+
+class _Payload(msgspec.Struct, frozen=True, kw_only=True):
+    topic: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9._-]{1,249}\Z")]
+    key: _Bytes = None
+    headers: list[tuple[Annotated[str, msgspec.Meta(pattern=r"^[^\x00]+\Z")], _Bytes]] = []
+    value: _Bytes
+
+
+class _Versioned(msgspec.Struct, frozen=True, tag_field="action"):
+    version: int
+
+
+class _Schedule(_Versioned, frozen=True, tag="schedule"):
+    at: Annotated[datetime, msgspec.Meta(tz=True)]
+    record: _Payload
+
+
+class _Cancel(_Versioned, frozen=True, tag="cancel"):
+    pass
+
+
+class _Probe(msgspec.Struct):
+    version: int
+
+
+_decode = msgspec.json.Decoder(_Schedule | _Cancel).decode
+_UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError, OverflowError)
+
+
+def microseconds(time: datetime) -> int:
+    return (time - _EPOCH) // _MICROSECOND
+
+
+def write_key(schedule_id: bytes, revision: bytes) -> bytes:
+    return schedule_id + b"/" + revision
+
+
+def read_key(key: bytes | None) -> tuple[bytes, bytes]:
+    """The schedule's id and the revision. Raises `Malformed`."""
+    schedule_id, _, revision = (key or b"").rpartition(b"/")
+    if not (schedule_id and revision):
+        raise Malformed('Its key is not of the form "<id>/<revision>".')
+    if len(schedule_id) + len(revision) >= MAX_KEY:
+        raise Malformed(f"Its key is longer than {MAX_KEY:,} bytes.")
+    return schedule_id, revision
+
+
+def write_schedule(at: datetime, record: Outgoing) -> bytes:
+    headers = [(name, _as_text(value)) for name, value in record.headers]
+    payload = _Payload(
+        topic=record.topic, key=_as_text(record.key), headers=headers, value=_as_text(record.value)
+    )
+    return msgspec.json.encode(_Schedule(VERSION, at.astimezone(UTC), payload))
+
+
+def write_cancellation() -> bytes:
+    return msgspec.json.encode(_Cancel(VERSION))
+
+
+def read_due(value: bytes) -> int | None:
+    """Microseconds since the epoch, or None for a cancellation.
+
+    Raises `Malformed` unless the whole value is usable.
+    """
+    try:
+        entry = _decode(value)
+        if entry.version == VERSION:
+            if isinstance(entry, _Cancel):
+                return None
+            _outgoing(entry.record)
+            return microseconds(entry.at.astimezone(UTC))
+        version = entry.version
+    except _UNREADABLE as error:
+        if (version := _version_of(value)) == VERSION:
+            raise Malformed(f"Its value cannot be read: {str(error)[:500]}") from None
+    raise Malformed(f"It has version {version}, and this scheduler reads version {VERSION}.")
+
+
+def read_record(value: bytes) -> Outgoing:
+    """What to send for a value that `read_due` has accepted as a schedule."""
+    return _outgoing(msgspec.json.decode(value, type=_Schedule).record)
+
+
+def _version_of(value: bytes) -> int:
+    try:
+        return msgspec.json.decode(value, type=_Probe).version
+    except _UNREADABLE:
+        return VERSION
+
+
+def _outgoing(payload: _Payload) -> Outgoing:
+    headers = [(name, _as_bytes(value)) for name, value in payload.headers]
+    return Outgoing(payload.topic, _as_bytes(payload.key), _as_bytes(payload.value), headers)
+
+
+def _as_text(data: bytes | None) -> _Bytes:
+    try:
+        return None if data is None else data.decode()
+    except UnicodeDecodeError:
+        return _Binary(base64.b64encode(data or b"").decode())
+
+
+def _as_bytes(text: _Bytes) -> bytes | None:
+    if isinstance(text, _Binary):
+        return base64.b64decode(text.base64, validate=True)
+    return None if text is None else text.encode()

@@ -1,0 +1,199 @@
+"""The scheduler: it publishes each schedule's event when its time has come."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator
+
+from django.db import Error, connections
+
+from eventbus.brokers import broker_for
+from eventbus.brokers.base import BrokerError
+from eventbus.clock import uptime
+from eventbus.conf import Connection, aliases, get_connection
+from eventbus.core.records import Partition
+from eventbus.database.waits import use_own_connections
+from eventbus.outbox.complaints import Complaints
+from eventbus.outbox.topics import schedule_topic, schedule_topics
+from eventbus.processes.supervisor import Service
+from eventbus.scheduler import provision
+from eventbus.scheduler.consumer import Member
+from eventbus.scheduler.malformed import MalformedRecords
+from eventbus.scheduler.pauses import PauseWatcher
+
+logger = logging.getLogger("eventbus.scheduler")
+
+_LOOK_FOR_TOPIC_EVERY = 5.0
+_NOTICE_STOP_WITHIN = 0.25
+_CATCHING_UP_POLL = 0.01
+_USE_DATABASE_EVERY = 1.0
+_LAST_WRITE_TIMEOUT = 3.0
+
+
+def schedulers() -> list[Service]:
+    """One for each schedule topic of each connection."""
+    return [
+        Scheduler(connection, topic)
+        for connection in map(get_connection, aliases())
+        for topic in schedule_topics(connection)
+    ]
+
+
+class Scheduler:
+    """Until its topic exists it has no consumer, group or producer: it only asks, now and then."""
+
+    def __init__(self, connection: Connection, topic: str | None = None) -> None:
+        self._connection = connection
+        self._topic = schedule_topic(connection, topic)
+        self._member: Member | None = None
+        self._complaints = Complaints(logger)
+        self._malformed = MalformedRecords(connection.database)
+        self._stopping = False
+        self._paused = self._was_paused = False
+        self._nudge = threading.Event()
+        self._finished: dict[Partition, int] | None = None
+        self._finished_asked = threading.Event()
+        self._finished_told = threading.Event()
+
+    @property
+    def name(self) -> str:
+        return f'The scheduler of "{self._topic.name}"'
+
+    def run(self) -> None:
+        try:
+            while not self._stopping:
+                if member := self._join():
+                    member.start_guard(self.name)
+                    with self._database_thread():
+                        self._serve(member)
+                else:
+                    self._nudge.wait(_LOOK_FOR_TOPIC_EVERY)
+                    self._nudge.clear()
+        finally:
+            self.close()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._nudge.set()
+
+    def set_paused(self, paused: bool) -> None:
+        """Paused, it only reads; it fires again once it has caught up. Any thread may call it."""
+        self._paused = paused
+
+    def is_idle(self) -> bool:
+        """Whether its partitions are read to their ends, and hold only future schedules."""
+        try:
+            if self._member is None:
+                if not provision.partition_count(self._connection, self._topic):
+                    return True
+                self._nudge.set()
+                return False
+            self._finished_told.clear()
+            self._finished_asked.set()
+            if not self._finished_told.wait(provision.TIMEOUT):
+                return False
+            return self._is_at_end(self._finished)
+        except BrokerError:
+            return False
+
+    def step(self) -> int:
+        """Reads what has arrived and sends what is due by `clock.now()`, on the caller's thread.
+
+        Returns how many records it read and sent. Call `close()` after the last step.
+        """
+        if (member := self._join()) is None:
+            return 0
+        paused = self._notice_pause(member)
+        count = member.read(0)
+        member.report(paused=paused)
+        while more := member.read(0):
+            count += more
+        if not paused:
+            count += member.fire()
+        member.report(paused=paused)
+        self._malformed.store()
+        return count
+
+    def close(self) -> None:
+        member, self._member = self._member, None
+        if member is not None:
+            member.close()
+
+    def _join(self) -> Member | None:
+        if self._member is not None:
+            return self._member
+        try:
+            if partitions := provision.partition_count(self._connection, self._topic):
+                provision.prepare(self._connection, self._topic, partitions)
+                self._member = Member(self._connection, self._topic, self._malformed)
+        except BrokerError as error:
+            if self._topic.configured:
+                self._complaints.make("topic", f"{self.name} is waiting for the broker: {error}")
+        return self._member
+
+    @contextlib.contextmanager
+    def _database_thread(self) -> Iterator[None]:
+        """Enters once it is known whether the topic is paused, or that this cannot be known."""
+        looked, ended = threading.Event(), threading.Event()
+        thread = threading.Thread(
+            target=self._use_database,
+            args=[looked, ended],
+            name=f"{self.name}'s database thread",
+            daemon=True,
+        )
+        thread.start()
+        try:
+            while not (looked.wait(_NOTICE_STOP_WITHIN) or self._stopping):
+                pass
+            yield
+        finally:
+            ended.set()
+            thread.join(_LAST_WRITE_TIMEOUT)
+
+    def _use_database(self, looked: threading.Event, ended: threading.Event) -> None:
+        """All of the scheduler's SQL runs here, so that a slow database delays no schedule."""
+        use_own_connections()
+        database = connections[self._connection.database]
+        pause = PauseWatcher(self._connection, self._topic, self.set_paused)
+        is_sound = pause.look()
+        looked.set()
+        while not ended.is_set():
+            if not is_sound:
+                with contextlib.suppress(Error):
+                    database.close()
+            database.queries_log.clear()
+            ended.wait(_USE_DATABASE_EVERY)
+            is_sound = self._malformed.store()
+            is_sound &= pause.look()
+        self._malformed.store()
+        with contextlib.suppress(Error):
+            database.close()
+
+    def _serve(self, member: Member) -> None:
+        next_tick = uptime()
+        while not self._stopping:
+            shortest = _CATCHING_UP_POLL if member.is_catching_up else 0
+            member.read(max(shortest, min(next_tick - uptime(), _NOTICE_STOP_WITHIN)))
+            now = uptime()
+            paused = self._notice_pause(member)
+            # A tick that found work is followed at once by another, until none is left.
+            if now >= next_tick and (paused or not (member.fire() or member.is_catching_up)):
+                next_tick = now + self._topic.tick
+            member.report(paused=paused)
+            if self._finished_asked.is_set():
+                self._finished_asked.clear()
+                self._finished = member.finished()
+                self._finished_told.set()
+
+    def _notice_pause(self, member: Member) -> bool:
+        paused = self._paused
+        if self._was_paused and not paused:
+            member.doubt()
+        self._was_paused = paused
+        return paused
+
+    def _is_at_end(self, positions: dict[Partition, int] | None) -> bool:
+        if positions is None:
+            return False
+        spans = broker_for(self._connection).admin().spans([self._topic.name], provision.TIMEOUT)
+        return all(p in spans and spans[p].end <= read for p, read in positions.items())

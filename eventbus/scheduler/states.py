@@ -1,0 +1,62 @@
+"""What each partition's scheduler reports on the companion topic."""
+
+import zlib
+from datetime import date, datetime
+from typing import Annotated, Literal
+
+import msgspec
+
+from eventbus.brokers import broker_for
+from eventbus.brokers.base import Outgoing, Span
+from eventbus.conf import Connection
+from eventbus.core.records import Partition
+from eventbus.outbox.topics import ScheduleTopic, schedule_topics
+
+REPORT_EVERY = 60.0
+"""Seconds after which a running scheduler repeats a state that has not changed."""
+_MAX_SIZE = 16 * 2**20
+
+
+class PartitionState(msgspec.Struct, frozen=True, kw_only=True):
+    version: Literal[1] = 1
+    topic: str
+    partition: int
+    state: Literal["loading", "loaded"]
+    paused: bool = False
+    reported_at: Annotated[datetime, msgspec.Meta(tz=True)]
+    daily: dict[date, int]
+    """Schedules that have yet to fire, by their day in UTC. Empty while loading."""
+
+
+def write_state(state: PartitionState, topic: ScheduleTopic) -> Outgoing:
+    value = zlib.compress(msgspec.json.encode(state))
+    return Outgoing(topic.states, b"%d" % state.partition, value, partition=state.partition)
+
+
+def read_state(value: bytes | None) -> PartitionState | None:
+    """None if it is not a state that this version can read."""
+    try:
+        text = zlib.decompressobj().decompress(value or b"", _MAX_SIZE)
+        return msgspec.json.decode(text, type=PartitionState)
+    except (zlib.error, msgspec.DecodeError, ValueError, RecursionError):
+        return None
+
+
+def scheduler_states(connection: Connection, timeout: float = 3.0) -> list[PartitionState]:
+    """The last report of each partition of each schedule topic. Raises `BrokerError`."""
+    admin = broker_for(connection).admin()
+    spans = admin.spans([topic.states for topic in schedule_topics(connection).values()], timeout)
+    last: dict[Partition, Span] = {
+        partition: Span(span.end - 1, span.end)
+        for partition, span in spans.items()
+        if span.end > span.start
+    }
+    records = admin.read(last, timeout) if last else []
+    states = [state for record in records if (state := read_state(record.value))]
+    return sorted(states, key=lambda state: (state.topic, state.partition))
+
+
+def schedules_by_day(states: list[PartitionState]) -> dict[date, int]:
+    """The sum over partitions, earliest day first."""
+    days = sorted({day for state in states for day in state.daily})
+    return {day: sum(state.daily.get(day, 0) for state in states) for day in days}

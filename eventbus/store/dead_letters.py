@@ -1,0 +1,248 @@
+"""A partition's dead letters and the deliveries stored behind them, as its owner sees them."""
+
+import logging
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple, Protocol
+from uuid import UUID
+
+import msgspec
+from django.db.models import Count, Max, Q, QuerySet
+from django.utils import timezone
+
+from eventbus.core.commands import Verdict
+from eventbus.core.work import Delivery, LaneKey
+from eventbus.database.inserts import insert
+from eventbus.database.waits import short_read, short_transaction
+from eventbus.formats.context import event_id, key_text
+from eventbus.models import DeadLetter
+from eventbus.store import identity
+from eventbus.store.claims import Claim
+from eventbus.text import printable
+
+logger = logging.getLogger("eventbus")
+
+State = DeadLetter.State
+WISHES = (State.REPLAYED, State.DISCARDED)
+_HOLDS = Q(state=State.FAILED, holds_lane=True)
+_WAITS = Q(state__in=(State.HELD, State.REPLAYED))
+_NO_HANDLER = "NoHandler"
+# A handler's own exception of that name would have a traceback.
+_LACKS_HANDLER = _HOLDS & Q(error_type=_NO_HANDLER, traceback="")
+_NIL = UUID(int=0)
+_VERDICT_FIELDS = ("state", "holds_lane", "error_type", "error", "traceback", "failed_at")
+_ROWS_A_STATEMENT = 500
+
+
+class Routes(Protocol):
+    @property
+    def names(self) -> Collection[str]:
+        """Of today's handlers, former names included."""
+
+    def peers(self, delivery: Delivery) -> Sequence[str]:
+        """Every handler that wants the delivery's event."""
+
+    def heirs(self, row: DeadLetter) -> Sequence[Delivery] | None:
+        """What a row stands for under today's handlers. None if its handler is gone."""
+
+
+class Stored(NamedTuple):
+    held: list[LaneKey]
+    released: list[LaneKey]
+    below: int
+    """Above every row's offset; 0 if there is no row at all."""
+
+
+class Letters:
+    """Call it inside a transaction in which the claim has been verified."""
+
+    def __init__(self, claim: Claim, routes: Routes) -> None:
+        self.claim = claim
+        self.routes = routes
+        self._missing: set[str] = set()
+        self._table = DeadLetter.objects.using(claim.using)
+
+    def park(self, deliveries: Iterable[Delivery]) -> None:
+        self._insert([self._row(delivery) for delivery in deliveries])
+
+    def bury(self, verdict: Verdict) -> DeadLetter:
+        """A second failure replaces the first, so that replays do not grow the row."""
+        row, failure = self._row(verdict.delivery), verdict.failure
+        row.state, row.holds_lane, row.failed_at = State.FAILED, verdict.holds_lane, timezone.now()
+        row.error_type = printable(failure.kind, 255)
+        row.error, row.traceback, row.attempts = str(failure), failure.traceback, verdict.attempts
+        fields = {name: getattr(row, name) for name in (*_VERDICT_FIELDS, "attempts")}
+        if self._table.filter(identity=row.identity).update(**fields):
+            return self._table.get(identity=row.identity)
+        row.save(using=self.claim.using)
+        return row
+
+    def forget(self, deliveries: Sequence[Delivery]) -> None:
+        keys, deleted = list({self.claim.delivery_id(delivery) for delivery in deliveries}), 0
+        for first in range(0, len(keys), _ROWS_A_STATEMENT):
+            some = self._table.filter(identity__in=keys[first : first + _ROWS_A_STATEMENT])
+            deleted += some.delete()[0]
+        if deleted < len(keys):
+            logger.warning(
+                "%s has handled %d stored events of %s whose rows were gone already.",
+                *(self.claim.subscriber, len(keys) - deleted, self.claim.partition),
+            )
+
+    def load(self, lane: LaneKey, count: int, size: int) -> list[Delivery] | None:
+        """The lane's first deliveries, up to a dead letter that holds it; None if that is first."""
+        while (rows := self._page(lane, count, size)) is not None:
+            found = [self._adopt(row, lane) for row in rows]
+            if None not in found:
+                return [delivery for delivery in found if delivery]
+        return None
+
+    def take_wishes(self) -> set[LaneKey]:
+        """Carries out some of the replays and discards asked for. Returns their lanes."""
+        wishes = self._table.filter(partition_id=self.claim.id, state__in=WISHES)
+        found = dict(wishes.values_list("pk", "lane")[:_ROWS_A_STATEMENT])
+        wishes.filter(pk__in=found, state=State.DISCARDED).delete()
+        wishes.filter(pk__in=found).update(state=State.HELD)
+        return set(map(identity.lane_from, found.values()))
+
+    def _page(self, lane: LaneKey, count: int, size: int) -> QuerySet[DeadLetter] | None:
+        rows = self._table.filter(_HOLDS | _WAITS, lane_id=self.claim.lane_id(lane)).order_by(
+            "offset", "index", "step", "pk"
+        )
+        chosen: list[int] = []
+        for pk, state, row_size in rows.values_list("pk", "state", "size")[:count]:
+            if state == State.FAILED and not chosen:
+                return None
+            if state == State.FAILED or (chosen and row_size > size):
+                break
+            chosen.append(pk)
+            size -= row_size
+        return rows.filter(pk__in=chosen).defer("error", "traceback")
+
+    def _adopt(self, row: DeadLetter, lane: LaneKey) -> Delivery | None:
+        """The row's delivery; or None, after rewriting a row that the code has moved away from."""
+        heirs = self.routes.heirs(row)
+        if heirs is None:
+            self._mark_without_handler(row)
+            return None
+        if len(heirs) == 1 and heirs[0].handler == row.handler:
+            heirs[0].lane = lane
+            key = self.claim.delivery_id(heirs[0])
+            if row.identity == key:
+                return heirs[0]
+            # It was edited by hand. Under its old key it could never be deleted.
+            if self._table.filter(identity=key).exists():
+                row.delete()
+            else:
+                self._table.filter(pk=row.pk).update(identity=key)
+            return None
+        successors = [self._row(heir) for heir in heirs]
+        for successor in successors:
+            # It may belong to another lane, which has to hear of it.
+            successor.state = State.REPLAYED
+        self._insert(successors)
+        row.delete(using=self.claim.using)
+        return None
+
+    def _mark_without_handler(self, row: DeadLetter) -> None:
+        """The row keeps holding its lane: another version of the code may have the handler."""
+        rows = self._table.filter(_WAITS, lane_id=row.lane_id, handler=row.handler)
+        if row.handler in self.routes.names:
+            rows = rows.filter(pk=row.pk)
+        error = (
+            f"{row.handler} no longer takes this event. If it was renamed, give the new handler "
+            f'renamed_from="{row.handler}". If it is gone for good, discard this.'
+        )
+        rows.update(
+            state=State.FAILED,
+            failed_at=timezone.now(),
+            error_type=_NO_HANDLER,
+            error=f"{_NO_HANDLER}: {error}",
+            traceback="",
+        )
+        if row.handler not in self._missing:
+            self._missing.add(row.handler)
+            logger.error(
+                "%s cannot run dead letter %d, so it keeps holding its aggregate. %s",
+                *(self.claim.subscriber, row.pk, error),
+            )
+
+    def _insert(self, rows: list[DeadLetter]) -> None:
+        insert(rows, self.claim.using, unless_same="identity")
+
+    def _row(self, delivery: Delivery) -> DeadLetter:
+        claim, record, message = self.claim, delivery.record, delivery.message
+        aggregate_id = message.aggregate_id if message else key_text(record.key)
+        return DeadLetter(
+            identity=claim.delivery_id(delivery),
+            subscriber=claim.subscriber,
+            group=claim.group,
+            handler=delivery.handler,
+            peers=list(self.routes.peers(delivery)),
+            state=State.HELD,
+            lane=identity.lane_text(delivery.lane),
+            lane_id=claim.lane_id(delivery.lane),
+            partition_id=claim.id,
+            topic=record.topic,
+            partition=record.partition,
+            offset=record.offset,
+            index=delivery.index,
+            step=delivery.step,
+            timestamp=record.timestamp,
+            key=record.key,
+            value=record.value,
+            headers=msgspec.msgpack.encode(list(record.headers)),
+            size=record.size,
+            aggregate_id=printable(aggregate_id or "", 255),
+            event_id=printable(event_id(record, message, delivery.index), 255),
+            event_type=printable(message.type if message else "", 255),
+        )
+
+
+def survey(partitions: Sequence[Letters]) -> dict[Letters, Stored]:
+    """What the partitions of one subscriber have stored, for their new owner."""
+    by_id = {each.claim.id: each for each in partitions}
+    using, names = partitions[0].claim.using, partitions[0].routes.names
+    rows = DeadLetter.objects.using(using).filter(partition_id__in=by_id)
+    held: dict[UUID, list[LaneKey]] = {id: [] for id in by_id}
+    released: dict[UUID, list[LaneKey]] = {id: [] for id in by_id}
+    below = dict.fromkeys(by_id, 0)
+    with short_transaction(using):
+        # Version 0.1 on MariaDB stored a lane's id as zeros where the server had refused it.
+        for id, lane in set(rows.filter(lane_id=_NIL).values_list("partition_id", "lane")):
+            lost = rows.filter(lane_id=_NIL, partition_id=id, lane=lane, lane__endswith=lane)
+            lost.update(lane_id=by_id[id].claim.lane_id(identity.lane_from(lane)))
+        # They waited for code that has their handler, and this code may be it.
+        if (waiting := rows.filter(_LACKS_HANDLER, handler__in=names)).exists():
+            waiting.update(state=State.HELD, error_type="", error="", failed_at=None)
+        lanes = rows.values("partition_id", "lane_id").annotate(
+            key=Max("lane"),
+            holds=Count("pk", _HOLDS),
+            waits=Count("pk", _WAITS),
+            last=Max("offset"),
+        )
+        for id, key, holds, waits, last in lanes.values_list(
+            "partition_id", "key", "holds", "waits", "last"
+        ):
+            below[id] = max(below[id], last + 1)
+            if holds:
+                held[id].append(identity.lane_from(key))
+            elif waits:
+                released[id].append(identity.lane_from(key))
+    return {each: Stored(held[id], released[id], below[id]) for id, each in by_id.items()}
+
+
+def wished_for(claims: Sequence[Claim]) -> list[Claim]:
+    """Those whose partitions have replays or discards waiting, in one query."""
+    if not claims:
+        return []
+    wishes = _wishes(claims[0].group, claims[0].using)
+    with short_read(claims[0].using):
+        partitions = set(wishes.values_list("partition_id", flat=True).distinct())
+    return [claim for claim in claims if claim.id in partitions]
+
+
+def has_wishes(group: str, topics: Iterable[str], using: str) -> bool:
+    return _wishes(group, using).filter(topic__in=topics).exists()
+
+
+def _wishes(group: str, using: str) -> QuerySet[DeadLetter]:
+    return DeadLetter.objects.using(using).filter(state__in=WISHES, group=group)

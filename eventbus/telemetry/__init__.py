@@ -1,1 +1,0 @@
-"""What eventbus tells other tools: metrics and probes, traces, and fields on log records."""
