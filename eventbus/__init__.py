@@ -5,16 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from eventbus.core.records import Record
 from eventbus.core.retry import GiveUp, RetryAfter, RetryPolicy
-from eventbus.declare.changes import Change, Tombstone
 from eventbus.declare.envelope import Envelope
-from eventbus.declare.events import Event
+from eventbus.declare.events import Change, Event, Tombstone
 from eventbus.declare.subscribers import Subscriber, handler
 from eventbus.outbox.errors import EventTooLarge, PublishFailed
 
 if TYPE_CHECKING:
     from eventbus.consumer.subscription import Subscription
     from eventbus.executors.middleware import HandlerCall
-    from eventbus.operations.reporting.subscribe import subscribe
+    from eventbus.operations.reporting.monitor import subscribe
     from eventbus.outbox.api import apublish, publish, publish_many
     from eventbus.scheduler.api import cancel, schedule
 
@@ -50,7 +49,7 @@ _LAZY = {
     "publish": "eventbus.outbox.api",
     "publish_many": "eventbus.outbox.api",
     "schedule": "eventbus.scheduler.api",
-    "subscribe": "eventbus.operations.reporting.subscribe",
+    "subscribe": "eventbus.operations.reporting.monitor",
 }
 
 if not TYPE_CHECKING:

@@ -3,6 +3,10 @@
 import functools
 import time
 from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+
+from django.conf import settings
+from django.utils import timezone
 
 TRUSTED_SHARE = 0.6
 """How much of a broker's timeout an owner relies on. The rest is for handing its lanes over."""
@@ -11,3 +15,23 @@ uptime: Callable[[], float] = functools.partial(
     time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 )
 """Seconds that never go back. Unlike `time.monotonic()`, they count while the machine sleeps."""
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def for_database(time: datetime) -> datetime:
+    """A project with `USE_TZ = False` stores naive times."""
+    return time if settings.USE_TZ else timezone.make_naive(time, timezone.get_default_timezone())
+
+
+def since(stored: datetime) -> timedelta:
+    """The time that has passed since one from `for_database`, across a change of the clocks too."""
+    present, zone = now(), timezone.get_default_timezone()
+    moments = [stored]
+    if timezone.is_naive(stored):
+        # In the hour that is repeated, a naive time names two moments.
+        moments = [stored.replace(tzinfo=zone, fold=fold) for fold in (0, 1)]
+    ages = [present - moment.astimezone(UTC) for moment in moments]
+    return min((age for age in ages if age >= timedelta()), default=timedelta())

@@ -1,5 +1,7 @@
 """Makes outside text safe to store and to show."""
 
+from itertools import pairwise
+
 
 def printable(text: str, limit: int) -> str:
     """At most `limit` characters, with no NUL or lone surrogate, which databases refuse."""
@@ -10,3 +12,26 @@ def printable(text: str, limit: int) -> str:
         kept = (limit - 7) // 2
         text = f"{text[:kept]} [...] {text[-kept:]}"
     return text
+
+
+_UNITS = ((86_400, "d"), (3600, "h"), (60, "min"), (1, "s"))
+
+
+def duration(seconds: float) -> str:
+    """Two units at most, and one from ten of the larger upwards."""
+    whole = max(0, round(seconds))
+    for (size, unit), (part, smaller) in pairwise(_UNITS):
+        if whole >= size:
+            count, rest = whole // size, whole % size // part
+            return f"{count:,} {unit}" + (f" {rest} {smaller}" if rest and count < 10 else "")
+    return f"{whole} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def per_second(rate: float) -> str:
+    if 0 < rate < 0.1:
+        return "<0.1/s"
+    return f"{rate:,.0f}/s" if rate >= 10 or not rate else f"{rate:.1f}/s"

@@ -11,7 +11,7 @@ from django.utils.dateformat import format as format_date
 
 from eventbus.operations.reporting.history import Period
 from eventbus.operations.reporting.lag_samples import Point
-from eventbus.operations.wording import per_second
+from eventbus.text import per_second
 
 Series = list[tuple[float, float]]
 

@@ -7,6 +7,7 @@ from django import forms
 from django.contrib import messages
 from django.http import Http404, HttpRequest, HttpResponse
 
+from eventbus import clock
 from eventbus.admin.pages import (
     BIGGEST_NUMBER,
     BROKER_TIMEOUT,
@@ -21,8 +22,7 @@ from eventbus.conf import aliases, get_connection
 from eventbus.models import DeadLetter
 from eventbus.operations.actions.events import shown_events, source_of
 from eventbus.operations.health import dead_letters
-from eventbus.operations.wording import counted
-from eventbus.outbox import clock
+from eventbus.text import counted
 
 State = DeadLetter.State
 

@@ -9,10 +9,18 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from eventbus.core.records import Record
-from eventbus.declare.changes import Change, Tombstone, change_class
 from eventbus.declare.envelope import Envelope
 from eventbus.declare.errors import Mistake
-from eventbus.declare.events import Event, dotted_name, named_events, upgrade_of, validate_event
+from eventbus.declare.events import (
+    Change,
+    Event,
+    Tombstone,
+    change_class,
+    dotted_name,
+    named_events,
+    upgrade_of,
+    validate_event,
+)
 
 _CHOICES = "an event class, a union of them, Envelope[...], or Record"
 

@@ -2,9 +2,19 @@
 
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Generic,
+    Literal,
+    TypeVar,
+    dataclass_transform,
+    get_args,
+)
 
 import msgspec
 
@@ -161,3 +171,39 @@ def aggregate_id_of(event: Event) -> str | None:
     key = event.__wire__.key
     value = None if key is None else getattr(event, key)
     return None if value is None else str(msgspec.to_builtins(value))
+
+
+Row_co = TypeVar("Row_co", covariant=True)
+
+Operation = Literal["c", "u", "d", "r", "t"]
+
+
+class Tombstone(Event, name=TOMBSTONE, key="aggregate_id", builtin=True):
+    """A record with no value and no type: its key was deleted from a compacted topic."""
+
+    aggregate_id: str | None = None
+
+
+class Change(Event, Generic[Row_co], builtin=True):
+    """A Debezium change event, with the row on both sides of it."""
+
+    op: Operation
+    """Create, update, delete, read by a snapshot, or truncate."""
+    before: Row_co | None = None
+    after: Row_co | None = None
+
+
+@functools.cache
+def change_class(row: Any, aggregate: str) -> type[Event]:
+    """The class that stands for `Change[row]` among an aggregate's events."""
+    return types.new_class(
+        f"Change[{getattr(row, '__name__', row)}]",
+        (Change[row],),
+        {
+            "aggregate": aggregate,
+            "name": "debezium.change",
+            "aliases": get_args(Operation),
+            "builtin": True,
+        },
+        lambda namespace: namespace.update(__module__=__name__, __row__=row),
+    )

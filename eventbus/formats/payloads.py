@@ -6,8 +6,7 @@ from typing import Any
 
 import msgspec
 
-from eventbus.declare.changes import Change
-from eventbus.declare.events import Event, dotted_name, upgrade_of
+from eventbus.declare.events import Change, Event, dotted_name, upgrade_of
 from eventbus.formats.base import UNTYPED, DecodeError, Message
 from eventbus.formats.coercion import overlooked_names, spellings, tidy
 from eventbus.formats.jsontext import ANY, PARSE_ERRORS, data_of, dump, parse, quoted

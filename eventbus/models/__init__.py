@@ -1,11 +1,9 @@
 """The tables. Each row names its consumer group, so namespaces can share a database."""
 
 from eventbus.models.console import Console, Control, LastReading, Presence, Sample
-from eventbus.models.dead_letters import DeadLetter
-from eventbus.models.inbox import InboxEntry
-from eventbus.models.outbox import OutboxRow, RelayLease
+from eventbus.models.dead_letters import DeadLetter, InboxEntry
+from eventbus.models.outbox import MalformedSchedule, OutboxRow, RelayLease
 from eventbus.models.ownership import CommitRecord, Handover, KnownHandler, Ownership, Suspect
-from eventbus.models.schedules import MalformedSchedule
 
 __all__ = [
     "CommitRecord",

@@ -80,3 +80,17 @@ class DeadLetter(Table):
         return Record(
             self.topic, self.partition, self.offset, key, value, headers, self.timestamp, self.size
         )
+
+
+class InboxEntry(Table):
+    """Proof that a delivery's transaction committed."""
+
+    id = models.UUIDField(primary_key=True)
+    """The delivery's idempotency key."""
+    handled_at = models.DateTimeField(db_index=True)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.id)

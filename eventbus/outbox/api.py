@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from asgiref.sync import sync_to_async
 from django.db import connections, transaction
 
+from eventbus import clock
 from eventbus.conf import get_connection
 from eventbus.declare.errors import Mistake
 from eventbus.declare.events import Event
-from eventbus.outbox import clock
 from eventbus.outbox.direct import send_after_commit, send_now
 from eventbus.outbox.drafts import parcel_of
 from eventbus.outbox.storing import callers_database, store

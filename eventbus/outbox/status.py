@@ -8,11 +8,12 @@ from django.db import connections
 from django.db.models import Count, Q, QuerySet
 from django.db.models.functions import Now
 
+from eventbus import clock
 from eventbus.conf import Connection
 from eventbus.database.waits import own_connection, short_transaction
 from eventbus.formats.context import key_text
 from eventbus.models import OutboxRow
-from eventbus.outbox import clock, wakeups
+from eventbus.outbox import wakeups
 from eventbus.outbox.channels import lease_of, rows_of
 from eventbus.outbox.storing import channel_of, has_outbox, outbox_databases
 

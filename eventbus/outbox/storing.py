@@ -7,11 +7,12 @@ import msgspec
 from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, connections, router
 
+from eventbus import clock
 from eventbus.conf import Connection
 from eventbus.database.inserts import insert
 from eventbus.declare.errors import Mistake, suggest
 from eventbus.models import OutboxRow
-from eventbus.outbox import clock, wakeups
+from eventbus.outbox import wakeups
 from eventbus.outbox.drafts import Parcel
 from eventbus.tracing.context import handling
 

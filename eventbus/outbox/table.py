@@ -14,10 +14,10 @@ import msgspec
 from django.db import OperationalError, connections
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
+from eventbus import clock
 from eventbus.brokers.base import BrokerError, BrokerUnavailable
 from eventbus.database.waits import is_lock_timeout, short_read
 from eventbus.models import OutboxRow
-from eventbus.outbox import clock
 from eventbus.outbox.channels import case_sensitive, rows_of
 from eventbus.outbox.complaints import Complaints
 from eventbus.outbox.lease import Lease

@@ -4,10 +4,10 @@ import uuid
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 
+from eventbus import clock
 from eventbus.brokers.base import Outgoing
 from eventbus.conf import Connection, get_connection
 from eventbus.declare.events import Event
-from eventbus.outbox import clock
 from eventbus.outbox.drafts import Parcel, parcel_of, require_fit
 from eventbus.outbox.storing import store
 from eventbus.outbox.topics import schedule_topic

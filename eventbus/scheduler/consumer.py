@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from eventbus import clock
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import (
     Assignment,
@@ -24,7 +25,6 @@ from eventbus.brokers.base import (
 from eventbus.clock import uptime
 from eventbus.conf import Connection
 from eventbus.core.records import Checkpoint, Partition
-from eventbus.outbox import clock
 from eventbus.outbox.complaints import Complaints
 from eventbus.outbox.guarded import GuardedProducer
 from eventbus.outbox.topics import ScheduleTopic

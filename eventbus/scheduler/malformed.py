@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from django.db import Error
 
+from eventbus import clock
 from eventbus.core.records import Record, fingerprint
 from eventbus.database.inserts import insert
 from eventbus.database.waits import short_transaction
 from eventbus.models import MalformedSchedule
-from eventbus.outbox import clock
 from eventbus.outbox.complaints import Complaints, first_line
 from eventbus.text import printable
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from django.db import Error
 from django.db.models import QuerySet
 
+from eventbus import clock
 from eventbus.conf import Connection
 from eventbus.database.waits import short_read
 from eventbus.models import Control
-from eventbus.outbox import clock
 from eventbus.outbox.complaints import Complaints, first_line
 from eventbus.outbox.topics import ScheduleTopic
 

@@ -8,7 +8,7 @@ from django import template
 from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString, mark_safe
 
-from eventbus.operations import wording
+from eventbus import text as wording
 
 register = template.Library()
 register.filter(wording.counted)

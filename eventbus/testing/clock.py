@@ -8,7 +8,7 @@ from unittest import mock
 
 from django.utils import timezone
 
-from eventbus.outbox import clock
+from eventbus import clock
 
 
 class _LikeDatetime(type):

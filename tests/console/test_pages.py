@@ -6,6 +6,7 @@ import pytest
 from django.contrib.admin.models import LogEntry
 from django.db import OperationalError
 
+from eventbus import clock
 from eventbus.admin.routes import _ROUTES
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import TopicSpec
@@ -13,7 +14,6 @@ from eventbus.conf import get_connection
 from eventbus.models import Control, DeadLetter, OutboxRow
 from eventbus.operations.health import dead_letters
 from eventbus.operations.health.dead_letters import Tally
-from eventbus.outbox import clock
 from eventbus.outbox.storing import channel_of
 from eventbus.outbox.topics import schedule_topic
 from eventbus.scheduler.states import PartitionState, write_state

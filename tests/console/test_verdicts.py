@@ -13,7 +13,7 @@ from eventbus.operations.health.rules import judge
 from eventbus.operations.health.snapshot import Standing
 from eventbus.operations.reporting.lag_samples import follow
 from eventbus.operations.reporting.reports import Blocker, HandlerFigures, Holding, Report
-from eventbus.operations.wording import duration
+from eventbus.text import duration
 
 ORDER = Partition("order", 0)
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from eventbus.brokers.jetstream.ledger import Ledger
+from eventbus.brokers.jetstream.pull_consumer import Ledger
 from eventbus.brokers.jetstream.pulls import Pull, PullBuffer
 from eventbus.brokers.jetstream.sequencer import Sequencer
 from eventbus.core.records import Checkpoint

@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 import pytest
 from django.db import connections
 
+from eventbus import clock
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import Outgoing
 from eventbus.conf import get_connection
-from eventbus.outbox import clock
 from eventbus.outbox.relay import Relay
 from tests.conftest import TEST_DATABASE
 from tests.waiting import wait_until

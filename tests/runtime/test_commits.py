@@ -1,5 +1,5 @@
 from eventbus.brokers.base import BrokerError, MetadataTooLarge
-from eventbus.consumer.commits import Committer
+from eventbus.consumer.broker_thread import Committer
 from eventbus.core.records import Checkpoint, Partition
 
 P = Partition("order", 0)

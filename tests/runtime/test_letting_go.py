@@ -2,7 +2,7 @@ import threading
 from datetime import timedelta
 
 from eventbus.brokers.base import Assignment
-from eventbus.consumer.commits import Committer
+from eventbus.consumer.broker_thread import Committer
 from eventbus.consumer.config import plans
 from eventbus.consumer.loop import Loop
 from eventbus.core.records import Partition

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from eventbus.executors.work_queue import WorkQueue
+from eventbus.executors.thread_pool import WorkQueue
 from tests.waiting import wait_until
 
 

@@ -13,7 +13,7 @@ from django.db.models import BigIntegerField, QuerySet
 from eventbus.management.display import print_table
 from eventbus.models import DeadLetter
 from eventbus.operations.health import dead_letters
-from eventbus.operations.wording import counted
+from eventbus.text import counted
 
 _ACTIONS = {
     "list": "show dead letters, and the events held behind them",

@@ -14,7 +14,7 @@ from eventbus.operations.health.lag import standings
 from eventbus.operations.health.rules import Status, Verdict, judge, judge_partitions
 from eventbus.operations.health.snapshot import Standing
 from eventbus.operations.health.subscribers import known_plans, plan_named
-from eventbus.operations.wording import duration
+from eventbus.text import duration
 
 _TIMEOUT = 10.0
 

@@ -14,7 +14,7 @@ from eventbus.management.display import print_table
 from eventbus.management.steering import add_target_arguments, operator
 from eventbus.operations.actions import controls
 from eventbus.operations.health.subscribers import plan_named
-from eventbus.operations.wording import counted
+from eventbus.text import counted
 
 
 def _time(text: str) -> datetime:

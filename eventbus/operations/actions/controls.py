@@ -20,8 +20,8 @@ from eventbus.operations.health.subscribers import Refused
 from eventbus.operations.reporting import controls, reports
 from eventbus.operations.reporting.lag_samples import Place
 from eventbus.operations.reporting.tables import group_id
-from eventbus.operations.wording import counted
 from eventbus.store import commits
+from eventbus.text import counted
 
 Kind = Control.Kind
 HIGHEST_PARTITION = 2**31 - 1

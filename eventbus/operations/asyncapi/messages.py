@@ -3,8 +3,7 @@
 import inspect
 
 from eventbus.conf import Aggregate
-from eventbus.declare.changes import Tombstone
-from eventbus.declare.events import Event
+from eventbus.declare.events import Event, Tombstone
 from eventbus.operations.asyncapi.schemas import Json
 
 _TEXT = {"type": "string"}

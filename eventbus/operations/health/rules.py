@@ -9,7 +9,7 @@ from eventbus.core.records import Partition
 from eventbus.operations.health.snapshot import Standing
 from eventbus.operations.reporting.lag_samples import Place
 from eventbus.operations.reporting.reports import Blocker
-from eventbus.operations.wording import counted, duration, per_second
+from eventbus.text import counted, duration, per_second
 
 STALLED_AFTER = 15.0
 _STALE_AFTER = 15.0

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import wait
 from functools import partial
+from typing import Any
 
 from django.db import Error
 
@@ -15,6 +16,8 @@ from eventbus.brokers.base import BrokerError
 from eventbus.conf import Connection
 from eventbus.consumer.config import Plan
 from eventbus.consumer.service import SubscriberService
+from eventbus.consumer.subscription import Subscription, subscription_plan
+from eventbus.core.records import Record
 from eventbus.database.retrying import Abandoned, close_connections, persist
 from eventbus.database.waits import short_transaction, use_own_connections
 from eventbus.operations.reporting import controls, history, lag_samples, reports
@@ -160,3 +163,15 @@ def _prune(database: str, now: float) -> None:
     reports.prune(database)
     lag_samples.prune(database, before)
     history.prune(database, before)
+
+
+def subscribe(
+    subscriber_id: str,
+    topics: str | Iterable[str],
+    handler: Callable[[Record], Any],
+    *,
+    connection: str = "default",
+) -> Subscription:
+    """Gives `handler` each `Record` of `topics`, with a subscriber's order and guarantees."""
+    plan = subscription_plan(subscriber_id, topics, handler, connection)
+    return Subscription(plan, lambda service: Monitor([service], subscription=True))
