@@ -97,7 +97,7 @@ class Bench(NamedTuple):
 def drain(bench: Bench) -> Iterator[Figure]:
     """A backlog through the relay, beside the same records through a bare idempotent producer."""
     from eventbus.conf import get_connection
-    from eventbus.outbox.drafts import parcel_of
+    from eventbus.outbox.drafts import prepare_record
     from eventbus.outbox.relay import Relay
 
     def relay_rate(events: list[Placed]) -> float:
@@ -109,7 +109,7 @@ def drain(bench: Bench) -> Iterator[Figure]:
 
     topic, count = bench.topic("order"), int(BACKLOG * bench.scale)
     events = [Placed(order_id=f"o-{n % AGGREGATES}") for n in range(count)]
-    records = [parcel_of(e, get_connection(), None, datetime.now(UTC)).record for e in events]
+    records = [prepare_record(e, get_connection(), None, datetime.now(UTC)).record for e in events]
     producer = bench.producer()
     # The first round warms the broker up.
     for _ in range(2):
@@ -201,7 +201,7 @@ def _write_future_schedules(bench: Bench, count: int) -> None:
     """The records that `schedule` makes, written straight to the topic to save minutes."""
     from eventbus.brokers.partitioning import partition_for
     from eventbus.conf import get_connection
-    from eventbus.outbox.drafts import parcel_of
+    from eventbus.outbox.drafts import prepare_record
     from eventbus.outbox.topics import SCHEDULE_PARTITIONS, schedule_topic
     from eventbus.scheduler.records import write_key, write_schedule
 
@@ -209,7 +209,7 @@ def _write_future_schedules(bench: Bench, count: int) -> None:
     topic, tomorrow = schedule_topic(settings, None).name, datetime.now(UTC) + timedelta(days=1)
     for number in range(count):
         at, id = tomorrow + timedelta(minutes=number * 7919 % 525_600), str(uuid.uuid4()).encode()
-        parcel = parcel_of(Reminded(number=number), settings, None, at)
+        parcel = prepare_record(Reminded(number=number), settings, None, at)
         key, value = write_key(id, parcel.event_id.encode()), write_schedule(at, parcel.record)
         producer.produce(topic, value, key, partition_for(id, SCHEDULE_PARTITIONS))
     assert producer.flush(300) == 0

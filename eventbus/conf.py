@@ -12,7 +12,7 @@ from django.conf import settings
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 
-from eventbus.declare.errors import Mistake, nearest, suggest
+from eventbus.declare.errors import ConfigurationError, nearest, suggest
 from eventbus.declare.options import NAME
 
 Name = Annotated[str, msgspec.Meta(pattern=rf"^{NAME.pattern}\Z")]
@@ -110,7 +110,7 @@ class Connection(Section, frozen=True, kw_only=True):
     def topic_of(self, aggregate_type: str) -> str:
         topic = self.aggregate(aggregate_type).topic or aggregate_type
         if not NAME.fullmatch(topic):
-            raise Mistake(
+            raise ConfigurationError(
                 "E004",
                 f"The aggregate type {aggregate_type!r} cannot be the name of a topic.",
                 f'Give it a "TOPIC" in EVENTBUS["{self.alias}"]["AGGREGATES"].',
@@ -134,17 +134,19 @@ def get_connection(alias: str = "default") -> Connection:
 def _read(alias: str) -> Connection:
     configured = _configured()
     if alias not in configured:
-        raise Mistake("E001", f'EVENTBUS has no connection "{alias}".', suggest(alias, configured))
+        raise ConfigurationError(
+            "E001", f'EVENTBUS has no connection "{alias}".', suggest(alias, configured)
+        )
     for mistake in _connection_mistakes(alias, configured[alias]):
         raise mistake
     return msgspec.convert({**configured[alias], "ALIAS": alias}, Connection, strict=False)
 
 
-def mistakes() -> list[Mistake]:
+def mistakes() -> list[ConfigurationError]:
     """All that `get_connection` would refuse, in every connection."""
     try:
         configured = _configured()
-    except Mistake as mistake:
+    except ConfigurationError as mistake:
         return [mistake]
     return [each for item in configured.items() for each in _connection_mistakes(*item)]
 
@@ -158,31 +160,39 @@ def _forget(*, setting: str, **kwargs: Any) -> None:
 def _configured() -> Mapping[str, Any]:
     configured = getattr(settings, "EVENTBUS", None)
     if not configured:
-        raise Mistake("E001", "The EVENTBUS setting is missing or empty.", f"Add {_EXAMPLE}.")
+        raise ConfigurationError(
+            "E001", "The EVENTBUS setting is missing or empty.", f"Add {_EXAMPLE}."
+        )
     if not isinstance(configured, Mapping):
-        raise Mistake("E001", "The EVENTBUS setting is not a dictionary.", f"Write {_EXAMPLE}.")
+        raise ConfigurationError(
+            "E001", "The EVENTBUS setting is not a dictionary.", f"Write {_EXAMPLE}."
+        )
     if "URL" in configured:
-        raise Mistake("E001", "EVENTBUS names no connection.", f"Write it as {_EXAMPLE}.")
+        raise ConfigurationError(
+            "E001", "EVENTBUS names no connection.", f"Write it as {_EXAMPLE}."
+        )
     return configured
 
 
-def _connection_mistakes(alias: str, given: Any) -> Iterator[Mistake]:
+def _connection_mistakes(alias: str, given: Any) -> Iterator[ConfigurationError]:
     path = f'EVENTBUS["{alias}"]'
     if not isinstance(given, Mapping):
-        yield Mistake("E001", f"{path} is not a dictionary.", f"Write it as {_EXAMPLE}.")
+        yield ConfigurationError("E001", f"{path} is not a dictionary.", f"Write it as {_EXAMPLE}.")
         return
     yield from _mistakes_in(Connection, given, path)
     if isinstance(url := given.get("URL"), str) and "://" not in url:
-        yield Mistake("E003", f'{path}["URL"] has no scheme.', 'Write it as "kafka://host:9092".')
+        yield ConfigurationError(
+            "E003", f'{path}["URL"] has no scheme.', 'Write it as "kafka://host:9092".'
+        )
     database = given.get("DATABASE", "default")
     if isinstance(database, str) and database not in settings.DATABASES:
-        yield Mistake(
+        yield ConfigurationError(
             "E003",
             f'{path}["DATABASE"] is "{database}", which is not in DATABASES.',
             suggest(database, settings.DATABASES),
         )
     elif isinstance(database, str) and not settings.DATABASES[database].get("AUTOCOMMIT", True):
-        yield Mistake(
+        yield ConfigurationError(
             "E012",
             f'DATABASES["{database}"] has "AUTOCOMMIT": False, so nothing that eventbus writes '
             "there would be committed.",
@@ -190,18 +200,18 @@ def _connection_mistakes(alias: str, given: Any) -> Iterator[Mistake]:
         )
 
 
-def _mistakes_in(kind: Any, given: Any, path: str) -> Iterator[Mistake]:
+def _mistakes_in(kind: Any, given: Any, path: str) -> Iterator[ConfigurationError]:
     """The innermost wrong settings, by their paths and never with their values."""
     if isinstance(given, Mapping) and typing.get_origin(kind) is dict:
         key_kind, value_kind = typing.get_args(kind)
         for name, value in given.items():
             if fix := _objection(key_kind, name):
-                yield Mistake("E003", f"{path} has the wrong key {name!r}.", fix)
+                yield ConfigurationError("E003", f"{path} has the wrong key {name!r}.", fix)
             yield from _mistakes_in(value_kind, value, f'{path}["{name}"]')
     elif isinstance(given, Mapping) and (section := _section_in(kind)):
         yield from _section_mistakes(section, given, path)
     elif fix := _objection(kind, given):
-        yield Mistake("E003", f"{path} has a wrong value.", fix)
+        yield ConfigurationError("E003", f"{path} has a wrong value.", fix)
 
 
 def _objection(kind: Any, given: Any) -> str | None:
@@ -224,7 +234,7 @@ def _section_in(kind: Any) -> type[Section] | None:
 
 def _section_mistakes(
     section: type[Section], given: Mapping[str, Any], path: str
-) -> Iterator[Mistake]:
+) -> Iterator[ConfigurationError]:
     fields = {f.encode_name: f for f in msgspec.structs.fields(section) if f.name != "alias"}
     meant = set()
     for name, value in given.items():
@@ -232,7 +242,11 @@ def _section_mistakes(
             yield from _mistakes_in(fields[name].type, value, f'{path}["{name}"]')
         else:
             meant.add(nearest(str(name), fields))
-            yield Mistake("E002", f'{path} has no setting "{name}".', suggest(str(name), fields))
+            yield ConfigurationError(
+                "E002", f'{path} has no setting "{name}".', suggest(str(name), fields)
+            )
     for name, field in fields.items():
         if field.required and name not in given and name not in meant:
-            yield Mistake("E002", f'{path} lacks "{name}".', "Add it: it has no default.")
+            yield ConfigurationError(
+                "E002", f'{path} lacks "{name}".', "Add it: it has no default."
+            )

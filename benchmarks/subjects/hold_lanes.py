@@ -7,19 +7,19 @@ from benchmarks.subjects.work import JOB
 
 def main() -> None:
     django.setup()
-    from eventbus.consumer.config import plans
+    from eventbus.consumer.config import subscriber_configs
     from eventbus.consumer.router import Router
     from eventbus.core.records import Partition, Record
     from eventbus.core.work import Delivery
     from eventbus.models import DeadLetter
     from eventbus.store.claims import Claim
-    from eventbus.store.dead_letters import Letters
+    from eventbus.store.dead_letters import DeadLetterStore
 
-    (plan,), topic, partitions = plans(), JOB["topic"], JOB["partitions"]
+    (plan,), topic, partitions = subscriber_configs(), JOB["topic"], JOB["partitions"]
     for number in range(partitions):
         claim = Claim(plan.name, plan.group, Partition(topic, number), "default")
         keys = [f"held-{each}" for each in range(JOB["held"] // partitions)]
-        Letters(claim, Router(plan)).park(
+        DeadLetterStore(claim, Router(plan)).park(
             Delivery("OrderEvent", key, Record(topic, number, 0, key.encode(), b"{}"))
             for key in keys
         )

@@ -10,7 +10,7 @@ from django.http import HttpRequest, HttpResponse
 from eventbus.admin.pages import cleaned, go, log, page, plan_or_404, url
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import BrokerError
-from eventbus.consumer.config import Plan
+from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
 from eventbus.operations.actions import controls
 from eventbus.operations.actions.controls import Move
@@ -32,7 +32,7 @@ class _SeekForm(_PartitionForm):
     time = forms.DateTimeField(required=False, widget=forms.TextInput({"type": "datetime-local"}))
     offset = forms.IntegerField(required=False, min_value=0)
 
-    def __init__(self, plan: Plan, request: HttpRequest) -> None:
+    def __init__(self, plan: SubscriberConfig, request: HttpRequest) -> None:
         super().__init__(request.GET if "to" in request.GET else None, initial=request.GET.dict())
         self.by_time = broker_for(plan.connection).capabilities.seek_by_time
         targets = ["earliest", "latest", "offset", *(["time"] if self.by_time else [])]
@@ -129,7 +129,7 @@ def cancel_seek(request: HttpRequest, name: str) -> HttpResponse:
     return go(request, back, "The seek is dropped.")
 
 
-def _seek(request: HttpRequest, plan: Plan) -> HttpResponse:
+def _seek(request: HttpRequest, plan: SubscriberConfig) -> HttpResponse:
     try:
         token = request.POST.get("moves", "")
         rows = signing.loads(token, salt=_salt(plan), max_age=_PREVIEW_LASTS)
@@ -145,17 +145,19 @@ def _seek(request: HttpRequest, plan: Plan) -> HttpResponse:
     return go(request, url(request, "subscriber", plan.name), outcome)
 
 
-def _salt(plan: Plan) -> str:
+def _salt(plan: SubscriberConfig) -> str:
     return f"eventbus.seek:{plan.group}"
 
 
-def _partition(request: HttpRequest, plan: Plan) -> Partition | None:
+def _partition(request: HttpRequest, plan: SubscriberConfig) -> Partition | None:
     data = cleaned(_PartitionForm(request.GET))
     if data["partition"] is None:
         return None
     return Partition(controls.topic_named(plan, data["topic"] or None), data["partition"])
 
 
-def _confirm(request: HttpRequest, plan: Plan, verb: str, title: str, text: str) -> HttpResponse:
+def _confirm(
+    request: HttpRequest, plan: SubscriberConfig, verb: str, title: str, text: str
+) -> HttpResponse:
     back = url(request, "subscriber", plan.name)
     return page(request, "confirm", title, verb=verb, text=text, back=back, parent=plan.name)

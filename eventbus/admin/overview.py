@@ -12,11 +12,11 @@ from eventbus.admin.outbox import outbox_figures
 from eventbus.admin.pages import BROKER_TIMEOUT, page
 from eventbus.conf import aliases, get_connection
 from eventbus.models import MalformedSchedule
-from eventbus.operations.health.lag import standings
+from eventbus.operations.health.lag import subscriber_snapshots
 from eventbus.operations.health.rules import Status, judge
 from eventbus.operations.health.schedules import UpcomingInquiry
-from eventbus.operations.health.snapshot import Standing
-from eventbus.operations.health.subscribers import known_plans
+from eventbus.operations.health.snapshot import SubscriberSnapshot
+from eventbus.operations.health.subscribers import known_subscribers
 from eventbus.operations.reporting import history
 from eventbus.operations.reporting.lag_samples import Point
 from eventbus.outbox.topics import schedule_topics
@@ -29,7 +29,7 @@ _MOST_MALFORMED = 20
 def overview(request: HttpRequest) -> HttpResponse:
     connections = [get_connection(alias) for alias in aliases()]
     inquiries = [UpcomingInquiry(each, BROKER_TIMEOUT) for each in connections]
-    found = standings(known_plans(), BROKER_TIMEOUT)
+    found = subscriber_snapshots(known_subscribers(), BROKER_TIMEOUT)
     pasts = _pasts(found)
     rows: list[dict[str, Any]] = [
         {
@@ -53,7 +53,7 @@ def overview(request: HttpRequest) -> HttpResponse:
     )
 
 
-def _pasts(found: Sequence[Standing]) -> dict[str, list[Point]]:
+def _pasts(found: Sequence[SubscriberSnapshot]) -> dict[str, list[Point]]:
     pasts: dict[str, list[Point]] = {}
     for database in {each.plan.connection.database for each in found}:
         groups = [each.plan.group for each in found if each.plan.connection.database == database]

@@ -11,9 +11,9 @@ from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import reverse
 
-from eventbus.consumer.config import Plan
+from eventbus.consumer.config import SubscriberConfig
 from eventbus.models import Console
-from eventbus.operations.health.subscribers import Refused, plan_named
+from eventbus.operations.health.subscribers import Refused, subscriber_named
 
 VIEW = "eventbus.view_console"
 PAYLOADS = "eventbus.view_payloads"
@@ -65,8 +65,8 @@ def cleaned(form: forms.Form) -> dict[str, Any]:
     return form.cleaned_data
 
 
-def plan_or_404(name: str) -> Plan:
+def plan_or_404(name: str) -> SubscriberConfig:
     try:
-        return plan_named(name)
+        return subscriber_named(name)
     except Refused as refusal:
         raise Http404(str(refusal)) from None

@@ -8,9 +8,9 @@ from django.http import HttpRequest, HttpResponse
 
 from eventbus.admin.charts import lag_chart, throughput_chart
 from eventbus.admin.pages import BROKER_TIMEOUT, page, plan_or_404
-from eventbus.operations.health.lag import standings
+from eventbus.operations.health.lag import subscriber_snapshots
 from eventbus.operations.health.rules import Status, judge, judge_partitions, warnings
-from eventbus.operations.health.snapshot import Standing
+from eventbus.operations.health.snapshot import SubscriberSnapshot
 from eventbus.operations.reporting import history
 
 _PARTITIONS_A_PAGE = 50
@@ -20,7 +20,7 @@ _MOST_BUSY = 8
 
 def subscriber(request: HttpRequest, name: str) -> HttpResponse:
     plan = plan_or_404(name)
-    (standing,) = standings([plan], BROKER_TIMEOUT)
+    (standing,) = subscriber_snapshots([plan], BROKER_TIMEOUT)
     verdict = judge(standing)
     chosen = request.GET.get("period", "")
     period = history.PERIODS[chosen := chosen if chosen in history.PERIODS else "hour"]
@@ -54,7 +54,7 @@ def subscriber(request: HttpRequest, name: str) -> HttpResponse:
     )
 
 
-def _partitions(standing: Standing, overall: Status) -> list[dict[str, Any]]:
+def _partitions(standing: SubscriberSnapshot, overall: Status) -> list[dict[str, Any]]:
     """In their own order while they fit on a page, and otherwise worst first."""
     statuses = judge_partitions(standing, overall)
     places = list(standing.places)
@@ -76,7 +76,7 @@ def _partitions(standing: Standing, overall: Status) -> list[dict[str, Any]]:
     ]
 
 
-def _handlers(standing: Standing) -> list[dict[str, Any]]:
+def _handlers(standing: SubscriberSnapshot) -> list[dict[str, Any]]:
     """Summed over the live processes."""
     pools = {handler.name: handler.rules.pool for handler in standing.plan.handlers}
     reported = [figures for report in standing.reports for figures in report.handlers]

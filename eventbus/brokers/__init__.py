@@ -6,7 +6,7 @@ from importlib import import_module
 from eventbus.brokers.base import Broker
 from eventbus.brokers.in_tests import substitute
 from eventbus.conf import Connection
-from eventbus.declare.errors import Mistake, suggest
+from eventbus.declare.errors import ConfigurationError, suggest
 
 # Each module has `connect(connection) -> Broker`, and is imported only when it is used.
 _ADAPTERS = {
@@ -24,7 +24,7 @@ def broker_for(connection: Connection) -> Broker:
 @functools.cache
 def _configured(connection: Connection) -> Broker:
     if connection.scheme not in _ADAPTERS:
-        raise Mistake(
+        raise ConfigurationError(
             "E005",
             f'EVENTBUS["{connection.alias}"]["URL"] has the unknown scheme "{connection.scheme}".',
             suggest(connection.scheme, _ADAPTERS),

@@ -3,7 +3,7 @@
 import re
 
 from eventbus.conf import Connection
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 
 _HOST = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+)(:(?P<port>\d{1,5}))?")
 
@@ -12,7 +12,7 @@ def check_hosts(connection: Connection, *, example: str) -> None:
     for host in connection.address.split(","):
         match = _HOST.fullmatch(host.strip())
         if not match or (match["port"] and not 0 < int(match["port"]) < 65536):
-            raise Mistake(
+            raise ConfigurationError(
                 "E003",
                 f'EVENTBUS["{connection.alias}"]["URL"] is not a list of hosts and ports.',
                 f'Write it as "{example}".',

@@ -1,6 +1,6 @@
 """System checks. docs/checks.md lists their ids. None of them touches the network.
 
-Each module in `_MODULES` has `mistakes()`, which yields every `Mistake` it finds. It may also have
+Each module in `_MODULES` has `mistakes()`, which yields every `ConfigurationError` it finds. It may also have
 `deploy_mistakes()`, for `check --deploy`. They are imported late, so a web process does not pay.
 """
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from django.core import checks
 
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 
 _MODULES = [
     "connections",
@@ -47,6 +47,6 @@ def _messages(finder: str) -> list[checks.CheckMessage]:
     ]
 
 
-def _found(finder: str) -> Iterator[Mistake]:
+def _found(finder: str) -> Iterator[ConfigurationError]:
     for name in _MODULES:
         yield from getattr(import_module(f"{__name__}.{name}"), finder, tuple)()

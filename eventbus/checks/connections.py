@@ -6,7 +6,7 @@ from eventbus import conf
 from eventbus.brokers import broker_for
 from eventbus.checks.probing import raised_by, sound_connections
 from eventbus.conf import Connection
-from eventbus.declare.errors import Mistake, nearest
+from eventbus.declare.errors import ConfigurationError, nearest
 from eventbus.declare.registry import declared_events
 from eventbus.declare.subscribers import declared
 from eventbus.executors.middleware import load_middleware
@@ -20,7 +20,7 @@ _FORGETFUL = {
 }
 
 
-def mistakes() -> Iterator[Mistake]:
+def mistakes() -> Iterator[ConfigurationError]:
     yield from conf.mistakes()
     for connection in sound_connections():
         for load in (broker_for, load_middleware, outbox_databases, event_specs):
@@ -34,10 +34,10 @@ def mistakes() -> Iterator[Mistake]:
         yield from _mixed_formats(connection)
 
 
-def deploy_mistakes() -> Iterator[Mistake]:
+def deploy_mistakes() -> Iterator[ConfigurationError]:
     for connection in sound_connections():
         if danger := _FORGETFUL.get(connection.scheme):
-            yield Mistake(
+            yield ConfigurationError(
                 "E010",
                 f'EVENTBUS["{connection.alias}"]["URL"] is {connection.scheme}://, which is not '
                 f"for production. {danger}",
@@ -50,12 +50,12 @@ def _aggregates_in_use() -> set[str]:
     return {name for name in of_events if name} | {each.aggregate for each in declared.handlers}
 
 
-def _misspelt_aggregates(connection: Connection) -> Iterator[Mistake]:
+def _misspelt_aggregates(connection: Connection) -> Iterator[ConfigurationError]:
     # Only beside a near match: an aggregate's events may be in a module that is not imported yet.
     used = _aggregates_in_use()
     for name in connection.aggregates:
         if name not in used and (meant := nearest(name, used - connection.aggregates.keys())):
-            yield Mistake(
+            yield ConfigurationError(
                 "W001",
                 f'EVENTBUS["{connection.alias}"]["AGGREGATES"] has "{name}", to which no event '
                 "or handler belongs.",
@@ -63,14 +63,14 @@ def _misspelt_aggregates(connection: Connection) -> Iterator[Mistake]:
             )
 
 
-def _mixed_formats(connection: Connection) -> Iterator[Mistake]:
+def _mixed_formats(connection: Connection) -> Iterator[ConfigurationError]:
     """A topic's records are read once, whichever aggregate they turn out to belong to."""
     first: dict[str, str] = {}
     for name in sorted({*connection.aggregates, *_aggregates_in_use()}):
         topic = connection.aggregate(name).topic or name
         other = first.setdefault(topic, name)
         if _reading(connection.aggregate(name)) != _reading(connection.aggregate(other)):
-            yield Mistake(
+            yield ConfigurationError(
                 "E011",
                 f'The aggregates "{other}" and "{name}" share the topic "{topic}", but differ in '
                 "how it is read.",

@@ -8,12 +8,12 @@ import msgspec
 from eventbus.checks.probing import raised_by, sound_connections
 from eventbus.conf import Connection
 from eventbus.declare.annotations import same_wire_name
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.events import Event, dotted_name, validate_event
 from eventbus.declare.registry import declared_events
 
 
-def mistakes() -> Iterator[Mistake]:
+def mistakes() -> Iterator[ConfigurationError]:
     events = declared_events()
     for cls in events:
         yield from raised_by(validate_event, cls)
@@ -23,7 +23,9 @@ def mistakes() -> Iterator[Mistake]:
         yield from _shared_names(events, connection)
 
 
-def _shared_names(events: Sequence[type[Event]], on: Connection | None) -> Iterator[Mistake]:
+def _shared_names(
+    events: Sequence[type[Event]], on: Connection | None
+) -> Iterator[ConfigurationError]:
     """Within an aggregate, or on a connection, within a topic."""
     first: dict[tuple[str, str], type[Event]] = {}
     for cls in events:
@@ -35,18 +37,18 @@ def _shared_names(events: Sequence[type[Event]], on: Connection | None) -> Itera
                 yield same_wire_name(name, other, cls)
 
 
-def _unreadable_fields(cls: type[Event]) -> Iterator[Mistake]:
+def _unreadable_fields(cls: type[Event]) -> Iterator[ConfigurationError]:
     try:
         # Unlike making a decoder, this visits every nested type and tells of those it cannot read.
         msgspec.json.schema(cls, schema_hook=_refuse)
     except NameError as error:
-        yield Mistake(
+        yield ConfigurationError(
             "E105",
             f"The fields of {dotted_name(cls)} cannot be read: {error}.",
             "Import what they name at the top of the module, outside `if TYPE_CHECKING`.",
         )
     except TypeError as error:
-        yield Mistake(
+        yield ConfigurationError(
             "E105",
             f"{dotted_name(cls)} has a field that cannot be read from JSON: "
             f"{str(error).rstrip('.')}.",

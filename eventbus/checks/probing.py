@@ -5,23 +5,25 @@ from collections.abc import Callable, Iterator
 from typing import ParamSpec
 
 from eventbus.conf import Connection, aliases, get_connection
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 
 P = ParamSpec("P")
 
 
-def raised_by(action: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> Iterator[Mistake]:
+def raised_by(
+    action: Callable[P, object], *args: P.args, **kwargs: P.kwargs
+) -> Iterator[ConfigurationError]:
     try:
         action(*args, **kwargs)
-    except Mistake as mistake:
+    except ConfigurationError as mistake:
         yield mistake
 
 
 def sound_connections() -> list[Connection]:
     """Those whose settings can be read. `connections.mistakes` reports the others."""
     found = []
-    with contextlib.suppress(Mistake):
+    with contextlib.suppress(ConfigurationError):
         for alias in aliases():
-            with contextlib.suppress(Mistake):
+            with contextlib.suppress(ConfigurationError):
                 found.append(get_connection(alias))
     return found

@@ -7,15 +7,15 @@ from datetime import datetime
 from eventbus.brokers import broker_for
 from eventbus.checks.probing import raised_by, sound_connections
 from eventbus.conf import aliases
-from eventbus.consumer.config import Plan, plan_of, shared_groups
-from eventbus.declare.errors import Mistake, suggest
-from eventbus.declare.registry import survey
+from eventbus.consumer.config import SubscriberConfig, config_of, shared_groups
+from eventbus.declare.errors import ConfigurationError, suggest
+from eventbus.declare.registry import resolve_all
 from eventbus.declare.subscribers import SubscriberOptions, declared
 from eventbus.executors import celery
 
 
-def mistakes() -> Iterator[Mistake]:
-    found = survey()
+def mistakes() -> Iterator[ConfigurationError]:
+    found = resolve_all()
     yield from found.mistakes
     for subscriber in declared.subscribers:
         if subscriber.name not in found.handlers:
@@ -30,15 +30,15 @@ def mistakes() -> Iterator[Mistake]:
         yield from celery.mistakes(handlers, connection)
         for handler in handlers:
             yield from raised_by(connection.topic_of, handler.aggregate)
-        with contextlib.suppress(Mistake):
-            plans.append(plan_of(handlers))
+        with contextlib.suppress(ConfigurationError):
+            plans.append(config_of(handlers))
     yield from shared_groups(plans)
     for plan in plans:
         yield from _impossible_start(plan)
 
 
-def _unused(subscriber: SubscriberOptions) -> Mistake:
-    return Mistake(
+def _unused(subscriber: SubscriberOptions) -> ConfigurationError:
+    return ConfigurationError(
         "W101",
         f'Subscriber("{subscriber.name}") has no handlers, so it never runs and its options '
         "apply to nothing.",
@@ -47,10 +47,10 @@ def _unused(subscriber: SubscriberOptions) -> Mistake:
     )
 
 
-def _unknown_connection(subscriber: SubscriberOptions) -> Iterator[Mistake]:
-    with contextlib.suppress(Mistake):
+def _unknown_connection(subscriber: SubscriberOptions) -> Iterator[ConfigurationError]:
+    with contextlib.suppress(ConfigurationError):
         if subscriber.connection not in (known := aliases()):
-            yield Mistake(
+            yield ConfigurationError(
                 "E001",
                 f'The subscriber "{subscriber.name}" uses the connection '
                 f'"{subscriber.connection}", which is not in EVENTBUS.',
@@ -58,12 +58,12 @@ def _unknown_connection(subscriber: SubscriberOptions) -> Iterator[Mistake]:
             )
 
 
-def _impossible_start(plan: Plan) -> Iterator[Mistake]:
+def _impossible_start(plan: SubscriberConfig) -> Iterator[ConfigurationError]:
     if not isinstance(plan.subscriber.start, datetime):
         return
-    with contextlib.suppress(Mistake):
+    with contextlib.suppress(ConfigurationError):
         if not broker_for(plan.connection).capabilities.seek_by_time:
-            yield Mistake(
+            yield ConfigurationError(
                 "E126",
                 f'Subscriber("{plan.name}") starts at a time, but the {plan.connection.scheme}:// '
                 "broker cannot seek by time.",

@@ -24,9 +24,9 @@ from eventbus.brokers.base import (
 )
 from eventbus.brokers.offsets import known_spans
 from eventbus.clock import uptime
-from eventbus.consumer.config import Plan
-from eventbus.consumer.store_thread import Keeper
-from eventbus.core.commands import Fetch
+from eventbus.consumer.config import SubscriberConfig
+from eventbus.consumer.store_thread import StoreThread
+from eventbus.core.commands import SetPaused
 from eventbus.core.records import Checkpoint, Partition
 from eventbus.database.retrying import close_connections
 
@@ -102,7 +102,7 @@ def _levels(checkpoints: Mapping[Partition, Checkpoint]) -> dict[Partition, int]
     return {partition: checkpoint.level for partition, checkpoint in checkpoints.items()}
 
 
-Order = Callable[[], None]
+BrokerRequest = Callable[[], None]
 Checkpoints = Mapping[Partition, Checkpoint]
 
 IDLE_POLL = 0.25
@@ -113,10 +113,10 @@ RELEASE_GRACE = 2.0
 """Seconds that letting go waits for the database, after the wait for handlers."""
 
 
-class Client(Protocol):
+class BrokerListener(Protocol):
     """The loop. Only `post` may be called from here; the rest is for what is posted."""
 
-    def post(self, action: Order) -> None: ...
+    def post(self, action: BrokerRequest) -> None: ...
     def assigned(self, assignments: Mapping[int, Assignment]) -> None: ...
     def confirmed(self, proofs: Mapping[Partition, float]) -> None: ...
     def fetched(self, batches: Sequence[Fetched]) -> None: ...
@@ -125,14 +125,16 @@ class Client(Protocol):
     ) -> None: ...
 
 
-class Feeder:
+class BrokerThread:
     """Polls when the loop asks for more, and often enough anyway to stay in the group.
 
     The public methods are for any thread: they queue an order. Each assignment gets a new epoch,
     and an order for an earlier one is dropped.
     """
 
-    def __init__(self, plan: Plan, broker: Broker, client: Client, keeper: Keeper) -> None:
+    def __init__(
+        self, plan: SubscriberConfig, broker: Broker, client: BrokerListener, keeper: StoreThread
+    ) -> None:
         self.poll_timeout = IDLE_POLL
         self.committer = Committer(plan.name, broker.capabilities.commit_metadata, self._save)
         self.away_since: float | None = None
@@ -143,7 +145,7 @@ class Feeder:
         self._keeper = keeper
         self._log_ids: dict[Partition, str] = {}
         self._proofs: dict[Partition, float] = {}
-        self._orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[BrokerRequest] = queue.SimpleQueue()
         self._restarts: list[tuple[Partition, int, int | None, Future[None]]] = []
         self._epochs: dict[Partition, int] = {}
         self._numbers = itertools.count(1)
@@ -157,7 +159,7 @@ class Feeder:
     def more(self) -> None:
         self._orders.put(partial(setattr, self, "_more_wanted", True))
 
-    def fetch(self, command: Fetch) -> None:
+    def fetch(self, command: SetPaused) -> None:
         def obey() -> None:
             if self._epochs.get(command.partition) == command.epoch:
                 act = self._consumer.pause if command.paused else self._consumer.resume

@@ -5,20 +5,20 @@ from dataclasses import dataclass, field
 
 from eventbus.brokers.base import Assignment
 from eventbus.clock import uptime
-from eventbus.core.commands import Forget, Load, Park
+from eventbus.core.commands import DeleteRows, LoadRows, Park
 from eventbus.core.work import LaneKey
 from eventbus.store.claims import Claim
-from eventbus.store.dead_letters import Letters
+from eventbus.store.dead_letters import DeadLetterStore
 
-Errand = Park | Forget | Load
+StoreCommand = Park | DeleteRows | LoadRows
 
 
 @dataclass(eq=False)
-class Tenure:
+class ClaimedPartition:
     epoch: int
     assignment: Assignment
     claim: Claim
-    letters: Letters
+    letters: DeadLetterStore
 
     # Written by the loop.
     owned_until: float = 0.0
@@ -32,7 +32,7 @@ class Tenure:
     has_rows: bool = False
     busy: set[LaneKey] = field(default_factory=set)
     """The lanes that the engine has been told to wait for."""
-    errands: deque[Errand] = field(default_factory=deque)
+    errands: deque[StoreCommand] = field(default_factory=deque)
 
     @property
     def may_claim(self) -> bool:

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from eventbus.conf import Connection, get_connection
-from eventbus.declare.errors import Mistake, suggest
+from eventbus.declare.errors import ConfigurationError, suggest
 from eventbus.declare.handlers import Handler
 from eventbus.declare.registry import subscribed_handlers
 from eventbus.declare.subscribers import SubscriberOptions
 
 
 @dataclass(frozen=True)
-class Plan:
+class SubscriberConfig:
     subscriber: SubscriberOptions
     connection: Connection
     topics: Mapping[str, Sequence[Handler]]
@@ -33,19 +33,21 @@ class Plan:
         return [handler for handlers in self.topics.values() for handler in handlers]
 
 
-def plans(names: Sequence[str] = ()) -> list[Plan]:
+def subscriber_configs(names: Sequence[str] = ()) -> list[SubscriberConfig]:
     """The plans of the named subscribers, or of all."""
-    found = {name: plan_of(handlers) for name, handlers in subscribed_handlers().items()}
+    found = {name: config_of(handlers) for name, handlers in subscribed_handlers().items()}
     for mistake in shared_groups(found.values()):
         raise mistake
     for name in names:
         if name not in found:
-            raise Mistake("E125", f'No subscriber is named "{name}".', suggest(name, found))
+            raise ConfigurationError(
+                "E125", f'No subscriber is named "{name}".', suggest(name, found)
+            )
     return [found[name] for name in dict.fromkeys(names or sorted(found))]
 
 
-def shared_groups(among: Iterable[Plan]) -> Iterator[Mistake]:
-    groups: dict[tuple[str, ...], Plan] = {}
+def shared_groups(among: Iterable[SubscriberConfig]) -> Iterator[ConfigurationError]:
+    groups: dict[tuple[str, ...], SubscriberConfig] = {}
     for plan in among:
         # In the database, a partition's rows are known by group and topic, whatever the broker.
         keys = [(plan.connection.database, plan.group, topic) for topic in plan.topics]
@@ -53,7 +55,7 @@ def shared_groups(among: Iterable[Plan]) -> Iterator[Mistake]:
             groups.setdefault(key, plan) for key in [(plan.connection.url, plan.group), *keys]
         ]
         if other := next((each for each in others if each is not plan), None):
-            yield Mistake(
+            yield ConfigurationError(
                 "E124",
                 f'The subscribers "{other.name}" and "{plan.name}" share the group '
                 f'"{plan.group}", so each would miss the events that the other gets.',
@@ -61,10 +63,10 @@ def shared_groups(among: Iterable[Plan]) -> Iterator[Mistake]:
             )
 
 
-def plan_of(handlers: Sequence[Handler]) -> Plan:
+def config_of(handlers: Sequence[Handler]) -> SubscriberConfig:
     subscriber = handlers[0].subscriber
     connection = get_connection(subscriber.connection)
     topics: dict[str, list[Handler]] = {}
     for handler in handlers:
         topics.setdefault(connection.topic_of(handler.aggregate), []).append(handler)
-    return Plan(subscriber, connection, topics, is_declared=True)
+    return SubscriberConfig(subscriber, connection, topics, is_declared=True)

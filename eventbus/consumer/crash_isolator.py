@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from eventbus.core.work import Failure, Outcome, Run
-from eventbus.database.retrying import Abandoned, persist
+from eventbus.database.retrying import Abandoned, retry_forever
 from eventbus.database.waits import use_own_connections
 from eventbus.executors.base import Report
-from eventbus.executors.thread_pool import Crew
+from eventbus.executors.thread_pool import ThreadPool
 from eventbus.store.claims import Claim
 
 MAX_DEATHS = 3
@@ -24,7 +24,7 @@ _on_last_trial: list[Callable[[], object]] = []
 
 
 @dataclass
-class _Trial:
+class _SuspectRun:
     run: Run
     claim: Claim
     ended: threading.Event = field(default_factory=threading.Event)
@@ -37,22 +37,22 @@ def _use_own_connections() -> bool:
     return True
 
 
-class Probation:
+class CrashIsolator:
     """A suspect has its row before it starts, and loses it only if the process outlives it."""
 
     def __init__(self, name: str, start: Callable[[Run], None], report: Report) -> None:
         self._name = name
         self._start = start
         self._report = report
-        self._trials: dict[int, _Trial] = {}
-        self._crew = Crew(f"{name}-probation")
+        self._trials: dict[int, _SuspectRun] = {}
+        self._crew = ThreadPool(f"{name}-probation")
         self._closed = threading.Event()
 
     def submit(self, run: Run, claim: Claim) -> None:
         if not self._crew.size:
             self._crew.hire()
             self._crew.put(_use_own_connections)
-        self._trials[run.number] = trial = _Trial(run, claim)
+        self._trials[run.number] = trial = _SuspectRun(run, claim)
         self._crew.put(partial(self._try, trial))
 
     def recall(self, run: Run) -> None:
@@ -71,7 +71,7 @@ class Probation:
         self._closed.set()
         self._crew.retire(self._crew.size)
 
-    def _try(self, trial: _Trial) -> bool:
+    def _try(self, trial: _SuspectRun) -> bool:
         run = trial.run
         with _turn, contextlib.suppress(Abandoned):
             if trial.recalled:
@@ -81,7 +81,7 @@ class Probation:
             # The next death would be no proof against one that is no longer alone.
             while _on_last_trial:
                 _on_last_trial.pop()()
-            deaths = persist(
+            deaths = retry_forever(
                 self._name,
                 "record a suspect event",
                 partial(trial.claim.accuse, run.deliveries[0]),
@@ -98,15 +98,15 @@ class Probation:
                 _on_last_trial.append(partial(self._take_back, trial, deaths))
         return True
 
-    def _take_back(self, trial: _Trial, deaths: int) -> None:
+    def _take_back(self, trial: _SuspectRun, deaths: int) -> None:
         take_back = partial(trial.claim.acquit, trial.run.deliveries[0], keep=deaths)
         with contextlib.suppress(Abandoned):
-            persist(self._name, "clear a suspect event", take_back, self._closed)
+            retry_forever(self._name, "clear a suspect event", take_back, self._closed)
 
-    def _acquit(self, trial: _Trial) -> bool:
+    def _acquit(self, trial: _SuspectRun) -> bool:
         if not trial.acquitted:
             trial.acquitted = True
             acquit = partial(trial.claim.acquit, trial.run.deliveries[0])
             with contextlib.suppress(Abandoned):
-                persist(self._name, "clear a suspect event", acquit, self._closed)
+                retry_forever(self._name, "clear a suspect event", acquit, self._closed)
         return True

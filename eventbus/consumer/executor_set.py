@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from eventbus.consumer.claimed_partition import Tenure
-from eventbus.consumer.config import Plan
-from eventbus.consumer.crash_isolator import Probation
+from eventbus.consumer.claimed_partition import ClaimedPartition
+from eventbus.consumer.config import SubscriberConfig
+from eventbus.consumer.crash_isolator import CrashIsolator
 from eventbus.core.dispatch import PoolSize
 from eventbus.core.records import Partition
 from eventbus.core.work import Outcome, Run
@@ -16,7 +16,7 @@ from eventbus.executors.coroutines import CoroutineExecutor
 from eventbus.executors.threads import ThreadExecutor
 
 
-def pool_sizes(plan: Plan) -> dict[str, PoolSize]:
+def pool_sizes(plan: SubscriberConfig) -> dict[str, PoolSize]:
     subscriber = plan.subscriber
     return {
         # A run waits behind each thread, so that a thread never waits for the loop.
@@ -26,10 +26,10 @@ def pool_sizes(plan: Plan) -> dict[str, PoolSize]:
     }
 
 
-class Workers:
+class ExecutorSet:
     def __init__(
         self,
-        plan: Plan,
+        plan: SubscriberConfig,
         handlers: Sequence[Handler],
         report: Report,
         post: Callable[[Callable[[], None]], None],
@@ -51,12 +51,14 @@ class Workers:
             self._executors["celery"] = self.celery
         self._of_handler = {each.name: self._executors[each.rules.pool] for each in handlers}
         self._report = report
-        self._probation = Probation(plan.name, lambda run: post(partial(self._try, run)), report)
+        self._probation = CrashIsolator(
+            plan.name, lambda run: post(partial(self._try, run)), report
+        )
 
     def is_in_process(self, run: Run) -> bool:
         return self._of_handler[run.handler] is not self.celery
 
-    def submit(self, runs: Sequence[Run], tenures: Mapping[Partition, Tenure]) -> None:
+    def submit(self, runs: Sequence[Run], tenures: Mapping[Partition, ClaimedPartition]) -> None:
         grouped: dict[Executor, list[Run]] = {}
         for run in runs:
             if run.suspect and self.is_in_process(run):

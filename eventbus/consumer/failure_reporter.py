@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from eventbus import signals
-from eventbus.core.commands import Failed, OutageChanged
+from eventbus.core.commands import ReportFailure, ReportOutage
 from eventbus.core.work import Delivery
-from eventbus.executors.thread_pool import Crew
+from eventbus.executors.thread_pool import ThreadPool
 from eventbus.formats.context import key_text
 from eventbus.models import DeadLetter
 from eventbus.text import printable
@@ -37,13 +37,13 @@ def one_line(thing: object) -> str:
     return repr(printable(str(thing), 500))[1:-1].replace("\\'", "'")
 
 
-class Notices:
+class FailureReporter:
     def __init__(self, subscriber: str) -> None:
         self._subscriber = subscriber
-        self._crew = Crew(f"{subscriber}-notices")
+        self._crew = ThreadPool(f"{subscriber}-notices")
         self._quiet_until: dict[tuple[str, str], float] = {}
 
-    def failed(self, news: Failed) -> None:
+    def failed(self, news: ReportFailure) -> None:
         if not news.failure.deferred:
             self._later(partial(self._tell_failure, news))
             return
@@ -57,7 +57,7 @@ class Notices:
                 f"{one_line(news.failure.text)}",
             )
 
-    def outage(self, news: OutageChanged) -> None:
+    def outage(self, news: ReportOutage) -> None:
         if news.failure is None:
             self._later(partial(logger.info, "%s works again.", news.handler))
             return
@@ -87,7 +87,7 @@ class Notices:
             self._crew.hire()
         self._crew.put(work)
 
-    def _tell_failure(self, news: Failed) -> None:
+    def _tell_failure(self, news: ReportFailure) -> None:
         delivery, failure = news.deliveries[0], news.failure
         if len(news.deliveries) > 1:
             token = handling.set(list(news.deliveries))

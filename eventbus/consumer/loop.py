@@ -13,23 +13,30 @@ from random import Random
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import Assignment, Fetched
 from eventbus.clock import uptime
-from eventbus.consumer.broker_thread import IDLE_POLL, RELEASE_GRACE, Checkpoints, Feeder
-from eventbus.consumer.claimed_partition import Tenure
-from eventbus.consumer.config import Plan
-from eventbus.consumer.executor_set import Workers, pool_sizes
-from eventbus.consumer.failure_reporter import Notices, describe, one_line
-from eventbus.consumer.fencing import Fencing
+from eventbus.consumer.broker_thread import IDLE_POLL, RELEASE_GRACE, BrokerThread, Checkpoints
+from eventbus.consumer.claimed_partition import ClaimedPartition
+from eventbus.consumer.config import SubscriberConfig
+from eventbus.consumer.executor_set import ExecutorSet, pool_sizes
+from eventbus.consumer.failure_reporter import FailureReporter, describe, one_line
+from eventbus.consumer.fencing import FenceThread
 from eventbus.consumer.handover import Handovers
 from eventbus.consumer.router import Router
-from eventbus.consumer.store_thread import Keeper
-from eventbus.core.commands import Failed, Fetch, OutageChanged, ProofChanged, Recall, Stop
+from eventbus.consumer.store_thread import StoreThread
+from eventbus.core.commands import (
+    CancelRun,
+    ReportFailure,
+    ReportOutage,
+    ReportProof,
+    SetPaused,
+    Stop,
+)
 from eventbus.core.engine import Engine
-from eventbus.core.lanes import Limits
+from eventbus.core.lanes import EngineLimits
 from eventbus.core.records import Partition
 from eventbus.core.work import Outcome, Progress, Run
 from eventbus.models import DeadLetter
 from eventbus.store.claims import Claim
-from eventbus.store.dead_letters import Letters
+from eventbus.store.dead_letters import DeadLetterStore
 
 logger = logging.getLogger("eventbus")
 
@@ -42,7 +49,7 @@ _NO_PROOF = "has no recent proof that it still owns its partitions, so it begins
 
 
 @dataclass
-class _Farewell:
+class Revocation:
     """Partitions on their way out: they drain, the database is told, and then the feeder."""
 
     partitions: Sequence[Partition]
@@ -52,13 +59,13 @@ class _Farewell:
     is_released: bool = True
 
 
-class Loop:
+class EngineLoop:
     """It never waits for a handler, the broker or the database: all of them post to its inbox.
 
     `post` is for any thread. Everything else is for the thread that calls `turn`.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: SubscriberConfig) -> None:
         subscriber, broker = plan.subscriber, broker_for(plan.connection)
         self.plan = plan
         self.joined = False
@@ -78,22 +85,22 @@ class Loop:
             [handler.rules for handler in self.router.handlers],
             pool_sizes(plan),
             self.router.route,
-            Limits(
+            EngineLimits(
                 max_pending=subscriber.max_pending, max_pending_bytes=subscriber.max_pending_bytes
             ),
             Random(),
             acks_each=self._acks_each,
         )
-        self.workers = Workers(plan, self.router.handlers, self._inbox.put, self.post)
+        self.workers = ExecutorSet(plan, self.router.handlers, self._inbox.put, self.post)
         self._handovers = Handovers(plan.name, plan.connection.database)
-        self.keeper = Keeper(plan, self._handovers, self)
-        self.feeder = Feeder(plan, broker, self, self.keeper)
+        self.keeper = StoreThread(plan, self._handovers, self)
+        self.feeder = BrokerThread(plan, broker, self, self.keeper)
         fence = self.workers.celery
-        self._fencing = None if fence is None else Fencing(plan.name, fence, self.keeper.wake)
-        self._notices = Notices(plan.name)
-        self._tenures: dict[Partition, Tenure] = {}
+        self._fencing = None if fence is None else FenceThread(plan.name, fence, self.keeper.wake)
+        self._notices = FailureReporter(plan.name)
+        self._tenures: dict[Partition, ClaimedPartition] = {}
         self._lapsed: set[Partition] = set()
-        self._farewells: list[_Farewell] = []
+        self._farewells: list[Revocation] = []
         self._restarts: dict[Partition, Future[None]] = {}
         self._superseded: dict[Partition, int] = {}
         self._owes_more = self._is_closing = False
@@ -208,7 +215,7 @@ class Loop:
             patience = min(patience, self._drain_ends_at - uptime())
         # Long enough for the recalls, or every lane of a chunk would pass for running.
         deadline = uptime() + max(patience, _WATCH_EVERY)
-        self._farewells.append(_Farewell(partitions, deadline, then))
+        self._farewells.append(Revocation(partitions, deadline, then))
         self._next_watch = 0.0
 
     # From the keeper
@@ -226,16 +233,16 @@ class Loop:
     def _drain_ends_at(self) -> float:
         return self._stopped_at + self.plan.connection.drain_timeout
 
-    def _begin_tenure(self, assignment: Assignment, epoch: int) -> Tenure:
+    def _begin_tenure(self, assignment: Assignment, epoch: int) -> ClaimedPartition:
         plan = self.plan
         claim = Claim(plan.name, plan.group, assignment.partition, plan.connection.database)
-        tenure = Tenure(epoch, assignment, claim, Letters(claim, self.router))
+        tenure = ClaimedPartition(epoch, assignment, claim, DeadLetterStore(claim, self.router))
         if self._fencing is None:
             tenure.fenced = set()
         self._tenures[assignment.partition] = tenure
         return tenure
 
-    def _proof_changed(self, news: ProofChanged) -> None:
+    def _proof_changed(self, news: ReportProof) -> None:
         had_lapsed = bool(self._lapsed)
         if news.lapsed:
             self._lapsed.add(news.partition)
@@ -275,15 +282,15 @@ class Loop:
             match command:
                 case Run():
                     runs.append(command)
-                case Recall():
+                case CancelRun():
                     self.workers.recall(command.run)
-                case Fetch():
+                case SetPaused():
                     self.feeder.fetch(command)
-                case ProofChanged():
+                case ReportProof():
                     self._proof_changed(command)
-                case Failed():
+                case ReportFailure():
                     self._notices.failed(command)
-                case OutageChanged():
+                case ReportOutage():
                     self._notices.outage(command)
                 case Stop(delivery, failure):
                     self.stopped_by = self.stopped_by or (
@@ -329,7 +336,7 @@ class Loop:
     def _has_drained(self, partitions: Sequence[Partition], deadline: float, now: float) -> bool:
         return now >= deadline or all(map(self.engine.is_drained, partitions))
 
-    def _is_over(self, farewell: _Farewell, now: float) -> bool:
+    def _is_over(self, farewell: Revocation, now: float) -> bool:
         if farewell.checkpoints is None:
             # Without a proof, the group is about to go on without us.
             is_late = not self._lapsed.isdisjoint(farewell.partitions)
@@ -344,7 +351,7 @@ class Loop:
         farewell.then(farewell.checkpoints or {})
         return True
 
-    def _end_assignments(self, farewell: _Farewell, now: float) -> None:
+    def _end_assignments(self, farewell: Revocation, now: float) -> None:
         farewell.deadline = now + RELEASE_GRACE
         limit = self.feeder.committer.metadata_limit
         partitions = [each for each in farewell.partitions if each in self.engine.owned]
@@ -353,7 +360,7 @@ class Loop:
             farewell.is_released = False
             self.keeper.release(tenures, partial(setattr, farewell, "is_released", True))
 
-    def _end_assignment(self, partition: Partition) -> Tenure | None:
+    def _end_assignment(self, partition: Partition) -> ClaimedPartition | None:
         if running := self._hand_over(partition):
             logger.warning(
                 "%s lets %s go with %d aggregates still being handled. Its next owner will wait "

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from eventbus.consumer.config import Plan
-from eventbus.core.lanes import NotYet, lane_key
+from eventbus.consumer.config import SubscriberConfig
+from eventbus.core.lanes import RoutingDeferred, lane_key
 from eventbus.core.records import Record
 from eventbus.core.retry import RetryPolicy
-from eventbus.core.work import Delivery, Rules
-from eventbus.declare.annotations import Wants
+from eventbus.core.work import Delivery, HandlerPolicy
+from eventbus.declare.annotations import HandlerSignature
 from eventbus.declare.handlers import Handler
 from eventbus.declare.registry import declared_events
 from eventbus.formats import format_for
@@ -26,10 +26,10 @@ UNREADABLE = "(decoding)"
 """Stands in for the handlers of a record whose events cannot be told. It always fails."""
 
 
-class _Topic:
+class _TopicRoutes:
     """Handler names, always in the order declared."""
 
-    def __init__(self, plan: Plan, handlers: Sequence[Handler]) -> None:
+    def __init__(self, plan: SubscriberConfig, handlers: Sequence[Handler]) -> None:
         self.raw = tuple(each.name for each in handlers if each.wants.shape == "record")
         decoding = [each for each in handlers if each.wants.shape != "record"]
         self.read = (
@@ -58,7 +58,7 @@ def _nothing(record: Record) -> Sequence[Message]:
 class Router:
     """The same record always gives the same deliveries, so a stored one can be made again."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: SubscriberConfig) -> None:
         self.passed_over = 0
         """Events that no handler wanted."""
         self.unknown_types: dict[tuple[str, str], int] = {}
@@ -67,15 +67,17 @@ class Router:
         self._declared_types = {
             name for cls in declared_events() for name in cls.__wire__.names
         } | {TOMBSTONE}
-        self._topics = {topic: _Topic(plan, handlers) for topic, handlers in plan.topics.items()}
+        self._topics = {
+            topic: _TopicRoutes(plan, handlers) for topic, handlers in plan.topics.items()
+        }
         self._ordering = plan.subscriber.ordering
         self._by_key = self._ordering == "key"
         unreadable = Handler(
             subscriber=plan.subscriber,
             aggregate="",
             target=self._explain,
-            wants=Wants("record"),
-            rules=Rules(
+            wants=HandlerSignature("record"),
+            rules=HandlerPolicy(
                 name=UNREADABLE,
                 pool="thread",
                 retry=RetryPolicy(attempts=1, detect_outages=False),
@@ -91,7 +93,7 @@ class Router:
         try:
             messages = topic.read(record)
         except FormatUnavailable as error:
-            raise NotYet(error.retry_after) from error
+            raise RoutingDeferred(error.retry_after) from error
         except Exception:
             return self._deliveries((*topic.raw, UNREADABLE), record)
         if len(messages) == 1:
@@ -157,7 +159,7 @@ class Router:
         raise DecodeError("The record could not be read at first, but can be now. Replay it.")
 
 
-def _names(topic: _Topic, message: Message, index: int) -> Sequence[str]:
+def _names(topic: _TopicRoutes, message: Message, index: int) -> Sequence[str]:
     names = topic.by_type.get(message.type, topic.for_other_types)
     # A handler of undecoded records gets each record once, with its first event.
     return [name for name in names if name not in topic.raw] if index else names

@@ -9,14 +9,14 @@ from django.db import DatabaseError, InterfaceError
 
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import BrokerError, Position
-from eventbus.consumer.config import Plan
-from eventbus.consumer.loop import Loop
+from eventbus.consumer.config import SubscriberConfig
+from eventbus.consumer.loop import EngineLoop
 from eventbus.core.engine import Engine
 from eventbus.core.records import Partition
 from eventbus.database.retrying import close_connections
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from eventbus.processes.supervisor import Stopped
-from eventbus.store.dead_letters import has_wishes
+from eventbus.store.dead_letters import has_operator_requests
 
 T = TypeVar("T")
 
@@ -24,9 +24,9 @@ _TIMEOUT = 5.0
 
 
 class SubscriberService:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: SubscriberConfig) -> None:
         self.plan = plan
-        self.loop = Loop(plan)
+        self.loop = EngineLoop(plan)
         self.is_paused: Callable[[Partition], bool] = lambda partition: False
         """What an operator has paused does not count against being idle."""
         self._feeding = True
@@ -45,7 +45,7 @@ class SubscriberService:
                 loop.turn()
         finally:
             loop.close()
-        if isinstance(self._crash, BrokerError | Mistake):
+        if isinstance(self._crash, BrokerError | ConfigurationError):
             raise Stopped(str(self._crash))
         if self._crash is not None:
             raise self._crash
@@ -55,7 +55,7 @@ class SubscriberService:
     def stop(self) -> None:
         self.loop.post(self.loop.stop)
 
-    def ask(self, question: Callable[[Loop], T]) -> Future[T]:
+    def ask(self, question: Callable[[EngineLoop], T]) -> Future[T]:
         """Runs `question` on the loop's thread, the only one that may look at the engine."""
         answer: Future[T] = Future()
 
@@ -81,7 +81,7 @@ class SubscriberService:
             return (
                 {each.partition.topic for each in positions} == set(plan.topics)
                 and not any(each.lag and not self.is_paused(each.partition) for each in positions)
-                and not has_wishes(plan.group, plan.topics, plan.connection.database)
+                and not has_operator_requests(plan.group, plan.topics, plan.connection.database)
                 and self._has_nothing_in_hand()
             )
         except (BrokerError, DatabaseError, InterfaceError, TimeoutError):
@@ -89,7 +89,7 @@ class SubscriberService:
             return False
 
     def _has_nothing_in_hand(self) -> bool:
-        def look(loop: Loop) -> bool:
+        def look(loop: EngineLoop) -> bool:
             if idle := loop.joined and (loop.engine.is_idle or self._rests_paused(loop.engine)):
                 loop.commit_soon()
             return idle

@@ -13,21 +13,21 @@ from itertools import islice
 from typing import Protocol
 
 from eventbus.brokers.base import BrokerUnavailable, SavedCommit
-from eventbus.consumer.claimed_partition import Errand, Tenure
-from eventbus.consumer.config import Plan
+from eventbus.consumer.claimed_partition import ClaimedPartition, StoreCommand
+from eventbus.consumer.config import SubscriberConfig
 from eventbus.consumer.handover import Handovers
-from eventbus.core.commands import Forget, Load, Park
+from eventbus.core.commands import DeleteRows, LoadRows, Park
 from eventbus.core.engine import Engine
-from eventbus.core.lanes import Inheritance, NotYet
+from eventbus.core.lanes import RecoveredState, RoutingDeferred
 from eventbus.core.records import Partition
 from eventbus.core.work import LaneKey
 from eventbus.database.retrying import Attempts, close_connections, explain
-from eventbus.database.sqlite import in_turn
+from eventbus.database.sqlite import serialize_sqlite_write
 from eventbus.database.waits import short_transaction, use_own_connections
 from eventbus.declare.registry import subscribed_handlers
 from eventbus.models import DeadLetter
 from eventbus.store import claims, commits, known_handlers
-from eventbus.store.dead_letters import Letters, survey, wished_for
+from eventbus.store.dead_letters import DeadLetterStore, stored_lanes, with_operator_requests
 from eventbus.store.handovers import LeaseReader
 
 logger = logging.getLogger("eventbus")
@@ -40,7 +40,7 @@ _SAVE_COMMITS_EVERY = 5.0
 _ANSWER_WITHIN = 30.0
 
 
-class Client(Protocol):
+class StoreListener(Protocol):
     """The loop. Only `post` may be called from here; the rest is for what is posted."""
 
     engine: Engine
@@ -54,26 +54,26 @@ class RowLocked(Exception):
     """Another transaction has locked a partition's claim."""
 
 
-class Keeper:
+class StoreThread:
     """Does each partition's work in the order given, and gives up on none while it is owned.
 
     Every attempt is bounded. Work that has failed waits for its next attempt while the rest goes
     on, so a lock on one partition's rows stops no other. The public methods are for any thread.
     """
 
-    def __init__(self, plan: Plan, handovers: Handovers, client: Client) -> None:
+    def __init__(self, plan: SubscriberConfig, handovers: Handovers, client: StoreListener) -> None:
         self.attempts = Attempts(plan.name)
         self._plan = plan
         self._using = plan.connection.database
         self._handovers = handovers
         self._client = client
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._tenures: dict[int, Tenure] = {}
-        self._with_errands: dict[Tenure, None] = {}
+        self._tenures: dict[int, ClaimedPartition] = {}
+        self._with_errands: dict[ClaimedPartition, None] = {}
         """In the order of their turns."""
-        self._unclaimed: dict[Tenure, None] = {}
-        self._releases: list[tuple[Collection[Tenure], Reply]] = []
-        self._postponed: list[Load] = []
+        self._unclaimed: dict[ClaimedPartition, None] = {}
+        self._releases: list[tuple[Collection[ClaimedPartition], Reply]] = []
+        self._postponed: list[LoadRows] = []
         """Loads that wait for a schema, and are given again at the next look."""
         self._unsaved: dict[Partition, SavedCommit] = {}
         self._leases = LeaseReader()
@@ -81,17 +81,17 @@ class Keeper:
         self._closed = threading.Event()
         self._next_look = self._next_save = 0.0
 
-    def claim(self, tenures: Collection[Tenure]) -> None:
+    def claim(self, tenures: Collection[ClaimedPartition]) -> None:
         def add() -> None:
             self._tenures |= {tenure.epoch: tenure for tenure in tenures}
             self._unclaimed |= dict.fromkeys(tenures)
 
         self._inbox.put(add)
 
-    def put(self, errand: Errand) -> None:
+    def put(self, errand: StoreCommand) -> None:
         self._inbox.put(partial(self._queue, errand))
 
-    def release(self, tenures: Collection[Tenure], then: Reply) -> None:
+    def release(self, tenures: Collection[ClaimedPartition], then: Reply) -> None:
         """Ends tenures, after one attempt at what is left of their work. `then` is posted."""
         self._inbox.put(partial(self._releases.append, (tenures, then)))
 
@@ -139,7 +139,7 @@ class Keeper:
             self._closed.set()
             close_connections()
 
-    def _queue(self, errand: Errand) -> None:
+    def _queue(self, errand: StoreCommand) -> None:
         if tenure := self._tenures.get(errand.epoch):
             tenure.errands.append(errand)
             self._with_errands[tenure] = None
@@ -173,7 +173,9 @@ class Keeper:
         return min(due, default=math.inf)
 
     def _attempt(self, subject: object, what: str, action: Callable[[], object]) -> bool:
-        return self.attempts.make(subject, what, partial(in_turn, self._using, action, urgent=True))
+        return self.attempts.make(
+            subject, what, partial(serialize_sqlite_write, self._using, action, urgent=True)
+        )
 
     # Claiming and releasing
 
@@ -186,12 +188,12 @@ class Keeper:
         what = f"claim {_listed(ready)} in the database"
         self._attempt("claim", what, partial(self._take, ready))
 
-    def _take(self, tenures: Sequence[Tenure]) -> None:
+    def _take(self, tenures: Sequence[ClaimedPartition]) -> None:
         if not self._is_registered:
             self._register_handlers()
         suspicious = claims.take({tenure.claim: tenure.assignment.offset for tenure in tenures})
         taken = [tenure for tenure in tenures if tenure.claim in suspicious]
-        stored = survey([tenure.letters for tenure in taken]) if taken else {}
+        stored = stored_lanes([tenure.letters for tenure in taken]) if taken else {}
         for tenure, busy in self._busy_lanes(taken).items():
             del self._unclaimed[tenure]
             rows, assignment = stored[tenure.letters], tenure.assignment
@@ -203,7 +205,7 @@ class Keeper:
                     "a while, to find out whether one of them kills it.",
                     *(self._plan.name, assignment.partition, assignment.offset),
                 )
-            left = Inheritance(
+            left = RecoveredState(
                 held=rows.held,
                 released=rows.released,
                 stored_below=min(rows.below, assignment.end),
@@ -220,7 +222,9 @@ class Keeper:
             known_handlers.register(plan.name, plan.group, declared, plan.connection)
         self._is_registered = True
 
-    def _busy_lanes(self, tenures: Sequence[Tenure]) -> dict[Tenure, set[LaneKey]]:
+    def _busy_lanes(
+        self, tenures: Sequence[ClaimedPartition]
+    ) -> dict[ClaimedPartition, set[LaneKey]]:
         """The lanes that an earlier owner is still running: in Celery, elsewhere, or right here."""
         if not tenures:
             return {}
@@ -243,7 +247,7 @@ class Keeper:
             while self._releases:
                 self._client.post(self._releases.pop(0)[1])
 
-    def _drop(self, tenure: Tenure) -> None:
+    def _drop(self, tenure: ClaimedPartition) -> None:
         tenure.errands.clear()
         self._tenures.pop(tenure.epoch, None)
         self._unclaimed.pop(tenure, None)
@@ -258,7 +262,7 @@ class Keeper:
         if tenure := next((t for t in self._with_errands if self.attempts.due_at(t) <= now), None):
             self._run_errands(tenure)
 
-    def _run_errands(self, tenure: Tenure) -> bool:
+    def _run_errands(self, tenure: ClaimedPartition) -> bool:
         errands = list(islice(tenure.errands, _ERRANDS_A_TRANSACTION))
         tenure.has_rows = True
 
@@ -278,9 +282,9 @@ class Keeper:
             self._with_errands[tenure] = None
         return went_well
 
-    def _perform(self, letters: Letters, errand: Errand) -> Iterator[Reply]:
+    def _perform(self, letters: DeadLetterStore, errand: StoreCommand) -> Iterator[Reply]:
         engine = self._client.engine
-        if isinstance(errand, Forget):
+        if isinstance(errand, DeleteRows):
             letters.forget(errand.deliveries)
         elif isinstance(errand, Park):
             if errand.verdict is not None:
@@ -290,18 +294,18 @@ class Keeper:
         else:
             try:
                 rows = letters.load(errand.lane, errand.count, errand.size)
-            except NotYet:
+            except RoutingDeferred:
                 yield partial(self._inbox.put, partial(self._postponed.append, errand))
             else:
                 yield partial(engine.loaded, errand, rows)
 
     @contextlib.contextmanager
-    def _as_owner(self, tenure: Tenure) -> Iterator[None]:
+    def _as_owner(self, tenure: ClaimedPartition) -> Iterator[None]:
         with short_transaction(self._using):
             tenure.claim.verify()
             yield
 
-    def _fenced(self, tenure: Tenure, subject: object, what: str, action: Reply) -> bool:
+    def _fenced(self, tenure: ClaimedPartition, subject: object, what: str, action: Reply) -> bool:
         """Attempts `action`, and drops the tenure if the partition has another owner by now."""
 
         def attempt() -> None:
@@ -329,7 +333,9 @@ class Keeper:
         with_rows = {t.claim: t for t in self._tenures.values() if t.has_rows}
         wished: list[claims.Claim] = []
         self._attempt(
-            "replays", "look for replays", lambda: wished.extend(wished_for([*with_rows]))
+            "replays",
+            "look for replays",
+            lambda: wished.extend(with_operator_requests([*with_rows])),
         )
         for tenure in map(with_rows.__getitem__, wished):
             if self._fenced(
@@ -337,13 +343,13 @@ class Keeper:
             ):
                 self._next_look = 0.0
 
-    def _grant(self, tenure: Tenure) -> None:
+    def _grant(self, tenure: ClaimedPartition) -> None:
         with self._as_owner(tenure):
             # Told before the commit, whose answer may be lost. The loads that follow wait for it.
             for lane in tenure.letters.take_wishes():
                 self._tell(self._client.engine.released, tenure, lane)
 
-    def _look_for_freed(self, tenures: Sequence[Tenure]) -> None:
+    def _look_for_freed(self, tenures: Sequence[ClaimedPartition]) -> None:
         for tenure, busy in self._busy_lanes(tenures).items():
             for lane in tenure.busy - busy:
                 self._tell(self._client.engine.freed, tenure, lane)
@@ -356,10 +362,10 @@ class Keeper:
                 self._unsaved.clear()
                 self._next_save = time.monotonic() + _SAVE_COMMITS_EVERY
 
-    def _tell(self, method: Callable[..., None], tenure: Tenure, *more: object) -> None:
+    def _tell(self, method: Callable[..., None], tenure: ClaimedPartition, *more: object) -> None:
         self._client.post(partial(method, tenure.claim.partition, tenure.epoch, *more))
 
 
-def _listed(tenures: Sequence[Tenure]) -> str:
+def _listed(tenures: Sequence[ClaimedPartition]) -> str:
     others = f" and {len(tenures) - 1:,} more" if len(tenures) > 1 else ""
     return f"{tenures[0].claim.partition}{others}"

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from eventbus.conf import get_connection
-from eventbus.consumer.config import Plan
+from eventbus.consumer.config import SubscriberConfig
 from eventbus.consumer.service import SubscriberService
 from eventbus.core.records import Record
-from eventbus.declare.annotations import Wants
-from eventbus.declare.errors import Mistake
+from eventbus.declare.annotations import HandlerSignature
+from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.handlers import resolve
 from eventbus.declare.options import NAME
 from eventbus.declare.subscribers import Declaration, SubscriberOptions
@@ -23,7 +23,9 @@ logger = logging.getLogger("eventbus")
 class Subscription:
     """Runs until it is closed, or the process exits. What `beside` makes runs for as long."""
 
-    def __init__(self, plan: Plan, beside: Callable[[SubscriberService], Service]) -> None:
+    def __init__(
+        self, plan: SubscriberConfig, beside: Callable[[SubscriberService], Service]
+    ) -> None:
         self.id = plan.name
         self._service = SubscriberService(plan)
         self._beside = beside(self._service)
@@ -60,22 +62,26 @@ def subscription_plan(
     topics: str | Iterable[str],
     handler: Callable[[Record], Any],
     connection: str,
-) -> Plan:
+) -> SubscriberConfig:
     subscriber = SubscriberOptions(subscriber_id, connection=connection)
     settings = get_connection(connection)
     names = [topics] if isinstance(topics, str) else list(dict.fromkeys(topics))
     if not (names and all(isinstance(name, str) and NAME.fullmatch(name) for name in names)):
-        raise Mistake(
+        raise ConfigurationError(
             "E120", f"subscribe() was given the topics {names!r}.", 'Name them, as in ["order"].'
         )
     if not callable(handler):
-        raise Mistake(
+        raise ConfigurationError(
             "E120", f"subscribe() was given the handler {handler!r}.", "Give it a function."
         )
     handlers = {
         settings.prefixed(name): [
-            resolve(Declaration(None, name, handler, {"name": name}), subscriber, Wants("record"))
+            resolve(
+                Declaration(None, name, handler, {"name": name}),
+                subscriber,
+                HandlerSignature("record"),
+            )
         ]
         for name in names
     }
-    return Plan(subscriber, settings, handlers)
+    return SubscriberConfig(subscriber, settings, handlers)

@@ -7,7 +7,7 @@ from eventbus.core import metadata
 from eventbus.core.records import Checkpoint, Record, fingerprint
 
 
-class Rewound(Exception):
+class LogRewound(Exception):
     """The log went backwards: the topic was recreated or truncated."""
 
 
@@ -92,7 +92,7 @@ class AckManager:
     def reach(self, end: int) -> None:
         """Notes that there are no more records below `end`."""
         if end < self.next:
-            raise Rewound
+            raise LogRewound
         if end > self.next and self._anchor is not None:
             self._disinherit()
         self.counters.skipped += end - self.next
@@ -135,7 +135,9 @@ class AckManager:
         state = (self.next, len(self._open), self.counters.resets, limit)
         if self._last is None or self._last[0] != state:
             anchor = self._anchor if (oldest := self.oldest) is None else fingerprint(oldest)
-            text = metadata.encode(self.level, metadata.Finished(self._finished(), anchor), limit)
+            text = metadata.encode(
+                self.level, metadata.FinishedOffsets(self._finished(), anchor), limit
+            )
             self._last = state, Checkpoint(self.level, text)
         return self._last[1]
 

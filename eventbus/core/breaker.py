@@ -16,7 +16,7 @@ _LONGEST_GAP = 1.0
 _PICKS = 8
 
 
-class Outage:
+class CircuitBreaker:
     """Of one handler. While `open`, deliveries go out one at a time, and failures are free.
 
     Runs are numbered as they start. Only a success that started after a failure says anything

@@ -6,18 +6,18 @@ from typing import NamedTuple
 from eventbus.core.records import Partition, Record
 
 
-class Slice(NamedTuple):
+class BufferSlice(NamedTuple):
     partition: Partition
     records: list[Record]
     last_offset: int
 
 
-class Taken(NamedTuple):
-    slices: list[Slice]
+class TakenRecords(NamedTuple):
+    slices: list[BufferSlice]
     total: int
 
 
-class Buffer:
+class RecordBuffer:
     """A ring of per-partition queues. No partition gets a second turn before the others' first."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class Buffer:
         if records:
             self._queue(partition)[:0] = records
 
-    def take(self, limit: int, room: Callable[[Partition], int]) -> Taken:
+    def take(self, limit: int, room: Callable[[Partition], int]) -> TakenRecords:
         """Up to `limit` records, and from each partition no more than its `room`."""
         slices, total = [], 0
         for partition in list(self._ring):
@@ -51,9 +51,9 @@ class Buffer:
             if queue:
                 self._ring[partition] = queue
             if records:
-                slices.append(Slice(partition, records, records[-1].offset))
+                slices.append(BufferSlice(partition, records, records[-1].offset))
                 total += len(records)
-        return Taken(slices, total)
+        return TakenRecords(slices, total)
 
     def block(self, partition: Partition) -> None:
         """Takes the partition out of the ring, keeping its records."""

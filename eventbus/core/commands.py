@@ -8,32 +8,32 @@ from eventbus.core.records import Partition
 from eventbus.core.work import Delivery, Failure, LaneKey, Run
 
 
-class Recall(msgspec.Struct, frozen=True):
+class CancelRun(msgspec.Struct, frozen=True):
     """Start no more of this run."""
 
     run: Run
 
 
-class ForPartition(msgspec.Struct, frozen=True):
+class PartitionCommand(msgspec.Struct, frozen=True):
     """Void once the assignment numbered `epoch` has ended."""
 
     partition: Partition
     epoch: int
 
 
-class Fetch(ForPartition, frozen=True):
+class SetPaused(PartitionCommand, frozen=True):
     """Pause or resume fetching."""
 
     paused: bool
 
 
-class ProofChanged(ForPartition, frozen=True):
+class ReportProof(PartitionCommand, frozen=True):
     """The proof of ownership has run out, so that nothing begins; or there is a new one."""
 
     lapsed: bool
 
 
-class Verdict(msgspec.Struct, frozen=True):
+class FinalFailure(msgspec.Struct, frozen=True):
     """A delivery has failed for good."""
 
     delivery: Delivery
@@ -42,22 +42,22 @@ class Verdict(msgspec.Struct, frozen=True):
     holds_lane: bool
 
 
-class Park(ForPartition, frozen=True):
+class Park(PartitionCommand, frozen=True):
     """Store these, all or none, then call `Engine.parked`. One already stored is left as it is."""
 
     waiting: Sequence[Delivery]
-    verdict: Verdict | None
+    verdict: FinalFailure | None
     offsets: Sequence[int]
     """One for each ack that is owed once they are durable."""
 
 
-class Forget(ForPartition, frozen=True):
+class DeleteRows(PartitionCommand, frozen=True):
     """Delete the rows of these finished deliveries."""
 
     deliveries: Sequence[Delivery]
 
 
-class Load(ForPartition, frozen=True):
+class LoadRows(PartitionCommand, frozen=True):
     """Read a lane's first stored deliveries, at least one if any, then call `Engine.loaded`."""
 
     lane: LaneKey
@@ -65,7 +65,7 @@ class Load(ForPartition, frozen=True):
     size: int
 
 
-class Failed(msgspec.Struct, frozen=True):
+class ReportFailure(msgspec.Struct, frozen=True):
     """Tell of a failed attempt."""
 
     deliveries: Sequence[Delivery]
@@ -78,7 +78,7 @@ class Failed(msgspec.Struct, frozen=True):
     """It is put down to an outage, and used up no attempt."""
 
 
-class OutageChanged(msgspec.Struct, frozen=True):
+class ReportOutage(msgspec.Struct, frozen=True):
     """Tell that a handler has begun, or ended, backing off."""
 
     handler: str
@@ -92,4 +92,15 @@ class Stop(msgspec.Struct, frozen=True):
     failure: Failure
 
 
-Command = Run | Recall | Fetch | ProofChanged | Park | Forget | Load | Failed | OutageChanged | Stop
+Command = (
+    Run
+    | CancelRun
+    | SetPaused
+    | ReportProof
+    | Park
+    | DeleteRows
+    | LoadRows
+    | ReportFailure
+    | ReportOutage
+    | Stop
+)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from random import Random
 
-from eventbus.core.breaker import Outage
+from eventbus.core.breaker import CircuitBreaker
 from eventbus.core.commands import Command
-from eventbus.core.lanes import Lane, Owned
+from eventbus.core.lanes import Lane, PartitionState
 from eventbus.core.timers import Timers
-from eventbus.core.work import Delivery, Rules, Run
+from eventbus.core.work import Delivery, HandlerPolicy, Run
 
 CHUNK_SECONDS = 0.002
 STREAK_SECONDS = 0.05
@@ -30,20 +30,20 @@ class PoolSize:
 
 
 @dataclass(eq=False, slots=True)
-class Pool:
+class WorkerSlots:
     free: int
     chunks: bool
-    lines: list["Line"] = field(default_factory=list)
+    lines: list["HandlerQueue"] = field(default_factory=list)
 
 
 @dataclass(eq=False, slots=True)
-class Line:
+class HandlerQueue:
     """The lanes whose next delivery is for one handler, and that handler's figures."""
 
-    rules: Rules
-    pool: Pool
+    rules: HandlerPolicy
+    pool: WorkerSlots
     ready: deque[Lane] = field(default_factory=deque)
-    outage: Outage = field(default_factory=Outage)
+    outage: CircuitBreaker = field(default_factory=CircuitBreaker)
     chunk: int = 1
     """How many calls a run may hold."""
     streak: int = 1
@@ -71,11 +71,11 @@ class Line:
 
 
 @dataclass(eq=False, slots=True)
-class Flight:
+class ActiveRun:
     """An open run. `lanes` are those that still have deliveries in it, in the run's order."""
 
     run: Run
-    line: Line
+    line: HandlerQueue
     lanes: list[Lane]
     started_at: float
     settled: int = 0
@@ -92,17 +92,17 @@ class Dispatcher:
 
     def __init__(
         self,
-        rules: Iterable[Rules],
+        rules: Iterable[HandlerPolicy],
         sizes: Mapping[str, PoolSize],
         timers: Timers,
         commands: list[Command],
         random: Random,
     ) -> None:
-        self.pools = {name: Pool(size.slots, size.chunks) for name, size in sizes.items()}
-        self.lines = {each.name: Line(each, self.pools[each.pool]) for each in rules}
+        self.pools = {name: WorkerSlots(size.slots, size.chunks) for name, size in sizes.items()}
+        self.lines = {each.name: HandlerQueue(each, self.pools[each.pool]) for each in rules}
         for line in self.lines.values():
             line.pool.lines.append(line)
-        self.flights: dict[int, Flight] = {}
+        self.flights: dict[int, ActiveRun] = {}
         self.newest_run = 0
         self._begin_by = math.inf
         self._timers = timers
@@ -112,7 +112,7 @@ class Dispatcher:
     def enqueue(self, lane: Lane) -> None:
         self.lines[lane.queue[0].handler].ready.append(lane)
 
-    def withdraw(self, owner: Owned, lanes: Iterable[Lane]) -> None:
+    def withdraw(self, owner: PartitionState, lanes: Iterable[Lane]) -> None:
         """Takes lanes that are not running out of wherever they wait."""
         leaving = set(lanes)
         owner.shelved = [lane for lane in owner.shelved if lane not in leaving]
@@ -129,12 +129,12 @@ class Dispatcher:
             if flight.run.begin_by != _FORBIDDEN:
                 flight.run.begin_by = time
 
-    def forbid(self, owner: Owned) -> None:
+    def forbid(self, owner: PartitionState) -> None:
         """Stops even a call that a worker has taken, unless the handler's own code has begun."""
         for flight in self.flights_of(owner):
             flight.run.begin_by = _FORBIDDEN
 
-    def flights_of(self, owner: Owned) -> list[Flight]:
+    def flights_of(self, owner: PartitionState) -> list[ActiveRun]:
         flights = self.flights.values()
         return [each for each in flights if any(lane.owner is owner for lane in each.lanes)]
 
@@ -148,7 +148,7 @@ class Dispatcher:
                 if self._start(line) and line.ready:
                     turns.append(line)
 
-    def _start(self, line: Line) -> bool:
+    def _start(self, line: HandlerQueue) -> bool:
         """False if the handler has to wait."""
         rules, now = line.rules, self._timers.now
         size, streak = rules.batch or line.chunk, rules.batch or line.streak
@@ -167,14 +167,14 @@ class Dispatcher:
             line.last_run = self.newest_run = number = self.newest_run + 1
             line.pool.free -= 1
             run = Run(number, rules.name, deliveries, suspect, len(lanes) == 1, self._begin_by)
-            self.flights[number] = Flight(run, line, lanes, now)
+            self.flights[number] = ActiveRun(run, line, lanes, now)
             self._commands.append(run)
             if rules.rate:
                 spent = len(deliveries) / rules.rate
                 line.allowed_at = max(line.allowed_at, now - _RATE_SLACK) + spent
         return True
 
-    def _waits(self, line: Line, until: float) -> bool:
+    def _waits(self, line: HandlerQueue, until: float) -> bool:
         now = self._timers.now
         if until > now and not now < line.wakes_at <= until:
             line.wakes_at = until
@@ -182,7 +182,7 @@ class Dispatcher:
         return until > now
 
 
-def _gather(line: Line, size: int, streak: int) -> tuple[list[Lane], list[Delivery], bool]:
+def _gather(line: HandlerQueue, size: int, streak: int) -> tuple[list[Lane], list[Delivery], bool]:
     """Up to `size` deliveries from the first lanes, or `streak` from one; and if it is suspect."""
     ready, name = line.ready, line.rules.name
     lanes: list[Lane] = []

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from random import Random
 
 from eventbus.core.acks import AckCounters, AckManager
-from eventbus.core.commands import Command, Load, Park, ProofChanged, Recall
+from eventbus.core.commands import CancelRun, Command, LoadRows, Park, ReportProof
 from eventbus.core.dispatch import Dispatcher, PoolSize, finishes_an_event
 from eventbus.core.intake import Intake
-from eventbus.core.lanes import Inheritance, Lane, Limits, Owned, Route
-from eventbus.core.outcomes import Settler
+from eventbus.core.lanes import EngineLimits, Lane, PartitionState, RecoveredState, Route
+from eventbus.core.outcomes import OutcomeHandler
 from eventbus.core.parking import Parking
 from eventbus.core.records import Checkpoint, Partition, Record
 from eventbus.core.timers import Timers
-from eventbus.core.work import Delivery, LaneKey, Outcome, Progress, Rules, Run
+from eventbus.core.work import Delivery, HandlerPolicy, LaneKey, Outcome, Progress, Run
 
 _FIRST_PROOF_WITHIN = 5.0
 
@@ -26,19 +26,19 @@ class Engine:
 
     def __init__(
         self,
-        rules: Iterable[Rules],
+        rules: Iterable[HandlerPolicy],
         pools: Mapping[str, PoolSize],
         route: Route,
-        limits: Limits,
+        limits: EngineLimits,
         random: Random,
         *,
         acks_each: bool = False,
     ) -> None:
-        self.owned: dict[Partition, Owned] = {}
+        self.owned: dict[Partition, PartitionState] = {}
         self.ack_counters = AckCounters()
         self._limits = limits
         self._acks_each = acks_each
-        self._latest: Owned | None = None
+        self._latest: PartitionState | None = None
         self._review_proofs_at = math.inf
         self._commands: list[Command] = []
         self._timers = Timers()
@@ -46,7 +46,7 @@ class Engine:
         self.dispatcher = Dispatcher(rules, pools, *shared, random)
         self._parking = Parking(limits, self.dispatcher, *shared)
         self._intake = Intake(route, limits, self.owned, self.dispatcher, self._parking, *shared)
-        self.settler = Settler(self.dispatcher, self._parking, self._intake, *shared, random)
+        self.settler = OutcomeHandler(self.dispatcher, self._parking, self._intake, *shared, random)
 
     def tick(self, now: float) -> None:
         self._timers.now = now
@@ -83,7 +83,7 @@ class Engine:
             journal=self._acks_each,
             counters=self.ack_counters,
         )
-        self.owned[partition] = owner = Owned(partition, epoch, acks)
+        self.owned[partition] = owner = PartitionState(partition, epoch, acks)
         self._intake.review(owner)
         self._timers.after(_FIRST_PROOF_WITHIN, lambda: self._report_lapse(owner))
 
@@ -99,7 +99,7 @@ class Engine:
             had_proof, owner.owned_until = owner.owned_until is not None, until
             if owner.lapsed:
                 owner.lapsed = False
-                self._commands.append(ProofChanged(partition, owner.epoch, lapsed=False))
+                self._commands.append(ReportProof(partition, owner.epoch, lapsed=False))
             if not had_proof:
                 self._review(owner)
         self._review_proofs()
@@ -154,7 +154,7 @@ class Engine:
 
     # From the database
 
-    def inherit(self, partition: Partition, epoch: int, left: Inheritance) -> None:
+    def inherit(self, partition: Partition, epoch: int, left: RecoveredState) -> None:
         if not (owner := self._owner(partition, epoch)):
             return
         owner.claimed = True
@@ -192,7 +192,7 @@ class Engine:
             if owner.full:
                 self._intake.eased(owner)
 
-    def loaded(self, command: Load, rows: Sequence[Delivery] | None) -> None:
+    def loaded(self, command: LoadRows, rows: Sequence[Delivery] | None) -> None:
         """`rows` is None if a dead letter holds the lane."""
         if owner := self._owner(command.partition, command.epoch):
             self._parking.loaded(owner, command.lane, rows)
@@ -236,7 +236,7 @@ class Engine:
     def _workers_are_busy(self) -> bool:
         return any(not pool.free for pool in self.dispatcher.pools.values())
 
-    def _owner(self, partition: Partition, epoch: int) -> Owned | None:
+    def _owner(self, partition: Partition, epoch: int) -> PartitionState | None:
         owner = self.owned.get(partition)
         return owner if owner is not None and owner.epoch == epoch else None
 
@@ -256,15 +256,17 @@ class Engine:
         self._review_proofs_at = soonest
         self.dispatcher.allow_until(soonest)
 
-    def _report_lapse(self, owner: Owned) -> None:
+    def _report_lapse(self, owner: PartitionState) -> None:
         if owner.owned_until is None and not (owner.lapsed or owner.closed):
             owner.lapsed = True
-            self._commands.append(ProofChanged(owner.partition, owner.epoch, lapsed=True))
+            self._commands.append(ReportProof(owner.partition, owner.epoch, lapsed=True))
 
-    def _review(self, owner: Owned) -> None:
+    def _review(self, owner: PartitionState) -> None:
         owner.halted = owner.suspended or owner.draining or owner.owned_until is None
         if owner.halted:
-            self._commands += [Recall(flight.run) for flight in self.dispatcher.flights_of(owner)]
+            self._commands += [
+                CancelRun(flight.run) for flight in self.dispatcher.flights_of(owner)
+            ]
         # Those that still may not run are shelved again when their turn comes.
         for lane in owner.shelved:
             self.dispatcher.enqueue(lane)

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from eventbus.core.acks import Rewound
-from eventbus.core.buffer import Buffer
-from eventbus.core.commands import Command, Fetch
+from eventbus.core.acks import LogRewound
+from eventbus.core.buffer import RecordBuffer
+from eventbus.core.commands import Command, SetPaused
 from eventbus.core.dispatch import Dispatcher
-from eventbus.core.lanes import Lane, Limits, NotYet, Owned, Route
+from eventbus.core.lanes import EngineLimits, Lane, PartitionState, Route, RoutingDeferred
 from eventbus.core.parking import Parking
 from eventbus.core.records import Partition, Record
 from eventbus.core.timers import Timers
@@ -22,14 +22,14 @@ class Intake:
     def __init__(
         self,
         route: Route,
-        limits: Limits,
-        owned: Mapping[Partition, Owned],
+        limits: EngineLimits,
+        owned: Mapping[Partition, PartitionState],
         dispatcher: Dispatcher,
         parking: Parking,
         timers: Timers,
         commands: list[Command],
     ) -> None:
-        self.buffer = Buffer()
+        self.buffer = RecordBuffer()
         self._route = route
         self._limits = limits
         self._owned = owned
@@ -38,7 +38,7 @@ class Intake:
         self._timers = timers
         self._commands = commands
 
-    def receive(self, owner: Owned, records: Sequence[Record], end: int | None) -> None:
+    def receive(self, owner: PartitionState, records: Sequence[Record], end: int | None) -> None:
         self.buffer.put(owner.partition, records)
         owner.end = end
         self.review(owner)
@@ -53,13 +53,13 @@ class Intake:
                 self._parking.relieve(owner)
             self.review(owner)
 
-    def eased(self, owner: Owned) -> None:
+    def eased(self, owner: PartitionState) -> None:
         """For a full partition, when some of its records have finished."""
         if not owner.acks if owner.rewound else owner.acks.load <= _RESUME_BELOW:
             owner.full = False
             self.review(owner)
 
-    def review(self, owner: Owned) -> None:
+    def review(self, owner: PartitionState) -> None:
         """Makes the buffer and the fetch agree with the partition's state."""
         partition, limits = owner.partition, self._limits
         waiting = self.buffer.waiting(partition)
@@ -83,16 +83,16 @@ class Intake:
             if not waiting and owner.end is not None:
                 try:
                     owner.acks.reach(owner.end)
-                except Rewound:
+                except LogRewound:
                     owner.rewound = True
                     self.review(owner)
                     return
             self._parking.revive(owner)
         if paused != owner.paused:
             owner.paused = paused
-            self._commands.append(Fetch(partition, owner.epoch, paused))
+            self._commands.append(SetPaused(partition, owner.epoch, paused))
 
-    def _admit(self, owner: Owned, records: list[Record]) -> list[Record]:
+    def _admit(self, owner: PartitionState, records: list[Record]) -> list[Record]:
         """Returns the records that have to wait."""
         route, track, lines = self._route, owner.acks.track, self._lines
         lanes, parked = owner.lanes, owner.parked
@@ -115,9 +115,9 @@ class Intake:
                     else:
                         lanes[key] = lane = Lane(key, owner, [delivery])
                         lines[delivery.handler].ready.append(lane)
-        except Rewound:
+        except LogRewound:
             owner.rewound = True
-        except NotYet as wait:
+        except RoutingDeferred as wait:
             owner.unroutable = True
             self._timers.after(wait.seconds, lambda: self._try_again(owner))
         else:
@@ -126,7 +126,7 @@ class Intake:
             self._parking.park(owner, to_park)
         return [record, *rest]
 
-    def _try_again(self, owner: Owned) -> None:
+    def _try_again(self, owner: PartitionState) -> None:
         owner.unroutable = False
         if not owner.closed:
             self.review(owner)

@@ -8,10 +8,10 @@ from eventbus.core.records import Partition, Record
 from eventbus.core.work import Delivery, Failure, LaneKey, Ordering
 
 Route = Callable[[Record], Sequence[Delivery]]
-"""A record's deliveries, in order. It may raise `NotYet`."""
+"""A record's deliveries, in order. It may raise `RoutingDeferred`."""
 
 
-class NotYet(Exception):
+class RoutingDeferred(Exception):
     """The record cannot be routed for now; its partition waits `seconds`."""
 
     def __init__(self, seconds: float) -> None:
@@ -25,7 +25,7 @@ def lane_key(ordering: Ordering, aggregate_id: str | None, offset: int) -> LaneK
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class EngineLimits:
     max_pending: int = 10_000
     max_pending_bytes: int = 32 * 1024 * 1024
     max_pinned: float = 3600
@@ -35,7 +35,7 @@ class Limits:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inheritance:
+class RecoveredState:
     """What earlier owners of a partition have left."""
 
     held: Collection[LaneKey] = ()
@@ -59,7 +59,7 @@ class Lane:
 
     __slots__ = ("alarm", "behind", "failure", "key", "owner", "queue", "running", "stuck_since")
 
-    def __init__(self, key: LaneKey, owner: "Owned", queue: list[Delivery]) -> None:
+    def __init__(self, key: LaneKey, owner: "PartitionState", queue: list[Delivery]) -> None:
         self.key = key
         self.owner = owner
         self.queue = queue
@@ -94,7 +94,7 @@ class Lane:
 
 
 @dataclass(eq=False, slots=True)
-class Owned:
+class PartitionState:
     """One assignment of one partition. A key is in `lanes` or in `parked`, never in both."""
 
     partition: Partition

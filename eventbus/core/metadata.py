@@ -18,12 +18,12 @@ _MAX_INFLATED = 1 << 20
 _LENGTHS = msgspec.msgpack.Decoder(list[Annotated[int, msgspec.Meta(ge=0)]])
 
 
-class Finished(NamedTuple):
+class FinishedOffsets(NamedTuple):
     ranges: Sequence[range] = ()
     anchor: int | None = None
 
 
-def encode(level: int, finished: Finished, limit: int) -> str:
+def encode(level: int, finished: FinishedOffsets, limit: int) -> str:
     """At most `limit` characters. What does not fit is left off the top, and will be redone."""
     anchor = "" if finished.anchor is None else f"{finished.anchor:x}"
     edges = [level, *(edge for run in finished.ranges for edge in (run.start, run.stop))]
@@ -37,18 +37,18 @@ def encode(level: int, finished: Finished, limit: int) -> str:
     return ""
 
 
-def decode(level: int, text: str) -> Finished:
+def decode(level: int, text: str) -> FinishedOffsets:
     """Nothing, unless `text` is ours and was written for this very level."""
     try:
         version, written_for, anchor, runs = text.split(":")
         if version != _VERSION or int(written_for) != level:
-            return Finished()
+            return FinishedOffsets()
         inflater = zlib.decompressobj()
         packed = inflater.decompress(base64.b64decode(runs, validate=True), _MAX_INFLATED)
         if not inflater.eof:
-            return Finished()
+            return FinishedOffsets()
         edges = list(accumulate(_LENGTHS.decode(packed), initial=level))
         ranges = [range(*pair) for pair in zip(edges[1::2], edges[2::2], strict=True)]
-        return Finished(ranges, int(anchor, 16) if anchor else None)
+        return FinishedOffsets(ranges, int(anchor, 16) if anchor else None)
     except (ValueError, zlib.error, msgspec.DecodeError):
-        return Finished()
+        return FinishedOffsets()

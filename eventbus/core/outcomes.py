@@ -2,8 +2,8 @@
 
 from random import Random
 
-from eventbus.core.commands import Command, Failed, OutageChanged, Stop, Verdict
-from eventbus.core.dispatch import Dispatcher, Flight, Line
+from eventbus.core.commands import Command, FinalFailure, ReportFailure, ReportOutage, Stop
+from eventbus.core.dispatch import ActiveRun, Dispatcher, HandlerQueue
 from eventbus.core.intake import Intake
 from eventbus.core.lanes import Lane
 from eventbus.core.parking import Parking
@@ -14,7 +14,7 @@ from eventbus.core.work import Delivery, Failure, Outcome, Progress
 _WHILE_DEFERRED = RetryPolicy(delay=0.1, max_delay=5)
 
 
-class Settler:
+class OutcomeHandler:
     """A delivery leaves its lane only by succeeding, or by getting a row in the database."""
 
     def __init__(
@@ -71,7 +71,7 @@ class Settler:
             self._keep_one(flight)
             self._fail(flight, outcome.failure)
 
-    def _succeed(self, flight: Flight, done: int) -> None:
+    def _succeed(self, flight: ActiveRun, done: int) -> None:
         left = done - flight.settled
         if left <= 0:
             return
@@ -117,7 +117,7 @@ class Settler:
             lane.unstick()
             self._parking.revive(owner)
 
-    def _keep_one(self, flight: Flight) -> None:
+    def _keep_one(self, flight: ActiveRun) -> None:
         if flight.lanes:
             flight.lanes[0].running = 1
             self._give_back(flight.lanes[1:])
@@ -129,7 +129,7 @@ class Settler:
             lane.running = 0
             self._dispatcher.lines[lane.queue[0].handler].ready.appendleft(lane)
 
-    def _split(self, flight: Flight, failure: Failure) -> None:
+    def _split(self, flight: ActiveRun, failure: Failure) -> None:
         deliveries = flight.run.deliveries
         flight.line.failed += not failure.deferred
         wait = failure.retry_after or 0.0
@@ -137,7 +137,7 @@ class Settler:
         if not (failure.deferred and wait):
             for delivery in deliveries:
                 delivery.cap = (len(deliveries) + 1) // 2
-        self._commands.append(Failed(deliveries, failure, deliveries[0].attempt, wait))
+        self._commands.append(ReportFailure(deliveries, failure, deliveries[0].attempt, wait))
         if not wait:
             self._give_back(flight.lanes)
             return
@@ -145,7 +145,7 @@ class Settler:
             lane.running = 0
             self._sleep(lane, wait)
 
-    def _fail(self, flight: Flight, failure: Failure) -> None:
+    def _fail(self, flight: ActiveRun, failure: Failure) -> None:
         line, (lane,) = flight.line, flight.lanes
         lane.running = 0
         if lane.owner.closed:
@@ -164,7 +164,7 @@ class Settler:
         attempt = delivery.attempt
         excused = failure.retry and policy.detect_outages and self._excuse(flight, lane, failure)
         if not excused and not (failure.retry and attempt < policy.attempts):
-            self._commands.append(Failed([delivery], failure, attempt, None))
+            self._commands.append(ReportFailure([delivery], failure, attempt, None))
             self._give_up(lane, line, failure)
             return
         wait = failure.retry_after
@@ -173,7 +173,7 @@ class Settler:
             if excused:
                 line.outage.sleepers[lane] = None
         delivery.attempt += not excused
-        self._commands.append(Failed([delivery], failure, attempt, wait, excused))
+        self._commands.append(ReportFailure([delivery], failure, attempt, wait, excused))
         self._parking.stick(lane)
         self._sleep(lane, wait)
 
@@ -181,19 +181,19 @@ class Settler:
         delivery = lane.queue[0]
         delivery.deferrals += 1
         wait = failure.retry_after or backoff(_WHILE_DEFERRED, delivery.deferrals, self._random)
-        self._commands.append(Failed([delivery], failure, delivery.attempt, wait))
+        self._commands.append(ReportFailure([delivery], failure, delivery.attempt, wait))
         self._parking.stick(lane)
         self._sleep(lane, wait)
 
-    def _excuse(self, flight: Flight, lane: Lane, failure: Failure) -> bool:
+    def _excuse(self, flight: ActiveRun, lane: Lane, failure: Failure) -> bool:
         outage = flight.line.outage
         known = outage.open and outage.confirmed
         excused = outage.failed(lane, flight.run.number, self._dispatcher.newest_run)
         if outage.open and outage.confirmed and not known:
-            self._commands.append(OutageChanged(flight.run.handler, failure))
+            self._commands.append(ReportOutage(flight.run.handler, failure))
         return excused
 
-    def _give_up(self, lane: Lane, line: Line, failure: Failure) -> None:
+    def _give_up(self, lane: Lane, line: HandlerQueue, failure: Failure) -> None:
         delivery = lane.queue[0]
         if line.rules.on_failure == "stop":
             # Set aside, and not stuck: it must neither run nor move to the database.
@@ -202,7 +202,7 @@ class Settler:
             return
         line.dead_lettered += 1
         holds_lane = line.rules.on_failure == "hold"
-        self._parking.bury(lane, Verdict(delivery, failure, delivery.attempt, holds_lane))
+        self._parking.bury(lane, FinalFailure(delivery, failure, delivery.attempt, holds_lane))
 
     def _sleep(self, lane: Lane, seconds: float) -> None:
         alarm = lane.alarm = self._timers.now + seconds
@@ -219,9 +219,9 @@ class Settler:
         line.outage.sleepers.pop(lane, None)
         line.ready.append(lane)
 
-    def _recover(self, line: Line) -> None:
+    def _recover(self, line: HandlerQueue) -> None:
         if line.outage.confirmed:
-            self._commands.append(OutageChanged(line.rules.name, None))
+            self._commands.append(ReportOutage(line.rules.name, None))
         line.outage.resume(line.ready)
         for lane in list(line.outage.sleepers):
             self._wake(lane)

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from eventbus.core.commands import Command, Forget, Load, Park, Verdict
+from eventbus.core.commands import Command, DeleteRows, FinalFailure, LoadRows, Park
 from eventbus.core.dispatch import Dispatcher
-from eventbus.core.lanes import Lane, Limits, Owned
+from eventbus.core.lanes import EngineLimits, Lane, PartitionState
 from eventbus.core.timers import Timers
 from eventbus.core.work import Delivery, LaneKey
 
@@ -21,14 +21,14 @@ class Parking:
     """
 
     def __init__(
-        self, limits: Limits, dispatcher: Dispatcher, timers: Timers, commands: list[Command]
+        self, limits: EngineLimits, dispatcher: Dispatcher, timers: Timers, commands: list[Command]
     ) -> None:
         self._limits = limits
         self._enqueue = dispatcher.enqueue
         self._withdraw = dispatcher.withdraw
         self._timers = timers
         self._commands = commands
-        self._watched: set[Owned] = set()
+        self._watched: set[PartitionState] = set()
 
     def move_on(self, lane: Lane) -> None:
         """For a lane that has just left its place."""
@@ -45,7 +45,9 @@ class Parking:
             self._watched.add(owner)
             self._timers.after(_SWEEP_EVERY, lambda: self._sweep(owner))
 
-    def park(self, owner: Owned, waiting: list[Delivery], verdict: Verdict | None = None) -> None:
+    def park(
+        self, owner: PartitionState, waiting: list[Delivery], verdict: FinalFailure | None = None
+    ) -> None:
         """`waiting` are deliveries that have no rows yet."""
         owed = (
             waiting if verdict is None or verdict.delivery.stored else [verdict.delivery, *waiting]
@@ -58,10 +60,10 @@ class Parking:
         offsets = [delivery.record.offset for delivery in owed]
         self._commands.append(Park(owner.partition, owner.epoch, waiting, verdict, offsets))
 
-    def forget(self, owner: Owned, deliveries: Sequence[Delivery]) -> None:
-        self._commands.append(Forget(owner.partition, owner.epoch, deliveries))
+    def forget(self, owner: PartitionState, deliveries: Sequence[Delivery]) -> None:
+        self._commands.append(DeleteRows(owner.partition, owner.epoch, deliveries))
 
-    def bury(self, lane: Lane, verdict: Verdict) -> None:
+    def bury(self, lane: Lane, verdict: FinalFailure) -> None:
         """Stores the lane's head as a dead letter."""
         del lane.queue[0]
         lane.failure = None
@@ -73,7 +75,7 @@ class Parking:
         lane.queue, lane.behind = [], lane.unstored()
         self.move_on(lane)
 
-    def release(self, owner: Owned, key: LaneKey) -> None:
+    def release(self, owner: PartitionState, key: LaneKey) -> None:
         """The lane has rows that may run now."""
         lane = owner.lanes.get(key)
         if lane is None:
@@ -83,7 +85,7 @@ class Parking:
         else:
             self._expect_rows(lane)
 
-    def revive(self, owner: Owned) -> None:
+    def revive(self, owner: PartitionState) -> None:
         """Starts on released lanes, as many as fit in memory.
 
         Not before the fetch has passed every row: records that come again are parked, which
@@ -103,7 +105,7 @@ class Parking:
                 self._expect_rows(lane)
                 self._load(lane)
 
-    def loaded(self, owner: Owned, key: LaneKey, rows: Sequence[Delivery] | None) -> None:
+    def loaded(self, owner: PartitionState, key: LaneKey, rows: Sequence[Delivery] | None) -> None:
         lane = owner.lanes[key]
         outdated = owner.loading.pop(key)
         if rows is None and not outdated:
@@ -121,7 +123,7 @@ class Parking:
         self.move_on(lane)
         self.revive(owner)
 
-    def relieve(self, owner: Owned) -> None:
+    def relieve(self, owner: PartitionState) -> None:
         """If stuck lanes are what fills the partition, moves them to the database."""
         backlog = [delivery for lane in owner.stuck.values() for delivery in lane.unstored()]
         sizes = {delivery.record.offset: delivery.record.size for delivery in backlog}
@@ -131,7 +133,7 @@ class Parking:
         ):
             self._spill(owner, list(owner.stuck.values()))
 
-    def _sweep(self, owner: Owned) -> None:
+    def _sweep(self, owner: PartitionState) -> None:
         if owner.closed or not owner.stuck:
             self._watched.remove(owner)
             return
@@ -150,7 +152,7 @@ class Parking:
         if overdue:
             self._spill(owner, overdue)
 
-    def _spill(self, owner: Owned, lanes: Sequence[Lane]) -> None:
+    def _spill(self, owner: PartitionState, lanes: Sequence[Lane]) -> None:
         """A lane keeps its head in memory, and so its attempts, while there is room for that."""
         waiting: list[Delivery] = []
         evicted: list[Lane] = []
@@ -173,7 +175,7 @@ class Parking:
         if evicted:
             self._withdraw(owner, evicted)
 
-    def _has_room(self, owner: Owned, lanes: int) -> bool:
+    def _has_room(self, owner: PartitionState, lanes: int) -> bool:
         limits = self._limits
         return lanes < limits.max_pending and owner.stored_bytes < limits.max_pending_bytes
 
@@ -185,7 +187,7 @@ class Parking:
             lane.owner.loading[lane.key] = True
         self.stick(lane)
 
-    def _hold(self, lane: Lane, verdict: Verdict | None = None) -> None:
+    def _hold(self, lane: Lane, verdict: FinalFailure | None = None) -> None:
         self.park(lane.owner, lane.unstored(), verdict)
         self._leave_to_rows(lane)
         self.revive(lane.owner)
@@ -202,5 +204,7 @@ class Parking:
         count = max(1, min(_MAX_PAGE, limits.max_pending // sharers))
         owner.loading[lane.key] = False
         self._commands.append(
-            Load(owner.partition, owner.epoch, lane.key, count, limits.max_pending_bytes // sharers)
+            LoadRows(
+                owner.partition, owner.epoch, lane.key, count, limits.max_pending_bytes // sharers
+            )
         )

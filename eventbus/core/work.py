@@ -15,7 +15,7 @@ OnFailure = Literal["hold", "skip", "stop"]
 Ordering = Literal["key", "partition", "none"]
 
 
-class Rules(msgspec.Struct, frozen=True, kw_only=True):
+class HandlerPolicy(msgspec.Struct, frozen=True, kw_only=True):
     """All that the engine knows of a handler."""
 
     name: str

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from django.db import connections, reset_queries
 
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 
 logger = logging.getLogger("eventbus")
 
@@ -59,7 +59,7 @@ class Attempts:
             return False
         try:
             action()
-        except (Abandoned, Mistake):
+        except (Abandoned, ConfigurationError):
             raise
         except Exception as error:
             self._failed(subject, what, error)
@@ -84,7 +84,7 @@ class Attempts:
         setback.due_at = time.monotonic() + setback.wait
 
 
-def persist(who: str, what: str, action: Callable[[], T], closed: threading.Event) -> T:
+def retry_forever(who: str, what: str, action: Callable[[], T], closed: threading.Event) -> T:
     """Makes attempts until one succeeds. Raises `Abandoned` once `closed` is set."""
     attempts, results = Attempts(who), []
     while not attempts.make(what, what, lambda: results.append(action())):

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from eventbus.core.records import Record
 from eventbus.declare.envelope import Envelope
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.events import (
     Change,
     Event,
@@ -26,24 +26,26 @@ _CHOICES = "an event class, a union of them, Envelope[...], or Record"
 
 
 @dataclass(frozen=True)
-class Wants:
+class HandlerSignature:
     shape: Literal["event", "envelope", "record"]
     events: Mapping[str, type[Event]] | None = None
     """Classes by wire name and alias; None for every event of the aggregate, without classes."""
 
 
-def read_wants(function: Callable[..., Any], aggregate: str, *, batch: bool) -> Wants:
+def read_signature(
+    function: Callable[..., Any], aggregate: str, *, batch: bool
+) -> HandlerSignature:
     who = dotted_name(function)
     wanted = _unaliased(_hint(function, _only_parameter(function).annotation))
     is_list = typing.get_origin(wanted) in (list, Sequence) and bool(typing.get_args(wanted))
     if is_list and not batch:
-        raise Mistake(
+        raise ConfigurationError(
             "E111",
             f"{who} takes a list, but has no batch size.",
             f'Change the decorator to @handler("{aggregate}", batch=100), or take one event.',
         )
     if batch and not is_list:
-        raise Mistake(
+        raise ConfigurationError(
             "E111",
             f"{who} has batch=, but its argument is not annotated as a list.",
             "Annotate it list[...], or remove batch=.",
@@ -52,20 +54,20 @@ def read_wants(function: Callable[..., Any], aggregate: str, *, batch: bool) -> 
         (wanted,) = typing.get_args(wanted)
     choices = _alternatives(wanted)
     if choices == [Record]:
-        return Wants("record")
+        return HandlerSignature("record")
     if any(typing.get_origin(choice) is not Envelope for choice in choices):
-        return Wants("event", _events(who, aggregate, choices))
+        return HandlerSignature("event", _events(who, aggregate, choices))
     choices = [inner for choice in choices for inner in _alternatives(*typing.get_args(choice))]
     if len(choices) == 1 and dict in (choices[0], typing.get_origin(choices[0])):
-        return Wants("envelope")
-    return Wants("envelope", _events(who, aggregate, choices))
+        return HandlerSignature("envelope")
+    return HandlerSignature("envelope", _events(who, aggregate, choices))
 
 
 def returned_type(function: Callable[..., Any]) -> Any:
     """The class that `function` says it returns, or None if that cannot be told."""
     try:
         hint = _hint(function, inspect.signature(function).return_annotation)
-    except Mistake:
+    except ConfigurationError:
         return None
     return typing.get_origin(hint) or hint
 
@@ -75,14 +77,14 @@ def _only_parameter(function: Callable[..., Any]) -> inspect.Parameter:
         signature = inspect.signature(function)
         (name,) = signature.bind(None).arguments
     except (TypeError, ValueError):
-        raise Mistake(
+        raise ConfigurationError(
             "E110",
             f"{dotted_name(function)} cannot be called with one argument.",
             "Make the event its first argument, and give any others defaults.",
         ) from None
     parameter = signature.parameters[name]
     if parameter.annotation is parameter.empty:
-        raise Mistake(
+        raise ConfigurationError(
             "E110",
             f'{dotted_name(function)} does not say what it handles: "{name}" has no annotation.',
             f"Annotate it with {_CHOICES}.",
@@ -96,7 +98,7 @@ def _hint(function: Callable[..., Any], annotation: Any) -> Any:
     try:
         return typing.get_type_hints(holder, _globals_of(function))["it"]
     except (NameError, AttributeError, TypeError, SyntaxError) as error:
-        raise Mistake(
+        raise ConfigurationError(
             "E112",
             f"The annotation of {dotted_name(function)} cannot be read: {error}.",
             "Import what it names at the top of the module, outside `if TYPE_CHECKING`.",
@@ -140,14 +142,14 @@ def _family(who: str, aggregate: str, root: Any) -> list[type[Event]]:
         upgrade_of(row)
         return [change_class(row, aggregate)]
     if not (isinstance(root, type) and issubclass(root, Event)):
-        raise Mistake(
+        raise ConfigurationError(
             "E113",
             f"The argument of {who} is annotated {getattr(root, '__name__', root)}, "
             "which is not an event.",
             f"Annotate it with {_CHOICES}. Envelope[dict] takes every event, without classes.",
         )
     if (actual := root.__wire__.aggregate) not in (aggregate, None):
-        raise Mistake(
+        raise ConfigurationError(
             "E114",
             f'{who} handles "{aggregate}", but its argument is annotated {root.__name__}, '
             f'an event of "{actual}".',
@@ -155,7 +157,7 @@ def _family(who: str, aggregate: str, root: Any) -> list[type[Event]]:
         )
     family = [cls for cls in named_events(root) if cls.__wire__.aggregate == aggregate]
     if not family:
-        raise Mistake(
+        raise ConfigurationError(
             "E115",
             f"{who} would never run: neither {root.__name__} nor a subclass of it is an event of "
             f'"{aggregate}" with a wire name.',
@@ -166,8 +168,8 @@ def _family(who: str, aggregate: str, root: Any) -> list[type[Event]]:
     return family
 
 
-def same_wire_name(name: str, first: type[Event], second: type[Event]) -> Mistake:
-    return Mistake(
+def same_wire_name(name: str, first: type[Event], second: type[Event]) -> ConfigurationError:
+    return ConfigurationError(
         "E104",
         f'{dotted_name(first)} and {dotted_name(second)} both go by the wire name "{name}".',
         "Rename one of them, or use one class in both places.",

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from django.core.exceptions import ImproperlyConfigured
 
 
-class Mistake(ImproperlyConfigured):
+class ConfigurationError(ImproperlyConfigured):
     """Says who is wrong and how to fix it. `code` is its id as a system check."""
 
     def __init__(self, code: str, problem: str, fix: str) -> None:

@@ -18,7 +18,7 @@ from typing import (
 
 import msgspec
 
-from eventbus.declare.errors import Mistake, nearest, suggest
+from eventbus.declare.errors import ConfigurationError, nearest, suggest
 
 TOMBSTONE = "eventbus.tombstone"
 """The type of a record that has neither a value nor a type."""
@@ -27,7 +27,7 @@ _CLASS_OPTIONS = ("aggregate", "key", "name", "aliases")
 
 
 @dataclass(frozen=True)
-class Wire:
+class WireIdentity:
     """How an event class appears outside Python. Subclasses inherit `aggregate` and `key`."""
 
     aggregate: str | None = None
@@ -47,11 +47,13 @@ class _EventMeta(msgspec.StructMeta):
     def __new__(
         mcls, title: str, bases: tuple[type, ...], namespace: dict[str, Any], /, **options: Any
     ) -> "_EventMeta":
-        inherited = next((base.__wire__ for base in bases if hasattr(base, "__wire__")), Wire())
+        inherited = next(
+            (base.__wire__ for base in bases if hasattr(base, "__wire__")), WireIdentity()
+        )
         aliases = options.pop("aliases", ())
         if isinstance(aliases, str) or not isinstance(aliases, Iterable):
             aliases = [aliases]
-        namespace["__wire__"] = wire = Wire(
+        namespace["__wire__"] = wire = WireIdentity(
             aggregate=options.pop("aggregate", inherited.aggregate),
             key=options.pop("key", inherited.key),
             name=options.pop("name", None),
@@ -87,7 +89,7 @@ class Event(msgspec.Struct, metaclass=_EventMeta, frozen=True):
     each payload as a dictionary, with the name that it came under, before it is validated.
     """
 
-    __wire__: ClassVar[Wire]
+    __wire__: ClassVar[WireIdentity]
 
     if TYPE_CHECKING:
 
@@ -122,25 +124,25 @@ def validate_event(cls: type[Event]) -> None:
     """Raises unless instances of `cls` can be put on the wire."""
     wire = cls.__wire__
     if wire.builtin:
-        raise Mistake(
+        raise ConfigurationError(
             "E101",
             f"{cls.__name__} can be received, but not published.",
             "Publish an event class of your own.",
         )
     if wire.name is None:
-        raise Mistake(
+        raise ConfigurationError(
             "E101",
             f"{dotted_name(cls)} has no wire name.",
             f'Give it one, as in class {cls.__name__}(..., name="order.placed").',
         )
     if wire.aggregate is None:
-        raise Mistake(
+        raise ConfigurationError(
             "E102",
             f"{dotted_name(cls)} belongs to no aggregate.",
             'Add aggregate="..." to it, or to a class it inherits from.',
         )
     if wire.key is not None and wire.key not in cls.__struct_fields__:
-        raise Mistake(
+        raise ConfigurationError(
             "E103",
             f'{dotted_name(cls)} is keyed by "{wire.key}", which is not one of its fields.',
             suggest(wire.key, cls.__struct_fields__),
@@ -159,7 +161,7 @@ def upgrade_of(cls: Any) -> Callable[[dict[str, Any], str], Any] | None:
             return hook
     except TypeError:
         pass
-    raise Mistake(
+    raise ConfigurationError(
         "E109",
         f"{dotted_name(cls)}.upgrade cannot be called with a payload and its type.",
         "Declare it as @classmethod def upgrade(cls, data, type), and return the data.",

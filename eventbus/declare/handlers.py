@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from celery import Task
 
-from eventbus.core.work import Rules
-from eventbus.declare.annotations import Wants, read_wants, returned_type
-from eventbus.declare.errors import Mistake
+from eventbus.core.work import HandlerPolicy
+from eventbus.declare.annotations import HandlerSignature, read_signature, returned_type
+from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.events import dotted_name
 from eventbus.declare.options import per_second
 from eventbus.declare.subscribers import Declaration, SubscriberOptions
@@ -25,8 +25,8 @@ class Handler:
     aggregate: str
     target: Any
     """The function, or the Celery task."""
-    wants: Wants
-    rules: Rules
+    wants: HandlerSignature
+    rules: HandlerPolicy
     """Its `pool` is the handler's `Kind`."""
     dedupe: bool = False
     timeout: float | None = None
@@ -56,13 +56,13 @@ def require_outermost(target: Any) -> None:
     if outer is None or outer is target or not _wraps(outer, target):
         return
     if isinstance(outer, Task):
-        raise Mistake(
+        raise ConfigurationError(
             "E118",
             f"{dotted_name(function)} has its task decorator above @handler, so its events would "
             "be handled in the consumer and never reach Celery.",
             "Put @handler on top, and the task decorator under it.",
         )
-    raise Mistake(
+    raise ConfigurationError(
         "E118",
         f"{dotted_name(function)} has a decorator above @handler, which its events would bypass.",
         "Put @handler on top, and the other decorators under it.",
@@ -78,7 +78,7 @@ def _wraps(outer: Any, inner: Any) -> bool:
 
 
 def resolve(
-    declaration: Declaration, subscriber: SubscriberOptions, wants: Wants | None = None
+    declaration: Declaration, subscriber: SubscriberOptions, wants: HandlerSignature | None = None
 ) -> Handler:
     options, target = declaration.options, declaration.target
     function = function_of(target)
@@ -87,8 +87,8 @@ def resolve(
         subscriber=subscriber,
         aggregate=declaration.aggregate,
         target=target,
-        wants=wants or read_wants(function, declaration.aggregate, batch=batch is not None),
-        rules=Rules(
+        wants=wants or read_signature(function, declaration.aggregate, batch=batch is not None),
+        rules=HandlerPolicy(
             name=options.get("name") or dotted_name(function),
             pool=_kind(target),
             batch=batch,
@@ -107,8 +107,8 @@ def resolve(
     return handler
 
 
-def cannot_dedupe(handler: Handler) -> Mistake:
-    return Mistake(
+def cannot_dedupe(handler: Handler) -> ConfigurationError:
+    return ConfigurationError(
         "E116",
         f"{handler.name} has dedupe=True, but a coroutine or a future cannot hold a Django "
         "transaction.",
@@ -123,13 +123,13 @@ def _kind(target: Any) -> Kind:
         type(function).__call__
     )
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise Mistake(
+        raise ConfigurationError(
             "E117",
             f"{dotted_name(function)} is a generator, so calling it would run none of its code.",
             "Remove the yield.",
         )
     if is_task and is_async:
-        raise Mistake(
+        raise ConfigurationError(
             "E117",
             f"{dotted_name(function)} is a coroutine, which Celery would never await.",
             "Remove either `async` or the task decorator.",

@@ -8,7 +8,7 @@ from typing import Any, TypedDict, get_args
 
 from eventbus.core.retry import RetryPolicy
 from eventbus.core.work import OnFailure, Ordering
-from eventbus.declare.errors import Mistake, suggest
+from eventbus.declare.errors import ConfigurationError, suggest
 
 NAME = re.compile(r"[A-Za-z0-9._-]{1,200}")
 """What Kafka allows in a topic, kept short enough to take a prefix."""
@@ -84,7 +84,11 @@ _RULES: dict[str, _Rule] = {
 def check_options(who: str, options: Mapping[str, Any], known: Mapping[str, Any]) -> None:
     for option, value in options.items():
         if option not in known:
-            raise Mistake("E120", f'{who} has no option "{option}".', suggest(option, known))
+            raise ConfigurationError(
+                "E120", f'{who} has no option "{option}".', suggest(option, known)
+            )
         accepts, expected = _RULES[option]
         if not accepts(value):
-            raise Mistake("E120", f"{who} was given {option}={value!r}.", f"Give it {expected}.")
+            raise ConfigurationError(
+                "E120", f"{who} was given {option}={value!r}.", f"Give it {expected}."
+            )

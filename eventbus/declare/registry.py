@@ -7,18 +7,18 @@ from dataclasses import dataclass, field
 from django.apps import apps
 from django.utils.module_loading import autodiscover_modules
 
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.events import Event, dotted_name, named_events
 from eventbus.declare.handlers import Handler, function_of, require_outermost, resolve
 from eventbus.declare.subscribers import Declaration, SubscriberOptions, declared
 
 
 @dataclass
-class Survey:
+class ResolvedHandlers:
     """Each subscriber's sound handlers, in the order declared, and every mistake found."""
 
     handlers: dict[str, list[Handler]] = field(default_factory=dict)
-    mistakes: list[Mistake] = field(default_factory=list)
+    mistakes: list[ConfigurationError] = field(default_factory=list)
 
 
 def discover() -> None:
@@ -31,13 +31,13 @@ def declared_events() -> list[type[Event]]:
     return list(named_events())
 
 
-def survey() -> Survey:
-    found = Survey()
+def resolve_all() -> ResolvedHandlers:
+    found = ResolvedHandlers()
     subscribers: dict[str, SubscriberOptions] = {}
     for subscriber in declared.subscribers:
         if subscribers.setdefault(subscriber.name, subscriber) is not subscriber:
             found.mistakes.append(
-                Mistake(
+                ConfigurationError(
                     "E121",
                     f'Subscriber("{subscriber.name}") is declared twice.',
                     "Declare it once, and import it where it is needed.",
@@ -50,14 +50,14 @@ def survey() -> Survey:
             require_outermost(declaration.target)
             subscriber = subscribers.setdefault(name, SubscriberOptions(name))
             _add(handlers, resolve(declaration, subscriber))
-        except Mistake as mistake:
+        except ConfigurationError as mistake:
             found.mistakes.append(mistake)
     return found
 
 
 def subscribed_handlers() -> dict[str, list[Handler]]:
     """Handlers by subscriber name. Raises the first mistake, so that nothing runs half declared."""
-    found = survey()
+    found = resolve_all()
     if found.mistakes:
         raise found.mistakes[0]
     return found.handlers
@@ -78,7 +78,7 @@ def _app_label(declaration: Declaration) -> str:
     function = function_of(declaration.target)
     app = apps.get_containing_app_config(dotted_name(function))
     if app is None:
-        raise Mistake(
+        raise ConfigurationError(
             "E122",
             f"{dotted_name(function)} is in no installed app, so it has no subscriber.",
             'Add its app to INSTALLED_APPS, or declare it with Subscriber("name").handler(...).',
@@ -90,13 +90,13 @@ def _add(handlers: list[Handler], handler: Handler) -> None:
     subscriber = handler.subscriber.name
     for other in handlers:
         if other.name == handler.name:
-            raise Mistake(
+            raise ConfigurationError(
                 "E123",
                 f'The subscriber "{subscriber}" has two handlers named "{handler.name}".',
                 "Give one of them its own name=.",
             )
         for name in sorted({*other.names} & {*handler.names}):
-            raise Mistake(
+            raise ConfigurationError(
                 "E123",
                 f'{other.name} and {handler.name} of the subscriber "{subscriber}" would both get '
                 f'the dead letters and inbox rows of "{name}".',

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar, Unpack
 
 from eventbus.core.retry import RetryPolicy
 from eventbus.core.work import OnFailure, Ordering
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.options import NAME, HandlerOptions, check_options
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -32,7 +32,7 @@ class SubscriberOptions:
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and NAME.fullmatch(self.name)):
-            raise Mistake(
+            raise ConfigurationError(
                 "E120",
                 f"{self.name!r} cannot name a subscriber.",
                 "Use up to 200 letters, digits, dots, dashes and underscores.",
@@ -72,17 +72,17 @@ class Declaration:
 
 
 @dataclass
-class Declared:
+class Declarations:
     subscribers: list[SubscriberOptions] = field(default_factory=list)
     handlers: list[Declaration] = field(default_factory=list)
 
 
-declared = Declared()
+declared = Declarations()
 
 
 def _decorator(subscriber: str | None, aggregate: str, options: HandlerOptions) -> Callable[[F], F]:
     if not (isinstance(aggregate, str) and aggregate):
-        raise Mistake(
+        raise ConfigurationError(
             "E120",
             f"@handler was given {aggregate!r} in place of an aggregate type.",
             'Name the aggregate, as in @handler("order").',
@@ -91,7 +91,7 @@ def _decorator(subscriber: str | None, aggregate: str, options: HandlerOptions) 
 
     def declare(target: F) -> F:
         if not callable(target):
-            raise Mistake(
+            raise ConfigurationError(
                 "E110",
                 f'@handler("{aggregate}") was put on {target!r}, which cannot be called.',
                 "Put it on a function, a coroutine function or a Celery task.",

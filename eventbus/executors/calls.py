@@ -26,7 +26,7 @@ from eventbus.clock import uptime
 from eventbus.conf import Connection
 from eventbus.core.records import unpacked
 from eventbus.core.work import Delivery
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.handlers import Handler, cannot_dedupe
 from eventbus.executors.arguments import Arguments, LazyEnvelopes
 from eventbus.executors.connections import of_this_thread
@@ -225,7 +225,7 @@ def _follow(future: Future[Any], followed: Future[Any], handler: Handler) -> Non
 def _refuse_unrun(result: Any, handler: Handler) -> None:
     for each in _items(result) or [result]:
         if isinstance(each, _LAZY):
-            raise Mistake(
+            raise ConfigurationError(
                 "E117",
                 f"{handler.name} returned a {type(each).__name__}, so none of its code has run.",
                 "Run it in the handler, or remove the yield.",

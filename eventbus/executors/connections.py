@@ -44,7 +44,7 @@ def broken_transaction(handler: str) -> TransactionManagementError:
     )
 
 
-class _Watched:
+class _WatchedConnection:
     """One connection. A commit that the server would turn into a rollback raises here.
 
     Django, too, rolls back without an error: an `atomic` block in which a failed write was caught,
@@ -181,7 +181,7 @@ class ThreadConnections:
     """Those that its thread has opened, so a handler without queries pays nothing."""
 
     def __init__(self) -> None:
-        self.watched: list[_Watched] = []
+        self.watched: list[_WatchedConnection] = []
         self.are_pooled = False
         self.cursors: weakref.WeakSet[Any] | None = None
         """If it is set before a connection opens, it collects the cursors in use."""
@@ -189,7 +189,7 @@ class ThreadConnections:
     def add(self, connection: BaseDatabaseWrapper) -> None:
         if any(each.connection is connection for each in self.watched):
             return
-        self.watched.append(_Watched(connection))
+        self.watched.append(_WatchedConnection(connection))
         self.are_pooled |= bool(connection.settings_dict["OPTIONS"].get("pool"))
         if self.cursors is not None:
             connection.execute_wrappers.insert(0, self._note_cursor)
@@ -258,7 +258,7 @@ class ThreadConnections:
         return execute(*arguments)
 
 
-def _roll_back(watched: list[_Watched], *, by_hand_too: bool = False) -> str | None:
+def _roll_back(watched: list[_WatchedConnection], *, by_hand_too: bool = False) -> str | None:
     """Returns the alias of a database that had a transaction open."""
     alias = None
     for each in watched:

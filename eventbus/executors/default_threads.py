@@ -9,7 +9,7 @@ from typing import Any
 
 from eventbus.executors.connections import of_this_thread
 from eventbus.executors.sync_threads import SyncCalls, sync_calls
-from eventbus.executors.thread_pool import Crew
+from eventbus.executors.thread_pool import ThreadPool
 from eventbus.tracing.context import handling, members
 
 # As many as asyncio's own executor has.
@@ -38,7 +38,7 @@ class DefaultThreads(ThreadPoolExecutor):
 
     def __init__(self) -> None:
         super().__init__()
-        self._crew = Crew("eventbus-asyncio")
+        self._crew = ThreadPool("eventbus-asyncio")
         self._lock = threading.Lock()
         self._wanted = 0
 

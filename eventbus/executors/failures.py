@@ -5,7 +5,7 @@ import traceback
 from eventbus.core.retry import GiveUp, RetryAfter, RetryPolicy
 from eventbus.core.work import Failure
 from eventbus.database.waits import is_connection_limit, note_shortage
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from eventbus.formats.base import DecodeError
 from eventbus.text import printable
 
@@ -29,7 +29,7 @@ class InboxLocked(NotBegun):
 def failure_of(error: BaseException, policy: RetryPolicy) -> Failure:
     """Its text and traceback are bounded, and safe to store and to send."""
     asked = error.seconds if isinstance(error, RetryAfter) else None
-    hopeless = isinstance(error, GiveUp | DecodeError | Mistake)
+    hopeless = isinstance(error, GiveUp | DecodeError | ConfigurationError)
     try:
         text = str(error)
     except Exception:

@@ -11,7 +11,7 @@ from django.utils.module_loading import import_string
 from eventbus.conf import Connection
 from eventbus.core.records import Record
 from eventbus.declare.envelope import Envelope
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ def load_middleware(connection: Connection) -> list[Callable[[Step], Step]]:
         try:
             factories.append(import_string(path))
         except ImportError as error:
-            raise Mistake(
+            raise ConfigurationError(
                 "E006",
                 f'EVENTBUS["{connection.alias}"]["MIDDLEWARE"] names "{path}", which cannot be '
                 f"imported: {error}.",

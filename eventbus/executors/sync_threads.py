@@ -13,7 +13,7 @@ from typing import Any
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 
 from eventbus.executors.connections import of_this_thread
-from eventbus.executors.thread_pool import Crew
+from eventbus.executors.thread_pool import ThreadPool
 
 
 class SyncCalls:
@@ -118,7 +118,7 @@ class SyncThreads(Executor):
 
     def __init__(self, name: str, limit: int) -> None:
         self._limit = limit
-        self._crew = Crew(f"{name}-sync")
+        self._crew = ThreadPool(f"{name}-sync")
         self._lock = threading.Lock()
         self._wanted = 0
         self._is_shut_down = False

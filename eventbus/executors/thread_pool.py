@@ -72,7 +72,7 @@ _LONGEST_STRETCH = 1.0
 _LOOK_FOR_SHORTAGE_EVERY = 1.0
 
 
-class Crew:
+class ThreadPool:
     """Threads that share one queue, and that never keep the process from exiting.
 
     A stretch of back-to-back work counts as one request: connections are recycled, as

@@ -9,11 +9,11 @@ from typing import Any
 
 from eventbus.conf import Connection
 from eventbus.core.work import Progress, Run
-from eventbus.database.sqlite import has_one_writer, in_turn
+from eventbus.database.sqlite import has_one_writer, serialize_sqlite_write
 from eventbus.declare.handlers import Handler
 from eventbus.executors.base import Report
 from eventbus.executors.jobs import InProcessExecutor, Job
-from eventbus.executors.thread_pool import Crew
+from eventbus.executors.thread_pool import ThreadPool
 from eventbus.tracing.context import current_run
 
 logger = logging.getLogger("eventbus")
@@ -29,11 +29,14 @@ class ThreadExecutor(InProcessExecutor):
     ) -> None:
         super().__init__(handlers, connection, report)
         self._concurrency = concurrency
-        self._crew = Crew(handlers[0].subscriber.name)
+        self._crew = ThreadPool(handlers[0].subscriber.name)
         self._replaced: list[Job] = []
         for name, (handler, call) in self._calls.items():
             if handler.dedupe and has_one_writer(connection.database):
-                self._calls[name] = handler, partial(in_turn, connection.database, call)
+                self._calls[name] = (
+                    handler,
+                    partial(serialize_sqlite_write, connection.database, call),
+                )
 
     def submit(self, runs: Sequence[Run]) -> None:
         crew = self._crew

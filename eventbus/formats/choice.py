@@ -5,7 +5,7 @@ import functools
 from django.utils.module_loading import import_string
 
 from eventbus.conf import Aggregate, Connection
-from eventbus.declare.errors import Mistake, suggest
+from eventbus.declare.errors import ConfigurationError, suggest
 from eventbus.formats import cloudevents, connect, debezium, eventuate, spring
 from eventbus.formats.base import Format
 from eventbus.formats.detection import Detecting, Writer
@@ -30,19 +30,19 @@ _USED_BY = {
 
 @functools.cache
 def format_for(connection: Connection, aggregate_type: str) -> Format:
-    """Raises `Mistake` for wrong settings, and never touches the network."""
+    """Raises `ConfigurationError` for wrong settings, and never touches the network."""
     aggregate = connection.aggregate(aggregate_type)
     path = f'EVENTBUS["{connection.alias}"]["AGGREGATES"]["{aggregate_type}"]'
     name = aggregate.format or "cloudevents"
     if "." not in name and name not in _NAMES:
-        raise Mistake(
+        raise ConfigurationError(
             "E030",
             f'{path}["FORMAT"] is "{name}", which is neither a format nor a dotted path.',
             suggest(name, _NAMES),
         )
     for setting, formats in _USED_BY.items():
         if getattr(aggregate, setting) is not None and name not in formats:
-            raise Mistake(
+            raise ConfigurationError(
                 "E031",
                 f'{path}["{setting.upper()}"] means nothing to the format "{name}".',
                 f'Remove it, or set "FORMAT" to {" or ".join(map(_in_quotes, formats))}.',
@@ -66,7 +66,7 @@ def _registry(connection: Connection, aggregate: Aggregate) -> Format:
     try:
         from eventbus.formats.registry import RegistryFormat
     except ImportError as error:
-        raise Mistake(
+        raise ConfigurationError(
             "E032",
             f'The format "registry" needs a package that is not installed: {error}.',
             'Run: pip install "confluent-kafka[avro,json,protobuf]"',
@@ -84,8 +84,12 @@ def _imported(name: str, path: str) -> Format:
     try:
         made: Format = import_string(name)()
     except (ImportError, TypeError, ValueError) as error:
-        raise Mistake("E030", f'{path}["FORMAT"] cannot be loaded: {error}.', fix) from error
+        raise ConfigurationError(
+            "E030", f'{path}["FORMAT"] cannot be loaded: {error}.', fix
+        ) from error
     for method in ("read", "write"):
         if not callable(getattr(made, method, None)):
-            raise Mistake("E030", f'{path}["FORMAT"] is {name}, which has no {method}().', fix)
+            raise ConfigurationError(
+                "E030", f'{path}["FORMAT"] is {name}, which has no {method}().', fix
+            )
     return made

@@ -8,7 +8,7 @@ import msgspec
 
 from eventbus.conf import Aggregate
 from eventbus.core.records import Headers, Record
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from eventbus.formats import connect
 from eventbus.formats.base import TOMBSTONE, UNTYPED, DecodeError, Draft, Message
 from eventbus.formats.headers import HeaderView
@@ -21,7 +21,7 @@ _TYPE_NAMES = ("eventType", "type", "event_type", "event-type")
 
 class _ReadOnly:
     def write(self, draft: Draft) -> tuple[bytes | None, Headers]:
-        raise Mistake(
+        raise ConfigurationError(
             "E033",
             f'"{draft.type}" cannot be published: only Debezium writes the "FORMAT" of '
             f'"{draft.aggregate_type}".',

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from django.core.management.base import CommandError
 
-from eventbus.consumer.config import Plan
+from eventbus.consumer.config import SubscriberConfig
 from eventbus.database.retrying import close_connections
 from eventbus.management.http import serving
 from eventbus.management.services import patience, run_until_stopped
-from eventbus.operations.metrics.children import Family
-from eventbus.processes.child_supervisor import Slot
+from eventbus.operations.metrics.children import ChildMetrics
+from eventbus.processes.child_supervisor import ChildSupervisor
 from eventbus.processes.reloader import Reloader
 from eventbus.processes.supervisor import Service
 
@@ -18,7 +18,12 @@ _TIME_TO_EXIT = 10.0
 
 
 def run_children(
-    plans: Sequence[Plan], count: int, *, reload: bool, until_idle: bool, http: str | None
+    plans: Sequence[SubscriberConfig],
+    count: int,
+    *,
+    reload: bool,
+    until_idle: bool,
+    http: str | None,
 ) -> None:
     for connection in (plan.connection for plan in plans):
         if count > 1 and connection.scheme == "kafka" and "group.instance.id" in connection.options:
@@ -27,10 +32,12 @@ def run_children(
                 "one member, so the processes would push each other out. Remove it, or --processes."
             )
     slots = [
-        Slot(number, reloading=reload, until_idle=until_idle, patience=patience() + _TIME_TO_EXIT)
+        ChildSupervisor(
+            number, reloading=reload, until_idle=until_idle, patience=patience() + _TIME_TO_EXIT
+        )
         for number in range(1, count + 1)
     ]
     services: list[Service] = [*slots, Reloader(slots)] if reload else [*slots]
     close_connections()
-    with serving(http, Family(slots)):
+    with serving(http, ChildMetrics(slots)):
         run_until_stopped(services, until_idle=until_idle, extra_patience=2 * _TIME_TO_EXIT)

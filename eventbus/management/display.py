@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from eventbus.brokers.base import BrokerError
-from eventbus.consumer.config import Plan
+from eventbus.consumer.config import SubscriberConfig
 from eventbus.consumer.service import SubscriberService
 from eventbus.declare.handlers import Handler
 
@@ -48,7 +48,7 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def print_handlers(command: BaseCommand, plans: Sequence[Plan]) -> None:
+def print_handlers(command: BaseCommand, plans: Sequence[SubscriberConfig]) -> None:
     rows = [
         (plan.name, topic, handler.name, _events(handler), _manner(handler))
         for plan in plans

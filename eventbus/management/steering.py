@@ -3,10 +3,10 @@
 import getpass
 from argparse import ArgumentParser, Namespace
 
-from eventbus.consumer.config import Plan
+from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
 from eventbus.operations.actions.controls import topic_named
-from eventbus.operations.health.subscribers import Refused, plan_named
+from eventbus.operations.health.subscribers import Refused, subscriber_named
 
 
 def add_target_arguments(parser: ArgumentParser) -> None:
@@ -15,8 +15,8 @@ def add_target_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--topic", help="which topic, if the subscriber reads several")
 
 
-def target_of(options: Namespace) -> tuple[Plan, Partition | None]:
-    plan = plan_named(options.subscriber)
+def target_of(options: Namespace) -> tuple[SubscriberConfig, Partition | None]:
+    plan = subscriber_named(options.subscriber)
     if options.partition is not None:
         return plan, Partition(topic_named(plan, options.topic), options.partition)
     if options.topic is not None:

@@ -8,10 +8,10 @@ from django.db import connections, transaction
 
 from eventbus import clock
 from eventbus.conf import get_connection
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.events import Event
 from eventbus.outbox.direct import send_after_commit, send_now
-from eventbus.outbox.drafts import parcel_of
+from eventbus.outbox.drafts import prepare_record
 from eventbus.outbox.storing import callers_database, store
 
 
@@ -44,7 +44,7 @@ def publish_many(
 ) -> list[str]:
     """Like `publish` for each, in order and in few queries. One bad event publishes none."""
     settings, now = get_connection(connection), clock.now()
-    parcels = [parcel_of(event, settings, headers, now) for event in events]
+    parcels = [prepare_record(event, settings, headers, now) for event in events]
     if outbox:
         store(parcels, settings, using)
     elif parcels:
@@ -74,7 +74,7 @@ async def apublish(
 
 def _require_autocommit(database: str) -> None:
     if not connections[database].settings_dict["AUTOCOMMIT"]:
-        raise Mistake(
+        raise ConfigurationError(
             "E022",
             f'DATABASES["{database}"] has "AUTOCOMMIT": False, so Django runs no on_commit '
             "callbacks there, and an event with outbox=False would never be sent.",

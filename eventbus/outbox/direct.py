@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import Broker, BrokerError, Producer
 from eventbus.conf import Connection
-from eventbus.outbox.drafts import Parcel
+from eventbus.outbox.drafts import PreparedRecord
 from eventbus.outbox.errors import PublishFailed
 
 logger = logging.getLogger("eventbus.publishing")
@@ -19,7 +19,7 @@ logger = logging.getLogger("eventbus.publishing")
 _producers: dict[tuple[int, Broker], Producer] = {}
 
 
-def send_now(parcels: Sequence[Parcel], connection: Connection) -> None:
+def send_now(parcels: Sequence[PreparedRecord], connection: Connection) -> None:
     """Returns only if the broker has confirmed every one."""
     reports: dict[str, BrokerError | None] = {}
     try:
@@ -49,7 +49,7 @@ def send_now(parcels: Sequence[Parcel], connection: Connection) -> None:
         raise PublishFailed(message, tuple(parcel.event_id for parcel, _ in failures))
 
 
-def send_after_commit(parcels: Sequence[Parcel], connection: Connection) -> None:
+def send_after_commit(parcels: Sequence[PreparedRecord], connection: Connection) -> None:
     """Only logs a failure: an exception would make Django skip the later `on_commit` callbacks."""
     with contextlib.suppress(PublishFailed):
         send_now(parcels, connection)

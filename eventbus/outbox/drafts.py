@@ -23,7 +23,7 @@ _RECORD_FRAMING = 100
 _HEADER_FRAMING = 6
 
 
-class Parcel(msgspec.Struct, frozen=True, kw_only=True):
+class PreparedRecord(msgspec.Struct, frozen=True, kw_only=True):
     """A record that is known to fit its topic."""
 
     record: Outgoing
@@ -32,16 +32,16 @@ class Parcel(msgspec.Struct, frozen=True, kw_only=True):
     schedule_id: bytes | None = None
 
 
-def parcel_of(
+def prepare_record(
     event: Event, connection: Connection, headers: Mapping[str, str] | None, time: datetime
-) -> Parcel:
+) -> PreparedRecord:
     """Gives the event a fresh id."""
     draft = traced_draft(_draft(event, connection, headers or {}, time), connection)
     value, written = format_for(connection, draft.aggregate_type).write(draft)
     key = None if draft.aggregate_id is None else draft.aggregate_id.encode()
     record = Outgoing(draft.topic, key, value, written, draft.id)
     require_fit(record, draft.type, connection)
-    return Parcel(record=record, event_id=draft.id, event_type=draft.type)
+    return PreparedRecord(record=record, event_id=draft.id, event_type=draft.type)
 
 
 def require_fit(record: Outgoing, event_type: str, connection: Connection) -> None:

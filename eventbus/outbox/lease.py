@@ -28,7 +28,7 @@ class LeaseLost(Exception):
     """Another relay has taken over."""
 
 
-class Lease:
+class RelayLeaseHolder:
     """While `valid`, no other relay holds it.
 
     The holder measures it by `uptime`, from before it asked. Others go by the database's clock.

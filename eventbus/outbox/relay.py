@@ -11,11 +11,11 @@ from eventbus.brokers import broker_for
 from eventbus.conf import Connection, aliases, get_connection
 from eventbus.database.waits import is_lock_timeout, own_connection, use_own_connections
 from eventbus.outbox.complaints import Complaints, first_line
-from eventbus.outbox.lease import Lease, LeaseLost
-from eventbus.outbox.sender import Courier
+from eventbus.outbox.lease import LeaseLost, RelayLeaseHolder
+from eventbus.outbox.sender import OutboxSender
 from eventbus.outbox.status import stuck_rows_in
 from eventbus.outbox.storing import channel_of, has_outbox, home_database, outbox_databases
-from eventbus.outbox.table import Backlog
+from eventbus.outbox.table import OutboxTable
 from eventbus.outbox.wakeups import Wakeups, can_notify
 from eventbus.processes.supervisor import Service, Stopped
 
@@ -49,9 +49,9 @@ class Relay:
         self._connection = connection
         self._database = database = database or home_database(connection)
         self._optional = database != home_database(connection)
-        self._lease = Lease(channel_of(connection), database, connection.relay_lease)
-        self._backlog = Backlog(channel_of(connection), database, self._lease)
-        self._courier = Courier(connection, database, self._lease)
+        self._lease = RelayLeaseHolder(channel_of(connection), database, connection.relay_lease)
+        self._backlog = OutboxTable(channel_of(connection), database, self._lease)
+        self._courier = OutboxSender(connection, database, self._lease)
         self._stopping = threading.Event()
         self._leading = False
         self._is_failing = False

@@ -66,7 +66,7 @@ def create_if_missing(broker: Broker, spec: TopicSpec, timeout: float) -> None:
         logger.info('Created the topic "%s".', spec.name)
 
 
-class Placement:
+class SchedulePartitioner:
     """Creates a schedule topic on first use, before the broker invents an uncompacted one."""
 
     def __init__(self, connection: Connection) -> None:

@@ -13,8 +13,8 @@ from eventbus.brokers.base import BrokerError, FencingBroker, Outgoing, Producer
 from eventbus.conf import Connection
 from eventbus.models import OutboxRow
 from eventbus.outbox.guarded import GuardedProducer
-from eventbus.outbox.lease import Lease
-from eventbus.outbox.schedule_partitioner import Placement
+from eventbus.outbox.lease import RelayLeaseHolder
+from eventbus.outbox.schedule_partitioner import SchedulePartitioner
 from eventbus.outbox.table import WINDOW, Row
 
 _LONGEST_ROUND = 0.25
@@ -22,18 +22,18 @@ _LONGEST_SILENCE = 0.05
 _decode_headers = msgspec.msgpack.Decoder(list[tuple[str, bytes | None]]).decode
 
 
-class Courier:
+class OutboxSender:
     """Lanes are pipelined, but a lane's next row is sent only once the one before is confirmed.
 
     An idempotent producer keeps the order of what the broker accepts, yet goes on past a record
     that it refuses: nothing less keeps a later row from overtaking a refused one.
     """
 
-    def __init__(self, connection: Connection, database: str, lease: Lease) -> None:
+    def __init__(self, connection: Connection, database: str, lease: RelayLeaseHolder) -> None:
         self._connection = connection
         self._database = database
         self._lease = lease
-        self._placement = Placement(connection)
+        self._placement = SchedulePartitioner(connection)
         self.producer = GuardedProducer(self._new_producer, lambda: lease.valid_until)
         self._reports: deque[tuple[Row, BrokerError | None]] = deque()
         self._sent_at: dict[int, float] = {}

@@ -10,10 +10,10 @@ from django.db import DEFAULT_DB_ALIAS, connections, router
 from eventbus import clock
 from eventbus.conf import Connection
 from eventbus.database.inserts import insert
-from eventbus.declare.errors import Mistake, suggest
+from eventbus.declare.errors import ConfigurationError, suggest
 from eventbus.models import OutboxRow
 from eventbus.outbox import wakeups
-from eventbus.outbox.drafts import Parcel
+from eventbus.outbox.drafts import PreparedRecord
 from eventbus.tracing.context import handling
 
 _IS_REPLICA = {"postgresql": "SELECT pg_is_in_recovery()", "mysql": "SELECT @@read_only"}
@@ -37,7 +37,7 @@ def callers_database(connection: Connection, using: str | None) -> str:
             return connection.database
         return home_database(connection)
     if using not in settings.DATABASES:
-        raise Mistake(
+        raise ConfigurationError(
             "E022", f'using="{using}" is not in DATABASES.', suggest(str(using), settings.DATABASES)
         )
     return using
@@ -50,7 +50,7 @@ def outbox_databases(connection: Connection) -> list[str]:
         others = tuple(alias for alias in settings.DATABASES if _may_have_outbox(alias))
     for alias in others:
         if alias not in settings.DATABASES:
-            raise Mistake(
+            raise ConfigurationError(
                 "E022",
                 f'EVENTBUS["{connection.alias}"]["OUTBOX_DATABASES"] names "{alias}", which is not '
                 "in DATABASES.",
@@ -70,11 +70,11 @@ def has_outbox(database: str) -> bool:
     return OutboxRow._meta.db_table in connection.introspection.table_names()
 
 
-def store(parcels: Sequence[Parcel], connection: Connection, using: str | None) -> None:
+def store(parcels: Sequence[PreparedRecord], connection: Connection, using: str | None) -> None:
     """Writes all of them or none, in the transaction that is open on the caller's database."""
     database = callers_database(connection, using)
     if database != home_database(connection) and database not in outbox_databases(connection):
-        raise Mistake(
+        raise ConfigurationError(
             "E022",
             f'No relay drains the database "{database}", so an event there would never be sent.',
             "Let the routers migrate eventbus there, and list it in "
@@ -111,7 +111,7 @@ def _may_have_outbox(alias: str) -> bool:
     return router.allow_migrate_model(alias, OutboxRow)
 
 
-def _lane(parcel: Parcel, channel: str) -> int:
+def _lane(parcel: PreparedRecord, channel: str) -> int:
     key = parcel.schedule_id or parcel.record.key
     if key is None:
         key = parcel.event_id.encode()

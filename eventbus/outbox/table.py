@@ -20,7 +20,7 @@ from eventbus.database.waits import is_lock_timeout, short_read
 from eventbus.models import OutboxRow
 from eventbus.outbox.channels import case_sensitive, rows_of
 from eventbus.outbox.complaints import Complaints
-from eventbus.outbox.lease import Lease
+from eventbus.outbox.lease import RelayLeaseHolder
 from eventbus.outbox.writes import NotWritten, delete_rows, slices, update_rows
 from eventbus.text import printable
 
@@ -60,13 +60,13 @@ class Row(msgspec.Struct, gc=False):
 _COLUMNS = Row.__struct_fields__[: Row.__struct_fields__.index("value")]
 
 
-class Backlog:
+class OutboxTable:
     """Only the lease's holder changes a row's state, so held rows always have a row to wait for.
 
     A lane in which another transaction has locked a row is neither read nor changed meanwhile.
     """
 
-    def __init__(self, channel: str, database: str, lease: Lease) -> None:
+    def __init__(self, channel: str, database: str, lease: RelayLeaseHolder) -> None:
         self._channel = channel
         self._database = database
         self._lease = lease

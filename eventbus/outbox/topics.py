@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from eventbus.brokers.base import Capabilities, TopicSpec
 from eventbus.conf import Connection, Scheduling, Topic
-from eventbus.declare.errors import Mistake, suggest
+from eventbus.declare.errors import ConfigurationError, suggest
 
 SCHEDULE_PARTITIONS = 5
 _SCHEDULES_NEED = {"cleanup.policy": "compact"}
@@ -57,7 +57,7 @@ def schedule_topic(connection: Connection, name: str | None) -> ScheduleTopic:
     if name is None:
         return next(iter(known.values()))
     if name not in known:
-        raise Mistake(
+        raise ConfigurationError(
             "E020",
             f'"{name}" is not a schedule topic of EVENTBUS["{connection.alias}"]["SCHEDULES"].',
             suggest(str(name), known),
@@ -73,7 +73,7 @@ def schedule_specs(
     own, states = declared.get(topic.name, Topic()), declared.get(topic.states, Topic())
     partitions = own.partitions or SCHEDULE_PARTITIONS
     if states.partitions not in (None, partitions):
-        raise Mistake(
+        raise ConfigurationError(
             "E021",
             f'"{topic.states}" is declared with {states.partitions} partitions, but '
             f'"{topic.name}" has {partitions}.',
@@ -112,7 +112,7 @@ def event_specs(connection: Connection) -> list[TopicSpec]:
         if (full_name := connection.prefixed(name)) in scheduling:
             continue
         if topic.partitions is None:
-            raise Mistake(
+            raise ConfigurationError(
                 "E021",
                 f'EVENTBUS["{connection.alias}"]["TOPICS"]["{name}"] lacks "PARTITIONS".',
                 "Add it: only a schedule topic has a default.",

@@ -8,7 +8,7 @@ from typing import Literal
 
 import msgspec
 
-from eventbus.operations.metrics.catalogue import Sample
+from eventbus.operations.metrics.catalogue import MetricSample
 
 VARIABLE = "EVENTBUS_CHILD"
 """In a child's environment: its number, a colon, and its end of the socket."""
@@ -24,4 +24,4 @@ class Answer(msgspec.Struct, frozen=True):
     question: Question
     reasons: list[str] = []
     """Why it is not live, ready or idle."""
-    samples: list[Sample] = []
+    samples: list[MetricSample] = []

@@ -20,7 +20,7 @@ _IDLE_ANSWER_WITHIN = 30.0
 _CLEAN_EXITS = (0, -signal.SIGINT, -signal.SIGTERM)
 
 
-class Slot:
+class ChildSupervisor:
     """A service. It starts a child only once the last one has exited.
 
     With `reloading`, a child that fails is replaced when the code changes. With `until_idle`, the

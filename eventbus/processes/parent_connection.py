@@ -22,7 +22,7 @@ from eventbus.processes.supervisor import Service, Stopped
 logger = logging.getLogger("eventbus")
 
 
-class Tether:
+class ParentConnection:
     """A service that ends, and so ends the others, when the parent says so or is gone."""
 
     name = "The link to the parent"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from django.apps import apps
 
-from eventbus.processes.child_supervisor import Slot
+from eventbus.processes.child_supervisor import ChildSupervisor
 
 logger = logging.getLogger("eventbus")
 
@@ -24,7 +24,7 @@ class Reloader:
 
     name = "The watch on the code"
 
-    def __init__(self, slots: Sequence[Slot]) -> None:
+    def __init__(self, slots: Sequence[ChildSupervisor]) -> None:
         self._slots = slots
         self._roots = _roots()
         self._loaded = self._look()

@@ -8,7 +8,7 @@ from eventbus import clock
 from eventbus.brokers.base import Outgoing
 from eventbus.conf import Connection, get_connection
 from eventbus.declare.events import Event
-from eventbus.outbox.drafts import Parcel, parcel_of, require_fit
+from eventbus.outbox.drafts import PreparedRecord, prepare_record, require_fit
 from eventbus.outbox.storing import store
 from eventbus.outbox.topics import schedule_topic
 from eventbus.scheduler.records import write_cancellation, write_key, write_schedule
@@ -34,7 +34,7 @@ def schedule(
     settings, now = get_connection(connection), clock.now()
     due = _due(at, delay, now)
     id = str(uuid.uuid4()) if id is None else id
-    inner = parcel_of(event, settings, headers, max(due, now))
+    inner = prepare_record(event, settings, headers, max(due, now))
     value = write_schedule(due, inner.record)
     _store(id, value, inner.event_id, inner.event_type, topic, settings, using)
     return id
@@ -83,7 +83,7 @@ def _store(
     key = write_key(id.encode(), revision.encode())
     record = Outgoing(schedule_topic(connection, topic).name, key, value)
     require_fit(record, event_type, connection)
-    parcel = Parcel(
+    parcel = PreparedRecord(
         record=record, event_id=revision, event_type=event_type, schedule_id=id.encode()
     )
     store([parcel], connection, using)

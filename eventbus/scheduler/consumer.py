@@ -28,11 +28,11 @@ from eventbus.core.records import Checkpoint, Partition
 from eventbus.outbox.complaints import Complaints
 from eventbus.outbox.guarded import GuardedProducer
 from eventbus.outbox.topics import ScheduleTopic
-from eventbus.scheduler.index import Order, Timetable
+from eventbus.scheduler.index import ScheduleIndex, SendCommand
 from eventbus.scheduler.malformed import MalformedRecords
 from eventbus.scheduler.provision import TIMEOUT
 from eventbus.scheduler.records import microseconds
-from eventbus.scheduler.states import REPORT_EVERY, PartitionState, write_state
+from eventbus.scheduler.states import REPORT_EVERY, SchedulerState, write_state
 
 logger = logging.getLogger("eventbus.scheduler")
 
@@ -42,8 +42,8 @@ _ASK_LEADERLESS_EVERY = 5.0
 
 
 @dataclass(eq=False)
-class _Owned:
-    timetable: Timetable | None = None
+class _SchedulePartition:
+    timetable: ScheduleIndex | None = None
     """None until the log's bounds are known."""
     unsure: bool = True
     """The log may have grown unseen, so its end must be looked up before anything fires."""
@@ -55,7 +55,7 @@ class _Owned:
     """Its orders that are with the producer."""
     committed: int | None = None
     unacked: list[int] = field(default_factory=list)
-    reported: PartitionState | None = None
+    reported: SchedulerState | None = None
     reported_at: float = 0.0
     touched: bool = True
 
@@ -64,7 +64,7 @@ class _Owned:
         return self.confirmed_until is not None and uptime() < self.confirmed_until
 
 
-class Member:
+class SchedulerConsumer:
     """Every assignment replays its partition from the start. One thread uses it.
 
     It sends only while its consumer confirms that no other member can own its partitions.
@@ -77,8 +77,10 @@ class Member:
         self._malformed = malformed
         self._broker = broker_for(connection)
         self._complaints = Complaints(logger)
-        self._owned: dict[Partition, _Owned] = {}
-        self._reports: deque[tuple[Partition, Timetable, Order, BrokerError | None]] = deque()
+        self._owned: dict[Partition, _SchedulePartition] = {}
+        self._reports: deque[tuple[Partition, ScheduleIndex, SendCommand, BrokerError | None]] = (
+            deque()
+        )
         self._owed = 0
         self._joined = False
         self._next_commit = 0.0
@@ -102,7 +104,7 @@ class Member:
     def assigned(self, assignments: Sequence[Assignment]) -> None:
         self._joined = True
         for assignment in assignments:
-            self._owned[assignment.partition] = _Owned()
+            self._owned[assignment.partition] = _SchedulePartition()
 
     def revoked(self, partitions: Sequence[Partition], *, lost: bool) -> None:
         if not lost:
@@ -185,7 +187,9 @@ class Member:
         if first is not None and first < timetable.position:
             logger.warning("%s was reset, and is replayed from its start.", fetched.partition)
             timetable.close()
-            self._owned[fetched.partition] = _Owned(confirmed_until=owned.confirmed_until)
+            self._owned[fetched.partition] = _SchedulePartition(
+                confirmed_until=owned.confirmed_until
+            )
             return
         if malformed := timetable.read(fetched.records, fetched.end):
             self._malformed.add(malformed)
@@ -225,7 +229,7 @@ class Member:
             if (span := spans.get(partition)) is None:
                 continue
             if owned.timetable is None:
-                owned.timetable = Timetable(span.start, span.end)
+                owned.timetable = ScheduleIndex(span.start, span.end)
                 self._consumer.seek(partition, span.start)
             owned.timetable.catch_up_to(span.end, asked_at)
             owned.unsure = False
@@ -236,7 +240,7 @@ class Member:
                 for order in owned.timetable.erasures(microseconds(clock.now())):
                     self._send(partition, owned.timetable, order)
 
-    def _send(self, partition: Partition, timetable: Timetable, order: Order) -> None:
+    def _send(self, partition: Partition, timetable: ScheduleIndex, order: SendCommand) -> None:
         if order.record is None:
             record = Outgoing(partition.topic, order.key, None, partition=partition.number)
         else:
@@ -270,7 +274,9 @@ class Member:
                     target, f'The scheduler could not send to "{target}", and will retry: {error}'
                 )
 
-    def _report_state(self, partition: Partition, owned: _Owned, paused: bool, now: float) -> None:
+    def _report_state(
+        self, partition: Partition, owned: _SchedulePartition, paused: bool, now: float
+    ) -> None:
         if (timetable := owned.timetable) is None or not owned.is_confirmed:
             return
         last, age = owned.reported, now - owned.reported_at
@@ -282,7 +288,7 @@ class Member:
         if last and not turned and daily == last.daily and age < REPORT_EVERY:
             return
         owned.reported_at = now
-        owned.reported = PartitionState(
+        owned.reported = SchedulerState(
             topic=partition.topic,
             partition=partition.number,
             state="loaded" if timetable.loaded else "loading",
@@ -294,7 +300,7 @@ class Member:
             write_state(owned.reported, self._topic), functools.partial(self._state_sent, owned)
         )
 
-    def _state_sent(self, owned: _Owned, error: BrokerError | None) -> None:
+    def _state_sent(self, owned: _SchedulePartition, error: BrokerError | None) -> None:
         if error is not None:
             owned.reported_at = min(owned.reported_at, time.monotonic() - REPORT_EVERY + 5)
             self._complaints.make("states", f"The scheduler could not report its state: {error}")

@@ -67,7 +67,7 @@ _DUE = "SELECT seq, id, revision, tries, {} FROM revisions AS r WHERE state = ? 
 _IS_OLDEST = "AND NOT EXISTS (SELECT 1 FROM revisions WHERE id = r.id AND +seq < r.seq)"
 
 
-class Order(msgspec.Struct, frozen=True):
+class SendCommand(msgspec.Struct, frozen=True):
     """Send `record`, or without one a tombstone for `key`; then call `succeeded` or `failed`."""
 
     seq: int
@@ -76,7 +76,7 @@ class Order(msgspec.Struct, frozen=True):
     record: Outgoing | None = None
 
 
-class Timetable:
+class ScheduleIndex:
     """Of an id's revisions without a tombstone, the last in the log counts.
 
     That reads the same before and after compaction, because the last revision gets its tombstone
@@ -142,21 +142,21 @@ class Timetable:
         self.position = max(self.position, end or 0)
         return malformed
 
-    def orders(self, now: int) -> list[Order]:
+    def orders(self, now: int) -> list[SendCommand]:
         """What is due at `now`, in microseconds since the epoch; each order is given once."""
         if not self.caught_up:
             return self.erasures(now)
         self._settle()
-        orders: list[Order] = []
+        orders: list[SendCommand] = []
         size, due_by = 0, int(min(now, self._end_seen_at))
         for seq, id, revision, tries, value in self._due(_WAITING, due_by, MAX_IN_FLIGHT, "value"):
-            orders.append(Order(seq, write_key(id, revision), tries, read_record(value)))
+            orders.append(SendCommand(seq, write_key(id, revision), tries, read_record(value)))
             if (size := size + len(value)) > _BYTES_A_STEP:
                 break
         self._give(orders, _FIRING)
         return orders + self.erasures(now)
 
-    def erasures(self, now: int) -> list[Order]:
+    def erasures(self, now: int) -> list[SendCommand]:
         """Only the tombstones among the orders."""
         if not self.loaded:
             return []
@@ -164,22 +164,24 @@ class Timetable:
         if now >= self._forget_at:
             self._db.execute("DELETE FROM erased WHERE seq < ?", (self._forget_below,))
             self._forget_at, self._forget_below = now + _REMEMBER_ERASED, self.position
-        orders: list[Order] = []
+        orders: list[SendCommand] = []
         for state, condition in ((_SUPERSEDED, ""), (_FINISHED, _IS_OLDEST)):
             # With room of their own, so that events which cannot be sent do not stop the cleaning.
             found = self._due(state, now, 2 * MAX_IN_FLIGHT, "NULL", condition)
-            erasures = [Order(seq, write_key(id, rev), tries) for seq, id, rev, tries, _ in found]
+            erasures = [
+                SendCommand(seq, write_key(id, rev), tries) for seq, id, rev, tries, _ in found
+            ]
             self._give(erasures, _ERASING)
             orders += erasures
         return orders
 
-    def succeeded(self, order: Order) -> None:
+    def succeeded(self, order: SendCommand) -> None:
         """An erased revision is forgotten only when its tombstone is read back."""
         self._in_flight -= 1
         if order.record is not None:
             self._move(order, _FIRING, _FINISHED, due=0, tries=0)
 
-    def failed(self, order: Order, now: int) -> None:
+    def failed(self, order: SendCommand, now: int) -> None:
         self._in_flight -= 1
         wait = min(2 ** min(order.tries, 10), _LONGEST_WAIT) * _SECOND
         # Spread out, because a broker refuses a whole batch for one bad record.
@@ -220,12 +222,12 @@ class Timetable:
         query = _DUE.format(column, condition) + " ORDER BY due, seq LIMIT ?"
         return self._db.execute(query, (state, now, max(0, most - self._in_flight)))
 
-    def _give(self, orders: list[Order], state: int) -> None:
+    def _give(self, orders: list[SendCommand], state: int) -> None:
         self._in_flight += len(orders)
         moves = [(state, order.seq) for order in orders]
         self._db.executemany("UPDATE revisions SET state = ? WHERE seq = ?", moves)
 
-    def _move(self, order: Order, was: int, state: int, *, due: int, tries: int) -> None:
+    def _move(self, order: SendCommand, was: int, state: int, *, due: int, tries: int) -> None:
         self._db.execute(
             "UPDATE revisions SET state = ?, due = ?, tries = ? WHERE seq = ? AND state = ?",
             (state, due, tries, order.seq, was),

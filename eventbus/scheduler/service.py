@@ -17,7 +17,7 @@ from eventbus.outbox.complaints import Complaints
 from eventbus.outbox.topics import schedule_topic, schedule_topics
 from eventbus.processes.supervisor import Service
 from eventbus.scheduler import provision
-from eventbus.scheduler.consumer import Member
+from eventbus.scheduler.consumer import SchedulerConsumer
 from eventbus.scheduler.malformed import MalformedRecords
 from eventbus.scheduler.pauses import PauseWatcher
 
@@ -45,7 +45,7 @@ class Scheduler:
     def __init__(self, connection: Connection, topic: str | None = None) -> None:
         self._connection = connection
         self._topic = schedule_topic(connection, topic)
-        self._member: Member | None = None
+        self._member: SchedulerConsumer | None = None
         self._complaints = Complaints(logger)
         self._malformed = MalformedRecords(connection.database)
         self._stopping = False
@@ -119,13 +119,13 @@ class Scheduler:
         if member is not None:
             member.close()
 
-    def _join(self) -> Member | None:
+    def _join(self) -> SchedulerConsumer | None:
         if self._member is not None:
             return self._member
         try:
             if partitions := provision.partition_count(self._connection, self._topic):
                 provision.prepare(self._connection, self._topic, partitions)
-                self._member = Member(self._connection, self._topic, self._malformed)
+                self._member = SchedulerConsumer(self._connection, self._topic, self._malformed)
         except BrokerError as error:
             if self._topic.configured:
                 self._complaints.make("topic", f"{self.name} is waiting for the broker: {error}")
@@ -169,7 +169,7 @@ class Scheduler:
         with contextlib.suppress(Error):
             database.close()
 
-    def _serve(self, member: Member) -> None:
+    def _serve(self, member: SchedulerConsumer) -> None:
         next_tick = uptime()
         while not self._stopping:
             shortest = _CATCHING_UP_POLL if member.is_catching_up else 0
@@ -185,7 +185,7 @@ class Scheduler:
                 self._finished = member.finished()
                 self._finished_told.set()
 
-    def _notice_pause(self, member: Member) -> bool:
+    def _notice_pause(self, member: SchedulerConsumer) -> bool:
         paused = self._paused
         if self._was_paused and not paused:
             member.doubt()

@@ -17,7 +17,7 @@ REPORT_EVERY = 60.0
 _MAX_SIZE = 16 * 2**20
 
 
-class PartitionState(msgspec.Struct, frozen=True, kw_only=True):
+class SchedulerState(msgspec.Struct, frozen=True, kw_only=True):
     version: Literal[1] = 1
     topic: str
     partition: int
@@ -28,21 +28,21 @@ class PartitionState(msgspec.Struct, frozen=True, kw_only=True):
     """Schedules that have yet to fire, by their day in UTC. Empty while loading."""
 
 
-def write_state(state: PartitionState, topic: ScheduleTopic) -> Outgoing:
+def write_state(state: SchedulerState, topic: ScheduleTopic) -> Outgoing:
     value = zlib.compress(msgspec.json.encode(state))
     return Outgoing(topic.states, b"%d" % state.partition, value, partition=state.partition)
 
 
-def read_state(value: bytes | None) -> PartitionState | None:
+def read_state(value: bytes | None) -> SchedulerState | None:
     """None if it is not a state that this version can read."""
     try:
         text = zlib.decompressobj().decompress(value or b"", _MAX_SIZE)
-        return msgspec.json.decode(text, type=PartitionState)
+        return msgspec.json.decode(text, type=SchedulerState)
     except (zlib.error, msgspec.DecodeError, ValueError, RecursionError):
         return None
 
 
-def scheduler_states(connection: Connection, timeout: float = 3.0) -> list[PartitionState]:
+def scheduler_states(connection: Connection, timeout: float = 3.0) -> list[SchedulerState]:
     """The last report of each partition of each schedule topic. Raises `BrokerError`."""
     admin = broker_for(connection).admin()
     spans = admin.spans([topic.states for topic in schedule_topics(connection).values()], timeout)
@@ -56,7 +56,7 @@ def scheduler_states(connection: Connection, timeout: float = 3.0) -> list[Parti
     return sorted(states, key=lambda state: (state.topic, state.partition))
 
 
-def schedules_by_day(states: list[PartitionState]) -> dict[date, int]:
+def schedules_by_day(states: list[SchedulerState]) -> dict[date, int]:
     """The sum over partitions, earliest day first."""
     days = sorted({day for state in states for day in state.daily})
     return {day: sum(state.daily.get(day, 0) for state in states) for day in days}

@@ -9,7 +9,7 @@ import msgspec
 from django.db.models import Count, Max, Q, QuerySet
 from django.utils import timezone
 
-from eventbus.core.commands import Verdict
+from eventbus.core.commands import FinalFailure
 from eventbus.core.work import Delivery, LaneKey
 from eventbus.database.inserts import insert
 from eventbus.database.waits import short_read, short_transaction
@@ -45,14 +45,14 @@ class Routes(Protocol):
         """What a row stands for under today's handlers. None if its handler is gone."""
 
 
-class Stored(NamedTuple):
+class StoredLanes(NamedTuple):
     held: list[LaneKey]
     released: list[LaneKey]
     below: int
     """Above every row's offset; 0 if there is no row at all."""
 
 
-class Letters:
+class DeadLetterStore:
     """Call it inside a transaction in which the claim has been verified."""
 
     def __init__(self, claim: Claim, routes: Routes) -> None:
@@ -64,7 +64,7 @@ class Letters:
     def park(self, deliveries: Iterable[Delivery]) -> None:
         self._insert([self._row(delivery) for delivery in deliveries])
 
-    def bury(self, verdict: Verdict) -> DeadLetter:
+    def bury(self, verdict: FinalFailure) -> DeadLetter:
         """A second failure replaces the first, so that replays do not grow the row."""
         row, failure = self._row(verdict.delivery), verdict.failure
         row.state, row.holds_lane, row.failed_at = State.FAILED, verdict.holds_lane, timezone.now()
@@ -197,7 +197,7 @@ class Letters:
         )
 
 
-def survey(partitions: Sequence[Letters]) -> dict[Letters, Stored]:
+def stored_lanes(partitions: Sequence[DeadLetterStore]) -> dict[DeadLetterStore, StoredLanes]:
     """What the partitions of one subscriber have stored, for their new owner."""
     by_id = {each.claim.id: each for each in partitions}
     using, names = partitions[0].claim.using, partitions[0].routes.names
@@ -227,10 +227,10 @@ def survey(partitions: Sequence[Letters]) -> dict[Letters, Stored]:
                 held[id].append(identity.lane_from(key))
             elif waits:
                 released[id].append(identity.lane_from(key))
-    return {each: Stored(held[id], released[id], below[id]) for id, each in by_id.items()}
+    return {each: StoredLanes(held[id], released[id], below[id]) for id, each in by_id.items()}
 
 
-def wished_for(claims: Sequence[Claim]) -> list[Claim]:
+def with_operator_requests(claims: Sequence[Claim]) -> list[Claim]:
     """Those whose partitions have replays or discards waiting, in one query."""
     if not claims:
         return []
@@ -240,7 +240,7 @@ def wished_for(claims: Sequence[Claim]) -> list[Claim]:
     return [claim for claim in claims if claim.id in partitions]
 
 
-def has_wishes(group: str, topics: Iterable[str], using: str) -> bool:
+def has_operator_requests(group: str, topics: Iterable[str], using: str) -> bool:
     return _wishes(group, using).filter(topic__in=topics).exists()
 
 

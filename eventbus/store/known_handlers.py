@@ -9,7 +9,7 @@ from django.db.models import QuerySet
 from eventbus.conf import Connection
 from eventbus.database.inserts import insert
 from eventbus.database.waits import short_transaction
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.handlers import Handler
 from eventbus.models import KnownHandler
 
@@ -23,7 +23,7 @@ def register(
 ) -> None:
     """Records a subscriber's handlers, given those that today's code declares for each.
 
-    Raises `Mistake`, and records nothing, if one of them has come from another subscriber.
+    Raises `ConfigurationError`, and records nothing, if one of them has come from another subscriber.
     """
     in_code = {
         (name, handler_name)
@@ -67,7 +67,7 @@ def _compare(new: Handler, group: str, gone: Sequence[KnownHandler]) -> None:
                 *(subscriber, new.name, old.handler, old.handler),
             )
         elif old.group != group and old.handler.rpartition(".")[2] in function_names:
-            raise Mistake(
+            raise ConfigurationError(
                 "E127",
                 f'{new.name} has moved from the subscriber "{old.subscriber}" to "{subscriber}", '
                 "which has its own offsets and its own inbox, so it would repeat or miss events.",

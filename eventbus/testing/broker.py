@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from eventbus.brokers.base import BrokerError, Outgoing, TopicSpec
 from eventbus.brokers.memory import MemoryBroker
-from eventbus.brokers.memory.cluster import Cluster
+from eventbus.brokers.memory.cluster import MemoryCluster
 from eventbus.brokers.memory.producer import MemoryProducer
 from eventbus.core.records import Partition, Record
 
 
-class _SingleFile(Cluster):
+class _SingleFile(MemoryCluster):
     """One partition a topic, so that a test runs the same way every time."""
 
     def declare(self, spec: TopicSpec) -> None:

@@ -13,12 +13,12 @@ from django.test import override_settings
 from eventbus.brokers.base import Outgoing
 from eventbus.brokers.in_tests import stand_ins
 from eventbus.conf import Connection, aliases, get_connection
-from eventbus.consumer.config import plans
+from eventbus.consumer.config import subscriber_configs
 from eventbus.core.records import Record
 from eventbus.declare.events import Event
 from eventbus.models import DeadLetter
 from eventbus.operations.health import dead_letters
-from eventbus.outbox.drafts import parcel_of
+from eventbus.outbox.drafts import prepare_record
 from eventbus.outbox.topics import schedule_topics
 from eventbus.testing.broker import RecordingBroker
 from eventbus.testing.clock import Clock
@@ -106,7 +106,7 @@ class Bus:
         """Has them arrive as if another service had published them, and drains."""
         __tracebackhide__ = True
         on, now = get_connection(connection), self._clock.now()
-        self._arrive([parcel_of(event, on, headers, now).record for event in events], on)
+        self._arrive([prepare_record(event, on, headers, now).record for event in events], on)
 
     def deliver_record(
         self,
@@ -131,7 +131,7 @@ class Bus:
         if self._subscribers is None:
             self._subscribers = [
                 InlineSubscriber(plan, self._broker(plan.connection), self._clock, self)
-                for plan in plans()
+                for plan in subscriber_configs()
             ]
         for _ in range(_MOST_ROUNDS):
             self._send()

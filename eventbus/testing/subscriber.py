@@ -11,18 +11,27 @@ import msgspec
 from celery.exceptions import Retry
 
 from eventbus.brokers.base import Assignment, Broker, Membership
-from eventbus.consumer.config import Plan
-from eventbus.consumer.failure_reporter import Notices
+from eventbus.consumer.config import SubscriberConfig
+from eventbus.consumer.failure_reporter import FailureReporter
 from eventbus.consumer.router import Router
-from eventbus.core.commands import Command, Failed, Fetch, Forget, Load, OutageChanged, Park, Stop
+from eventbus.core.commands import (
+    Command,
+    DeleteRows,
+    LoadRows,
+    Park,
+    ReportFailure,
+    ReportOutage,
+    SetPaused,
+    Stop,
+)
 from eventbus.core.dispatch import PoolSize
 from eventbus.core.engine import Engine
-from eventbus.core.lanes import Inheritance, Limits
+from eventbus.core.lanes import EngineLimits, RecoveredState
 from eventbus.core.records import Partition
 from eventbus.core.work import Outcome, Progress, Run
 from eventbus.executors.failures import failure_of
 from eventbus.store.claims import Claim
-from eventbus.store.dead_letters import Letters
+from eventbus.store.dead_letters import DeadLetterStore
 from eventbus.testing.clock import Clock
 from eventbus.testing.inline import InlineHandler
 
@@ -41,7 +50,7 @@ class _CeleryRetry(NamedTuple):
     retries: int
 
 
-class _InlineNotices(Notices):
+class _InlineNotices(FailureReporter):
     def _later(self, action: Callable[[], Any]) -> None:
         action()
 
@@ -49,7 +58,9 @@ class _InlineNotices(Notices):
 class InlineSubscriber:
     """An exception leaves it whole: the next `work` goes on from there."""
 
-    def __init__(self, plan: Plan, broker: Broker, clock: Clock, options: Options) -> None:
+    def __init__(
+        self, plan: SubscriberConfig, broker: Broker, clock: Clock, options: Options
+    ) -> None:
         self._plan = plan
         self._clock = clock
         self._options = options
@@ -61,11 +72,11 @@ class InlineSubscriber:
             [msgspec.structs.replace(each.rules, rate=None) for each in router.handlers],
             {each.rules.pool: _ONE_AT_A_TIME for each in router.handlers},
             router.route,
-            Limits(),
+            EngineLimits(),
             Random(0),
         )
         self._notices = _InlineNotices(plan.name)
-        self._letters: dict[Partition, Letters] = {}
+        self._letters: dict[Partition, DeadLetterStore] = {}
         self._with_rows: set[Partition] = set()
         self._commands: deque[Command] = deque()
         self._celery_retries: list[_CeleryRetry] = []
@@ -75,10 +86,10 @@ class InlineSubscriber:
         plan = self._plan
         for each in assignments:
             claim = Claim(plan.name, plan.group, each.partition, plan.connection.database)
-            self._letters[each.partition] = Letters(claim, self._router)
+            self._letters[each.partition] = DeadLetterStore(claim, self._router)
             self._engine.assign(each.partition, _EPOCH, each.offset)
             self._engine.confirm({each.partition: math.inf})
-            self._engine.inherit(each.partition, _EPOCH, Inheritance())
+            self._engine.inherit(each.partition, _EPOCH, RecoveredState())
 
     def revoked(self, partitions: Sequence[Partition], *, lost: bool) -> None:
         """It is its group's only member."""
@@ -126,21 +137,21 @@ class InlineSubscriber:
         match command:
             case Run():
                 self._run(command)
-            case Fetch(paused=True):
+            case SetPaused(paused=True):
                 self._consumer.pause(command.partition)
-            case Fetch():
+            case SetPaused():
                 self._consumer.resume(command.partition)
             case Park():
                 self._park(command)
-            case Forget():
+            case DeleteRows():
                 self._letters[command.partition].forget(command.deliveries)
-            case Load():
+            case LoadRows():
                 letters = self._letters[command.partition]
                 rows = letters.load(command.lane, command.count, command.size)
                 self._engine.loaded(command, rows)
-            case Failed():
+            case ReportFailure():
                 self._notices.failed(command)
-            case OutageChanged():
+            case ReportOutage():
                 self._notices.outage(command)
             case Stop(failure=failure) if self._options.production and failure.exception:
                 raise failure.exception

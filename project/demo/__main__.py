@@ -15,7 +15,7 @@ from honcho.environ import parse_procfile  # type: ignore[import-untyped]
 
 from eventbus.brokers.embedded.address import address_of
 from eventbus.conf import get_connection
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from project.demo.processes import Processes
 from project.settings import DEMO_DIR, FAKE_REDIS_PORT
 
@@ -124,5 +124,5 @@ if __name__ == "__main__":
         main()
     except KeyboardInterrupt:
         print("\nThe demo has stopped.")
-    except (CommandError, DatabaseError, Mistake) as error:
+    except (CommandError, DatabaseError, ConfigurationError) as error:
         sys.exit(f"The demo cannot start. {error}")

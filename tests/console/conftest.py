@@ -17,9 +17,9 @@ from eventbus.brokers import broker_for
 from eventbus.brokers.base import Outgoing, TopicSpec
 from eventbus.conf import get_connection
 from eventbus.consumer.service import SubscriberService
-from eventbus.operations.health.lag import standings
+from eventbus.operations.health.lag import subscriber_snapshots
 from eventbus.operations.health.rules import judge
-from eventbus.operations.health.subscribers import plan_named
+from eventbus.operations.health.subscribers import subscriber_named
 from eventbus.operations.reporting import monitor as monitoring
 from eventbus.operations.reporting import reports
 from tests.waiting import wait_until
@@ -74,7 +74,7 @@ class Shop:
         assert errors == [None]
 
     def start(self):
-        subscriber = SubscriberService(plan_named("shop"))
+        subscriber = SubscriberService(subscriber_named("shop"))
         for service in (subscriber, monitoring.Monitor([subscriber])):
             self._running.append((service, threading.Thread(target=service.run, daemon=True)))
         for _, thread in self._running:
@@ -94,7 +94,7 @@ class Shop:
 
     @property
     def standing(self):
-        return standings([plan_named("shop")], 60)[0]
+        return subscriber_snapshots([subscriber_named("shop")], 60)[0]
 
     def wait(self, condition):
         def look():

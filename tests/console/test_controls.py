@@ -11,7 +11,7 @@ from eventbus.brokers.memory.admin import MemoryAdmin
 from eventbus.core.records import Partition
 from eventbus.models import Control
 from eventbus.operations.actions import controls
-from eventbus.operations.health.subscribers import known_plans, plan_named
+from eventbus.operations.health.subscribers import known_subscribers, subscriber_named
 from eventbus.operations.reporting import controls as stored_controls
 from tests.console.conftest import CONSOLE, confirm, text_of
 from tests.waiting import wait_until
@@ -98,7 +98,7 @@ def test_a_stopped_subscriber_is_moved_at_once_to_a_time(on_each_broker):
 def test_a_waiting_seek_comes_before_the_next_owners_first_record(shop):
     shop.declare()
     shop.send("o-1", 0, 1, 2)
-    plan, partition = plan_named("shop"), Partition(shop.topic, 0)
+    plan, partition = subscriber_named("shop"), Partition(shop.topic, 0)
     for offset in (1, 2):
         controls._row(plan, Control.Kind.SEEK, partition, "someone", offset).save()
 
@@ -110,7 +110,9 @@ def test_a_waiting_seek_comes_before_the_next_owners_first_record(shop):
 
 def test_a_waiting_seek_is_shown_and_can_be_dropped(shop, operator):
     def wait_to_seek():
-        controls._row(plan_named("shop"), Control.Kind.SEEK, Partition(shop.topic, 0), "", 1).save()
+        controls._row(
+            subscriber_named("shop"), Control.Kind.SEEK, Partition(shop.topic, 0), "", 1
+        ).save()
 
     shop.declare()
     shop.command("pause", "shop")
@@ -165,7 +167,7 @@ def test_a_subscription_can_be_seen_and_paused(shop):
     shop.declare()
     records = []
     with subscribe("audit", "order", records.append):
-        wait_until(lambda: [plan.name for plan in known_plans()] == ["audit", "shop"])
+        wait_until(lambda: [plan.name for plan in known_subscribers()] == ["audit", "shop"])
         assert shop.command("pause", "audit") == "audit is paused."
     shop.send("o-1", 0)
 

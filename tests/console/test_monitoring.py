@@ -9,10 +9,10 @@ from eventbus import Envelope, RetryAfter
 from eventbus.admin.charts import lag_chart, throughput_chart
 from eventbus.brokers.base import Position, Span
 from eventbus.models import LastReading, Presence, Sample
-from eventbus.operations.health.subscribers import plan_named
+from eventbus.operations.health.subscribers import subscriber_named
 from eventbus.operations.reporting import history, lag_samples, reports
 from eventbus.operations.reporting import monitor as monitoring
-from eventbus.operations.reporting.lag_samples import Point, Reading
+from eventbus.operations.reporting.lag_samples import LagSample, Point
 from eventbus.operations.reporting.reports import Report
 from eventbus.operations.reporting.tables import decode, group_id
 from tests.waiting import wait_until
@@ -33,7 +33,7 @@ STORED_READING = (
 
 
 def test_stored_documents_are_still_read_and_written():
-    report, reading = decode(STORED_REPORT, Report), decode(STORED_READING, Reading)
+    report, reading = decode(STORED_REPORT, Report), decode(STORED_READING, LagSample)
     holding, place = report.holdings[0], reading.places[0]
     assert (holding.level, holding.pending, holding.finished, holding.pinned_for) == (5, 2, 8, 6)
     assert (place.start, place.end, place.lag, place.finished) == (1, 10, 5, 8)
@@ -86,7 +86,7 @@ def test_a_report_counts_only_until_it_lapses(db, monkeypatch):
 def test_a_consumer_samples_by_itself_and_prunes_what_is_gone(shop, monkeypatch):
     monkeypatch.setattr(monitoring, "SAMPLE_EVERY", 0.1)
     shop.declare()
-    lag_samples.save([old := decode(STORED_READING, Reading)], "default", subscription=False)
+    lag_samples.save([old := decode(STORED_READING, LagSample)], "default", subscription=False)
     history.record([old], "default")
     shop.start()
 
@@ -99,7 +99,7 @@ def test_a_consumer_samples_by_itself_and_prunes_what_is_gone(shop, monkeypatch)
 
 def test_history_reuses_its_rows_and_keeps_peaks(shop):
     shop.declare()
-    plan, reading = plan_named("shop"), None
+    plan, reading = subscriber_named("shop"), None
     week = history.PERIODS["week"]
     for at, lag in [(0, 1), (week.seconds, 2), (week.seconds + 1, 90), (week.seconds + 2, 3)]:
         place = {"partition": (shop.topic, 0), "span": Span(0, lag), "committed": 0, "lag": lag}

@@ -13,10 +13,10 @@ from eventbus.brokers.base import TopicSpec
 from eventbus.conf import get_connection
 from eventbus.models import Control, DeadLetter, OutboxRow
 from eventbus.operations.health import dead_letters
-from eventbus.operations.health.dead_letters import Tally
+from eventbus.operations.health.dead_letters import DeadLetterCounts
 from eventbus.outbox.storing import channel_of
 from eventbus.outbox.topics import schedule_topic
-from eventbus.scheduler.states import PartitionState, write_state
+from eventbus.scheduler.states import SchedulerState, write_state
 from eventbus.templatetags.eventbus_console import prose
 from tests.console.conftest import CONSOLE, confirm, text_of
 
@@ -174,7 +174,7 @@ def test_rows_behind_no_failed_one_are_draining(store, operator):
     store("o-4", "held")
     store("o-5", group="another.namespace")
 
-    assert dead_letters.tallies() == {"shop": Tally(failed=2, held=1, draining=4)}
+    assert dead_letters.tallies() == {"shop": DeadLetterCounts(failed=2, held=1, draining=4)}
     draining = text_of(operator.get(LETTERS)).partition("Draining")[2]
     assert re.findall(r"(o-\d) work shop (\d)", draining) == [
         ("o-2", "2"),
@@ -259,7 +259,7 @@ def test_schedules_are_summed_by_day_and_a_silent_scheduler_is_noticed(shop, ope
     producer = broker_for(get_connection()).producer()
     for number, hours in enumerate([0, 5]):
         at = clock.now() - timedelta(hours=hours)
-        state = PartitionState(
+        state = SchedulerState(
             topic=topic.name, partition=number, state="loaded", reported_at=at, daily={day: 600}
         )
         producer.send(write_state(state, topic), lambda error: None)

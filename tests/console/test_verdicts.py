@@ -5,14 +5,14 @@ import pytest
 from eventbus.brokers.base import Span
 from eventbus.brokers.offsets import position
 from eventbus.conf import get_connection
-from eventbus.consumer.config import Plan
+from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
 from eventbus.declare.subscribers import SubscriberOptions
-from eventbus.operations.health.dead_letters import Tally
+from eventbus.operations.health.dead_letters import DeadLetterCounts
 from eventbus.operations.health.rules import judge
-from eventbus.operations.health.snapshot import Standing
+from eventbus.operations.health.snapshot import SubscriberSnapshot
 from eventbus.operations.reporting.lag_samples import follow
-from eventbus.operations.reporting.reports import Blocker, HandlerFigures, Holding, Report
+from eventbus.operations.reporting.reports import Blocker, HandlerFigures, PartitionReport, Report
 from eventbus.text import duration
 
 ORDER = Partition("order", 0)
@@ -20,11 +20,14 @@ ORDER = Partition("order", 0)
 
 def after(*history, active_for=999, owned=True, blockers=(), handlers=(), **more):
     """`history` is (commit, end) pairs."""
-    plan, reading = Plan(SubscriberOptions("shop"), get_connection(), {"order": []}), None
+    plan, reading = (
+        SubscriberConfig(SubscriberOptions("shop"), get_connection(), {"order": []}),
+        None,
+    )
     for place, (commit, end) in enumerate(history):
         now = 1000.0 + 10 * place
         reading = follow(reading, plan, [position("g", ORDER, Span(0, end), commit)], {}, now)
-    holding = Holding(*ORDER, commit, 0, commit, None, active_for, 0, False, False)
+    holding = PartitionReport(*ORDER, commit, 0, commit, None, active_for, 0, False, False)
     report = Report(
         group="g",
         process="host:1",
@@ -34,7 +37,9 @@ def after(*history, active_for=999, owned=True, blockers=(), handlers=(), **more
         blockers=list(blockers),
         handlers=list(handlers),
     )
-    return Standing(**{"plan": plan, "now": now, "reading": reading, "reports": [report]} | more)
+    return SubscriberSnapshot(
+        **{"plan": plan, "now": now, "reading": reading, "reports": [report]} | more
+    )
 
 
 def blocker(**fields):
@@ -136,10 +141,10 @@ def test_an_outage_is_backing_off():
 @pytest.mark.parametrize(
     ("letters", "more", "status"),
     [
-        (Tally(failed=1), {}, "dead_letters"),
-        (Tally(failed=1), {"reports": []}, "dead_letters"),
-        (Tally(draining=3), {}, "draining"),
-        (Tally(draining=3), {"reports": []}, "stopped"),
+        (DeadLetterCounts(failed=1), {}, "dead_letters"),
+        (DeadLetterCounts(failed=1), {"reports": []}, "dead_letters"),
+        (DeadLetterCounts(draining=3), {}, "draining"),
+        (DeadLetterCounts(draining=3), {"reports": []}, "stopped"),
     ],
 )
 def test_rows_in_the_database_are_never_plain_ok(letters, more, status):

@@ -161,7 +161,7 @@ class Diverging:
 
 
 def finished(level, *ranges):
-    return metadata.encode(level, metadata.Finished(ranges), 4000)
+    return metadata.encode(level, metadata.FinishedOffsets(ranges), 4000)
 
 
 def test_truncation_while_the_group_was_stopped_is_noticed_and_skips_nothing(

@@ -4,13 +4,13 @@ import pytest
 
 from eventbus.brokers.base import BrokerError, BrokerUnavailable, Membership
 from eventbus.brokers.kafka import connect
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from tests.contract.world import connection_to
 from tests.services import free_port
 
 
 def refusal(url="kafka://127.0.0.1:9092", **options):
-    with pytest.raises(Mistake) as caught:
+    with pytest.raises(ConfigurationError) as caught:
         connect(connection_to(url, **options))
     return str(caught.value)
 

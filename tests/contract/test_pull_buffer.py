@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from eventbus.brokers.jetstream.pull_consumer import Ledger
+from eventbus.brokers.jetstream.pull_consumer import PendingAcks
 from eventbus.brokers.jetstream.pulls import Pull, PullBuffer
 from eventbus.brokers.jetstream.sequencer import Sequencer
 from eventbus.core.records import Checkpoint
@@ -181,14 +181,14 @@ def test_on_a_link_that_loses_and_repeats_it_gives_each_message_once_within_its_
 
 
 def test_acks_go_in_the_order_of_finishing_once_each_and_the_level_acks_the_rest():
-    ledger = Ledger()
+    ledger = PendingAcks()
     ledger.open = {0: "a", 1: "b", 2: "c", 3: "d", 4: "e"}
     ledger.finish(Checkpoint(2, finished=[3, 1, 3]))
     assert (ledger.send(), list(ledger.open)) == (["d", "b", "a"], [2, 4])
 
 
 def test_acks_that_were_not_confirmed_are_sent_again():
-    ledger = Ledger()
+    ledger = PendingAcks()
     ledger.due = ["a", "b", "c"]
     ledger.send()
     ledger.confirm(1)

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from eventbus.formats import TOMBSTONE, DecodeError, Message
 from eventbus.formats.context import event_time, text_headers
 from tests.formats.samples import ORDER, change, draft, format_of, readings, record, written
@@ -149,7 +149,7 @@ def test_a_column_that_contradicts_its_schema_is_named():
 
 @pytest.mark.parametrize("name", ["debezium", "debezium-outbox"])
 def test_debeziums_formats_are_not_written(name):
-    with pytest.raises(Mistake, match="only Debezium writes"):
+    with pytest.raises(ConfigurationError, match="only Debezium writes"):
         format_of(name).write(draft())
 
 
@@ -185,11 +185,11 @@ def test_a_projects_format_is_held_to_the_limits():
     ],
 )
 def test_a_wrong_setting_is_a_mistake_with_its_fix(name, settings, message):
-    with pytest.raises(Mistake, match=message):
+    with pytest.raises(ConfigurationError, match=message):
         format_of(name, **settings)
 
 
 def test_a_wrong_registry_url_is_not_repeated():
-    with pytest.raises(Mistake) as raised:
+    with pytest.raises(ConfigurationError) as raised:
         format_of("registry", registry={"url": "me:secret@127.0.0.1"})
     assert "secret" not in str(raised.value)

@@ -10,8 +10,8 @@ import msgspec
 import pytest
 
 from eventbus import Change, Envelope, Event, Tombstone
-from eventbus.declare.annotations import read_wants
-from eventbus.declare.errors import Mistake
+from eventbus.declare.annotations import read_signature
+from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.events import named_events, validate_event
 from eventbus.formats import TOMBSTONE, DecodeError, Message
 from eventbus.formats.payloads import decoder_for, encode_event
@@ -179,7 +179,7 @@ def test_a_failing_upgrade_is_named():
 
 def test_an_upgrade_with_the_wrong_signature_is_a_mistake(monkeypatch):
     monkeypatch.setattr(Weighed, "upgrade", lambda self, data: data)
-    with pytest.raises(Mistake, match="@classmethod def upgrade"):
+    with pytest.raises(ConfigurationError, match="@classmethod def upgrade"):
         validate_event(Weighed)
 
 
@@ -199,7 +199,7 @@ def wanted(annotation):
     def handle(event): ...
 
     handle.__annotations__["event"] = annotation
-    return read_wants(handle, "parcel", batch=False).events
+    return read_signature(handle, "parcel", batch=False).events
 
 
 def received(annotation, format, record):
@@ -221,7 +221,7 @@ def test_tombstones_reach_only_handlers_that_name_them():
 def test_tombstones_and_changes_are_not_a_projects_events():
     wanted(Change[Line])
     assert [cls for cls in named_events() if issubclass(cls, Change | Tombstone)] == []
-    with pytest.raises(Mistake, match="received, but not published"):
+    with pytest.raises(ConfigurationError, match="received, but not published"):
         validate_event(Tombstone)
 
 

@@ -10,7 +10,7 @@ from confluent_kafka.schema_registry import SchemaRegistryClient
 from confluent_kafka.schema_registry.avro import AvroDeserializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from eventbus.formats import TOMBSTONE, DecodeError, FormatUnavailable
 from eventbus.formats.registry import schemas
 from tests.formats.samples import as_bytes, draft, format_of, read, readings, record, written
@@ -227,7 +227,7 @@ def test_each_type_may_have_its_own_subject(registry):
     format = format_of("registry", registry=registry.settings, SUBJECT="{topic}-{type}")
     prefix = registry.add("AVRO", ORDER_AVRO, "orders-order.placed")
     assert format.write(draft())[0] == prefix + AVRO_BODY
-    with pytest.raises(Mistake, match=r'subject "orders-order\.paid"'):
+    with pytest.raises(ConfigurationError, match=r'subject "orders-order\.paid"'):
         format.write(draft(type="order.paid"))
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from eventbus.brokers.embedded.address import address_of
 from eventbus.conf import Connection
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 
 
 def address(hosts):
@@ -18,7 +18,7 @@ def test_loopback_is_accepted():
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "broker.invalid", ""])
 def test_any_other_host_is_refused(host):
-    with pytest.raises(Mistake, match="listens only on loopback"):
+    with pytest.raises(ConfigurationError, match="listens only on loopback"):
         address(f"{host}:9192")
 
 
@@ -26,5 +26,5 @@ def test_any_other_host_is_refused(host):
     "hosts", ["", "127.0.0.1", "127.0.0.1:0", "127.0.0.1:65536", "127.0.0.1:1,127.0.0.1:2"]
 )
 def test_it_takes_one_host_and_a_port(hosts):
-    with pytest.raises(Mistake, match="needs one IPv4 host, and a port"):
+    with pytest.raises(ConfigurationError, match="needs one IPv4 host, and a port"):
         address(hosts)

@@ -3,7 +3,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 from eventbus import conf
 from eventbus.conf import get_connection
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 
 AT = 'EVENTBUS["default"]'
 NAME_RULE = "Use up to 200 letters, digits, dots, dashes and underscores."
@@ -84,7 +84,7 @@ def test_a_login_shows_in_neither_the_address_nor_the_repr(configure):
 )
 def test_a_wrong_setting_is_named_by_its_path(configure, keys, text):
     configure(**keys)
-    with pytest.raises(Mistake) as raised:
+    with pytest.raises(ConfigurationError) as raised:
         get_connection()
     assert [str(raised.value)] == [str(each) for each in conf.mistakes()] == [text]
 
@@ -102,7 +102,7 @@ def test_a_wrong_setting_is_named_by_its_path(configure, keys, text):
 )
 def test_a_wrong_shape_is_explained(settings, setting, problem):
     settings.EVENTBUS = setting
-    with pytest.raises(Mistake) as raised:
+    with pytest.raises(ConfigurationError) as raised:
         get_connection()
     assert raised.value.problem == problem
 
@@ -113,7 +113,7 @@ def test_a_misspelt_required_setting_is_not_also_reported_as_missing(settings):
 
 
 def test_an_aggregate_that_cannot_name_a_topic_needs_one(configure):
-    with pytest.raises(Mistake, match='Give it a "TOPIC"'):
+    with pytest.raises(ConfigurationError, match='Give it a "TOPIC"'):
         get_connection().topic_of("sales order")
 
 

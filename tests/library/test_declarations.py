@@ -9,9 +9,9 @@ import msgspec
 import pytest
 
 from eventbus import Envelope, Event, RetryPolicy, Subscriber, handler, publish
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.events import aggregate_id_of
-from eventbus.declare.registry import discover, subscribed_handlers, survey
+from eventbus.declare.registry import discover, resolve_all, subscribed_handlers
 
 BOTH = ["order.paid", "order.placed"]
 IMPORTS = """
@@ -152,7 +152,7 @@ def test_a_subclass_that_is_imported_after_the_handler_still_reaches_it(declare)
 )
 def test_a_wrong_handler_is_explained(declare, options, definition, code, words, postponed):
     declare(f"{IMPORTS}@billing.handler('order', {options})\n{definition}", postponed=postponed)
-    (mistake,) = survey().mistakes
+    (mistake,) = resolve_all().mistakes
     assert (mistake.code, words in str(mistake)) == (code, True), mistake
 
 
@@ -188,7 +188,7 @@ def test_a_wrong_handler_is_explained(declare, options, definition, code, words,
 )
 def test_nothing_runs_while_a_declaration_is_wrong(declare, source, text):
     declare(source)
-    with pytest.raises(Mistake) as raised:
+    with pytest.raises(ConfigurationError) as raised:
         subscribed_handlers()
     assert str(raised.value) == text
 
@@ -211,15 +211,15 @@ def test_nothing_runs_while_a_declaration_is_wrong(declare, source, text):
     ],
 )
 def test_a_wrong_option_is_refused_where_it_is_written(only_own_declarations, declaration, words):
-    with pytest.raises(Mistake) as raised:
+    with pytest.raises(ConfigurationError) as raised:
         declaration()
     assert words in str(raised.value)
-    assert survey().handlers == {}
+    assert resolve_all().handlers == {}
 
 
 @pytest.mark.parametrize("target", ["'text'", "classmethod(print)"])
 def test_what_is_not_a_function_is_a_mistake_and_not_a_crash(declare, target):
-    with pytest.raises(Mistake, match="which cannot be called"):
+    with pytest.raises(ConfigurationError, match="which cannot be called"):
         declare(f"billing.handler('order')({target})")
 
 
@@ -310,7 +310,7 @@ def test_a_key_of_zero_is_still_a_key():
 )
 def test_an_incomplete_event_cannot_be_published(declare, bases, words):
     shop = declare(f"class Odd({bases}):\n    order_id: str")
-    with pytest.raises(Mistake, match=words):
+    with pytest.raises(ConfigurationError, match=words):
         publish(shop.Odd(order_id="o-1"))
 
 

@@ -14,7 +14,7 @@ from django.db.models import CheckConstraint, Q, signals
 from eventbus import cancel, publish, publish_many, schedule
 from eventbus.brokers.base import TopicSpec
 from eventbus.conf import get_connection
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from eventbus.models import MalformedSchedule, OutboxRow
 from eventbus.outbox import relay as relay_module
 from eventbus.outbox.relay import Relay
@@ -157,7 +157,10 @@ def test_an_operators_discard_is_committed_without_autocommit(memory, manual):
 @manual_transactions
 def test_sending_at_a_commit_that_runs_no_callbacks_is_refused(memory, manual):
     """F29"""
-    with pytest.raises(Mistake, match='"AUTOCOMMIT": False'), transaction.atomic("other"):
+    with (
+        pytest.raises(ConfigurationError, match='"AUTOCOMMIT": False'),
+        transaction.atomic("other"),
+    ):
         publish(Step(walker="ann"), using="other", outbox=False)
 
 

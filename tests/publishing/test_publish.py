@@ -8,7 +8,7 @@ from django.db import transaction
 
 from eventbus import Event, EventTooLarge, apublish, cancel, publish, publish_many, schedule
 from eventbus.core.work import Delivery
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from eventbus.formats import format_for
 from eventbus.models import OutboxRow
 from eventbus.outbox.relay import relays
@@ -97,7 +97,7 @@ def test_mistakes_name_the_culprit(memory):
     class Nameless(Event, aggregate="walk"):
         pass
 
-    with pytest.raises(Mistake, match="Nameless has no wire name"):
+    with pytest.raises(ConfigurationError, match="Nameless has no wire name"):
         publish(Nameless())
     with pytest.raises(TypeError, match="not the class Step"):
         publish(Step)
@@ -105,7 +105,7 @@ def test_mistakes_name_the_culprit(memory):
         publish(Step(walker="ann"), headers={"tries": 3})
     with pytest.raises(ValueError, match="printable"):
         publish(Step(walker="ann"), headers={"a\0b": "c"})
-    with pytest.raises(Mistake, match='Did you mean "other"'):
+    with pytest.raises(ConfigurationError, match='Did you mean "other"'):
         publish(Step(walker="ann"), using="othre")
 
 
@@ -167,7 +167,7 @@ def test_routers_choose_the_database(memory, settings):
     settings.DATABASE_ROUTERS = [EventbusOnOther()]
     publish(Step(walker="ann"))
     assert [relay.drain() for relay in relays()] == [1]
-    with pytest.raises(Mistake, match='No relay drains the database "default"'):
+    with pytest.raises(ConfigurationError, match='No relay drains the database "default"'):
         publish(Step(walker="ann"), using="default")
 
 

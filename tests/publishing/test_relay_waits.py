@@ -11,9 +11,9 @@ from django.db.models import F
 from eventbus import clock, publish, publish_many
 from eventbus.models import OutboxRow, RelayLease
 from eventbus.outbox import lease as lease_module
-from eventbus.outbox.lease import Lease
+from eventbus.outbox.lease import RelayLeaseHolder
 from eventbus.outbox.relay import Relay
-from eventbus.outbox.table import Backlog
+from eventbus.outbox.table import OutboxTable
 from tests.publishing.conftest import with_a_database_server
 from tests.publishing.events import Step
 from tests.waiting import wait_until
@@ -193,17 +193,17 @@ def test_a_delete_that_deletes_nothing_is_noticed_and_repeats_no_event(memory, s
 
 
 def test_after_a_failover_a_sent_rows_id_may_be_another_events(memory, serve, monkeypatch):
-    remove = Backlog.remove
+    remove = OutboxTable.remove
 
     def fail_over(self, delivered):
         if not delivered:
             return remove(self, delivered)
-        monkeypatch.setattr(Backlog, "remove", remove)
+        monkeypatch.setattr(OutboxTable, "remove", remove)
         # The new primary never had the row, and gives its id to a new one.
         OutboxRow.objects.update(event_id="new", value=b'{"walker": "bob", "number": 1}')
         raise OperationalError("server closed the connection unexpectedly")
 
-    monkeypatch.setattr(Backlog, "remove", fail_over)
+    monkeypatch.setattr(OutboxTable, "remove", fail_over)
     publish(Step(walker="ann", number=1))
     serve(Relay(memory.connection))
     await_empty_outbox()
@@ -220,7 +220,7 @@ def sleep_machine(monkeypatch):
 
 def test_a_lease_runs_out_while_the_machine_sleeps(sleep_machine):
     """F39"""
-    lease = Lease("channel", "default", 100)
+    lease = RelayLeaseHolder("channel", "default", 100)
     assert lease.acquire() and lease.valid
     sleep_machine(75)
     assert not lease.valid
@@ -229,7 +229,10 @@ def test_a_lease_runs_out_while_the_machine_sleeps(sleep_machine):
 @pytest.mark.parametrize("hours", [-1, 1])
 def test_a_jump_of_the_databases_clock_neither_ends_nor_prolongs_a_lease(sleep_machine, hours):
     """F58. MySQL's clock is local time."""
-    holder, standby = Lease("channel", "default", 100), Lease("channel", "default", 100)
+    holder, standby = (
+        RelayLeaseHolder("channel", "default", 100),
+        RelayLeaseHolder("channel", "default", 100),
+    )
     assert holder.acquire() and not standby.acquire()
     RelayLease.objects.update(expires_at=F("expires_at") + timedelta(hours=hours))
     assert not standby.acquire()

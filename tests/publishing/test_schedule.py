@@ -12,10 +12,10 @@ from django.core.management import CommandError, call_command
 from eventbus import EventTooLarge, cancel, schedule
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import TopicSpec
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from eventbus.models import MalformedSchedule, OutboxRow
 from eventbus.outbox.relay import Relay
-from eventbus.scheduler.index import Timetable
+from eventbus.scheduler.index import ScheduleIndex
 from eventbus.scheduler.service import Scheduler, schedulers
 from eventbus.scheduler.states import read_state, scheduler_states, schedules_by_day
 from tests.publishing.events import Step
@@ -78,7 +78,7 @@ def test_an_id_can_be_used_again_and_each_call_has_its_own_event_id(memory):
 def test_a_repeat_after_a_crash_has_the_same_event_id(memory, monkeypatch):
     schedule(Step(walker="ann"), delay=timedelta(0))
     with monkeypatch.context() as dies_before_its_tombstone:
-        dies_before_its_tombstone.setattr(Timetable, "erasures", lambda self, now: [])
+        dies_before_its_tombstone.setattr(ScheduleIndex, "erasures", lambda self, now: [])
         settle(memory)
     settle(memory)
     first, second = memory.records()
@@ -173,7 +173,7 @@ def test_schedule_topics_are_chosen_per_call(memory):
     settle(memory, reminders)
     assert memory.numbers() == {"ann": [1]}
     assert memory.records("reminders.status")
-    with pytest.raises(Mistake, match='Did you mean "reminders"'):
+    with pytest.raises(ConfigurationError, match='Did you mean "reminders"'):
         cancel("a", topic="reminder")
 
 

@@ -10,7 +10,7 @@ from eventbus.brokers.base import BrokerError
 from eventbus.brokers.memory.producer import MemoryProducer
 from eventbus.models import OutboxRow, RelayLease
 from eventbus.outbox import relay as relay_module
-from eventbus.outbox.lease import Lease, LeaseLost
+from eventbus.outbox.lease import LeaseLost, RelayLeaseHolder
 from eventbus.outbox.relay import Relay
 from eventbus.outbox.status import discard_row, outbox_statuses, retry_row, stuck_rows
 from eventbus.processes.supervisor import Stopped
@@ -192,7 +192,10 @@ def test_only_one_relay_sends_and_another_follows_when_it_closes(memory):
 
 
 def test_a_lease_that_was_taken_over_can_write_nothing():
-    old, new = Lease("channel", "default", 10), Lease("channel", "default", 10)
+    old, new = (
+        RelayLeaseHolder("channel", "default", 10),
+        RelayLeaseHolder("channel", "default", 10),
+    )
     assert old.acquire() and not new.acquire()
     RelayLease.objects.update(expires_at=Now() - timedelta(seconds=1))
     assert new.acquire()

@@ -8,7 +8,7 @@ import pytest
 
 from eventbus import Record
 from eventbus.brokers.base import Outgoing
-from eventbus.scheduler.index import Timetable
+from eventbus.scheduler.index import ScheduleIndex
 from eventbus.scheduler.records import (
     Malformed,
     read_due,
@@ -32,7 +32,7 @@ def read(timetable, *pairs):
 
 
 def loaded(*pairs):
-    timetable = Timetable(0, len(pairs))
+    timetable = ScheduleIndex(0, len(pairs))
     read(timetable, *pairs)
     return timetable
 
@@ -55,7 +55,7 @@ def test_a_schedule_fires_once_never_early_and_is_then_erased():
 
 
 def test_nothing_fires_until_the_replay_has_reached_the_end():
-    timetable = Timetable(0, 3)
+    timetable = ScheduleIndex(0, 3)
     read(timetable, (b"a/1", at(1)), (b"b/1", at(1)))
     assert carry_out(timetable, 99) == []
     read(timetable, (b"a/2", CANCEL))
@@ -63,7 +63,7 @@ def test_nothing_fires_until_the_replay_has_reached_the_end():
 
 
 def test_the_end_may_be_a_hole():
-    timetable = Timetable(0, 9)
+    timetable = ScheduleIndex(0, 9)
     timetable.read([Record("s", 0, 4, b"a/1", at(1))], end=9)
     assert carry_out(timetable, 1) == [("fire", b"a/1")]
 
@@ -135,7 +135,7 @@ def test_days_count_only_what_will_fire():
 
 
 def test_a_malformed_record_neither_replaces_nor_stops_anything():
-    timetable = Timetable(0, 0)
+    timetable = ScheduleIndex(0, 0)
     malformed = read(timetable, (b"a/1", at(1)), (b"a/2", b"{"), (None, at(1)), (b"junk", None))
     assert [(record.offset, cause[:14]) for record, cause in malformed] == [
         (1, "Its value cann"),
@@ -203,7 +203,7 @@ def test_junk_is_malformed(value):
 def test_through_crashes_and_compaction_the_last_revision_fires_and_no_dead_one_does(seed):
     rng, log, last, fired = random.Random(seed), [], {}, set()
     end, now, owed = 0, 0, []
-    timetable = Timetable(0, 0)
+    timetable = ScheduleIndex(0, 0)
 
     def append(key, value):
         nonlocal end
@@ -239,7 +239,7 @@ def test_through_crashes_and_compaction_the_last_revision_fires_and_no_dead_one_
             if choice > 0.95:
                 newest = {record.key: record for record in log}
                 log[:] = [r for r in log if newest[r.key] is r and r.value is not None]
-            timetable, owed = Timetable(0, end), []
+            timetable, owed = ScheduleIndex(0, end), []
 
     now += 1000
     for _ in range(6):

@@ -9,7 +9,7 @@ from eventbus import Event, Subscriber
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import Outgoing, TopicSpec
 from eventbus.conf import get_connection
-from eventbus.consumer.config import plans
+from eventbus.consumer.config import subscriber_configs
 from eventbus.consumer.service import SubscriberService
 from eventbus.declare.registry import isolated
 from tests.waiting import wait_until
@@ -55,7 +55,7 @@ class Rig:
         producer.flush(5)
 
     def start(self):
-        (plan,) = plans()
+        (plan,) = subscriber_configs()
         self.service = service = SubscriberService(plan)
         thread = threading.Thread(target=service.run, daemon=True)
         thread.start()

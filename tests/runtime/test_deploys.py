@@ -6,9 +6,9 @@ import pytest
 from django.core.management import CommandError, call_command
 
 from eventbus import Envelope, GiveUp, Subscriber
-from eventbus.consumer.config import plans
+from eventbus.consumer.config import subscriber_configs
 from eventbus.consumer.service import SubscriberService
-from eventbus.declare.registry import survey
+from eventbus.declare.registry import resolve_all
 from eventbus.declare.subscribers import declared
 from eventbus.models import DeadLetter
 from eventbus.processes.supervisor import Stopped
@@ -128,7 +128,7 @@ def test_a_handler_that_has_moved_to_another_subscriber_is_refused_with_the_fix(
     shop.deploy(after, subscriber="invoices", dedupe=True)
 
     with pytest.raises(Stopped, match=rf'@Subscriber\("s"\).handler\("clock", name="{before}"\)'):
-        SubscriberService(plans()[0]).run()
+        SubscriberService(subscriber_configs()[0]).run()
     assert len(shop.done) == 1
 
     call_command("eventbus", "forget", "s", "--handler", before, stdout=StringIO())
@@ -157,7 +157,7 @@ def test_two_handlers_cannot_claim_one_name(shop):
     shop.deploy("charge")
     declared.subscribers[0].handler("clock", name="b", renamed_from=["a", "charge"])(shop._work)
 
-    assert [each.code for each in survey().mistakes] == ["E123"]
+    assert [each.code for each in resolve_all().mistakes] == ["E123"]
 
 
 def test_a_row_edited_by_hand_is_run_once_and_deleted(shop):

@@ -3,8 +3,8 @@ from datetime import timedelta
 
 from eventbus.brokers.base import Assignment
 from eventbus.consumer.broker_thread import Committer
-from eventbus.consumer.config import plans
-from eventbus.consumer.loop import Loop
+from eventbus.consumer.config import subscriber_configs
+from eventbus.consumer.loop import EngineLoop
 from eventbus.core.records import Partition
 from eventbus.models import Handover, Ownership
 from tests.runtime.conftest import Tick
@@ -19,7 +19,7 @@ def test_a_revoke_that_the_loop_hears_late_does_not_end_the_next_assignment(rig)
     @rig.handler()
     def work(event: Tick): ...
 
-    loop, answers = Loop(plans()[0]), []
+    loop, answers = EngineLoop(subscriber_configs()[0]), []
     assignment = Assignment(partition=P, offset=0, metadata="", end=0)
     loop.assigned({1: assignment})
 

@@ -5,8 +5,16 @@ from dataclasses import dataclass, field
 from random import Random
 
 from eventbus.clock import TRUSTED_SHARE
-from eventbus.core.commands import Fetch, Forget, Load, Park, ProofChanged, Recall, Stop
-from eventbus.core.lanes import NotYet
+from eventbus.core.commands import (
+    CancelRun,
+    DeleteRows,
+    LoadRows,
+    Park,
+    ReportProof,
+    SetPaused,
+    Stop,
+)
+from eventbus.core.lanes import RoutingDeferred
 from eventbus.core.records import Partition
 from eventbus.core.work import Run
 from tests.simulation.broker import SESSION
@@ -176,7 +184,7 @@ class Consumer:
 
     def _route(self, record):
         if self._world.chance(0.01):
-            raise NotYet(0.05)
+            raise RoutingDeferred(0.05)
         return self._world.scenario.deliveries(record)
 
     def _fetch(self, tenure):
@@ -222,10 +230,10 @@ class Consumer:
         kind = type(command)
         if kind is Run:
             self.jobs[command.number] = Job(self._world, self, command)
-        elif kind is Recall:
+        elif kind is CancelRun:
             if job := self.jobs.get(command.run.number):
                 job.recall()
-        elif kind is ProofChanged:
+        elif kind is ReportProof:
             tenure = self.tenures[command.partition.number]
             if command.lapsed:
                 self.post(self._hand_over, tenure)
@@ -233,11 +241,11 @@ class Consumer:
                 self._world.database.resume(tenure)
         elif kind is Stop:
             self.post(self._stop)
-        elif kind in (Fetch, Park, Forget, Load):
+        elif kind in (SetPaused, Park, DeleteRows, LoadRows):
             tenure = self.tenures.get(command.partition.number)
             if tenure is None or tenure.epoch != command.epoch:
                 return
-            if kind is Fetch:
+            if kind is SetPaused:
                 tenure.paused = command.paused
                 self.fetch_soon(tenure)
             else:

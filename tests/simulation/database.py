@@ -3,8 +3,8 @@
 from collections import deque
 from dataclasses import dataclass
 
-from eventbus.core.commands import Forget, Park
-from eventbus.core.lanes import Inheritance
+from eventbus.core.commands import DeleteRows, Park
+from eventbus.core.lanes import RecoveredState
 from eventbus.core.records import Record
 from tests.simulation.history import Buried, Discarded, Forgotten, Stored, Usurped
 from tests.simulation.scenario import task_of
@@ -145,7 +145,7 @@ class Keeper:
         self._database.claim(tenure)
         held, released, below = self._database.survey(number)
         tenure.claimed, tenure.busy = True, self._busy(tenure)
-        left = Inheritance(
+        left = RecoveredState(
             held=held,
             released=released,
             stored_below=min(below, tenure.end),
@@ -161,7 +161,7 @@ class Keeper:
         if isinstance(command, Park):
             database.park(command)
             self._consumer.post(engine.parked, command)
-        elif isinstance(command, Forget):
+        elif isinstance(command, DeleteRows):
             database.forget(command)
         else:
             self._consumer.post(engine.loaded, command, database.load(command))

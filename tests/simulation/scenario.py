@@ -5,10 +5,10 @@ from random import Random
 from typing import NamedTuple
 
 from eventbus.core.dispatch import PoolSize
-from eventbus.core.lanes import Limits, lane_key
+from eventbus.core.lanes import EngineLimits, lane_key
 from eventbus.core.records import Partition, Record
 from eventbus.core.retry import RetryPolicy
-from eventbus.core.work import Delivery, Rules
+from eventbus.core.work import Delivery, HandlerPolicy
 
 LARGEST_RECORD = 40
 TROUBLES = (
@@ -46,7 +46,7 @@ class Scenario:
         pick = random.choice
         self.consumers = pick([1, 2, 2, 3])
         self.ordering = pick(["key", "key", "key", "key", "partition", "none"])
-        self.limits = Limits(
+        self.limits = EngineLimits(
             max_pending=pick([1, 2, 4, 4, 8, 1000]),
             max_pending_bytes=pick([60, 1 << 20, 1 << 20]),
             max_pinned=pick([0.3, 3600]),
@@ -94,7 +94,7 @@ class Scenario:
 
     def _rules(self, name):
         pick = self.random.choice
-        return Rules(
+        return HandlerPolicy(
             name=name,
             pool=pick(["thread", "thread", "celery"]),
             batch=pick([None, None, None, 2, 7]),

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from eventbus.core import metadata
-from eventbus.core.commands import Fetch, Forget, Park
+from eventbus.core.commands import DeleteRows, Park, SetPaused
 from eventbus.core.engine import Engine
 from eventbus.core.records import Checkpoint
 from eventbus.core.work import Outcome
@@ -23,7 +23,7 @@ class AcksFailures(Engine):
 
 class DeletesRowsOnLoading(Engine):
     def loaded(self, command, rows):
-        self._commands.append(Forget(command.partition, command.epoch, rows or ()))
+        self._commands.append(DeleteRows(command.partition, command.epoch, rows or ()))
         super().loaded(command, rows)
 
 
@@ -37,7 +37,8 @@ class ListsAllAboveTheLevelAsFinished(Engine):
         acks = self.owned[partition].acks
         ranges = [range(acks.level + 1, acks.next)] if acks else []
         return Checkpoint(
-            acks.level, metadata.encode(acks.level, metadata.Finished(ranges), metadata_limit)
+            acks.level,
+            metadata.encode(acks.level, metadata.FinishedOffsets(ranges), metadata_limit),
         )
 
 
@@ -80,7 +81,7 @@ class RedoesOnlyTheFirstRecord(Engine):
         level = self.owned[partition].acks.level
         if not (finished := self.owned[partition].acks._finished()) or len(finished[-1]) < 2:
             return Checkpoint(level)
-        top = metadata.Finished([finished[-1][-1:]])
+        top = metadata.FinishedOffsets([finished[-1][-1:]])
         return Checkpoint(level, metadata.encode(level, top, metadata_limit))
 
 
@@ -101,7 +102,7 @@ class LetsWorkersBeginAtAnyTime(Engine):
 
 class NeverPauses(Engine):
     def step(self):
-        return [command for command in super().step() if not isinstance(command, Fetch)]
+        return [command for command in super().step() if not isinstance(command, SetPaused)]
 
 
 class KeepsEveryFailingLaneInMemory(Engine):
@@ -117,7 +118,7 @@ class TakesHungLanesForBusy(Engine):
 
 class NeverResumes(Engine):
     def step(self):
-        return [each for each in super().step() if not isinstance(each, Fetch) or each.paused]
+        return [each for each in super().step() if not isinstance(each, SetPaused) or each.paused]
 
 
 class MissesReplays(Engine):

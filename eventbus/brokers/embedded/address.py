@@ -5,7 +5,7 @@ import ipaddress
 from typing import NamedTuple
 
 from eventbus.conf import Connection
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 
 DEFAULT_URL = "embedded://127.0.0.1:9192"
 
@@ -22,7 +22,7 @@ def address_of(connection: Connection) -> Address:
     setting = f'EVENTBUS["{connection.alias}"]["URL"]'
     host, _, port = connection.address.partition(":")
     if not (port.isdecimal() and len(port) <= 5 and 0 < int(port) < 65536):
-        raise Mistake(
+        raise ConfigurationError(
             "E003",
             f"{setting} needs one IPv4 host, and a port from 1 to 65535.",
             f'Write it as "{DEFAULT_URL}".',
@@ -31,7 +31,7 @@ def address_of(connection: Connection) -> Address:
         ip = ipaddress.IPv4Address("127.0.0.1" if host == "localhost" else host)
         if ip.is_loopback:
             return Address(str(ip), int(port))
-    raise Mistake(
+    raise ConfigurationError(
         "E003",
         f'{setting} has the host "{host}", but the embedded broker has no login, '
         "so it listens only on loopback.",

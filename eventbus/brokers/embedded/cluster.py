@@ -32,7 +32,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
 }
 
 
-class Cluster:
+class MockCluster:
     """One broker on a port of its own choosing, which tells clients that it is at `advertised`."""
 
     def __init__(self, advertised: Address) -> None:

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 
 from eventbus.brokers.base import BrokerError
 from eventbus.brokers.embedded.address import Address
-from eventbus.brokers.embedded.cluster import Cluster
+from eventbus.brokers.embedded.cluster import MockCluster
 from eventbus.brokers.embedded.heartbeats import Heartbeat, read_heartbeat
 
 _LARGEST_REQUEST = 100 * 2**20  # Kafka's own default.
@@ -26,7 +26,7 @@ async def serving(address: Address) -> AsyncIterator[None]:
         clients.add(client)
         client.add_done_callback(clients.discard)
 
-    with contextlib.closing(Cluster(advertised=address)) as cluster:
+    with contextlib.closing(MockCluster(advertised=address)) as cluster:
         try:
             server = await asyncio.start_server(accept, *address, limit=_CHUNK)
         except OSError as error:
@@ -59,7 +59,7 @@ class _Client:
     """
 
     def __init__(
-        self, cluster: Cluster, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self, cluster: MockCluster, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         self._cluster = cluster
         self._reader = reader

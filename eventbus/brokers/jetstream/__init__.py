@@ -4,14 +4,14 @@ from importlib.util import find_spec
 
 from eventbus.brokers.base import Broker
 from eventbus.conf import Connection
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 
 __all__ = ["connect"]
 
 
 def connect(connection: Connection) -> Broker:
     if find_spec("nats") is None:
-        raise Mistake(
+        raise ConfigurationError(
             "E005",
             f'EVENTBUS["{connection.alias}"]["URL"] names NATS, but nats-py is not installed.',
             "Run: pip install nats-py",

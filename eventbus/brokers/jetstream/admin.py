@@ -8,8 +8,8 @@ from typing import TypeVar
 from eventbus.brokers.base import BrokerError, Position, Span, TopicSpec
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.jetstream import api, streams
-from eventbus.brokers.jetstream.connection import Link, Session
-from eventbus.brokers.jetstream.lease import Lease
+from eventbus.brokers.jetstream.connection import NatsConnection, Session
+from eventbus.brokers.jetstream.lease import DurableLease
 from eventbus.brokers.jetstream.settings import Settings
 from eventbus.brokers.jetstream.takeover import finish_restart, fitting
 from eventbus.brokers.offsets import position
@@ -23,7 +23,7 @@ _READS_AT_ONCE = 200
 class JetStreamAdmin:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._link = PerProcess(lambda: Link(settings))
+        self._link = PerProcess(lambda: NatsConnection(settings))
 
     def spans(self, topics: Sequence[str], timeout: float) -> dict[Partition, Span]:
         found = self._run(lambda session: _streams(session, topics), timeout)
@@ -69,7 +69,7 @@ class JetStreamAdmin:
             if unknown := offsets.keys() - {Partition(topic, 0) for topic in found}:
                 raise BrokerError(f"{min(unknown)} does not exist.")
             link, seconds = self._link.get(), self._settings.lease
-            leases = {topic: Lease(link, topic, group, seconds) for topic in found}
+            leases = {topic: DurableLease(link, topic, group, seconds) for topic in found}
             try:
                 for topic, lease in leases.items():
                     while not await lease.acquire(found[topic].config["num_replicas"]):

@@ -36,7 +36,7 @@ class Interrupted(BrokerUnavailable):
     """What was under way may or may not have happened. It is ordinary on a bad link."""
 
 
-class Unreachable(BrokerUnavailable):
+class NatsUnreachable(BrokerUnavailable):
     """No server answered, or none let us in."""
 
 
@@ -118,7 +118,7 @@ class Session:
             await asyncio.wait_for(self.client.close(), 1)
 
 
-class Link:
+class NatsConnection:
     """Connects when asked, so each user retries at its own pace."""
 
     def __init__(self, settings: Settings, troubles: Troubles | None = None) -> None:
@@ -186,7 +186,7 @@ class Link:
             line = f"NATS at {address} {'refused the login' if refused else 'is unreachable'}"
             if self._troubles:
                 self._troubles.begin("connection", f"{line}: {reason}. Retrying.", kind=line)
-            raise Unreachable(f"{line}: {reason}.") from None
+            raise NatsUnreachable(f"{line}: {reason}.") from None
         if self._troubles:
             self._troubles.end("connection", f"NATS at {address} is reachable again.")
         return session

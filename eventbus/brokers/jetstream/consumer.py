@@ -15,9 +15,9 @@ from eventbus.brokers.base import (
     Listener,
     Membership,
 )
-from eventbus.brokers.jetstream.connection import Interrupted, Link, logger
-from eventbus.brokers.jetstream.ownership import Seat
-from eventbus.brokers.jetstream.pull_consumer import Feed
+from eventbus.brokers.jetstream.connection import Interrupted, NatsConnection, logger
+from eventbus.brokers.jetstream.ownership import TopicOwnership
+from eventbus.brokers.jetstream.pull_consumer import PullConsumer
 from eventbus.brokers.jetstream.settings import Settings
 from eventbus.core.records import Checkpoint, Partition
 from eventbus.troubles import Troubles
@@ -33,9 +33,9 @@ class JetStreamConsumer:
         self._address = settings.address
         self._listener = listener
         self._changed = threading.Condition()
-        self._link = Link(settings, troubles)
+        self._link = NatsConnection(settings, troubles)
         seats = [
-            Seat(self._link, settings, troubles, self._changed, membership, topic)
+            TopicOwnership(self._link, settings, troubles, self._changed, membership, topic)
             for topic in dict.fromkeys(membership.topics)
         ]
         self._seats = {seat.partition: seat for seat in seats}
@@ -144,7 +144,7 @@ class JetStreamConsumer:
         """A dead owner's lease is waited out first, as Kafka waits out a session."""
         return not self._announced and any(seat.stands_by for seat in self._seats.values())
 
-    def _ready(self) -> list[Feed]:
+    def _ready(self) -> list[PullConsumer]:
         return [
             feed
             for partition in self._owned

@@ -8,7 +8,7 @@ import msgspec
 
 from eventbus.brokers.base import BrokerError, BrokerUnavailable
 from eventbus.brokers.jetstream import api
-from eventbus.brokers.jetstream.connection import Link, Session
+from eventbus.brokers.jetstream.connection import NatsConnection, Session
 from eventbus.clock import TRUSTED_SHARE, uptime
 
 _BUCKET = "eventbus-owners"
@@ -17,7 +17,7 @@ _VERSION = 1
 _RENEWALS = 5
 
 
-class Claim(msgspec.Struct, frozen=True):
+class LeaseRecord(msgspec.Struct, frozen=True):
     version: int
     owner: str | None = None
     seconds: float = 0
@@ -25,17 +25,17 @@ class Claim(msgspec.Struct, frozen=True):
     """The durable is being made anew at this offset. Whoever owns it next finishes the job."""
 
 
-class Lost(BrokerError):
+class DurableLost(BrokerError):
     """The durable is no longer ours, or no longer the one that we took over."""
 
 
-class Lease:
+class DurableLease:
     """The holder counts from before its write, and a rival from after seeing that write.
 
     So the holder always gives up first, and no two machines' clocks are compared.
     """
 
-    def __init__(self, link: Link, topic: str, group: str, seconds: float) -> None:
+    def __init__(self, link: NatsConnection, topic: str, group: str, seconds: float) -> None:
         self.seconds = seconds
         self.restart_at: int | None = None
         self.rival_is_alive = False
@@ -71,14 +71,16 @@ class Lease:
         return await self._try_to_write(session, self._me)
 
     async def keep(self) -> None:
-        """Renews it until it raises `Lost`."""
+        """Renews it until it raises `DurableLost`."""
         while True:
             await asyncio.sleep(self.seconds / _RENEWALS)
             try:
                 async with asyncio.timeout(self._valid_until - uptime()):
                     await self._insist()
             except TimeoutError:
-                raise Lost(f"The lease of {self._name} could not be renewed in time.") from None
+                raise DurableLost(
+                    f"The lease of {self._name} could not be renewed in time."
+                ) from None
 
     async def plan_restart(self, offset: int | None) -> None:
         self.restart_at = offset
@@ -86,14 +88,14 @@ class Lease:
 
     async def release(self) -> None:
         self._valid_until = 0.0
-        with contextlib.suppress(Lost):
+        with contextlib.suppress(DurableLost):
             await self._write(None)
 
     async def _insist(self) -> None:
         while True:
             try:
                 return await self._write(self._me)
-            except Lost:
+            except DurableLost:
                 raise
             except BrokerError:
                 await asyncio.sleep(0.1)
@@ -108,13 +110,13 @@ class Lease:
                 revision, claim = await self._read(session)
                 if claim.owner != self._me:
                     self._valid_until = 0.0
-                    raise Lost(f"Another process owns {self._name}.")
+                    raise DurableLost(f"Another process owns {self._name}.")
                 self._revision = revision
                 if await self._try_to_write(session, owner):
                     return
 
     async def _try_to_write(self, session: Session, owner: str | None) -> bool:
-        claim, began = Claim(_VERSION, owner, self.seconds, self.restart_at), uptime()
+        claim, began = LeaseRecord(_VERSION, owner, self.seconds, self.restart_at), uptime()
         headers = {"Nats-Expected-Last-Subject-Sequence": str(self._revision)}
         data = await session.request(self._subject, msgspec.json.encode(claim), headers)
         if data is None:
@@ -128,12 +130,12 @@ class Lease:
         self._valid_until = began + self.seconds if owner else 0.0
         return True
 
-    async def _read(self, session: Session) -> tuple[int, Claim]:
+    async def _read(self, session: Session) -> tuple[int, LeaseRecord]:
         stored = await api.message(session, _STREAM, last_by_subj=self._subject)
         if stored is None or not stored.data:  # Deleting a key leaves an empty message.
-            return stored.seq if stored else 0, Claim(_VERSION)
+            return stored.seq if stored else 0, LeaseRecord(_VERSION)
         with contextlib.suppress(msgspec.DecodeError):
-            if (claim := msgspec.json.decode(stored.data, type=Claim)).version == _VERSION:
+            if (claim := msgspec.json.decode(stored.data, type=LeaseRecord)).version == _VERSION:
                 return stored.seq, claim
         raise BrokerError(f'The lease of {self._name} in "{_BUCKET}" is not of version {_VERSION}.')
 

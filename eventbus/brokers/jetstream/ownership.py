@@ -11,15 +11,15 @@ from eventbus.brokers.base import Assignment, BrokerError, Membership
 from eventbus.brokers.jetstream import api
 from eventbus.brokers.jetstream.connection import (
     Interrupted,
-    Link,
+    NatsConnection,
+    NatsUnreachable,
     Session,
-    Unreachable,
     cancel,
     logger,
     race,
 )
-from eventbus.brokers.jetstream.lease import Lease, Lost
-from eventbus.brokers.jetstream.pull_consumer import Feed
+from eventbus.brokers.jetstream.lease import DurableLease, DurableLost
+from eventbus.brokers.jetstream.pull_consumer import PullConsumer
 from eventbus.brokers.jetstream.settings import Settings
 from eventbus.brokers.jetstream.takeover import Takeover
 from eventbus.core.records import Partition
@@ -31,12 +31,12 @@ _LOOK_EVERY = 0.5
 _FIRST_RETRY, _SLOWEST_RETRY = 0.02, 1.0
 
 
-class Seat:
+class TopicOwnership:
     """Its public fields are guarded by `changed`. Each tenure has its own `assignment` object."""
 
     def __init__(
         self,
-        link: Link,
+        link: NatsConnection,
         settings: Settings,
         troubles: Troubles,
         changed: threading.Condition,
@@ -44,9 +44,9 @@ class Seat:
         topic: str,
     ) -> None:
         self.partition = Partition(topic, 0)
-        self.lease = Lease(link, topic, membership.group, settings.lease)
+        self.lease = DurableLease(link, topic, membership.group, settings.lease)
         self.assignment: Assignment | None = None
-        self.feed: Feed | None = None
+        self.feed: PullConsumer | None = None
         self.stands_by = False
         self.move_to: int | None = None
         self.crash: Exception | None = None
@@ -90,7 +90,7 @@ class Seat:
                     await asyncio.sleep(_LOOK_EVERY)
                 try:
                     await race(self.lease.keep(), self._hold())
-                except Lost as error:
+                except DurableLost as error:
                     logger.warning("%s", error)
                 with self._changed:
                     self.assignment = self.feed = self.move_to = None
@@ -123,7 +123,7 @@ class Seat:
                 await self._retrying(partial(self._plan_move, offset))
             takeover = Takeover(self._settings, self._membership, self._topic)
             left = await self._retrying(partial(takeover.attempt, lease=self.lease))
-            feed = Feed(
+            feed = PullConsumer(
                 self._settings, self._changed, self.lease, self.partition, self._group, left
             )
             with self._changed:
@@ -149,12 +149,12 @@ class Seat:
         while True:
             try:
                 result = await work(await self._link.session())
-            except Lost:
+            except DurableLost:
                 raise
             except Interrupted as error:
                 logger.debug("%s", error)
                 wait = _FIRST_RETRY
-            except Unreachable:
+            except NatsUnreachable:
                 pass  # The link has said so.
             except BrokerError as error:
                 line = f'{self._group} cannot consume "{self._topic}". {error} Retrying.'

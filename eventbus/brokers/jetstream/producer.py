@@ -15,7 +15,7 @@ from nats.aio.msg import Msg
 from eventbus.brokers.base import BrokerError, BrokerUnavailable, Outgoing
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.jetstream import api
-from eventbus.brokers.jetstream.connection import LONGEST_SILENCE, Link, Session, doze
+from eventbus.brokers.jetstream.connection import LONGEST_SILENCE, NatsConnection, Session, doze
 from eventbus.brokers.jetstream.settings import Settings
 from eventbus.brokers.jetstream.wire import encode
 from eventbus.declare.options import NAME
@@ -83,7 +83,7 @@ class _Pipeline:
         self._numbers = itertools.count()
         self._unsent: deque[int] = deque()
         self._heard_at = 0.0
-        self._link = Link(settings, troubles)
+        self._link = NatsConnection(settings, troubles)
         self._work = asyncio.Event()
         asyncio.run_coroutine_threadsafe(self._run(), self._link.loop)
 

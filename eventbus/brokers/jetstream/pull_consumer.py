@@ -20,7 +20,7 @@ from eventbus.brokers.jetstream.connection import (
     race,
     spawn,
 )
-from eventbus.brokers.jetstream.lease import Lease, Lost
+from eventbus.brokers.jetstream.lease import DurableLease, DurableLost
 from eventbus.brokers.jetstream.pulls import FAST, PullBuffer
 from eventbus.brokers.jetstream.rollback import rolled_back_to
 from eventbus.brokers.jetstream.sequencer import Sequencer
@@ -33,7 +33,7 @@ from eventbus.core.records import Checkpoint, Partition, Record
 _REMEMBERED = 10_000
 
 
-class Ledger:
+class PendingAcks:
     """An ack is kept until the server has confirmed it, or one sent after it on that connection."""
 
     def __init__(self) -> None:
@@ -78,7 +78,7 @@ _REPAIRS_AT_ONCE = 500
 _HEARTBEAT, _EXPIRED = "100", "408"
 
 
-class Feed:
+class PullConsumer:
     """`take`, `has_news` and `finish` are for the consumer's thread, which holds `changed`.
 
     The rest runs on the link's loop, and holds it wherever it touches the buffer or the ledger.
@@ -88,12 +88,12 @@ class Feed:
         self,
         settings: Settings,
         changed: threading.Condition,
-        lease: Lease,
+        lease: DurableLease,
         partition: Partition,
         group: str,
         left: Inheritance,
     ) -> None:
-        self.ledger = Ledger()
+        self.ledger = PendingAcks()
         self.confirmed_at = time.monotonic()
         self._changed = changed
         self._lease = lease
@@ -161,7 +161,7 @@ class Feed:
             self._buffer.close()
 
     async def serve(self, session: Session, began: Callable[[], None]) -> None:
-        """Until it raises. After anything but `Lost`, call it again."""
+        """Until it raises. After anything but `DurableLost`, call it again."""
         with self._changed:
             self._buffer.restart()
             self.ledger.doubt(confirmed_too=session.server != self._server)
@@ -179,7 +179,7 @@ class Feed:
             with self._changed:
                 offset = min(intact, next(iter(self.ledger.open), self._dispatched_below))
             await self._lease.plan_restart(offset)
-            raise Lost(
+            raise DurableLost(
                 f'NATS has lost events of "{self._topic}", as after a power cut or a restore. '
                 f"{self._group} goes back to offset {offset}."
             )
@@ -212,7 +212,7 @@ class Feed:
                     self._skip_to(sequence)
                 self._last_new = number, sequence
             if order.was_settled(sequence):
-                self._failure = Lost(f"NATS has forgotten acks of {self._group}.")
+                self._failure = DurableLost(f"NATS has forgotten acks of {self._group}.")
             elif sequence > self._dispatched_below:
                 self._offer(record, message.reply)
             elif record.offset not in self.ledger.open:
@@ -243,7 +243,7 @@ class Feed:
             if self._failure or session.closed or now > self._buffer.lost_at:
                 raise self._failure or session.interruption()
             if not self._lease.is_held:
-                raise Lost(f"The lease of {self._group} has run out.")
+                raise DurableLost(f"The lease of {self._group} has run out.")
             with self._changed:
                 pull, acks = self._buffer.pull(now), self.ledger.send()
                 asking = self._buffer.next_requests(len(acks), now)
@@ -317,7 +317,9 @@ class Feed:
             api.stream(session, self._topic), api.durable(session, self._topic, self._group)
         )
         if stream is None or durable is None or durable.config.get("description") != self._mark:
-            raise Lost(f'The durable {self._group} of "{self._topic}" was deleted or taken over.')
+            raise DurableLost(
+                f'The durable {self._group} of "{self._topic}" was deleted or taken over.'
+            )
         with self._changed:
             self._order.saw(durable.delivered.stream_seq)
             if not durable.num_pending or self._order.delivered >= stream.span.end:

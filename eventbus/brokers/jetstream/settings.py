@@ -9,7 +9,7 @@ import msgspec
 
 from eventbus.brokers.hosts import check_hosts
 from eventbus.conf import Connection, Seconds
-from eventbus.declare.errors import Mistake, suggest
+from eventbus.declare.errors import ConfigurationError, suggest
 
 LARGEST_BUFFER = 10_000
 
@@ -57,10 +57,12 @@ def read_settings(connection: Connection) -> Settings:
     for name, value in connection.options.items():
         setting = f'EVENTBUS["{connection.alias}"]["OPTIONS"]["{name}"]'
         if name not in kinds:
-            raise Mistake("E003", f"{setting} is not an option for NATS.", suggest(name, kinds))
+            raise ConfigurationError(
+                "E003", f"{setting} is not an option for NATS.", suggest(name, kinds)
+            )
         try:
             typed = msgspec.convert(value, kinds[name], strict=False)
         except msgspec.ValidationError as error:
-            raise Mistake("E003", f"{setting} has a wrong value.", f"{error}.") from None
+            raise ConfigurationError("E003", f"{setting} has a wrong value.", f"{error}.") from None
         (ours if name in _OURS else client)[name] = typed
     return Settings(address=connection.address, client=client, **ours)

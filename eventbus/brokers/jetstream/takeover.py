@@ -12,7 +12,7 @@ from nats.aio.msg import Msg
 from eventbus.brokers.base import BrokerError, Membership
 from eventbus.brokers.jetstream import api
 from eventbus.brokers.jetstream.connection import Session, doze, logger
-from eventbus.brokers.jetstream.lease import Lease
+from eventbus.brokers.jetstream.lease import DurableLease
 from eventbus.brokers.jetstream.settings import LARGEST_BUFFER, Settings
 from eventbus.brokers.offsets import report_jump, report_restored, restored_offset, resume_at
 from eventbus.core.records import Partition
@@ -50,7 +50,7 @@ async def create_durable(session: Session, topic: str, group: str, offset: int) 
     return await api.put_durable(session, topic, group, config)
 
 
-async def finish_restart(session: Session, lease: Lease, topic: str, group: str) -> None:
+async def finish_restart(session: Session, lease: DurableLease, topic: str, group: str) -> None:
     """A durable cannot be moved, only replaced. The lease holds its place in between."""
     if (offset := lease.restart_at) is not None:
         span = (await api.existing_stream(session, topic)).span
@@ -80,7 +80,7 @@ class Takeover:
         self._fruitless = 0
         self._mark = f"eventbus {uuid.uuid4().hex}"
 
-    async def attempt(self, session: Session, lease: Lease) -> Inheritance:
+    async def attempt(self, session: Session, lease: DurableLease) -> Inheritance:
         await finish_restart(session, lease, self._topic, self._group)
         stream, durable = await asyncio.gather(
             api.existing_stream(session, self._topic), self._look_up(session)

@@ -12,7 +12,7 @@ from eventbus.brokers.kafka.errors import logger
 from eventbus.brokers.kafka.fenced import FencedProducer
 from eventbus.brokers.kafka.producer import KafkaProducer
 from eventbus.brokers.kafka.settings import ClientSettings
-from eventbus.brokers.kafka.topic_watcher import Watch
+from eventbus.brokers.kafka.topic_watcher import TopicWatcher
 from eventbus.conf import Connection
 from eventbus.troubles import Troubles
 
@@ -36,7 +36,7 @@ class KafkaBroker:
         self._settings = ClientSettings(connection, defaults or {})
         self._troubles = Troubles(logger)
         self._admin = KafkaAdmin(self._settings, self.capabilities)
-        self._watch = PerProcess(lambda: Watch(self._admin, self._settings, self._troubles))
+        self._watch = PerProcess(lambda: TopicWatcher(self._admin, self._settings, self._troubles))
 
     def consumer(self, membership: Membership, listener: Listener) -> KafkaConsumer:
         return KafkaConsumer(self._settings, self._admin, self._watch.get(), membership, listener)

@@ -39,7 +39,7 @@ from eventbus.brokers.kafka.logs import (
     offsets_at,
     topic_ids,
 )
-from eventbus.brokers.kafka.messages import Run, sort_into_runs
+from eventbus.brokers.kafka.messages import PartitionBatch, sort_into_runs
 from eventbus.brokers.kafka.settings import ClientSettings
 from eventbus.brokers.offsets import position
 from eventbus.core.records import Partition, Record
@@ -240,7 +240,7 @@ class KafkaAdmin:
             reader.assign(starts)
             yield reader
 
-    def _fetch(self, reader: Consumer) -> dict[Partition, Run]:
+    def _fetch(self, reader: Consumer) -> dict[Partition, PartitionBatch]:
         note = self._calls.diagnosis.note
         return sort_into_runs(reader.consume(2000, 0.01), lambda message: note(message.error()))
 

@@ -12,7 +12,7 @@ from confluent_kafka.admin import AdminClient
 
 from eventbus.brokers.base import BrokerError
 from eventbus.brokers.forks import PerProcess
-from eventbus.brokers.kafka.errors import Diagnosis, Unreachable
+from eventbus.brokers.kafka.errors import Diagnosis, KafkaUnreachable
 from eventbus.brokers.kafka.settings import ClientSettings
 
 T_co = TypeVar("T_co", covariant=True)
@@ -75,7 +75,7 @@ class Call:
             try:
                 return request(timeout=min(timeout, self.left))
             except KafkaException as error:
-                if self.expired or not isinstance(self.explain(error.args[0]), Unreachable):
+                if self.expired or not isinstance(self.explain(error.args[0]), KafkaUnreachable):
                     raise
             time.sleep(0.05)
             timeout *= 1.5

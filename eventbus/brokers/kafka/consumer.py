@@ -21,13 +21,13 @@ from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.kafka.admin import KafkaAdmin
 from eventbus.brokers.kafka.background import in_background
 from eventbus.brokers.kafka.commits import Commit, CommitSender, Refusals, member_epoch
-from eventbus.brokers.kafka.errors import Diagnosis, NotAllowed, Unreachable, logger
-from eventbus.brokers.kafka.messages import Appetite, Run, sort_into_runs
+from eventbus.brokers.kafka.errors import Diagnosis, KafkaUnreachable, NotAllowed, logger
+from eventbus.brokers.kafka.messages import PartitionBatch, PollSizer, sort_into_runs
 from eventbus.brokers.kafka.position import ReadPosition
 from eventbus.brokers.kafka.session import GroupSession
 from eventbus.brokers.kafka.settings import ClientSettings
-from eventbus.brokers.kafka.starts import Start, Starts
-from eventbus.brokers.kafka.topic_watcher import Watch
+from eventbus.brokers.kafka.starts import Start, StartOffsets
+from eventbus.brokers.kafka.topic_watcher import TopicWatcher
 from eventbus.brokers.kafka.waiting import WaitingPartitions
 from eventbus.brokers.offsets import report_jump
 from eventbus.clock import uptime
@@ -57,7 +57,7 @@ class KafkaConsumer:
         self,
         settings: ClientSettings,
         admin: KafkaAdmin,
-        watch: Watch,
+        watch: TopicWatcher,
         membership: Membership,
         listener: Listener,
     ) -> None:
@@ -66,7 +66,7 @@ class KafkaConsumer:
         self._classic, self._cooperative = settings.classic, settings.cooperative
         self._listener = listener
         self._watch = watch
-        self._starts = Starts(admin, membership)
+        self._starts = StartOffsets(admin, membership)
         self._waiting = WaitingPartitions(self._starts, watch)
         self._session = GroupSession(settings, admin, membership)
         self._diagnosis = Diagnosis(settings.address, settings.safe)
@@ -78,7 +78,7 @@ class KafkaConsumer:
         self._paused_in_client: set[Partition] = set()
         """Only `poll` pauses and resumes: the client may be busy with a commit at other times."""
         self._adrift: set[Partition] = set()
-        self._appetite = Appetite()
+        self._appetite = PollSizer()
         self._announced = settings.classic
         self._in_group_since: float | None = None
         self._forbidden: frozenset[str] = frozenset()
@@ -200,7 +200,7 @@ class KafkaConsumer:
         if allowed := [each for each in self._topics if each not in self._forbidden]:
             self._subscribe(allowed)
 
-    def _accept(self, partition: Partition, run: Run) -> list[Fetched]:
+    def _accept(self, partition: Partition, run: PartitionBatch) -> list[Fetched]:
         position = self._positions[partition]
         expected, records = position.next, run.records
         is_suspect = records and position.may_skip_new_records(records[0].offset, run.epoch)
@@ -388,7 +388,7 @@ class KafkaConsumer:
             self._unreadable.add(partition.topic)
             line = f'{self._group} may not read "{partition.topic}". {explained} Retrying.'
             self._watch.troubles.begin(f"group {self._group} {partition.topic}", line)
-        if error.code() in _WATCHED or isinstance(explained, Unreachable):
+        if error.code() in _WATCHED or isinstance(explained, KafkaUnreachable):
             self._on_client_error(error)
         else:
             line = f"{explained} Retrying."

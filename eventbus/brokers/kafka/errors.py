@@ -36,7 +36,7 @@ _PASSING = {
 _BROKER_AND_TIMING = re.compile(r"^\S+/(bootstrap|-?\d+): | \(after \d+ms in state .*")
 
 
-class Unreachable(BrokerUnavailable):
+class KafkaUnreachable(BrokerUnavailable):
     """No broker answered, or none let us in."""
 
     refused = False
@@ -67,11 +67,11 @@ class Diagnosis:
     def clear(self) -> None:
         self._cause = None
 
-    def unreachable(self) -> Unreachable:
+    def unreachable(self) -> KafkaUnreachable:
         cause = self._cause
         reason = _BROKER_AND_TIMING.sub("", self._safe(cause.str())) if cause else "no answer"
         what = "refused the login" if self.refused else "is unreachable"
-        error = Unreachable(f"Kafka at {self._address} {what}: {reason}.")
+        error = KafkaUnreachable(f"Kafka at {self._address} {what}: {reason}.")
         error.refused = self.refused
         return error
 
@@ -87,7 +87,7 @@ class Diagnosis:
         return BrokerUnavailable(line) if code in _PASSING else BrokerError(line)
 
 
-def report_outage(troubles: Troubles, error: Unreachable) -> None:
+def report_outage(troubles: Troubles, error: KafkaUnreachable) -> None:
     troubles.begin(CONNECTION, f"{error} Retrying.", kind="login" if error.refused else "")
 
 

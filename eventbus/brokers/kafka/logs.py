@@ -21,7 +21,7 @@ from confluent_kafka.admin import OffsetSpec, TopicMetadata  # type: ignore[attr
 
 from eventbus.brokers.base import BrokerError, BrokerUnavailable, Span
 from eventbus.brokers.kafka.calls import Call
-from eventbus.brokers.kafka.errors import Unreachable
+from eventbus.brokers.kafka.errors import KafkaUnreachable
 from eventbus.core.records import Partition
 
 NO_LEADER = -1
@@ -233,7 +233,7 @@ class _OffsetQuery:
         except KafkaException as error:
             cause = error.args[0]
             failure = self._call.explain(cause, f"list the offsets of {partition}")
-            is_silent = isinstance(failure, Unreachable)
+            is_silent = isinstance(failure, KafkaUnreachable)
             self.failures[partition] = BrokerUnavailable(silence) if is_silent else failure
             return cause.code() in _WORTH_ASKING_AGAIN
         return False

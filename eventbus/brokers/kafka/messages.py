@@ -19,7 +19,7 @@ _SMALL_BATCH, _LARGE_BATCH = 500, 2000
 _QUICK_PACE = 60_000
 
 
-class Appetite:
+class PollSizer:
     """How many messages one poll takes.
 
     A small batch stays in the processor's cache until it is handled. Slower polls mean that busy
@@ -36,7 +36,7 @@ class Appetite:
         return self._size
 
 
-class Run:
+class PartitionBatch:
     """One partition's share of a poll, in the order fetched."""
 
     __slots__ = ("end", "epoch", "even", "records")
@@ -50,15 +50,17 @@ class Run:
         """Each offset is one more than the last."""
 
 
-def sort_into_runs(messages: list[Any], on_error: Callable[[Any], None]) -> dict[Partition, Run]:
+def sort_into_runs(
+    messages: list[Any], on_error: Callable[[Any], None]
+) -> dict[Partition, PartitionBatch]:
     """Empties `messages` as it goes, so that each reuses the memory of the one before.
 
     `on_error` is given each message that is an error.
     """
-    runs: dict[Partition, Run] = {}
+    runs: dict[Partition, PartitionBatch] = {}
     topic, number, expected = "", -1, -1
     # Epochs only rise, so each run's last message is the only one that is asked for its epoch.
-    run, last = Run(), None
+    run, last = PartitionBatch(), None
     messages.reverse()
     while messages:
         message = messages.pop()
@@ -112,8 +114,8 @@ def _readable_headers(message: Any) -> Headers:
     return [pair for pair in pairs if len(gc.get_referents(pair)) == 2]
 
 
-def _run_of(runs: dict[Partition, Run], topic: str, number: int) -> Run:
+def _run_of(runs: dict[Partition, PartitionBatch], topic: str, number: int) -> PartitionBatch:
     partition = Partition(topic, number)
     if (run := runs.get(partition)) is None:
-        run = runs[partition] = Run()
+        run = runs[partition] = PartitionBatch()
     return run

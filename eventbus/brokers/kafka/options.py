@@ -7,7 +7,7 @@ from confluent_kafka import KafkaException, Producer
 
 from eventbus.brokers.hosts import check_hosts
 from eventbus.conf import Connection
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 
 _OFF, _ON = ("false", "f", "0"), ("true", "t", "1")
 _EARLY = "offsets would be committed before their handlers finish, and a crash would lose events"
@@ -50,7 +50,7 @@ _GUARDED: dict[str, tuple[tuple[str, ...], str]] = {
 def check_url(connection: Connection) -> None:
     setting = f'EVENTBUS["{connection.alias}"]["URL"]'
     if "@" in connection.url:
-        raise Mistake(
+        raise ConfigurationError(
             "E003",
             f"{setting} holds a login, which Kafka does not take from the URL.",
             'Put "security.protocol", "sasl.mechanism", "sasl.username" and "sasl.password" '
@@ -67,9 +67,9 @@ def check_options(connection: Connection) -> None:
         if guard := _GUARDED.get(name.removeprefix("topic.")):
             harmless, reason = guard
             if str(value).lower() not in harmless:
-                raise Mistake("E007", f"{setting} is refused: {reason}.", "Remove it.")
+                raise ConfigurationError("E007", f"{setting} is refused: {reason}.", "Remove it.")
         elif problem := _objection({name: value}):
-            raise Mistake(
+            raise ConfigurationError(
                 "E003",
                 f"{setting} {problem}.",
                 "See librdkafka's CONFIGURATION.md for the choices.",

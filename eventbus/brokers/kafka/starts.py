@@ -38,7 +38,7 @@ class Start:
 
 
 @dataclass
-class Findings:
+class LookUpResult:
     """What a look-up has settled for some partitions: each is in `starts` or in `failures`."""
 
     starts: dict[Partition, Start] = field(default_factory=dict)
@@ -50,7 +50,7 @@ class Findings:
     made_at: float = field(default_factory=time.monotonic)
 
 
-class Starts:
+class StartOffsets:
     """A member's look-ups. They wait for Kafka and the database, and may run side by side."""
 
     def __init__(self, admin: KafkaAdmin, membership: Membership) -> None:
@@ -61,7 +61,7 @@ class Starts:
         self.last_commits: dict[Partition, SavedCommit] = {}
         """What this member has committed itself. The consumer keeps it up to date."""
 
-    def look_up(self, partitions: Sequence[Partition]) -> Iterator[Findings]:
+    def look_up(self, partitions: Sequence[Partition]) -> Iterator[LookUpResult]:
         """Yields what is quick to settle first. It raises `BrokerError` rather than guess."""
         while partitions:
             look_up = _LookUp(self, partitions)
@@ -72,7 +72,7 @@ class Starts:
 class _LookUp:
     """One reading of the group's commits and its logs, and what follows from it."""
 
-    def __init__(self, starts: Starts, partitions: Sequence[Partition]) -> None:
+    def __init__(self, starts: StartOffsets, partitions: Sequence[Partition]) -> None:
         self.outdated: Sequence[Partition] = ()
         """Partitions to look up again, because another member has committed meanwhile."""
         self._starts = starts
@@ -104,8 +104,8 @@ class _LookUp:
         levels = [(each, commit.level) for each, commit in self._commits.items()]
         self._logs = admin.logs(wanted, levels, _TIMEOUT)
 
-    def run(self) -> Iterator[Findings]:
-        findings, to_check, uncommitted = Findings(), [], []
+    def run(self) -> Iterator[LookUpResult]:
+        findings, to_check, uncommitted = LookUpResult(), [], []
         for partition in self._partitions:
             commit = self._commits.get(partition)
             if commit is None and partition in self._leaders:
@@ -132,9 +132,9 @@ class _LookUp:
             return False
         return finished_below(commit) > self._logs.spans[partition].start
 
-    def _check(self, partitions: Sequence[Partition]) -> Findings:
+    def _check(self, partitions: Sequence[Partition]) -> LookUpResult:
         """Settles the commits that need another question to their partitions' leaders."""
-        findings = Findings()
+        findings = LookUpResult()
         read_to = {
             each: (finished_below(commit), commit.epoch)
             for each in partitions
@@ -156,7 +156,7 @@ class _LookUp:
                 self._move(findings, partition, offset, report=report)
         return findings
 
-    def _resume(self, findings: Findings, partition: Partition, commit: Commit) -> None:
+    def _resume(self, findings: LookUpResult, partition: Partition, commit: Commit) -> None:
         offset = resume_at(commit.level, self._logs.spans[partition])
         if offset == commit.level:
             commit = commit._replace(epoch=self._logs.epochs.get(partition, commit.epoch))
@@ -204,7 +204,7 @@ class _LookUp:
             if partition not in resolved or self._is_recreated(partition, resolved[partition][1]):
                 resolved[partition] = commit, self._log_id(partition)
 
-    def _begin(self, partitions: Sequence[Partition]) -> Findings:
+    def _begin(self, partitions: Sequence[Partition]) -> LookUpResult:
         topics = {each.topic for each in partitions}
         absent = [p for p in self._leaders if p.topic in topics and p not in self._commits]
         last = self._starts.last_commits
@@ -213,9 +213,9 @@ class _LookUp:
         # Another member may have begun the topic, and saved that, since the commits were read.
         if self._read_commits(absent):
             self.outdated = partitions
-            return Findings()
+            return LookUpResult()
 
-        findings = Findings()
+        findings = LookUpResult()
         begun = self._begun | {each.topic for each in saved}
         # Other members' partitions too, or they would take theirs for later additions.
         findings.moves = {
@@ -270,7 +270,7 @@ class _LookUp:
 
     def _move(
         self,
-        findings: Findings,
+        findings: LookUpResult,
         partition: Partition,
         offset: int,
         *,

@@ -6,7 +6,12 @@ from collections.abc import Sequence
 
 from eventbus.brokers.base import BrokerError
 from eventbus.brokers.kafka.admin import KafkaAdmin
-from eventbus.brokers.kafka.errors import NotAllowed, Unreachable, report_outage, report_recovery
+from eventbus.brokers.kafka.errors import (
+    KafkaUnreachable,
+    NotAllowed,
+    report_outage,
+    report_recovery,
+)
 from eventbus.brokers.kafka.settings import ClientSettings
 from eventbus.troubles import Troubles
 
@@ -15,7 +20,7 @@ _IN_TROUBLE = 1.0
 _IN_HEALTH = 30.0
 
 
-class Watch:
+class TopicWatcher:
     """Asks about the consumers' topics on its own thread, which lives as long as they do.
 
     A consumer's own errors only prompt it: they also come when an idle connection is closed.
@@ -23,7 +28,7 @@ class Watch:
 
     def __init__(self, admin: KafkaAdmin, settings: ClientSettings, troubles: Troubles) -> None:
         self.troubles = troubles
-        self.unreachable: Unreachable | None = None
+        self.unreachable: KafkaUnreachable | None = None
         self.forbidden: frozenset[str] = frozenset()
         """The topics that the cluster's access rules hide from us."""
         self.replaced_ids: frozenset[str] = frozenset()
@@ -70,7 +75,7 @@ class Watch:
             try:
                 findings = [self._look_at(topic) for topic in topics]
                 self._note_ids(topics)
-            except Unreachable as error:
+            except KafkaUnreachable as error:
                 self.unreachable, healthy = error, False
                 if self._topics:
                     report_outage(self.troubles, error)
@@ -87,7 +92,7 @@ class Watch:
     def _look_at(self, topic: str) -> bool:
         try:
             leaders = self._admin.topics([topic], _TIMEOUT).complete().leaders
-        except Unreachable:
+        except KafkaUnreachable:
             raise
         except BrokerError as error:
             problem = str(error)

@@ -10,9 +10,9 @@ from functools import partial
 from eventbus.brokers.base import BrokerError
 from eventbus.brokers.kafka.background import in_background
 from eventbus.brokers.kafka.commits import Commit, Refusals
-from eventbus.brokers.kafka.errors import Unreachable
-from eventbus.brokers.kafka.starts import Findings, Start, Starts, report_added
-from eventbus.brokers.kafka.topic_watcher import Watch
+from eventbus.brokers.kafka.errors import KafkaUnreachable
+from eventbus.brokers.kafka.starts import LookUpResult, Start, StartOffsets, report_added
+from eventbus.brokers.kafka.topic_watcher import TopicWatcher
 from eventbus.core.records import Partition
 
 _RETRY_SECONDS = 0.5
@@ -26,14 +26,14 @@ class WaitingPartitions:
     Its methods are for the consumer's thread.
     """
 
-    def __init__(self, starts: Starts, watch: Watch) -> None:
+    def __init__(self, starts: StartOffsets, watch: TopicWatcher) -> None:
         self._starts = starts
         self._watch = watch
         self._group = starts.membership.group
         self._look_ups: dict[Partition, object] = {}
         """The look-up that counts for each partition: one from before a revoke does not."""
         self._running: list[Future[None]] = []
-        self._findings: queue.SimpleQueue[tuple[object, Findings]] = queue.SimpleQueue()
+        self._findings: queue.SimpleQueue[tuple[object, LookUpResult]] = queue.SimpleQueue()
         self._to_retry: set[Partition] = set()
         self._retry_at = math.inf
         self._failed: set[Partition] = set()
@@ -83,12 +83,12 @@ class WaitingPartitions:
                 unsettled -= {*findings.starts, *findings.failures}
                 self._findings.put((token, findings))
         except BrokerError as error:
-            self._findings.put((token, Findings(failures=dict.fromkeys(unsettled, error))))
+            self._findings.put((token, LookUpResult(failures=dict.fromkeys(unsettled, error))))
 
     def _settle(
         self,
         token: object,
-        findings: Findings,
+        findings: LookUpResult,
         commit: Callable[[Mapping[Partition, Commit]], Refusals],
         owned: Collection[Partition],
     ) -> list[Start]:
@@ -115,7 +115,7 @@ class WaitingPartitions:
 
     def _retry_later(self, failures: Refusals, is_idle: bool) -> None:
         for partition, error in sorted(failures.items()):
-            if isinstance(error, Unreachable):
+            if isinstance(error, KafkaUnreachable):
                 self._watch.prompt()
             # One failure is ordinary, while a group forms or a new topic finds its leaders.
             elif partition in self._failed:

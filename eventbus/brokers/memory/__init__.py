@@ -2,20 +2,20 @@
 
 from eventbus.brokers.base import Capabilities, Listener, Membership
 from eventbus.brokers.memory.admin import MemoryAdmin
-from eventbus.brokers.memory.cluster import Cluster
+from eventbus.brokers.memory.cluster import MemoryCluster
 from eventbus.brokers.memory.consumer import MemoryConsumer
 from eventbus.brokers.memory.producer import MemoryProducer
 from eventbus.conf import Connection
 
 __all__ = ["MemoryBroker", "connect"]
 
-_clusters: dict[str, Cluster] = {}
+_clusters: dict[str, MemoryCluster] = {}
 
 
 class MemoryBroker:
     capabilities = Capabilities()
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: MemoryCluster) -> None:
         self._cluster = cluster
 
     def consumer(self, membership: Membership, listener: Listener) -> MemoryConsumer:
@@ -33,4 +33,4 @@ class MemoryBroker:
 
 
 def connect(connection: Connection) -> MemoryBroker:
-    return MemoryBroker(_clusters.setdefault(connection.url, Cluster()))
+    return MemoryBroker(_clusters.setdefault(connection.url, MemoryCluster()))

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 
 from eventbus.brokers.base import BrokerError, Position, Span, TopicSpec
-from eventbus.brokers.memory.cluster import Cluster
+from eventbus.brokers.memory.cluster import MemoryCluster
 from eventbus.brokers.offsets import position
 from eventbus.core.records import Checkpoint, Partition, Record
 
 
 class MemoryAdmin:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: MemoryCluster) -> None:
         self._cluster = cluster
 
     def spans(self, topics: Sequence[str], timeout: float) -> dict[Partition, Span]:

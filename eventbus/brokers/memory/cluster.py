@@ -24,7 +24,7 @@ class Group:
     """Who does. A partition follows the plan only after its owner has let it go."""
 
 
-class Cluster:
+class MemoryCluster:
     """Whoever reads or changes it holds `changed`. A record's offset is its index in its log."""
 
     def __init__(self) -> None:

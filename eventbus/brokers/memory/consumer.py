@@ -15,7 +15,7 @@ from eventbus.brokers.base import (
     MetadataTooLarge,
     Span,
 )
-from eventbus.brokers.memory.cluster import Cluster, Group
+from eventbus.brokers.memory.cluster import Group, MemoryCluster
 from eventbus.brokers.offsets import report_jump, resume_at
 from eventbus.core.records import Checkpoint, Partition
 
@@ -27,7 +27,7 @@ _BATCH = 2000
 class MemoryConsumer:
     """The listener is never called with the cluster's lock held, since it may block."""
 
-    def __init__(self, cluster: Cluster, membership: Membership, listener: Listener) -> None:
+    def __init__(self, cluster: MemoryCluster, membership: Membership, listener: Listener) -> None:
         self._cluster = cluster
         self._membership = membership
         self._listener = listener

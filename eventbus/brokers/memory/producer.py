@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from eventbus.brokers.base import BrokerError, BrokerUnavailable, Outgoing
-from eventbus.brokers.memory.cluster import Cluster
+from eventbus.brokers.memory.cluster import MemoryCluster
 from eventbus.brokers.partitioning import partition_for
 from eventbus.core.records import Partition, Record, packed
 
@@ -15,7 +15,7 @@ _LARGEST_RECORD = 1_000_000  # librdkafka's default, so that a test fails where 
 
 
 class MemoryProducer:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: MemoryCluster) -> None:
         self._cluster = cluster
         self._owed: queue.SimpleQueue[Callable[[BrokerError | None], None]] = queue.SimpleQueue()
         self._closed = False

@@ -12,9 +12,9 @@ from redis import RedisError
 from eventbus.clock import TRUSTED_SHARE, uptime
 from eventbus.core.records import Partition
 from eventbus.core.work import Delivery, Failure, LaneKey
-from eventbus.executors.celery.leases import Held, keeper
-from eventbus.executors.celery.messages import Order
-from eventbus.executors.celery.redis_state import Board, Detail, Kind, Lease
+from eventbus.executors.celery.leases import RenewedLease, renewer
+from eventbus.executors.celery.messages import TaskMessage
+from eventbus.executors.celery.redis_state import Kind, RedisState, ReportDetail, TaskLease
 
 _PAUSE = 0.05
 
@@ -23,10 +23,10 @@ class Stale(Ignore):
     """This copy of the task must not run. Celery logs it as ignored."""
 
 
-class Attempt:
+class TaskAttempt:
     """Its lease is renewed from a successful `start` until `end`."""
 
-    def __init__(self, board: Board, order: Order, request: Any) -> None:
+    def __init__(self, board: RedisState, order: TaskMessage, request: Any) -> None:
         self.countdown: float | None = None
         """Set once the task has sent a retry of itself."""
         self.ignore: Ignore | None = None
@@ -38,10 +38,10 @@ class Attempt:
         self.retries: int = request.retries or 0
         self._board, self._order = board, order
         self._hostname = request.hostname or ""
-        self._held: Held | None = None
+        self._held: RenewedLease | None = None
         self._began = 0.0
         self._sure_until = 0.0
-        self._result: tuple[Kind, Detail] | None = None
+        self._result: tuple[Kind, ReportDetail] | None = None
 
     def start(self, deliveries: Sequence[Delivery], family: str) -> bool:
         """False if this copy must not run. If that is for want of an answer, another is sent."""
@@ -49,7 +49,7 @@ class Attempt:
         lanes: dict[tuple[str, int], set[LaneKey]] = defaultdict(set)
         for delivery in deliveries:
             lanes[delivery.record.topic, delivery.record.partition].add(delivery.lane)
-        lease = Lease(
+        lease = TaskLease(
             holder=f"{family}.{os.urandom(6).hex()}",
             beat=0,
             seconds=order.lease,
@@ -61,13 +61,13 @@ class Attempt:
         while True:
             try:
                 verdict = board.start(self.task_id, self.retries, lease, order.claims)
-                keeper.outage.over()
+                renewer.outage.over()
                 if verdict == "fenced":
-                    board.turn_away(self.task_id, self.retries, "refused", Detail(order.sent))
+                    board.turn_away(self.task_id, self.retries, "refused", ReportDetail(order.sent))
                 if verdict != "early":
                     break
             except RedisError as error:
-                keeper.outage.failed(error)
+                renewer.outage.failed(error)
             if uptime() >= asked_at + order.lease:
                 return False
             time.sleep(_PAUSE)
@@ -75,8 +75,8 @@ class Attempt:
             return False
         self._began = time.monotonic()
         self._sure_until = asked_at + order.lease * TRUSTED_SHARE
-        self._held = Held(board, self.task_id, lease, self._began)
-        keeper.hold(self._held)
+        self._held = RenewedLease(board, self.task_id, lease, self._began)
+        renewer.hold(self._held)
         if not self._claims_are_current():
             self.conclude("refused")
             return False
@@ -98,7 +98,7 @@ class Attempt:
             if kept and self._claims_are_current():
                 self._sure_until = asked_at + self._order.lease * TRUSTED_SHARE
         except RedisError as error:
-            keeper.outage.failed(error)
+            renewer.outage.failed(error)
         if uptime() >= self._sure_until:
             self.lapsed = True
             raise Stale("eventbus: the task's lease lapsed before it began")
@@ -107,7 +107,7 @@ class Attempt:
         return all(map(self._board.is_current, self._order.claims.values()))
 
     def conclude(self, kind: Kind, failure: Failure | None = None) -> None:
-        detail = Detail(
+        detail = ReportDetail(
             sent=self._order.sent,
             seconds=time.monotonic() - self._began,
             failure=failure,
@@ -123,7 +123,7 @@ class Attempt:
             return
 
         def report() -> bool:
-            keeper.release(held)
+            renewer.release(held)
             if result is not None:
                 self._board.finish(self.task_id, held.lease, *result)
             return True
@@ -132,4 +132,4 @@ class Attempt:
             report()
         except Exception:
             # Redis is away, or a soft time limit has struck just now.
-            keeper.insist(report)
+            renewer.insist(report)

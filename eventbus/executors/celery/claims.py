@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from eventbus.core.records import Partition
 from eventbus.core.work import LaneKey
 from eventbus.executors.celery.outages import logger
-from eventbus.executors.celery.redis_state import Board, Lease, Snapshot
+from eventbus.executors.celery.redis_state import RedisSnapshot, RedisState, TaskLease
 
 ROLL_CALL = 2.5
 """Seconds for running tasks to put their leases back, when a group finds no state in Redis.
@@ -20,10 +20,10 @@ class Unsettled(Exception):
     """Redis has lost its state too recently to say which tasks are running."""
 
 
-class Claims:
+class RedisClaims:
     """A lost claim is never taken back here: only the broker knows who the owner is."""
 
-    def __init__(self, board: Board, lease: float, closing: threading.Event) -> None:
+    def __init__(self, board: RedisState, lease: float, closing: threading.Event) -> None:
         self._board = board
         self._lease = lease
         self._closing = closing
@@ -84,7 +84,7 @@ class Claims:
         with self._lock:
             return self._era, dict(self._held)
 
-    def verify(self, era: str | None, held: Mapping[Partition, str], found: Snapshot) -> None:
+    def verify(self, era: str | None, held: Mapping[Partition, str], found: RedisSnapshot) -> None:
         with self._lock:
             intact = era is None or (found.era == era and self._board.is_current(era))
             if not intact and era == self._era:
@@ -111,7 +111,7 @@ class Claims:
 
 
 def _running_lanes(
-    partitions: Iterable[Partition], leases: Iterable[Lease]
+    partitions: Iterable[Partition], leases: Iterable[TaskLease]
 ) -> dict[Partition, set[LaneKey]]:
     by_name: dict[str, set[LaneKey]] = {}
     for lease in leases:

@@ -11,13 +11,13 @@ from eventbus.core.work import LaneKey, Run
 from eventbus.declare.handlers import Handler
 from eventbus.executors.base import HUNG_AFTER, Report
 from eventbus.executors.celery import worker
-from eventbus.executors.celery.claims import Claims
+from eventbus.executors.celery.claims import RedisClaims
 from eventbus.executors.celery.outages import Outage
-from eventbus.executors.celery.redis_state import Board, new_sender
-from eventbus.executors.celery.result_reader import Monitor
-from eventbus.executors.celery.routes import Route
+from eventbus.executors.celery.redis_state import RedisState, new_sender
+from eventbus.executors.celery.result_reader import ResultReader
+from eventbus.executors.celery.routes import TaskRoute
 from eventbus.executors.celery.runs import REFUSAL_PAUSE, OpenRun, OpenRuns
-from eventbus.executors.celery.sender import Sender
+from eventbus.executors.celery.sender import TaskSender
 from eventbus.executors.celery.settings import link_for
 
 _LAST_WORDS = 1.0
@@ -30,8 +30,8 @@ class CeleryExecutor:
     def __init__(
         self, handlers: Sequence[Handler], connection: Connection, group: str, report: Report
     ) -> None:
-        routes = {handler.name: Route(handler) for handler in handlers}
-        board = Board(link_for(handlers, connection), connection, group)
+        routes = {handler.name: TaskRoute(handler) for handler in handlers}
+        board = RedisState(link_for(handlers, connection), connection, group)
         lease = connection.celery_lease
         outage = Outage(f"Redis at {board.link.address}", f"The tasks of {group} wait for it.")
         if eager := [h for h in handlers if routes[h.name].task.app.conf.task_always_eager]:
@@ -40,8 +40,8 @@ class CeleryExecutor:
         self._closing = threading.Event()
         self._numbers = itertools.count(1)
         self._runs = OpenRuns(report)
-        self._claims = Claims(board, lease, self._closing)
-        self._sender = Sender(
+        self._claims = RedisClaims(board, lease, self._closing)
+        self._sender = TaskSender(
             name=new_sender(),
             alias=connection.alias,
             group=group,
@@ -52,7 +52,7 @@ class CeleryExecutor:
             redis_outage=outage,
             closing=self._closing,
         )
-        self._monitor = Monitor(
+        self._monitor = ResultReader(
             lease=lease,
             hung_after={handler.name: handler.timeout or HUNG_AFTER for handler in handlers},
             board=board,

@@ -10,7 +10,7 @@ import msgspec
 from redis import RedisError
 
 from eventbus.executors.celery.outages import Outage, logger
-from eventbus.executors.celery.redis_state import Board, Lease, beat_interval
+from eventbus.executors.celery.redis_state import RedisState, TaskLease, beat_interval
 
 Errand = Callable[[], bool]
 """Called until it returns True. It may raise `RedisError`."""
@@ -19,20 +19,20 @@ _ERRAND_INTERVAL = 0.1
 
 
 @dataclass(eq=False, slots=True)
-class Held:
-    board: Board
+class RenewedLease:
+    board: RedisState
     task_id: str
-    lease: Lease
+    lease: TaskLease
     renewed_at: float
     writing: threading.Lock = field(default_factory=threading.Lock)
 
-    def next_beat(self) -> Lease:
+    def next_beat(self) -> TaskLease:
         """Call it with `writing` held."""
         self.lease = msgspec.structs.replace(self.lease, beat=self.lease.beat + 1)
         return self.lease
 
 
-class Keeper:
+class LeaseRenewer:
     """A task shorter than a beat costs no renewal, and an idle process does not wake."""
 
     def __init__(self) -> None:
@@ -42,17 +42,17 @@ class Keeper:
 
     def _reset(self) -> None:
         self.outage = Outage("Redis", "Running tasks go on, and report when it is back.")
-        self._held: set[Held] = set()
+        self._held: set[RenewedLease] = set()
         self._errands: list[Errand] = []
         self._starting = threading.Lock()
         self._needed = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def hold(self, held: Held) -> None:
+    def hold(self, held: RenewedLease) -> None:
         self._held.add(held)
         self._wake()
 
-    def release(self, held: Held) -> None:
+    def release(self, held: RenewedLease) -> None:
         """Once this returns, no renewal can bring the lease back."""
         self._held.discard(held)
         with held.writing:
@@ -92,7 +92,7 @@ class Keeper:
         except Exception:
             logger.exception("Keeping a task's lease failed.")
 
-    def _renew(self, held: Held) -> None:
+    def _renew(self, held: RenewedLease) -> None:
         now = time.monotonic()
         if now - held.renewed_at < beat_interval(held.lease.seconds) / 2:
             return
@@ -108,4 +108,4 @@ class Keeper:
             self.outage.over()
 
 
-keeper = Keeper()
+renewer = LeaseRenewer()

@@ -16,7 +16,7 @@ VERSION = 1
 TASK_ID_PREFIX = "eventbus-"
 
 
-class Order(msgspec.Struct, frozen=True, kw_only=True):
+class TaskMessage(msgspec.Struct, frozen=True, kw_only=True):
     """Asks a worker for one run. Later versions may add fields, which this one ignores."""
 
     eventbus: int
@@ -33,7 +33,7 @@ class Order(msgspec.Struct, frozen=True, kw_only=True):
     deliveries: str
 
 
-class _Parcel(msgspec.Struct, array_like=True, gc=False):
+class _PackedDelivery(msgspec.Struct, array_like=True, gc=False):
     lane: LaneKey
     record: Record
     message: Message | None
@@ -45,7 +45,7 @@ class _Parcel(msgspec.Struct, array_like=True, gc=False):
     """If given, they take the place of the record's."""
 
 
-_decode_parcels = msgspec.msgpack.Decoder(list[_Parcel]).decode
+_decode_parcels = msgspec.msgpack.Decoder(list[_PackedDelivery]).decode
 
 
 def pack(deliveries: Sequence[Delivery]) -> str:
@@ -58,12 +58,14 @@ def pack(deliveries: Sequence[Delivery]) -> str:
         if isinstance(headers := record.headers, PackedHeaders):
             record, packed = replace(record, headers=()), headers.packed
         parcels.append(
-            _Parcel(delivery.lane, record, message, same, delivery.index, delivery.attempt, packed)
+            _PackedDelivery(
+                delivery.lane, record, message, same, delivery.index, delivery.attempt, packed
+            )
         )
     return base64.b64encode(zlib.compress(msgspec.msgpack.encode(parcels), 1)).decode()
 
 
-def unpack(order: Order) -> list[Delivery]:
+def unpack(order: TaskMessage) -> list[Delivery]:
     deliveries = []
     for parcel in _decode_parcels(zlib.decompress(base64.b64decode(order.deliveries))):
         record, message = parcel.record, parcel.message
@@ -91,13 +93,13 @@ def is_ours(task_id: object, args: Any) -> bool:
     )
 
 
-def read_order(argument: dict[str, Any]) -> Order:
+def read_order(argument: dict[str, Any]) -> TaskMessage:
     if argument["eventbus"] != VERSION:
         raise ValueError(
             f"This worker reads version {VERSION} of eventbus's task messages, and was sent "
             f"version {argument['eventbus']!r:.20}. Upgrade the workers before the consumers."
         )
-    return msgspec.convert(argument, Order)
+    return msgspec.convert(argument, TaskMessage)
 
 
 def describe(deliveries: Sequence[Delivery]) -> str:

@@ -19,7 +19,7 @@ TIMEOUT = 5.0
 _LONGEST_USE = 10.0
 
 
-class Link:
+class RedisConnection:
     """Lends a client whose every wait is bounded, and that never retries by itself.
 
     After a failover, open connections may be silent, or lead to the former primary, which refuses

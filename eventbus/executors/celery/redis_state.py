@@ -21,7 +21,7 @@ from redis.commands.core import Script
 from eventbus.conf import Connection
 from eventbus.core.work import Failure, LaneKey
 from eventbus.executors.celery.messages import TASK_ID_PREFIX
-from eventbus.executors.celery.redis_connection import Link
+from eventbus.executors.celery.redis_connection import RedisConnection
 
 VERSION = 1
 KEEP = 24 * 3600
@@ -117,7 +117,7 @@ return {{era, redis.call('PTTL', KEYS[2])}}
 """
 
 
-class Detail(msgspec.Struct, frozen=True, omit_defaults=True):
+class ReportDetail(msgspec.Struct, frozen=True, omit_defaults=True):
     sent: float = 0.0
     """Of the copy that a worker took."""
     seconds: float = 0.0
@@ -126,13 +126,13 @@ class Detail(msgspec.Struct, frozen=True, omit_defaults=True):
     countdown: float = 0.0
 
 
-class News(NamedTuple):
+class TaskReport(NamedTuple):
     task_id: str
     kind: Kind
-    detail: Detail
+    detail: ReportDetail
 
 
-class Lease(msgspec.Struct, frozen=True, array_like=True):
+class TaskLease(msgspec.Struct, frozen=True, array_like=True):
     """It is alive for as long as its beat keeps changing, so no two clocks are compared."""
 
     holder: str
@@ -148,17 +148,17 @@ class Lease(msgspec.Struct, frozen=True, array_like=True):
         return b'["%b",' % self.holder.encode()
 
 
-class Snapshot(NamedTuple):
+class RedisSnapshot(NamedTuple):
     era: str | None
     claims: dict[str, str]
     tickets: set[str]
-    leases: dict[str, Lease]
+    leases: dict[str, TaskLease]
 
 
 # A failure's exception stays in its process.
 _encode = msgspec.json.Encoder(enc_hook=lambda exception: None).encode
-_decode_detail = msgspec.json.Decoder(Detail).decode
-_decode_lease = msgspec.json.Decoder(Lease).decode
+_decode_detail = msgspec.json.Decoder(ReportDetail).decode
+_decode_lease = msgspec.json.Decoder(TaskLease).decode
 
 
 def new_sender() -> str:
@@ -170,10 +170,10 @@ def beat_interval(lease: float) -> float:
     return min(lease / 5, 1.0)
 
 
-class Board:
+class RedisState:
     """Every method raises `RedisError` if Redis is away, and may safely be called again."""
 
-    def __init__(self, link: Link, connection: Connection, group: str) -> None:
+    def __init__(self, link: RedisConnection, connection: Connection, group: str) -> None:
         self.link = link
         self._prefix = connection.prefixed(f"eventbus:{VERSION}:{connection.alias}:{group}:")
         self._claims, self._leases = self._prefix + "claims", self._prefix + "leases"
@@ -183,7 +183,7 @@ class Board:
         issuer, server = claim.partition("/")[0], self.link.server
         return issuer == server or not (issuer and server)
 
-    def shows(self, found: Snapshot, claims: Mapping[str, str]) -> bool:
+    def shows(self, found: RedisSnapshot, claims: Mapping[str, str]) -> bool:
         """Whether a task sent under these claims could start."""
         return all(found.claims.get(p) == c and self.is_current(c) for p, c in claims.items())
 
@@ -202,7 +202,7 @@ class Board:
         )
         return claim, era.decode(), max(left, 0) / 1000
 
-    def leases(self) -> tuple[str | None, dict[str, Lease]]:
+    def leases(self) -> tuple[str | None, dict[str, TaskLease]]:
         """Returns the era, and the leases that it holds by task id."""
         with self.link.client() as client:
             pipeline = client.pipeline().expire(self._claims, KEEP)
@@ -218,19 +218,19 @@ class Board:
 
     def withdraw(self, task_id: str) -> None:
         """No copy starts from now on. Unless one is running, the news is "refused"."""
-        self._run(_WITHDRAW, self._keys(task_id), [task_id, "refused", _encode(Detail())])
+        self._run(_WITHDRAW, self._keys(task_id), [task_id, "refused", _encode(ReportDetail())])
 
-    def read(self, sender: str, after: bytes, wait: float) -> tuple[bytes, list[News]]:
+    def read(self, sender: str, after: bytes, wait: float) -> tuple[bytes, list[TaskReport]]:
         with self.link.client() as client:
             found = client.xread({self._news(sender): after}, block=max(1, round(wait * 1000)))
         news = []
         for position, entry in found[0][1] if found else ():
             after = position
             detail = _decode_detail(entry[b"detail"])
-            news.append(News(entry[b"task"].decode(), entry[b"kind"].decode(), detail))
+            news.append(TaskReport(entry[b"task"].decode(), entry[b"kind"].decode(), detail))
         return after, news
 
-    def look(self, sender: str, read: bytes) -> Snapshot:
+    def look(self, sender: str, read: bytes) -> RedisSnapshot:
         """Also keeps the keys alive, and trims the news that has been read."""
         tickets = self._tickets(sender)
         with self.link.client() as client:
@@ -241,7 +241,9 @@ class Board:
             stored, task_ids, leases, *_ = pipeline.execute()
         claims = {name.decode(): claim.decode() for name, claim in stored.items()}
         era = claims.pop("era", None)
-        return Snapshot(era, claims, {task_id.decode() for task_id in task_ids}, _leases(leases))
+        return RedisSnapshot(
+            era, claims, {task_id.decode() for task_id in task_ids}, _leases(leases)
+        )
 
     def discard(self, sender: str, task_ids: Collection[str]) -> None:
         if task_ids:
@@ -252,23 +254,25 @@ class Board:
         with self.link.client() as client:
             client.delete(self._tickets(sender), self._news(sender))
 
-    def bury(self, task_id: str, lease: Lease, failure: Failure) -> None:
+    def bury(self, task_id: str, lease: TaskLease, failure: Failure) -> None:
         """Fails a task whose process is dead, unless its lease has changed since."""
-        detail = _encode(Detail(failure=failure))
+        detail = _encode(ReportDetail(failure=failure))
         self._run(
             _FINISH, self._keys(task_id), [task_id, "failed", detail, _encode(lease), "held", 0]
         )
 
     # The worker's side.
 
-    def start(self, task_id: str, retries: int, lease: Lease, claims: Mapping[str, str]) -> Verdict:
+    def start(
+        self, task_id: str, retries: int, lease: TaskLease, claims: Mapping[str, str]
+    ) -> Verdict:
         """A retry is "early" while the try that sent it is still running."""
         keys = [*self._keys(task_id)[:2], self._claims]
         arguments = [task_id, retries, _encode(lease), *_flat(claims)]
         verdict: Verdict = self._run(_START, keys, arguments).decode()
         return verdict
 
-    def confirm(self, task_id: str, lease: Lease, claims: Mapping[str, str]) -> bool:
+    def confirm(self, task_id: str, lease: TaskLease, claims: Mapping[str, str]) -> bool:
         """Renews a lease, but only if its task could still start.
 
         The lease alone proves nothing, since `renew` puts it back. The ticket does: it is deleted
@@ -278,17 +282,19 @@ class Board:
         arguments = [task_id, lease.signature, _encode(lease), *_flat(claims)]
         return bool(self._run(_CONFIRM, keys, arguments))
 
-    def renew(self, task_id: str, lease: Lease) -> None:
+    def renew(self, task_id: str, lease: TaskLease) -> None:
         """Also puts back a lease that Redis has lost."""
         self._run(_RENEW, [self._leases], [task_id, lease.signature, _encode(lease)])
 
-    def finish(self, task_id: str, lease: Lease, kind: Kind, detail: Detail) -> None:
+    def finish(self, task_id: str, lease: TaskLease, kind: Kind, detail: ReportDetail) -> None:
         keys = self._keys(task_id)
         self._run(
             _FINISH, keys, [task_id, kind, _encode(detail), lease.signature, "", detail.retries]
         )
 
-    def turn_away(self, task_id: str, retries: int, kind: Kind, detail: Detail) -> Lease | None:
+    def turn_away(
+        self, task_id: str, retries: int, kind: Kind, detail: ReportDetail
+    ) -> TaskLease | None:
         """Ends a task that is not running, if this copy is current. Else returns its lease."""
         lease = self._run(
             _TURN_AWAY, self._keys(task_id), [task_id, kind, _encode(detail), retries]
@@ -320,5 +326,5 @@ def _flat(claims: Mapping[str, str]) -> list[str]:
     return [word for pair in claims.items() for word in pair]
 
 
-def _leases(stored: Mapping[bytes, bytes]) -> dict[str, Lease]:
+def _leases(stored: Mapping[bytes, bytes]) -> dict[str, TaskLease]:
     return {task_id.decode(): _decode_lease(lease) for task_id, lease in stored.items()}

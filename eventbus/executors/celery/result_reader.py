@@ -9,11 +9,17 @@ from collections.abc import Mapping
 from redis import RedisError
 
 from eventbus.core.work import Failure
-from eventbus.executors.celery.claims import Claims
+from eventbus.executors.celery.claims import RedisClaims
 from eventbus.executors.celery.outages import Outage, logger
-from eventbus.executors.celery.redis_state import Board, Lease, News, Snapshot, beat_interval
+from eventbus.executors.celery.redis_state import (
+    RedisSnapshot,
+    RedisState,
+    TaskLease,
+    TaskReport,
+    beat_interval,
+)
 from eventbus.executors.celery.runs import REFUSAL_PAUSE, OpenRun, OpenRuns
-from eventbus.executors.celery.sender import Sender
+from eventbus.executors.celery.sender import TaskSender
 
 _LONGEST_READ = 0.25
 """Bounds how long a recall waits for this thread."""
@@ -22,7 +28,7 @@ _PAUSE_A_RUN = 0.000_05
 _LONGEST_PAUSE = 0.02
 
 
-class Monitor:
+class ResultReader:
     """Silence counts against a lease only while Redis answers, so an outage fails no task."""
 
     def __init__(
@@ -30,10 +36,10 @@ class Monitor:
         *,
         lease: float,
         hung_after: Mapping[str, float],
-        board: Board,
+        board: RedisState,
         runs: OpenRuns,
-        claims: Claims,
-        sender: Sender,
+        claims: RedisClaims,
+        sender: TaskSender,
         outage: Outage,
         closing: threading.Event,
     ) -> None:
@@ -44,7 +50,7 @@ class Monitor:
         self._interval = beat_interval(lease)
         self._position = b"0-0"
         self._looked_at = 0.0
-        self._silences: dict[str, tuple[Lease, float]] = {}
+        self._silences: dict[str, tuple[TaskLease, float]] = {}
 
     def run(self) -> None:
         while not self._closing.is_set():
@@ -77,7 +83,7 @@ class Monitor:
             # The workers have plenty to do, so let news gather: one read, and one write of tickets.
             self._closing.wait(min(open_runs * _PAUSE_A_RUN, _LONGEST_PAUSE))
 
-    def _hear(self, entry: OpenRun, news: News, now: float) -> None:
+    def _hear(self, entry: OpenRun, news: TaskReport, now: float) -> None:
         detail = news.detail
         self._sender.resends[entry.run.handler].taken(detail.sent)
         if news.kind == "done":
@@ -108,7 +114,7 @@ class Monitor:
         self._board.discard(self._sender.name, closed)
         self._outage.over()
 
-    def _is_waiting(self, entry: OpenRun, found: Snapshot, now: float) -> bool:
+    def _is_waiting(self, entry: OpenRun, found: RedisSnapshot, now: float) -> bool:
         running = entry.task_id in found.leases
         if running:
             entry.started_at = entry.started_at or now
@@ -129,7 +135,7 @@ class Monitor:
             return False
         return True
 
-    def _bury_silent(self, leases: Mapping[str, Lease], elapsed: float) -> None:
+    def _bury_silent(self, leases: Mapping[str, TaskLease], elapsed: float) -> None:
         """Any consumer's tasks: the one that sent them may be dead too."""
         before, self._silences = self._silences, {}
         for task_id, lease in leases.items():

@@ -24,7 +24,7 @@ def time_limits(task: Any, timeout: float | None) -> dict[str, float]:
     return {"soft_time_limit": soft, "time_limit": hard}
 
 
-class Route:
+class TaskRoute:
     def __init__(self, handler: Handler) -> None:
         self.handler = handler
         self.task = task_of(handler)

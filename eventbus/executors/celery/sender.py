@@ -15,9 +15,9 @@ from redis import RedisError
 from eventbus.executors.celery import messages
 from eventbus.executors.celery.broker import BrokerConnection, is_outage
 from eventbus.executors.celery.outages import Outage, logger
-from eventbus.executors.celery.redis_state import Board, Detail
+from eventbus.executors.celery.redis_state import RedisState, ReportDetail
 from eventbus.executors.celery.resends import Resends
-from eventbus.executors.celery.routes import Route
+from eventbus.executors.celery.routes import TaskRoute
 from eventbus.executors.celery.runs import OpenRun, OpenRuns
 from eventbus.executors.failures import failure_of
 
@@ -26,7 +26,7 @@ _CHECK_EVERY = 5.0
 """Seconds between checks of the broker, so that an outage shows before a task needs it."""
 
 
-class Sender:
+class TaskSender:
     """It alone talks to Celery's broker, so a broker that hangs delays no outcome or recall.
 
     Each handler has its own line of unsent tasks, so a queue that refuses them stops no other.
@@ -39,8 +39,8 @@ class Sender:
         alias: str,
         group: str,
         lease: float,
-        routes: Mapping[str, Route],
-        board: Board,
+        routes: Mapping[str, TaskRoute],
+        board: RedisState,
         runs: OpenRuns,
         redis_outage: Outage,
         closing: threading.Event,
@@ -134,7 +134,7 @@ class Sender:
         self._refused.discard(handler)
 
     def _publish(
-        self, route: Route, broker: BrokerConnection | None, entries: Sequence[OpenRun]
+        self, route: TaskRoute, broker: BrokerConnection | None, entries: Sequence[OpenRun]
     ) -> bool:
         """False if they must be sent again. With `task_always_eager`, there is no broker."""
         try:
@@ -158,7 +158,7 @@ class Sender:
                 return False
             if len(entries) > 1:
                 return False
-            detail = Detail(failure=failure_of(error, route.handler.rules.retry))
+            detail = ReportDetail(failure=failure_of(error, route.handler.rules.retry))
             self._board.turn_away(entries[0].task_id, entries[0].retries, "failed", detail)
         else:
             self.broker_outage.over(route.handler.name)
@@ -168,7 +168,7 @@ class Sender:
         return True
 
     def _argument(self, entry: OpenRun, sent: float) -> dict[str, Any]:
-        order = messages.Order(
+        order = messages.TaskMessage(
             eventbus=messages.VERSION,
             connection=self._alias,
             group=self._group,
@@ -203,7 +203,7 @@ class Sender:
                 entry.queued_at = None
             self._unsent[handler].extend(lost)
 
-    def _queue_is_empty(self, route: Route, entry: OpenRun) -> bool:
+    def _queue_is_empty(self, route: TaskRoute, entry: OpenRun) -> bool:
         broker = self._brokers.get(route.task.app)
         if broker is None:
             return True

@@ -8,9 +8,9 @@ from urllib.parse import parse_qs, urlsplit
 from kombu import serialization
 
 from eventbus.conf import Connection
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.handlers import Handler
-from eventbus.executors.celery.redis_connection import Link
+from eventbus.executors.celery.redis_connection import RedisConnection
 from eventbus.executors.celery.routes import task_of
 from eventbus.executors.celery.sentinels import SCHEME
 
@@ -54,7 +54,7 @@ def _tls_options(app: Any) -> dict[str, Any]:
     return dict(tls) if isinstance(tls, dict) else {}
 
 
-def mistakes(handlers: Sequence[Handler], connection: Connection) -> list[Mistake]:
+def mistakes(handlers: Sequence[Handler], connection: Connection) -> list[ConfigurationError]:
     """Handlers that are not Celery tasks are passed over."""
     handlers = [handler for handler in handlers if handler.rules.pool == "celery"]
     if not handlers:
@@ -62,21 +62,21 @@ def mistakes(handlers: Sequence[Handler], connection: Connection) -> list[Mistak
     found = []
     try:
         link_for(handlers, connection)
-    except Mistake as mistake:
+    except ConfigurationError as mistake:
         found.append(mistake)
     for handler in handlers:
         found.extend(_task_mistakes(handler))
     return found
 
 
-def link_for(handlers: Sequence[Handler], connection: Connection) -> Link:
-    """Raises a `Mistake` unless the handlers' tasks have one Redis to report through."""
+def link_for(handlers: Sequence[Handler], connection: Connection) -> RedisConnection:
+    """Raises a `ConfigurationError` unless the handlers' tasks have one Redis to report through."""
     setting = f'EVENTBUS["{connection.alias}"]["REDIS_URL"]'
     fix = f'Set {setting} to a URL such as "redis://localhost:6379/0".'
     places = []
     for handler in handlers:
         if (place := redis_of(task_of(handler).app, connection)) is None:
-            raise Mistake(
+            raise ConfigurationError(
                 "E201",
                 f"{handler.name} is a Celery task, which reports through Redis, but Celery's "
                 "broker is not a single Redis server.",
@@ -84,15 +84,17 @@ def link_for(handlers: Sequence[Handler], connection: Connection) -> Link:
             )
         places.append(place)
     if any(place != places[0] for place in places):
-        raise Mistake("E201", "One subscriber's Celery tasks use different brokers.", fix)
+        raise ConfigurationError(
+            "E201", "One subscriber's Celery tasks use different brokers.", fix
+        )
     url, options = places[0]
     culprit = setting if connection.redis_url else "Celery's broker_url"
     try:
-        link = Link(url, connection.celery_lease, **options)
+        link = RedisConnection(url, connection.celery_lease, **options)
     except ValueError:
-        raise Mistake("E202", f"{culprit} is not a Redis URL.", fix) from None
+        raise ConfigurationError("E202", f"{culprit} is not a Redis URL.", fix) from None
     if link.sentinels and not link.sentinels.master_name:
-        raise Mistake(
+        raise ConfigurationError(
             "E202",
             f"{culprit} names Sentinels, but not which of their masters to use.",
             'End the URL with "?master_name=NAME".'
@@ -102,37 +104,37 @@ def link_for(handlers: Sequence[Handler], connection: Connection) -> Link:
     return link
 
 
-def _task_mistakes(handler: Handler) -> Iterator[Mistake]:
+def _task_mistakes(handler: Handler) -> Iterator[ConfigurationError]:
     task = task_of(handler)
     conf = task.app.conf
     if conf.task_protocol != 2:
-        yield Mistake(
+        yield ConfigurationError(
             "E203",
             f"{handler.name} needs version 2 of Celery's message protocol.",
             "Remove Celery's task_protocol setting.",
         )
     if not _accepted(task.serializer, conf.accept_content):
-        yield Mistake(
+        yield ConfigurationError(
             "E204",
             f'{handler.name} is sent as "{task.serializer}", which workers would drop unread.',
             f'Add "{task.serializer}" to Celery\'s accept_content, or use serializer="json".',
         )
     if conf.task_always_eager:
-        yield Mistake(
+        yield ConfigurationError(
             "W201",
             f"With task_always_eager, {handler.name} runs inside the consumer, one task at a "
             "time, so one slow aggregate stops the others.",
             "Turn Celery's task_always_eager off, and run a worker.",
         )
     if task.expires is not None:
-        yield Mistake(
+        yield ConfigurationError(
             "W202",
             f"{handler.name} has expires=, so waiting in a long queue uses up its attempts and "
             "ends in a dead letter.",
             "Remove expires=, and check the event's time in the task if old events do not matter.",
         )
     if task.max_retries is None and hasattr(task, "_orig_run"):
-        yield Mistake(
+        yield ConfigurationError(
             "W203",
             f"{handler.name} has autoretry_for with max_retries=None, so a bad event keeps its "
             "aggregate waiting for ever and never becomes a dead letter.",

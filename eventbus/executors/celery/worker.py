@@ -18,17 +18,17 @@ from eventbus.conf import get_connection
 from eventbus.core.retry import RetryPolicy
 from eventbus.core.work import Delivery, Failure
 from eventbus.declare.handlers import Handler
-from eventbus.declare.registry import survey
+from eventbus.declare.registry import resolve_all
 from eventbus.executors.calls import Call, prepare
 from eventbus.executors.celery import messages
-from eventbus.executors.celery.attempts import Attempt, Stale
+from eventbus.executors.celery.attempts import Stale, TaskAttempt
 from eventbus.executors.celery.broker import bound_workers_waits, is_outage
 from eventbus.executors.celery.eager import RetryNotSent, run_eagerly
-from eventbus.executors.celery.leases import keeper
-from eventbus.executors.celery.messages import Order
+from eventbus.executors.celery.leases import renewer
+from eventbus.executors.celery.messages import TaskMessage
 from eventbus.executors.celery.outages import logger
-from eventbus.executors.celery.redis_connection import Link
-from eventbus.executors.celery.redis_state import Board, Detail, Lease
+from eventbus.executors.celery.redis_connection import RedisConnection
+from eventbus.executors.celery.redis_state import RedisState, ReportDetail, TaskLease
 from eventbus.executors.celery.routes import task_of
 from eventbus.executors.celery.settings import redis_of
 from eventbus.executors.failures import failure_of
@@ -46,7 +46,7 @@ def equip(app: Any, *, retrace: bool) -> None:
     """Readies a worker for every Celery handler. `retrace` if its tracers are already built."""
     if retrace and _served:
         return
-    found = survey()
+    found = resolve_all()
     for mistake in found.mistakes:
         logger.error("%s", mistake)
     handlers = [h for each in found.handlers.values() for h in each if h.rules.pool == "celery"]
@@ -85,13 +85,13 @@ def _intercept(task: Any) -> None:
         def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             return entry(*args, **kwargs) if self is task else method(self, *args, **kwargs)
 
-        entry = _Entry(task, functools.partial(method, task))
+        entry = _TaskWrapper(task, functools.partial(method, task))
         type(task).__call__ = call
     else:
-        task.run = functools.update_wrapper(_Entry(task, task.run), task.run, updated=())
+        task.run = functools.update_wrapper(_TaskWrapper(task, task.run), task.run, updated=())
 
 
-class _Entry:
+class _TaskWrapper:
     def __init__(self, task: Any, body: Callable[..., Any]) -> None:
         self._task, self._body = task, body
         self._calls: dict[Handler, Call] = {}
@@ -106,7 +106,9 @@ class _Entry:
             raise LookupError(_not_a_handler(order))
         deliveries = messages.unpack(order)
         request.args = [messages.Unprintable(args[0])]
-        attempt = request.eventbus_attempt = Attempt(_board(self._task.app, order), order, request)
+        attempt = request.eventbus_attempt = TaskAttempt(
+            _board(self._task.app, order), order, request
+        )
         if not attempt.start(deliveries, _FAMILY):
             raise Stale("eventbus: this copy of the task is stale")
         try:
@@ -120,7 +122,7 @@ class _Entry:
         return result
 
     def _call(
-        self, handler: Handler, order: Order, deliveries: list[Delivery], attempt: Attempt
+        self, handler: Handler, order: TaskMessage, deliveries: list[Delivery], attempt: TaskAttempt
     ) -> Any:
         """Middleware, the inbox and the task's body. It returns once they have committed."""
         if handler not in self._calls:
@@ -133,7 +135,7 @@ class _Entry:
     def _run_body(self, argument: Any) -> Any:
         """Runs inside the transaction of `dedupe`, which commits unless this raises."""
         request = self._task.request
-        attempt: Attempt = request.eventbus_attempt
+        attempt: TaskAttempt = request.eventbus_attempt
         body = functools.partial(self._body, argument, **request.kwargs)
         attempt.require_lease()
         try:
@@ -158,7 +160,7 @@ class _Entry:
         return result
 
 
-def _conclude(attempt: Attempt, error: BaseException | None, handler: Handler) -> None:
+def _conclude(attempt: TaskAttempt, error: BaseException | None, handler: Handler) -> None:
     """Decides the report. Middleware may have swallowed the error that said what happened."""
     if attempt.lapsed:
         attempt.conclude("refused")
@@ -173,27 +175,27 @@ def _conclude(attempt: Attempt, error: BaseException | None, handler: Handler) -
         attempt.conclude("failed", failure_of(error, handler.rules.retry))
 
 
-def _not_a_handler(order: Order) -> str:
+def _not_a_handler(order: TaskMessage) -> str:
     return (
         f'This worker has no handler {order.handler} in the subscriber "{order.subscriber}". '
         "Restart it with the code that the consumer runs."
     )
 
 
-def _board(app: Any, order: Order) -> Board:
+def _board(app: Any, order: TaskMessage) -> RedisState:
     return _board_of(app, get_connection(order.connection), order.group, order.lease)
 
 
 @functools.cache
-def _board_of(app: Any, connection: Any, group: str, lease: float) -> Board:
-    return Board(_link(app, connection, lease), connection, group)
+def _board_of(app: Any, connection: Any, group: str, lease: float) -> RedisState:
+    return RedisState(_link(app, connection, lease), connection, group)
 
 
 @functools.cache
-def _link(app: Any, connection: Any, lease: float) -> Link:
+def _link(app: Any, connection: Any, lease: float) -> RedisConnection:
     if (place := redis_of(app, connection)) is None:
         raise LookupError(f'This worker lacks EVENTBUS["{connection.alias}"]["REDIS_URL"].')
-    return Link(place[0], lease, **place[1])
+    return RedisConnection(place[0], lease, **place[1])
 
 
 def _before_task(task: Any, task_id: str, args: Any, **_: Any) -> None:
@@ -261,7 +263,7 @@ def _give_up(app: Any, task_id: str, args: Any, retries: int | None, failure: Fa
     end of a duplicate while the first copy runs elsewhere.
     """
     order = messages.read_order(args[0])
-    board, detail = _board(app, order), Detail(order.sent, failure=failure)
+    board, detail = _board(app, order), ReportDetail(order.sent, failure=failure)
     deadline = time.monotonic() + order.lease
 
     def errand() -> bool:
@@ -273,10 +275,10 @@ def _give_up(app: Any, task_id: str, args: Any, retries: int | None, failure: Fa
             return True
         return time.monotonic() >= deadline
 
-    keeper.insist(errand)
+    renewer.insist(errand)
 
 
-def _is_dead(lease: Lease) -> bool:
+def _is_dead(lease: TaskLease) -> bool:
     if lease.pid == os.getpid():
         return False
     try:

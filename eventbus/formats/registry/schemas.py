@@ -14,7 +14,7 @@ from confluent_kafka.schema_registry import SchemaRegistryClient
 from confluent_kafka.schema_registry.error import SchemaRegistryError
 
 from eventbus.conf import Connection
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from eventbus.formats.base import DecodeError, FormatUnavailable
 from eventbus.formats.registry.avro import Avro
 from eventbus.formats.registry.codec import Codec
@@ -88,7 +88,7 @@ class Schemas:
             self._keep(subject, self._ask_latest(subject, known), self._fresh_for)
         except FormatUnavailable:
             self._keep(subject, known, self._fresh_for)
-        except Mistake:
+        except ConfigurationError:
             # The next writer asks for itself, and gets the error.
             self._latest.pop(subject, None)
 
@@ -104,7 +104,7 @@ class Schemas:
             return version.schema_id, self._codec(version.schema)
         except Exception as error:
             if refusal := _refusal(error):
-                raise Mistake(
+                raise ConfigurationError(
                     "E034",
                     f'The subject "{subject}" cannot be written with: {refusal}.',
                     'Register its schema, or name another subject in the aggregate\'s "SUBJECT".',
@@ -166,7 +166,7 @@ class Schemas:
 def schemas_of(connection: Connection) -> Schemas:
     path = f'EVENTBUS["{connection.alias}"]["SCHEMA_REGISTRY"]'
     if "url" not in connection.schema_registry:
-        raise Mistake(
+        raise ConfigurationError(
             "E032",
             f'The format "registry" needs {path}.',
             'Set it to {"url": "https://registry:8081"}.',
@@ -176,7 +176,7 @@ def schemas_of(connection: Connection) -> Schemas:
     except (ValueError, TypeError, OSError) as error:
         # The client repeats a wrong URL, which may hold a password.
         cause = "its url is not HTTP" if str(error).startswith("Invalid url") else error
-        raise Mistake(
+        raise ConfigurationError(
             "E032",
             f"{path} is wrong: {cause}.",
             "Give it the options of confluent-kafka's SchemaRegistryClient.",

@@ -11,9 +11,9 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
-from eventbus.consumer.config import Plan, plans
+from eventbus.consumer.config import SubscriberConfig, subscriber_configs
 from eventbus.consumer.service import SubscriberService
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.subscribers import SubscriberOptions
 from eventbus.management import http
 from eventbus.management.children import run_children
@@ -23,7 +23,7 @@ from eventbus.operations.metrics.inspector import Inspector
 from eventbus.operations.reporting.monitor import Monitor
 from eventbus.outbox.relay import relays
 from eventbus.processes.channel import GAVE_UP
-from eventbus.processes.parent_connection import Tether
+from eventbus.processes.parent_connection import ParentConnection
 from eventbus.processes.supervisor import Service
 from eventbus.scheduler.service import schedulers
 
@@ -92,21 +92,21 @@ class Command(BaseCommand):
             deadline.start()
 
     def handle(self, *args: Any, **options: Any) -> None:
-        tether = Tether.inherited()
+        tether = ParentConnection.inherited()
         try:
             with default_logging(options["verbosity"]):
                 chosen = [
                     _with_concurrency(plan, options["concurrency"])
-                    for plan in plans(options["subscribers"])
+                    for plan in subscriber_configs(options["subscribers"])
                 ]
                 if tether is None and (options["processes"] > 1 or options["reload"]):
                     self._supervise(chosen, options)
                 else:
                     self._consume(chosen, options, tether)
-        except Mistake as mistake:
+        except ConfigurationError as mistake:
             raise CommandError(str(mistake), returncode=GAVE_UP if tether else 1) from mistake
 
-    def _supervise(self, chosen: list[Plan], options: dict[str, Any]) -> None:
+    def _supervise(self, chosen: list[SubscriberConfig], options: dict[str, Any]) -> None:
         if not self._owns_process:
             raise CommandError(
                 "--processes and --reload run the command line again, and call_command() has "
@@ -122,13 +122,18 @@ class Command(BaseCommand):
             http=options["http"],
         )
 
-    def _consume(self, chosen: list[Plan], options: dict[str, Any], tether: Tether | None) -> None:
+    def _consume(
+        self,
+        chosen: list[SubscriberConfig],
+        options: dict[str, Any],
+        tether: ParentConnection | None,
+    ) -> None:
         others: list[Service] = [] if options["no_relay"] else relays()
         others += [] if options["no_scheduler"] else schedulers()
         if tether is None or tether.number == 1:
             self._introduce(chosen, options["verbosity"])
         subscribers = [SubscriberService(plan) for plan in chosen]
-        others.append(Monitor(subscribers, elsewhere=plans()))
+        others.append(Monitor(subscribers, elsewhere=subscriber_configs()))
         services = [*subscribers, *others]
         if tether is not None:
             tether.serve(subscribers, services)
@@ -140,7 +145,7 @@ class Command(BaseCommand):
         ):
             run_until_stopped(services, until_idle=options["until_idle"])
 
-    def _introduce(self, chosen: list[Plan], verbosity: int) -> None:
+    def _introduce(self, chosen: list[SubscriberConfig], verbosity: int) -> None:
         if not chosen:
             self.stderr.write(
                 "No handlers were found. Put functions decorated with @handler in an installed "
@@ -150,7 +155,7 @@ class Command(BaseCommand):
             print_handlers(self, chosen)
 
 
-def _with_concurrency(plan: Plan, concurrency: int | None) -> Plan:
+def _with_concurrency(plan: SubscriberConfig, concurrency: int | None) -> SubscriberConfig:
     if concurrency is None:
         return plan
     subscriber = SubscriberOptions(**{**vars(plan.subscriber), "concurrency": concurrency})

@@ -12,7 +12,7 @@ from django.db import Error
 
 from eventbus.brokers.base import BrokerError
 from eventbus.database.retrying import explain
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from eventbus.management import subcommands
 from eventbus.operations.health.subscribers import Refused
 
@@ -45,7 +45,7 @@ class Command(BaseCommand):
     def handle(self, *args: Any, **options: Any) -> None:
         try:
             _module(options["subcommand"]).run(self, Namespace(**options))
-        except (BrokerError, Mistake, Refused) as error:
+        except (BrokerError, ConfigurationError, Refused) as error:
             raise CommandError(str(error)) from error
         except Error as error:
             raise CommandError(f"The database cannot be used. {explain(error)}") from error

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from django.core.management.base import BaseCommand
 
-from eventbus.consumer.config import plans
+from eventbus.consumer.config import subscriber_configs
 from eventbus.management.display import print_handlers
 
 
@@ -13,7 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(command: BaseCommand, options: Namespace) -> None:
-    if chosen := plans(options.subscribers):
+    if chosen := subscriber_configs(options.subscribers):
         print_handlers(command, chosen)
     else:
         command.stdout.write("No installed app has a handlers.py that uses @handler.")

@@ -10,10 +10,10 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError
 
 from eventbus.management.display import plain, print_table
-from eventbus.operations.health.lag import standings
-from eventbus.operations.health.rules import Status, Verdict, judge, judge_partitions
-from eventbus.operations.health.snapshot import Standing
-from eventbus.operations.health.subscribers import known_plans, plan_named
+from eventbus.operations.health.lag import subscriber_snapshots
+from eventbus.operations.health.rules import Health, Status, judge, judge_partitions
+from eventbus.operations.health.snapshot import SubscriberSnapshot
+from eventbus.operations.health.subscribers import known_subscribers, subscriber_named
 from eventbus.text import duration
 
 _TIMEOUT = 10.0
@@ -25,8 +25,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(command: BaseCommand, options: Namespace) -> None:
-    plans = [plan_named(name) for name in dict.fromkeys(options.subscribers)] or known_plans()
-    found = standings(plans, _TIMEOUT)
+    plans = [
+        subscriber_named(name) for name in dict.fromkeys(options.subscribers)
+    ] or known_subscribers()
+    found = subscriber_snapshots(plans, _TIMEOUT)
     for standing in found:
         if standing.broker_error:
             raise CommandError(standing.broker_error)
@@ -49,7 +51,7 @@ def run(command: BaseCommand, options: Namespace) -> None:
         command.stdout.write(plain(line.strip()))
 
 
-def _rows(standing: Standing, verdict: Verdict) -> list[dict[str, Any]]:
+def _rows(standing: SubscriberSnapshot, verdict: Health) -> list[dict[str, Any]]:
     statuses = judge_partitions(standing, verdict.status)
     return [
         {

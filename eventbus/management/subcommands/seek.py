@@ -13,7 +13,7 @@ from django.utils import timezone
 from eventbus.management.display import print_table
 from eventbus.management.steering import add_target_arguments, operator
 from eventbus.operations.actions import controls
-from eventbus.operations.health.subscribers import plan_named
+from eventbus.operations.health.subscribers import subscriber_named
 from eventbus.text import counted
 
 
@@ -40,7 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(command: BaseCommand, options: Namespace) -> None:
-    plan = plan_named(options.subscriber)
+    plan = subscriber_named(options.subscriber)
     if options.cancel:
         if options.dry_run or options.topic is not None or options.partition is not None:
             raise CommandError("--cancel drops all of a subscriber's seeks, so give it alone.")

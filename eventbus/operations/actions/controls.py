@@ -11,14 +11,14 @@ from django.db.models import QuerySet
 
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import BrokerError, Start
-from eventbus.consumer.config import Plan
+from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
 from eventbus.declare.errors import suggest
 from eventbus.models import Control
-from eventbus.operations.health.lag import standings
+from eventbus.operations.health.lag import subscriber_snapshots
 from eventbus.operations.health.subscribers import Refused
 from eventbus.operations.reporting import controls, reports
-from eventbus.operations.reporting.lag_samples import Place
+from eventbus.operations.reporting.lag_samples import PartitionLag
 from eventbus.operations.reporting.tables import group_id
 from eventbus.store import commits
 from eventbus.text import counted
@@ -29,7 +29,7 @@ _TIMEOUT = 10.0
 _QUICK_TIMEOUT = 1.5
 
 
-def topic_named(plan: Plan, name: str | None) -> str:
+def topic_named(plan: SubscriberConfig, name: str | None) -> str:
     """With or without its namespace. A subscriber's only topic needs no naming."""
     if name is None:
         if len(plan.topics) > 1:
@@ -41,10 +41,10 @@ def topic_named(plan: Plan, name: str | None) -> str:
     raise Refused(f'{plan.name} does not read "{name}". {suggest(name, plan.topics)}')
 
 
-def pause(plan: Plan, partition: Partition | None, by: str) -> bool:
+def pause(plan: SubscriberConfig, partition: Partition | None, by: str) -> bool:
     """False if it was paused already. It works with the broker down."""
     if partition is not None:
-        (standing,) = standings([plan], _QUICK_TIMEOUT)
+        (standing,) = subscriber_snapshots([plan], _QUICK_TIMEOUT)
         if standing.reading is not None:
             _selected(plan, standing.places, *partition)
         elif not 0 <= partition.number <= HIGHEST_PARTITION:
@@ -55,7 +55,7 @@ def pause(plan: Plan, partition: Partition | None, by: str) -> bool:
     return True
 
 
-def resume(plan: Plan, partition: Partition | None) -> bool:
+def resume(plan: SubscriberConfig, partition: Partition | None) -> bool:
     """Without a partition, it ends every pause. False if there was none."""
     pauses = _rows(plan, Kind.PAUSE)
     if partition is not None:
@@ -88,10 +88,10 @@ class Move:
 
 
 def preview_seek(
-    plan: Plan, target: Start | int, topic: str | None = None, number: int | None = None
+    plan: SubscriberConfig, target: Start | int, topic: str | None = None, number: int | None = None
 ) -> list[Move]:
     """Where each chosen partition is and would go. Raises `Refused` or `BrokerError`."""
-    (standing,) = standings([plan], _TIMEOUT)
+    (standing,) = subscriber_snapshots([plan], _TIMEOUT)
     if standing.broker_error:
         raise BrokerError(standing.broker_error)
     if topic is not None or number is not None:
@@ -118,7 +118,7 @@ def effect_of(moves: Sequence[Move]) -> str:
     return f"Up to {'; up to '.join(effects)}."
 
 
-def seek(plan: Plan, offsets: Mapping[Partition, int], by: str) -> bool:
+def seek(plan: SubscriberConfig, offsets: Mapping[Partition, int], by: str) -> bool:
     """True if it is done; False if it is left for the partitions' owners, present or next."""
     database, done = plan.connection.database, False
     if not reports.live([plan.group], database)[plan.group]:
@@ -138,20 +138,20 @@ def seek(plan: Plan, offsets: Mapping[Partition, int], by: str) -> bool:
     return done
 
 
-def outcome_of_seek(plan: Plan, *, done: bool) -> str:
+def outcome_of_seek(plan: SubscriberConfig, *, done: bool) -> str:
     if done:
         return f"{plan.name} has been moved."
     return f"{plan.name} will move within seconds, or else when its next consumer starts."
 
 
-def cancel_seeks(plan: Plan) -> int:
+def cancel_seeks(plan: SubscriberConfig) -> int:
     """Of those that no consumer has carried out yet. Returns how many."""
     return _rows(plan, Kind.SEEK).delete()[0]
 
 
 def _selected(
-    plan: Plan, places: Sequence[Place], topic: str | None, number: int | None
-) -> list[Place]:
+    plan: SubscriberConfig, places: Sequence[PartitionLag], topic: str | None, number: int | None
+) -> list[PartitionLag]:
     if not (in_topic := [place for place in places if topic in (None, place.topic)]):
         raise Refused(f'The topic "{topic or next(iter(plan.topics))}" does not exist.')
     if not (chosen := [place for place in in_topic if number in (None, place.number)]):
@@ -160,7 +160,9 @@ def _selected(
     return chosen
 
 
-def _targets(plan: Plan, places: Sequence[Place], target: Start | int) -> dict[Partition, int]:
+def _targets(
+    plan: SubscriberConfig, places: Sequence[PartitionLag], target: Start | int
+) -> dict[Partition, int]:
     if isinstance(target, datetime):
         broker = broker_for(plan.connection)
         if not broker.capabilities.seek_by_time:
@@ -178,17 +180,21 @@ def _targets(plan: Plan, places: Sequence[Place], target: Start | int) -> dict[P
     return {place.partition: target}
 
 
-def _controls(plan: Plan) -> controls.Controls:
+def _controls(plan: SubscriberConfig) -> controls.Controls:
     return controls.load([plan.group], plan.connection.database)[plan.group]
 
 
-def _rows(plan: Plan, kind: Kind) -> QuerySet[Control]:
+def _rows(plan: SubscriberConfig, kind: Kind) -> QuerySet[Control]:
     rows = Control.objects.using(plan.connection.database)
     return rows.filter(group_id=group_id(plan.group), kind=kind)
 
 
 def _row(
-    plan: Plan, kind: Kind, partition: Partition | None, by: str, offset: int | None = None
+    plan: SubscriberConfig,
+    kind: Kind,
+    partition: Partition | None,
+    by: str,
+    offset: int | None = None,
 ) -> Control:
     return Control(
         group_id=group_id(plan.group),

@@ -20,7 +20,7 @@ from eventbus.declare.registry import declared_events
 from eventbus.formats import format_for
 from eventbus.formats.base import FormatUnavailable, Message
 from eventbus.formats.context import event_id, key_text, text_headers
-from eventbus.operations.health.subscribers import Refused, known_plans
+from eventbus.operations.health.subscribers import Refused, known_subscribers
 from eventbus.text import printable
 
 MOST_SEARCHED = 20_000
@@ -95,7 +95,7 @@ def sources() -> list[Source]:
     def add(connection: Connection, topic: str, aggregate: str) -> None:
         found.setdefault((topic, connection.alias), Source(connection, topic, aggregate))
 
-    for plan in known_plans():
+    for plan in known_subscribers():
         for topic, handlers in plan.topics.items():
             add(plan.connection, topic, handlers[0].aggregate if handlers else topic)
     published = {cls.__wire__.aggregate for cls in declared_events()}

@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection, Sequence
 
 from eventbus.conf import Connection
-from eventbus.consumer.config import Plan, plans
-from eventbus.declare.errors import Mistake, suggest
+from eventbus.consumer.config import SubscriberConfig, subscriber_configs
+from eventbus.declare.errors import ConfigurationError, suggest
 from eventbus.declare.events import Event
 from eventbus.declare.handlers import Handler, function_of
 from eventbus.declare.registry import declared_events
@@ -18,14 +18,16 @@ _PROTOCOLS = {"kafka": "kafka", "embedded": "kafka", "nats": "nats"}
 
 def document(connection: Connection, *, version: str, sends: Sequence[str] = ()) -> Json:
     """`sends` are the aggregates that the service publishes, which no declaration tells."""
-    everywhere = plans()
+    everywhere = subscriber_configs()
     here = [plan for plan in everywhere if plan.connection.alias == connection.alias]
     owned: dict[str, list[type[Event]]] = {}
     for cls in declared_events():
         owned.setdefault(cls.__wire__.aggregate or "", []).append(cls)
     for name in sends:
         if name not in owned:
-            raise Mistake("E106", f'No event class belongs to "{name}".', suggest(name, owned))
+            raise ConfigurationError(
+                "E106", f'No event class belongs to "{name}".', suggest(name, owned)
+            )
 
     elsewhere = _aggregates(everywhere) - _aggregates(here) - {*sends}
     events = {name: list(classes) for name, classes in owned.items() if name not in elsewhere}
@@ -100,7 +102,7 @@ class _Builder:
         return channel
 
 
-def _aggregates(among: Sequence[Plan]) -> set[str]:
+def _aggregates(among: Sequence[SubscriberConfig]) -> set[str]:
     return {handler.aggregate for plan in among for handler in plan.handlers}
 
 

@@ -8,10 +8,10 @@ from uuid import UUID
 from django.db.models import Count, Min, Q, QuerySet
 
 from eventbus.conf import get_connection
-from eventbus.consumer.config import plans
+from eventbus.consumer.config import subscriber_configs
 from eventbus.consumer.router import UNREADABLE
 from eventbus.models import DeadLetter
-from eventbus.operations.health.subscribers import known_plans
+from eventbus.operations.health.subscribers import known_subscribers
 from eventbus.operations.reporting import reports
 from eventbus.text import printable
 
@@ -20,7 +20,7 @@ _NEWEST_HELD = 2000
 _MOST_LANES = 500
 
 
-class Tally(NamedTuple):
+class DeadLetterCounts(NamedTuple):
     failed: int = 0
     held: int = 0
     """Waiting behind a failed one."""
@@ -89,9 +89,9 @@ def _same_text(field: str, text: str) -> Q:
 
 def _groups(connection: str) -> tuple[set[str], set[str]]:
     """Those of the connection's subscribers, and those of every other connection's."""
-    plans = known_plans()
-    own = {plan.group for plan in plans if plan.connection.alias == connection}
-    return own, {plan.group for plan in plans if plan.connection.alias != connection}
+    subscriber_configs = known_subscribers()
+    own = {plan.group for plan in subscriber_configs if plan.connection.alias == connection}
+    return own, {plan.group for plan in subscriber_configs if plan.connection.alias != connection}
 
 
 def _in_namespace(connection: str) -> QuerySet[DeadLetter]:
@@ -100,7 +100,7 @@ def _in_namespace(connection: str) -> QuerySet[DeadLetter]:
     return rows.filter(group__startswith=settings.prefixed("")) if settings.namespace else rows
 
 
-def tallies(connection: str = "default") -> dict[str, Tally]:
+def tallies(connection: str = "default") -> dict[str, DeadLetterCounts]:
     """By subscriber."""
     rows = stored(connection)
     grouped = rows.values_list("subscriber", "state").annotate(count=Count("*"))
@@ -112,7 +112,7 @@ def tallies(connection: str = "default") -> dict[str, Tally]:
         unheld = held.filter(lane_id__in=_free_lanes(held))
         free.update(dict(unheld.values_list("subscriber").annotate(count=Count("*"))))
     return {
-        name: Tally(
+        name: DeadLetterCounts(
             counts[name, State.FAILED],
             counts[name, State.HELD] - free[name],
             counts[name, State.REPLAYED] + free[name],
@@ -171,7 +171,10 @@ def _table(rows: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
 
 def without_handler(rows: QuerySet[DeadLetter]) -> list[tuple[str, str]]:
     """The subscriber and handler of the failed ones among `rows` that this code cannot run."""
-    names = {plan.name: {n for each in plan.handlers for n in each.names} for plan in plans()}
+    names = {
+        plan.name: {n for each in plan.handlers for n in each.names}
+        for plan in subscriber_configs()
+    }
     wanted = rows.filter(state=State.FAILED, subscriber__in=names).exclude(handler=UNREADABLE)
     pairs = set(wanted.values_list("subscriber", "handler").distinct())
     return sorted((name, handler) for name, handler in pairs if handler not in names.get(name, ()))
@@ -193,7 +196,7 @@ def discard(rows: QuerySet[DeadLetter]) -> int:
     Of a subscriber that is gone, it deletes all of `rows`, since no consumer will.
     """
     groups = set(rows.values_list("group", flat=True).distinct())
-    groups -= {plan.group for plan in known_plans()}
+    groups -= {plan.group for plan in known_subscribers()}
     gone = [group for group, running in reports.live(groups, rows.db).items() if not running]
     deleted = rows.filter(group__in=gone).delete()[0]
     return deleted + rows.filter(state=State.FAILED).update(state=State.DISCARDED)

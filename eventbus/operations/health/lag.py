@@ -12,12 +12,12 @@ from django.db import DatabaseError
 
 from eventbus.brokers.base import BrokerError, BrokerUnavailable
 from eventbus.conf import Connection
-from eventbus.consumer.config import Plan
+from eventbus.consumer.config import SubscriberConfig
 from eventbus.database.waits import short_transaction
 from eventbus.operations.health import dead_letters
-from eventbus.operations.health.snapshot import Standing
+from eventbus.operations.health.snapshot import SubscriberSnapshot
 from eventbus.operations.reporting import controls, history, lag_samples, reports
-from eventbus.operations.reporting.lag_samples import Reading
+from eventbus.operations.reporting.lag_samples import LagSample
 from eventbus.operations.reporting.sampling import take_readings
 
 T = TypeVar("T")
@@ -44,9 +44,11 @@ class Inquiry(Generic[T]):
             raise BrokerUnavailable(f"The broker at {address} did not answer in time.") from None
 
 
-def standings(plans: Sequence[Plan], timeout: float) -> list[Standing]:
+def subscriber_snapshots(
+    plans: Sequence[SubscriberConfig], timeout: float
+) -> list[SubscriberSnapshot]:
     """An outage of the broker or of the database is noted in them, and not raised."""
-    by_connection: dict[Connection, list[Plan]] = {}
+    by_connection: dict[Connection, list[SubscriberConfig]] = {}
     for plan in plans:
         by_connection.setdefault(plan.connection, []).append(plan)
     asked = []
@@ -61,16 +63,19 @@ def standings(plans: Sequence[Plan], timeout: float) -> list[Standing]:
     return [found[plan.name] for plan in plans]
 
 
-def _stored(connection: Connection, plans: Sequence[Plan]) -> list[Standing]:
+def _stored(connection: Connection, plans: Sequence[SubscriberConfig]) -> list[SubscriberSnapshot]:
     groups, database, now = [plan.group for plan in plans], connection.database, time.time()
     try:
         last, live = lag_samples.load(groups, database), reports.live(groups, database)
         asked = controls.load(groups, database)
     except DatabaseError as error:
         cause = _first_line(error)
-        return [Standing(plan=plan, now=now, reading=None, database_error=cause) for plan in plans]
+        return [
+            SubscriberSnapshot(plan=plan, now=now, reading=None, database_error=cause)
+            for plan in plans
+        ]
     return [
-        Standing(
+        SubscriberSnapshot(
             plan=plan,
             now=now,
             reading=last.get(plan.group),
@@ -81,7 +86,9 @@ def _stored(connection: Connection, plans: Sequence[Plan]) -> list[Standing]:
     ]
 
 
-def _with_letters(connection: Connection, stored: list[Standing]) -> list[Standing]:
+def _with_letters(
+    connection: Connection, stored: list[SubscriberSnapshot]
+) -> list[SubscriberSnapshot]:
     """Counting a big table is slow, so it is done while the broker is being asked."""
     if stored[0].database_error:
         return stored
@@ -97,8 +104,10 @@ def _first_line(error: DatabaseError) -> str:
 
 
 def _refreshed(
-    connection: Connection, stored: Sequence[Standing], inquiry: Inquiry[dict[str, Reading]]
-) -> list[Standing]:
+    connection: Connection,
+    stored: Sequence[SubscriberSnapshot],
+    inquiry: Inquiry[dict[str, LagSample]],
+) -> list[SubscriberSnapshot]:
     try:
         taken = inquiry.answer()
     except BrokerError as error:

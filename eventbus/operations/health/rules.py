@@ -6,8 +6,8 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from eventbus.core.records import Partition
-from eventbus.operations.health.snapshot import Standing
-from eventbus.operations.reporting.lag_samples import Place
+from eventbus.operations.health.snapshot import SubscriberSnapshot
+from eventbus.operations.reporting.lag_samples import PartitionLag
 from eventbus.operations.reporting.reports import Blocker
 from eventbus.text import counted, duration, per_second
 
@@ -40,23 +40,23 @@ class Status(StrEnum):
         return list(Status).index(self)
 
 
-class Verdict(NamedTuple):
+class Health(NamedTuple):
     status: Status
     reason: str
     advice: str = ""
 
 
-def judge(standing: Standing) -> Verdict:
+def judge(standing: SubscriberSnapshot) -> Health:
     return next(filter(None, (rule(standing) for rule in _RULES)), None) or _well(standing)
 
 
-def judge_partitions(standing: Standing, overall: Status) -> dict[Partition, Status]:
+def judge_partitions(standing: SubscriberSnapshot, overall: Status) -> dict[Partition, Status]:
     """A partition with no trouble of its own shares what concerns the whole subscriber."""
     retrying = {Partition(b.topic, b.partition) for b in standing.blockers if _is_retrying(b)}
     otherwise = verdict.status if (verdict := _set_aside(standing)) else Status.OK
     outage = _outage(standing) is not None
 
-    def of(place: Place) -> Status:
+    def of(place: PartitionLag) -> Status:
         if overall is Status.UNKNOWN:
             return overall
         if standing.controls.pause_of(place.partition):
@@ -76,7 +76,7 @@ def judge_partitions(standing: Standing, overall: Status) -> dict[Partition, Sta
     return {place.partition: of(place) for place in standing.places}
 
 
-def warnings(standing: Standing) -> list[str]:
+def warnings(standing: SubscriberSnapshot) -> list[str]:
     """What has happened that an operator should know of, though nothing waits because of it."""
     unknown: Counter[tuple[str, str]] = Counter()
     for report in standing.reports:
@@ -95,30 +95,30 @@ def warnings(standing: Standing) -> list[str]:
     return lines
 
 
-def _unknown(standing: Standing) -> Verdict | None:
+def _unknown(standing: SubscriberSnapshot) -> Health | None:
     if standing.database_error:
-        return Verdict(Status.UNKNOWN, f"The database cannot be read: {standing.database_error}")
+        return Health(Status.UNKNOWN, f"The database cannot be read: {standing.database_error}")
     if standing.age is None:
-        return Verdict(Status.UNKNOWN, "The broker does not answer, and no figures are stored.")
+        return Health(Status.UNKNOWN, "The broker does not answer, and no figures are stored.")
     if standing.broker_error and standing.age > _STALE_AFTER:
         reason = f"The broker does not answer. These figures are {duration(standing.age)} old."
-        return Verdict(Status.UNKNOWN, reason)
+        return Health(Status.UNKNOWN, reason)
     return None
 
 
-def _paused(standing: Standing) -> Verdict | None:
+def _paused(standing: SubscriberSnapshot) -> Health | None:
     if (pause := standing.controls.pause_of(None)) is None:
         return None
     ago = duration(standing.now - pause.asked_at)
     reason = f"Paused by {pause.asked_by} {ago} ago, with {_events(standing.lag)} waiting now."
-    return Verdict(Status.PAUSED, reason, "It stays paused, through restarts, until it is resumed.")
+    return Health(Status.PAUSED, reason, "It stays paused, through restarts, until it is resumed.")
 
 
-def _stopped(standing: Standing) -> Verdict | None:
+def _stopped(standing: SubscriberSnapshot) -> Health | None:
     waiting = (standing.lag or 0) + standing.letters.draining
     if standing.reports or not waiting:
         return None
-    return Verdict(
+    return Health(
         Status.STOPPED,
         f"No consumer is running, with {_events(waiting)} waiting.",
         f"Start one with manage.py consume {standing.plan.name}."
@@ -127,10 +127,10 @@ def _stopped(standing: Standing) -> Verdict | None:
     )
 
 
-def _waiting(standing: Standing) -> Verdict | None:
+def _waiting(standing: SubscriberSnapshot) -> Health | None:
     for report in standing.reports:
         for trouble in report.troubles:
-            return Verdict(
+            return Health(
                 Status.STALLED,
                 f"The process {report.process} {trouble}",
                 "It goes on by itself once that has passed. A lock may be a frozen process's.",
@@ -138,10 +138,10 @@ def _waiting(standing: Standing) -> Verdict | None:
     return None
 
 
-def _outage(standing: Standing) -> Verdict | None:
+def _outage(standing: SubscriberSnapshot) -> Health | None:
     for handler in (handler for report in standing.reports for handler in report.handlers):
         if handler.outage is not None:
-            return Verdict(
+            return Health(
                 Status.BACKING_OFF,
                 f"{handler.name} fails for every aggregate. {handler.outage}".strip(),
                 "Something that it depends on is probably down. It is probing, spends no "
@@ -150,7 +150,7 @@ def _outage(standing: Standing) -> Verdict | None:
     return None
 
 
-def _stalled(standing: Standing) -> Verdict | None:
+def _stalled(standing: SubscriberSnapshot) -> Health | None:
     retrying = {Partition(b.topic, b.partition) for b in standing.blockers if _is_retrying(b)}
     times = {p: _stalled_for(standing, p) for p in standing.places if p.partition not in retrying}
     if not (stalled := [place for place, seconds in times.items() if seconds]):
@@ -161,15 +161,15 @@ def _stalled(standing: Standing) -> Verdict | None:
     reason = f"The {commit} has not moved for {seconds}"
     if (holding := standing.holdings.get(place.partition)) is None:
         advice = "The consumer's log will say why it has not been given the partition."
-        return Verdict(Status.STALLED, f"{reason}, and no process owns it.{others}", advice)
+        return Health(Status.STALLED, f"{reason}, and no process owns it.{others}", advice)
     for blocker in standing.blockers:
         if blocker.pins_commit and (blocker.topic, blocker.partition) == place.partition:
             advice = "The partition is full, so nothing more is fetched. " if holding.full else ""
             advice += _ADVICE[blocker.activity if blocker.task_id is None else "task"]
             reason = f"{_name(blocker)} has blocked the {commit} for {seconds}"
-            return Verdict(Status.STALLED, f"{reason}: {_activity(blocker)}.{others}", advice)
+            return Health(Status.STALLED, f"{reason}: {_activity(blocker)}.{others}", advice)
     advice = "The consumer's log will say whether it can fetch, decode and commit."
-    return Verdict(Status.STALLED, f"{reason}, though no handler is holding it.{others}", advice)
+    return Health(Status.STALLED, f"{reason}, though no handler is holding it.{others}", advice)
 
 
 _ADVICE = {
@@ -198,12 +198,12 @@ def _activity(blocker: Blocker) -> str:
     }[blocker.activity]
 
 
-def _retrying(standing: Standing) -> Verdict | None:
+def _retrying(standing: SubscriberSnapshot) -> Health | None:
     if not (failing := [each for each in standing.blockers if _is_retrying(each)]):
         return None
     first = failing[0]
     when = f"is due in {duration(first.retry_in)}" if first.retry_in else "is under way"
-    return Verdict(
+    return Health(
         Status.BACKING_OFF,
         f"{_name(first)}{', among others,' if len(failing) > 1 else ''} has failed in "
         f"{first.handler}. Attempt {first.attempt} of {first.attempts} {when}. {first.error}",
@@ -211,23 +211,23 @@ def _retrying(standing: Standing) -> Verdict | None:
     )
 
 
-def _partly_unknown(standing: Standing) -> Verdict | None:
+def _partly_unknown(standing: SubscriberSnapshot) -> Health | None:
     if not (standing.reading and (unknown := standing.reading.unknown)):
         return None
     others = f" and {counted(len(unknown) - 1, 'other')}" if len(unknown) > 1 else ""
     reason = f"The broker cannot answer for {unknown[0]}{others}, which the lag leaves out."
-    return Verdict(Status.STALLED, reason, "Check that each partition has a leader.")
+    return Health(Status.STALLED, reason, "Check that each partition has a leader.")
 
 
-def _partly_paused(standing: Standing) -> Verdict | None:
+def _partly_paused(standing: SubscriberSnapshot) -> Health | None:
     if not (paused := sorted(filter(None, standing.controls.pauses))):
         return None
     others = f" and {counted(len(paused) - 1, 'other')} are" if len(paused) > 1 else " is"
     waiting = sum(p.lag for p in standing.places if p.partition in standing.controls.pauses)
-    return Verdict(Status.PAUSED, f"{paused[0]}{others} paused, with {_events(waiting)} waiting.")
+    return Health(Status.PAUSED, f"{paused[0]}{others} paused, with {_events(waiting)} waiting.")
 
 
-def _rewound(standing: Standing) -> Verdict | None:
+def _rewound(standing: SubscriberSnapshot) -> Health | None:
     again = sum(
         min(place.rewound_from, place.end) - place.level
         for place in standing.places
@@ -236,10 +236,10 @@ def _rewound(standing: Standing) -> Verdict | None:
     if not again:
         return None
     reason = f"Its commit was moved back, and it has {_events(again)} left to handle again."
-    return Verdict(Status.REWOUND, reason, "If nobody did that, a topic may have been recreated.")
+    return Health(Status.REWOUND, reason, "If nobody did that, a topic may have been recreated.")
 
 
-def _falling_behind(standing: Standing) -> Verdict | None:
+def _falling_behind(standing: SubscriberSnapshot) -> Health | None:
     trend = standing.reading.trend if standing.reading else []
     if len(trend) < 4 or (seconds := trend[-1].at - trend[0].at) < _RISING_OVER:
         return None
@@ -247,7 +247,7 @@ def _falling_behind(standing: Standing) -> Verdict | None:
     earlier, later = lags[: len(lags) // 2], lags[len(lags) // 2 :]
     if min(later) <= max(earlier) or lags[-1] <= later[0] or lags[-1] - lags[0] <= standing.jitter:
         return None
-    return Verdict(
+    return Health(
         Status.FALLING_BEHIND,
         f"The lag has grown from {lags[0]:,} to {lags[-1]:,} in {duration(seconds)}: events "
         f"arrive at {per_second(standing.arrival_rate or 0)} and are handled at "
@@ -256,11 +256,11 @@ def _falling_behind(standing: Standing) -> Verdict | None:
     )
 
 
-def _set_aside(standing: Standing) -> Verdict | None:
+def _set_aside(standing: SubscriberSnapshot) -> Health | None:
     letters = standing.letters
     if letters.failed:
         held = f", with {letters.held:,} more held behind" if letters.held else ""
-        return Verdict(
+        return Health(
             Status.DEAD_LETTERS,
             f"{_events(letters.failed)} failed for good{held}. The lag does not count "
             f"{'them' if letters.failed + letters.held > 1 else 'it'}.",
@@ -268,25 +268,25 @@ def _set_aside(standing: Standing) -> Verdict | None:
         )
     if letters.draining:
         reason = f"It is working off {_events(letters.draining)} from the database"
-        return Verdict(Status.DRAINING, f"{reason}, which the lag does not count.")
+        return Health(Status.DRAINING, f"{reason}, which the lag does not count.")
     return None
 
 
-def _well(standing: Standing) -> Verdict:
+def _well(standing: SubscriberSnapshot) -> Health:
     if missing := standing.missing_topics:
         advice = "Check its name, or create it with manage.py eventbus topics apply."
-        return Verdict(Status.UNKNOWN, f'The topic "{missing[0]}" does not exist.', advice)
+        return Health(Status.UNKNOWN, f'The topic "{missing[0]}" does not exist.', advice)
     if not standing.reports:
-        return Verdict(Status.OK, "Nothing is waiting, though no consumer is running.")
+        return Health(Status.OK, "Nothing is waiting, though no consumer is running.")
     if not standing.lag:
-        return Verdict(Status.OK, "Everything is handled and committed.")
+        return Health(Status.OK, "Everything is handled and committed.")
     if standing.catch_up:
-        return Verdict(Status.OK, f"Catching up, in about {duration(standing.catch_up)}.")
+        return Health(Status.OK, f"Catching up, in about {duration(standing.catch_up)}.")
     if (slow := next(iter(standing.blockers), None)) and slow.activity != "queued":
-        return Verdict(Status.OK, f"{_name(slow)} is taking a while: {_activity(slow)}.")
+        return Health(Status.OK, f"{_name(slow)} is taking a while: {_activity(slow)}.")
     if not standing.rate:
-        return Verdict(Status.OK, "Events are waiting, but not for long enough to show a trend.")
-    return Verdict(Status.OK, "Keeping up with what arrives.")
+        return Health(Status.OK, "Events are waiting, but not for long enough to show a trend.")
+    return Health(Status.OK, "Keeping up with what arrives.")
 
 
 def _is_retrying(blocker: Blocker) -> bool:
@@ -294,7 +294,7 @@ def _is_retrying(blocker: Blocker) -> bool:
     return bool(blocker.error) and blocker.running_for < STALLED_AFTER
 
 
-def _stalled_for(standing: Standing, place: Place) -> float:
+def _stalled_for(standing: SubscriberSnapshot, place: PartitionLag) -> float:
     """Seconds, or 0. Time spent paused or without a consumer does not count."""
     if not (place.lag and standing.reading) or standing.controls.pause_of(place.partition):
         return 0.0
@@ -314,7 +314,7 @@ def _events(count: int | None) -> str:
     return counted(count or 0, "event")
 
 
-_RULES: list[Callable[[Standing], Verdict | None]] = [
+_RULES: list[Callable[[SubscriberSnapshot], Health | None]] = [
     _unknown,
     _paused,
     _stopped,

@@ -10,7 +10,7 @@ from eventbus.conf import Connection
 from eventbus.operations.health.lag import Inquiry
 from eventbus.scheduler.states import (
     REPORT_EVERY,
-    PartitionState,
+    SchedulerState,
     scheduler_states,
     schedules_by_day,
 )
@@ -21,7 +21,7 @@ _GOOD_FOR = 10.0
 @dataclass(frozen=True, kw_only=True)
 class Upcoming:
     connection: Connection
-    states: list[PartitionState] = field(default_factory=list)
+    states: list[SchedulerState] = field(default_factory=list)
     asked_at: float = 0.0
     error: str | None = None
 

@@ -6,12 +6,12 @@ from functools import cached_property
 
 import msgspec
 
-from eventbus.consumer.config import Plan
+from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
-from eventbus.operations.health.dead_letters import Tally
+from eventbus.operations.health.dead_letters import DeadLetterCounts
 from eventbus.operations.reporting.controls import Controls
-from eventbus.operations.reporting.lag_samples import Place, Point, Reading
-from eventbus.operations.reporting.reports import Blocker, Holding, Report
+from eventbus.operations.reporting.lag_samples import LagSample, PartitionLag, Point
+from eventbus.operations.reporting.reports import Blocker, PartitionReport, Report
 from eventbus.operations.reporting.sampling import holdings_of
 
 _SHORTEST_TREND = 4.0
@@ -20,19 +20,19 @@ _WORTH_NAMING = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Standing:
-    plan: Plan
+class SubscriberSnapshot:
+    plan: SubscriberConfig
     now: float
-    reading: Reading | None
+    reading: LagSample | None
     """The last known one, if the broker did not answer."""
     reports: Sequence[Report] = ()
     controls: Controls = field(default_factory=Controls)
-    letters: Tally = field(default_factory=Tally)
+    letters: DeadLetterCounts = field(default_factory=DeadLetterCounts)
     broker_error: str | None = None
     database_error: str | None = None
 
     @property
-    def places(self) -> Sequence[Place]:
+    def places(self) -> Sequence[PartitionLag]:
         return self.reading.places if self.reading else ()
 
     @property
@@ -50,7 +50,7 @@ class Standing:
         return max(0.0, self.now - self.reading.now.at) if self.reading else None
 
     @cached_property
-    def holdings(self) -> Mapping[Partition, Holding]:
+    def holdings(self) -> Mapping[Partition, PartitionReport]:
         return holdings_of(self.reports)
 
     @cached_property
@@ -82,7 +82,7 @@ class Standing:
     def lag_seconds(self) -> float | None:
         return max(map(self.waited, self.places), default=None)
 
-    def waited(self, place: Place) -> float:
+    def waited(self, place: PartitionLag) -> float:
         """The age of the partition's oldest uncommitted event, or the least that it can be."""
         if not place.lag or self.reading is None:
             return 0.0

@@ -6,7 +6,7 @@ import time
 from django.db import DatabaseError
 
 from eventbus.conf import aliases, get_connection
-from eventbus.consumer.config import Plan, plans
+from eventbus.consumer.config import SubscriberConfig, subscriber_configs
 from eventbus.declare.errors import suggest
 from eventbus.declare.subscribers import SubscriberOptions
 from eventbus.operations.reporting import lag_samples
@@ -18,22 +18,22 @@ class Refused(Exception):
     """What an operator asked for cannot be done. It says why, and nothing has changed."""
 
 
-def known_plans() -> list[Plan]:
+def known_subscribers() -> list[SubscriberConfig]:
     """Those declared, and, without their handlers, the `subscribe()` calls of the last day."""
-    found = {plan.name: plan for plan in plans()}
+    found = {plan.name: plan for plan in subscriber_configs()}
     for connection in map(get_connection, aliases()):
         with contextlib.suppress(DatabaseError):
             since = time.time() - _SUBSCRIPTIONS_LINGER
             for each in lag_samples.of_subscriptions(connection.database, since):
                 options = SubscriberOptions(each.subscriber, connection=connection.alias)
-                plan = Plan(options, connection, dict.fromkeys(each.topics, ()))
+                plan = SubscriberConfig(options, connection, dict.fromkeys(each.topics, ()))
                 if (each.connection, each.group) == (connection.alias, plan.group):
                     found.setdefault(plan.name, plan)
     return [found[name] for name in sorted(found)]
 
 
-def plan_named(name: str) -> Plan:
-    found = {plan.name: plan for plan in known_plans()}
+def subscriber_named(name: str) -> SubscriberConfig:
+    found = {plan.name: plan for plan in known_subscribers()}
     if name not in found:
         raise Refused(f'No subscriber is named "{name}". {suggest(name, found)}')
     return found[name]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Sample(NamedTuple):
+class MetricSample(NamedTuple):
     name: str
     labels: tuple[str, ...]
     value: float
@@ -23,8 +23,8 @@ class Metric:
     def is_counter(self) -> bool:
         return self.name.endswith("_total")
 
-    def sample(self, value: float, *labels: object) -> Sample:
-        return Sample(self.name, tuple(map(str, labels)), float(value))
+    def sample(self, value: float, *labels: object) -> MetricSample:
+        return MetricSample(self.name, tuple(map(str, labels)), float(value))
 
 
 CATALOGUE: dict[str, Metric] = {}

@@ -4,11 +4,11 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from eventbus.operations.metrics.catalogue import CATALOGUE, PROCESSES_UP, RESTARTS, Sample
+from eventbus.operations.metrics.catalogue import CATALOGUE, PROCESSES_UP, RESTARTS, MetricSample
 from eventbus.operations.metrics.inspector import PATIENCE, answers
 from eventbus.processes.channel import Question
 from eventbus.processes.child import Child
-from eventbus.processes.child_supervisor import Slot
+from eventbus.processes.child_supervisor import ChildSupervisor
 
 _Series = tuple[str, tuple[str, ...]]
 
@@ -16,14 +16,14 @@ _Series = tuple[str, tuple[str, ...]]
 _PATIENCE = 2 * PATIENCE + 0.5
 
 
-class Family:
+class ChildMetrics:
     """A counter never falls: what a dead or silent child last reported stays in the sum."""
 
-    def __init__(self, slots: Sequence[Slot]) -> None:
+    def __init__(self, slots: Sequence[ChildSupervisor]) -> None:
         self._slots = slots
         self._scraping = threading.Lock()
-        self._counted: dict[Child, dict[_Series, Sample]] = defaultdict(dict)
-        self._bequeathed: list[Sample] = []
+        self._counted: dict[Child, dict[_Series, MetricSample]] = defaultdict(dict)
+        self._bequeathed: list[MetricSample] = []
 
     def why_not_live(self) -> list[str]:
         """A child that is down is no reason, because it is being replaced."""
@@ -34,7 +34,7 @@ class Family:
         down = [f"{slot.name} is not running." for slot in self._slots if slot not in up]
         return down + self._reasons("ready", up)
 
-    def samples(self) -> list[Sample]:
+    def samples(self) -> list[MetricSample]:
         with self._scraping:
             children = list(self._up().values())
             asked = [((child, "own"), child.ask("own")) for child in children]
@@ -56,10 +56,10 @@ class Family:
                 *_combined([*self._bequeathed, *counters, *gauges]),
             ]
 
-    def _up(self) -> dict[Slot, Child]:
+    def _up(self) -> dict[ChildSupervisor, Child]:
         return {slot: child for slot in self._slots if (child := slot.child) and child.is_up}
 
-    def _reasons(self, question: Question, up: dict[Slot, Child]) -> list[str]:
+    def _reasons(self, question: Question, up: dict[ChildSupervisor, Child]) -> list[str]:
         found = answers(((slot, child.ask(question)) for slot, child in up.items()), _PATIENCE)
         reasons = []
         for slot, child in up.items():
@@ -70,11 +70,11 @@ class Family:
         return reasons
 
 
-def _combined(samples: Iterable[Sample]) -> list[Sample]:
+def _combined(samples: Iterable[MetricSample]) -> list[MetricSample]:
     values: dict[_Series, list[float]] = defaultdict(list)
     for name, labels, value in samples:
         values[name, labels].append(value)
     return [
-        Sample(name, labels, CATALOGUE[name].combine(each))
+        MetricSample(name, labels, CATALOGUE[name].combine(each))
         for (name, labels), each in values.items()
     ]

@@ -4,16 +4,16 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
-from eventbus.consumer.loop import Loop
+from eventbus.consumer.loop import EngineLoop
 from eventbus.operations.metrics import catalogue as metrics
-from eventbus.operations.metrics.catalogue import Sample
+from eventbus.operations.metrics.catalogue import MetricSample
 
 
-def samples_of(loop: Loop) -> list[Sample]:
+def samples_of(loop: EngineLoop) -> list[MetricSample]:
     return [*_subscriber(loop), *_handlers(loop), *_partitions(loop)]
 
 
-def unreadiness(loop: Loop) -> str | None:
+def unreadiness(loop: EngineLoop) -> str | None:
     if not loop.joined:
         return "has not joined its group"
     if not all(owner.claimed for owner in loop.engine.owned.values()):
@@ -21,7 +21,7 @@ def unreadiness(loop: Loop) -> str | None:
     return next((trouble.rstrip(".") for trouble in loop.troubles()), None)
 
 
-def _subscriber(loop: Loop) -> Iterator[Sample]:
+def _subscriber(loop: EngineLoop) -> Iterator[MetricSample]:
     engine, acks, name = loop.engine, loop.engine.ack_counters, loop.plan.name
     yield metrics.OWNED.sample(len(engine.owned), name)
     yield metrics.WAITS.sample(len(loop.troubles()), name)
@@ -34,7 +34,7 @@ def _subscriber(loop: Loop) -> Iterator[Sample]:
     yield metrics.RESETS.sample(acks.resets, name)
 
 
-def _handlers(loop: Loop) -> Iterator[Sample]:
+def _handlers(loop: EngineLoop) -> Iterator[MetricSample]:
     dispatcher = loop.engine.dispatcher
     open_runs = Counter(flight.run.handler for flight in dispatcher.flights.values())
     for handler, line in dispatcher.lines.items():
@@ -48,7 +48,7 @@ def _handlers(loop: Loop) -> Iterator[Sample]:
         yield metrics.OUTAGE.sample(line.outage.open and line.outage.confirmed, *labels)
 
 
-def _partitions(loop: Loop) -> Iterator[Sample]:
+def _partitions(loop: EngineLoop) -> Iterator[MetricSample]:
     now = time.time()
     for partition, owner in loop.engine.owned.items():
         labels = loop.plan.name, *partition

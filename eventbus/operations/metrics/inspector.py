@@ -6,10 +6,10 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from eventbus.conf import aliases, get_connection
-from eventbus.consumer.loop import Loop
+from eventbus.consumer.loop import EngineLoop
 from eventbus.consumer.service import SubscriberService
 from eventbus.operations.metrics import catalogue as metrics
-from eventbus.operations.metrics.catalogue import Metric, Sample
+from eventbus.operations.metrics.catalogue import Metric, MetricSample
 from eventbus.operations.metrics.engine import samples_of, unreadiness
 from eventbus.operations.metrics.outside import Errand, from_broker, from_database
 
@@ -25,7 +25,7 @@ class Inspected(Protocol):
 
     def why_not_live(self) -> list[str]: ...
     def why_not_ready(self) -> list[str]: ...
-    def samples(self) -> list[Sample]: ...
+    def samples(self) -> list[MetricSample]: ...
 
 
 def answers(asked: Iterable[tuple[K, Future[T]]], patience: float = PATIENCE) -> dict[K, T]:
@@ -78,19 +78,19 @@ class Inspector:
         silent = brokers.keys() - answers(brokers.items())
         return reasons + [f'The broker of "{alias}" does not answer.' for alias in sorted(silent)]
 
-    def samples(self) -> list[Sample]:
+    def samples(self) -> list[MetricSample]:
         return self.own_samples() + self.shared_samples()
 
-    def own_samples(self) -> list[Sample]:
+    def own_samples(self) -> list[MetricSample]:
         found = self._ask(samples_of)
         up = [metrics.LOOP_UP.sample(each in found, each.name) for each in self._services]
         return up + [sample for samples in found.values() for sample in samples]
 
-    def shared_samples(self) -> list[Sample]:
+    def shared_samples(self) -> list[MetricSample]:
         """Those that every member of the groups would report alike."""
         found = answers((key, errand.start()) for key, errand in self._errands.items())
         up = [metric.sample((metric, alias) in found, alias) for metric, alias in self._errands]
         return up + [sample for samples in found.values() for sample in samples]
 
-    def _ask(self, question: Callable[[Loop], T]) -> dict[SubscriberService, T]:
+    def _ask(self, question: Callable[[EngineLoop], T]) -> dict[SubscriberService, T]:
         return answers((service, service.ask(question)) for service in self._services)

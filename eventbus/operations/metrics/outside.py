@@ -11,12 +11,12 @@ from django.db.models import Count
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import PartialAnswer
 from eventbus.conf import Connection
-from eventbus.consumer.config import Plan
+from eventbus.consumer.config import SubscriberConfig
 from eventbus.database.retrying import close_connections
 from eventbus.database.waits import use_own_connections
 from eventbus.models import DeadLetter
 from eventbus.operations.metrics import catalogue as metrics
-from eventbus.operations.metrics.catalogue import Sample
+from eventbus.operations.metrics.catalogue import MetricSample
 from eventbus.outbox.status import outbox_statuses
 
 logger = logging.getLogger("eventbus")
@@ -27,19 +27,19 @@ State = DeadLetter.State
 class Errand:
     """Callers share the reading under way, so a server that hangs costs one thread in all."""
 
-    def __init__(self, read: Callable[[], Iterator[Sample]]) -> None:
+    def __init__(self, read: Callable[[], Iterator[MetricSample]]) -> None:
         self._read = read
         self._lock = threading.Lock()
-        self._reading: Future[list[Sample]] | None = None
+        self._reading: Future[list[MetricSample]] | None = None
 
-    def start(self) -> Future[list[Sample]]:
+    def start(self) -> Future[list[MetricSample]]:
         with self._lock:
             if self._reading is None or self._reading.done():
                 self._reading = Future()
                 threading.Thread(target=self._run, args=[self._reading], daemon=True).start()
             return self._reading
 
-    def _run(self, reading: Future[list[Sample]]) -> None:
+    def _run(self, reading: Future[list[MetricSample]]) -> None:
         try:
             use_own_connections()
             reading.set_result(list(self._read()))
@@ -50,7 +50,9 @@ class Errand:
             close_connections()
 
 
-def from_broker(connection: Connection, plans: Sequence[Plan], timeout: float) -> Iterator[Sample]:
+def from_broker(
+    connection: Connection, plans: Sequence[SubscriberConfig], timeout: float
+) -> Iterator[MetricSample]:
     names = {plan.group: plan.name for plan in plans}
     groups = {plan.group: list(plan.topics) for plan in plans}
     try:
@@ -65,7 +67,9 @@ def from_broker(connection: Connection, plans: Sequence[Plan], timeout: float) -
             yield metrics.COMMITTED.sample(position.committed, *labels)
 
 
-def from_database(connection: Connection, plans: Sequence[Plan]) -> Iterator[Sample]:
+def from_database(
+    connection: Connection, plans: Sequence[SubscriberConfig]
+) -> Iterator[MetricSample]:
     # One query for all, since it reads the whole table.
     rows = DeadLetter.objects.using(connection.database).filter(group__in=[p.group for p in plans])
     grouped = rows.values_list("group", "state").annotate(count=Count("*"))

@@ -12,7 +12,7 @@ from eventbus.operations.reporting.controls import Controls, forget_seek, subjec
 logger = logging.getLogger("eventbus")
 
 
-class Steering:
+class ControlApplier:
     """A partition runs only when the controls are known, and neither pause it nor move it.
 
     Make it before the service runs. `obey` is for the monitor's thread.

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import chain, islice
 
-from eventbus.consumer.loop import Loop
-from eventbus.core.lanes import Lane, Owned
+from eventbus.consumer.loop import EngineLoop
+from eventbus.core.lanes import Lane, PartitionState
 from eventbus.core.records import Partition, Record
 from eventbus.core.work import Failure
 from eventbus.formats.context import key_text
@@ -17,7 +17,9 @@ _MOST_NAMED = 10
 _MOST_LANES_SEEN = 2000
 
 
-def find_blockers(loop: Loop, pinned_for: Mapping[Partition, float], now: float) -> list[Blocker]:
+def find_blockers(
+    loop: EngineLoop, pinned_for: Mapping[Partition, float], now: float
+) -> list[Blocker]:
     """The oldest record of the longest-pinned partitions, then other lanes that are stuck."""
     owned = loop.engine.owned
     found: list[Blocker] = []
@@ -33,7 +35,7 @@ def find_blockers(loop: Loop, pinned_for: Mapping[Partition, float], now: float)
     return found
 
 
-def busiest_aggregates(loop: Loop) -> dict[str, int]:
+def busiest_aggregates(loop: EngineLoop) -> dict[str, int]:
     """Of each partition's oldest lanes, which is where a long queue will be."""
     owners = [owner for owner in loop.engine.owned.values() if owner.lanes]
     share = max(1, _MOST_LANES_SEEN // max(1, len(owners)))
@@ -54,7 +56,7 @@ def _length(lane: Lane) -> int:
     return len(lane.queue) + len(lane.behind or ())
 
 
-def _lane_of(owner: Owned, record: Record) -> Lane | None:
+def _lane_of(owner: PartitionState, record: Record) -> Lane | None:
     key = key_text(record.key)
     by_key = None if key is None else owner.lanes.get(key)
     # An aggregate id may come from the data, but the oldest record's lane is among the oldest.
@@ -69,7 +71,7 @@ def _lane_of(owner: Owned, record: Record) -> Lane | None:
 
 
 def _describe(
-    loop: Loop, record: Record, lane: Lane | None, age: float, now: float, *, pins: bool
+    loop: EngineLoop, record: Record, lane: Lane | None, age: float, now: float, *, pins: bool
 ) -> Blocker:
     head = lane.queue[0] if lane and lane.queue else None
     delivery = head or (lane.behind[0] if lane and lane.behind else None)

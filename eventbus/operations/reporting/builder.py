@@ -8,13 +8,13 @@ from itertools import islice
 from typing import NamedTuple
 
 from eventbus.clock import uptime
-from eventbus.consumer.loop import Loop
+from eventbus.consumer.loop import EngineLoop
 from eventbus.consumer.router import UNREADABLE
-from eventbus.core.dispatch import Line
-from eventbus.core.lanes import Owned
+from eventbus.core.dispatch import HandlerQueue
+from eventbus.core.lanes import PartitionState
 from eventbus.core.records import Partition
 from eventbus.operations.reporting.blockers import busiest_aggregates, find_blockers, last_error
-from eventbus.operations.reporting.reports import HandlerFigures, Holding, Report
+from eventbus.operations.reporting.reports import HandlerFigures, PartitionReport, Report
 from eventbus.text import printable
 
 _MOST_TROUBLES = 10
@@ -34,7 +34,7 @@ class _Counts(NamedTuple):
     seconds: float = 0.0
 
 
-class Observer:
+class ReportBuilder:
     """`report` is for the loop's thread. Its cost grows with partitions, but not with events."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class Observer:
         self._marks: dict[Partition, _Mark] = {}
         self._past: deque[tuple[float, dict[str, _Counts]]] = deque([(self._started, {})])
 
-    def report(self, loop: Loop) -> Report:
+    def report(self, loop: EngineLoop) -> Report:
         now, owned = uptime(), loop.engine.owned
         self._marks = {partition: self._mark(owner, now) for partition, owner in owned.items()}
         holdings = [self._holding(owner, now) for owner in owned.values()]
@@ -61,16 +61,16 @@ class Observer:
             unknown_types=[(*key, count) for key, count in list(loop.router.unknown_types.items())],
         )
 
-    def _mark(self, owner: Owned, now: float) -> _Mark:
+    def _mark(self, owner: PartitionState, now: float) -> _Mark:
         mark = self._marks.get(owner.partition)
         oldest = owner.acks.level if owner.acks else None
         if mark is None or mark.epoch != owner.epoch or owner.suspended:
             return _Mark(owner.epoch, now, oldest, now)
         return mark if mark.oldest == oldest else mark._replace(oldest=oldest, oldest_since=now)
 
-    def _holding(self, owner: Owned, now: float) -> Holding:
+    def _holding(self, owner: PartitionState, now: float) -> PartitionReport:
         mark, acks, oldest = self._marks[owner.partition], owner.acks, owner.acks.oldest
-        return Holding(
+        return PartitionReport(
             *owner.partition,
             level=acks.level,
             pending=len(acks),
@@ -82,7 +82,7 @@ class Observer:
             full=owner.full,
         )
 
-    def _handlers(self, loop: Loop, now: float) -> list[HandlerFigures]:
+    def _handlers(self, loop: EngineLoop, now: float) -> list[HandlerFigures]:
         dispatcher = loop.engine.dispatcher
         counts = {
             name: _Counts(line.succeeded, line.failed, line.seconds)
@@ -111,7 +111,7 @@ class Observer:
         ]
 
 
-def _outage(line: Line) -> str | None:
+def _outage(line: HandlerQueue) -> str | None:
     if not (line.outage.open and line.outage.confirmed):
         return None
     lanes = [*islice(reversed(line.outage.sleepers), 5), *islice(line.ready, 5)]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from eventbus.database.inserts import upsert
 from eventbus.models import Sample
-from eventbus.operations.reporting.lag_samples import Point, Reading
+from eventbus.operations.reporting.lag_samples import LagSample, Point
 from eventbus.operations.reporting.tables import group_id
 
 
@@ -23,7 +23,7 @@ PERIODS = {
 STEPS = [period.step for period in PERIODS.values()]
 
 
-def record(readings: Iterable[Reading], database: str) -> None:
+def record(readings: Iterable[LagSample], database: str) -> None:
     rows = [
         Sample(
             id=uuid.uuid5(group, f"{step}:{int(reading.now.at // step) % (seconds // step)}"),

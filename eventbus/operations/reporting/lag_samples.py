@@ -7,11 +7,11 @@ import msgspec
 
 from eventbus.brokers.base import Position
 from eventbus.brokers.offsets import resume_at
-from eventbus.consumer.config import Plan
+from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
 from eventbus.database.inserts import upsert
 from eventbus.models import LastReading
-from eventbus.operations.reporting.reports import Holding
+from eventbus.operations.reporting.reports import PartitionReport
 from eventbus.operations.reporting.tables import decode, group_id
 
 TREND_SECONDS = 65.0
@@ -19,7 +19,7 @@ _TREND_GAP = 4.0
 _GROWTH_SHOWN_FOR = 24 * 3600
 
 
-class Place(msgspec.Struct, frozen=True, array_like=True):
+class PartitionLag(msgspec.Struct, frozen=True, array_like=True):
     """A group's place in one partition. Times are seconds since the epoch."""
 
     topic: str
@@ -62,13 +62,13 @@ class Growth(msgspec.Struct, frozen=True):
     at: float
 
 
-class Reading(msgspec.Struct, frozen=True, kw_only=True):
+class LagSample(msgspec.Struct, frozen=True, kw_only=True):
     version: Literal[1] = 1
     subscriber: str
     connection: str
     group: str
     topics: list[str]
-    places: list[Place]
+    places: list[PartitionLag]
     now: Point
     past: list[Point] = []
     """The last minute's points, oldest first."""
@@ -85,13 +85,13 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def follow(
-    before: Reading | None,
-    plan: Plan,
+    before: LagSample | None,
+    plan: SubscriberConfig,
     positions: Sequence[Position],
-    holdings: Mapping[Partition, Holding],
+    holdings: Mapping[Partition, PartitionReport],
     now: float,
     steps: Iterable[int] = (),
-) -> Reading:
+) -> LagSample:
     earlier = {place.partition: place for place in before.places} if before else {}
     arrived, handled = (before.now.arrived, before.now.handled) if before else (0, 0)
     places = []
@@ -106,7 +106,7 @@ def follow(
     is_recent = before and 0 < now - before.now.at <= TREND_SECONDS
     if before and is_recent and not (past and before.now.at - past[-1].at < _TREND_GAP):
         past.append(before.now)
-    return Reading(
+    return LagSample(
         subscriber=plan.name,
         connection=plan.connection.alias,
         group=plan.group,
@@ -124,8 +124,8 @@ def follow(
     )
 
 
-def _growths(before: Reading, places: Sequence[Place], now: float) -> list[Growth]:
-    def counts(among: Iterable[Place]) -> dict[str, int]:
+def _growths(before: LagSample, places: Sequence[PartitionLag], now: float) -> list[Growth]:
+    def counts(among: Iterable[PartitionLag]) -> dict[str, int]:
         return {each.topic: each.number + 1 for each in sorted(among, key=lambda p: p.number)}
 
     earlier, begun = counts(before.places), {p.topic for p in before.places if p.committed}
@@ -136,7 +136,9 @@ def _growths(before: Reading, places: Sequence[Place], now: float) -> list[Growt
     ]
 
 
-def _place(was: Place | None, position: Position, holding: Holding | None, now: float) -> Place:
+def _place(
+    was: PartitionLag | None, position: Position, holding: PartitionReport | None, now: float
+) -> PartitionLag:
     span, committed, lag = position.span, position.committed, position.lag
     # A broker that acks each record leaves out of the lag what is finished above the commit.
     finished = span.end - lag
@@ -156,7 +158,7 @@ def _place(was: Place | None, position: Position, holding: Holding | None, now: 
             rewound_from, finished = max(rewound_from or 0, was.committed or 0), level
         if level >= (rewound_from or 0):
             rewound_from = None
-    return Place(
+    return PartitionLag(
         *position.partition,
         start=span.start,
         end=span.end,
@@ -170,15 +172,15 @@ def _place(was: Place | None, position: Position, holding: Holding | None, now: 
     )
 
 
-def load(groups: Iterable[str], database: str) -> dict[str, Reading]:
+def load(groups: Iterable[str], database: str) -> dict[str, LagSample]:
     return _found(database, group_id__in=[group_id(group) for group in groups])
 
 
-def of_subscriptions(database: str, since: float) -> list[Reading]:
+def of_subscriptions(database: str, since: float) -> list[LagSample]:
     return list(_found(database, subscription=True, taken_at__gt=since).values())
 
 
-def save(readings: Iterable[Reading], database: str, *, subscription: bool) -> None:
+def save(readings: Iterable[LagSample], database: str, *, subscription: bool) -> None:
     rows = [
         LastReading(
             group_id=group_id(reading.group),
@@ -195,7 +197,7 @@ def prune(database: str, before: float) -> None:
     LastReading.objects.using(database).filter(taken_at__lt=before).delete()
 
 
-def _found(database: str, **conditions: object) -> dict[str, Reading]:
+def _found(database: str, **conditions: object) -> dict[str, LagSample]:
     rows = LastReading.objects.using(database).filter(**conditions)
-    readings = (decode(document, Reading) for document in rows.values_list("document", flat=True))
+    readings = (decode(document, LagSample) for document in rows.values_list("document", flat=True))
     return {reading.group: reading for reading in readings if reading}

@@ -14,15 +14,15 @@ from django.db import Error
 
 from eventbus.brokers.base import BrokerError
 from eventbus.conf import Connection
-from eventbus.consumer.config import Plan
+from eventbus.consumer.config import SubscriberConfig
 from eventbus.consumer.service import SubscriberService
 from eventbus.consumer.subscription import Subscription, subscription_plan
 from eventbus.core.records import Record
-from eventbus.database.retrying import Abandoned, close_connections, persist
+from eventbus.database.retrying import Abandoned, close_connections, retry_forever
 from eventbus.database.waits import short_transaction, use_own_connections
 from eventbus.operations.reporting import controls, history, lag_samples, reports
-from eventbus.operations.reporting.applier import Steering
-from eventbus.operations.reporting.builder import Observer
+from eventbus.operations.reporting.applier import ControlApplier
+from eventbus.operations.reporting.builder import ReportBuilder
 from eventbus.operations.reporting.sampling import take_readings
 
 logger = logging.getLogger("eventbus")
@@ -39,8 +39,8 @@ class _Watched:
         self.service = service
         self.group = service.plan.group
         self.key = uuid.uuid4()
-        self.observer = Observer()
-        self.steering = Steering(service, changed)
+        self.observer = ReportBuilder()
+        self.steering = ControlApplier(service, changed)
 
 
 class Monitor:
@@ -55,7 +55,7 @@ class Monitor:
     def __init__(
         self,
         services: Sequence[SubscriberService],
-        elsewhere: Iterable[Plan] = (),
+        elsewhere: Iterable[SubscriberConfig] = (),
         *,
         subscription: bool = False,
     ) -> None:
@@ -109,7 +109,7 @@ class Monitor:
                 self._report(watched, database)
 
         while not self._stopping.is_set():
-            persist(self.name, "read pauses and write reports", turn, self._stopping)
+            retry_forever(self.name, "read pauses and write reports", turn, self._stopping)
             self._stopping.wait(_OBEY_EVERY)
         with contextlib.suppress(Error):
             reports.withdraw([each.key for each in watched], database)
@@ -142,7 +142,7 @@ class Monitor:
             close_connections()
             pause = SAMPLE_EVERY
 
-    def _sample(self, plans: Sequence[Plan], database: str) -> None:
+    def _sample(self, plans: Sequence[SubscriberConfig], database: str) -> None:
         """Of many processes, the first to find a reading due takes it."""
         before = lag_samples.load([plan.group for plan in plans], database)
         now = time.time()

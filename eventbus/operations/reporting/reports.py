@@ -43,7 +43,7 @@ class Blocker(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Its aggregate's later deliveries that wait in memory."""
 
 
-class Holding(msgspec.Struct, frozen=True, array_like=True):
+class PartitionReport(msgspec.Struct, frozen=True, array_like=True):
     """One partition that the process owns."""
 
     topic: str
@@ -86,7 +86,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     process: str
     at: float
     uptime: float
-    holdings: list[Holding] = []
+    holdings: list[PartitionReport] = []
     blockers: list[Blocker] = []
     handlers: list[HandlerFigures] = []
     busiest: dict[str, int] = {}

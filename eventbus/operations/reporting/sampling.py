@@ -11,11 +11,11 @@ import msgspec
 
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import BrokerError, PartialAnswer, Position, Span
-from eventbus.consumer.config import Plan
+from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
 from eventbus.operations.reporting.history import STEPS
-from eventbus.operations.reporting.lag_samples import Place, Reading, follow
-from eventbus.operations.reporting.reports import Holding, Report
+from eventbus.operations.reporting.lag_samples import LagSample, PartitionLag, follow
+from eventbus.operations.reporting.reports import PartitionReport, Report
 
 _MOST_DATED = 8
 _LOOK_AHEAD = 8
@@ -23,11 +23,11 @@ _LOOK_AHEAD = 8
 
 
 def take_readings(
-    plans: Sequence[Plan],
-    before: Mapping[str, Reading],
+    plans: Sequence[SubscriberConfig],
+    before: Mapping[str, LagSample],
     reports: Mapping[str, Sequence[Report]],
     timeout: float,
-) -> dict[str, Reading]:
+) -> dict[str, LagSample]:
     """By group, for plans of one connection. Raises `BrokerError` within about `timeout`."""
     deadline = time.monotonic() + timeout
     admin = broker_for(plans[0].connection).admin()
@@ -55,12 +55,12 @@ def take_readings(
     return readings
 
 
-def holdings_of(reports: Sequence[Report]) -> dict[Partition, Holding]:
+def holdings_of(reports: Sequence[Report]) -> dict[Partition, PartitionReport]:
     return {each.partition: each for report in reports for each in report.holdings}
 
 
 def _from_start(
-    plan: Plan, positions: list[Position], before: Reading | None, deadline: float
+    plan: SubscriberConfig, positions: list[Position], before: LagSample | None, deadline: float
 ) -> list[Position]:
     """In a topic that the subscriber has never joined, it owes nothing from before its `start`."""
     broker, start = broker_for(plan.connection), plan.subscriber.start
@@ -84,11 +84,14 @@ def _from_start(
 
 
 def _dated(
-    plan: Plan, reading: Reading, holdings: Mapping[Partition, Holding], deadline: float
-) -> Reading:
+    plan: SubscriberConfig,
+    reading: LagSample,
+    holdings: Mapping[Partition, PartitionReport],
+    deadline: float,
+) -> LagSample:
     """Fetches the oldest waiting record of the worst partitions that nobody is working on."""
 
-    def is_unattended(place: Place) -> bool:
+    def is_unattended(place: PartitionLag) -> bool:
         holding = holdings.get(place.partition)
         return bool(place.lag) and (holding is None or (holding.paused and not holding.pending))
 

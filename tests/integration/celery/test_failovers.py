@@ -6,7 +6,7 @@ import kombu
 import pytest
 from redis import ReadOnlyError
 
-from eventbus.executors.celery.redis_connection import Link
+from eventbus.executors.celery.redis_connection import RedisConnection
 from tests.integration.celery.conftest import JOBS, logged
 from tests.services import Redis
 from tests.waiting import wait_until
@@ -109,7 +109,7 @@ def test_f44_a_replica_is_not_asked_which_lanes_are_running(site, redis, start_s
     demote(redis, start_service)
     with pytest.raises(ReadOnlyError):
         consumer.still_running("lane")
-    with pytest.raises(ReadOnlyError), Link(redis.url).client():
+    with pytest.raises(ReadOnlyError), RedisConnection(redis.url).client():
         pass
 
 

@@ -39,7 +39,7 @@ def test_f23_the_fence_holds_with_no_help_from_the_previous_owner(staffed, monke
     fill_the_worker(staffed, old, "dead-plug")
     task_id = old.task_id(old.send("plain", "dead"))
     staffed.main_worker.wait_for_line(f"[{task_id}] received")
-    monkeypatch.setattr("eventbus.executors.celery.redis_state.Board.leave", lambda *_: None)
+    monkeypatch.setattr("eventbus.executors.celery.redis_state.RedisState.leave", lambda *_: None)
     old.executor.close()
     staffed.consumer()
     staffed.journal.open_gate("dead-plug")

@@ -9,8 +9,8 @@ from eventbus.conf import Connection
 from eventbus.core.records import Record
 from eventbus.core.work import Delivery, Failure
 from eventbus.executors.celery.messages import pack, read_order, unpack
-from eventbus.executors.celery.redis_connection import Link
-from eventbus.executors.celery.redis_state import Board, Detail, Lease, News
+from eventbus.executors.celery.redis_connection import RedisConnection
+from eventbus.executors.celery.redis_state import RedisState, ReportDetail, TaskLease, TaskReport
 from eventbus.formats.base import Message
 
 MESSAGE = {
@@ -61,9 +61,9 @@ def test_stored_keys_are_read(redis):
     detail = '{"sent":1.5,"seconds":0.25,"failure":{"kind":"OSError","text":"full"}}'
     client.xadd(f"{prefix}news:eventbus-ab", {"task": "t", "kind": "failed", "detail": detail})
     connection = Connection(alias="default", url="memory://", service="s", namespace="staging")
-    board = Board(Link(redis.url), connection, "g")
-    lease = Lease("w.1", 4, 30.0, "w@h", 77, {"job[0]": ["a", 5]})
+    board = RedisState(RedisConnection(redis.url), connection, "g")
+    lease = TaskLease("w.1", 4, 30.0, "w@h", 77, {"job[0]": ["a", 5]})
     assert board.leases() == ("/c1", {"eventbus-ab-1": lease})
     assert board.start("eventbus-ab-2", 0, lease, {"job[0]": "/c1"}) == "start"
-    news = News("t", "failed", Detail(1.5, 0.25, Failure("OSError", "full")))
+    news = TaskReport("t", "failed", ReportDetail(1.5, 0.25, Failure("OSError", "full")))
     assert board.read("eventbus-ab", b"0-0", 1)[1] == [news]

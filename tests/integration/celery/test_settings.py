@@ -4,7 +4,7 @@ from redis import SSLConnection
 
 from eventbus import Record, Subscriber
 from eventbus.conf import Connection
-from eventbus.declare.errors import Mistake
+from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.registry import isolated, subscribed_handlers
 from eventbus.executors.celery import CeleryExecutor, mistakes
 from eventbus.executors.celery.broker import bound_workers_waits
@@ -38,7 +38,7 @@ def declare(conf=(), **options):
 
 def test_a_broker_that_is_not_redis_needs_redis_url():
     handlers = declare({"broker_url": "amqp://guest:secret@127.0.0.1:1//"})
-    with pytest.raises(Mistake) as raised:
+    with pytest.raises(ConfigurationError) as raised:
         CeleryExecutor(handlers, connection(), "shop.billing", print)
     assert str(raised.value) == (
         "render is a Celery task, which reports through Redis, but Celery's broker is not a "

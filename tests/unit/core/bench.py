@@ -4,12 +4,12 @@ import math
 from collections import defaultdict
 from random import Random
 
-from eventbus.core.commands import Fetch, Forget, Load, Park
+from eventbus.core.commands import DeleteRows, LoadRows, Park, SetPaused
 from eventbus.core.dispatch import PoolSize
 from eventbus.core.engine import Engine
-from eventbus.core.lanes import Inheritance, Limits, lane_key
+from eventbus.core.lanes import EngineLimits, RecoveredState, lane_key
 from eventbus.core.records import Partition, Record
-from eventbus.core.work import Delivery, Failure, Outcome, Progress, Rules, Run
+from eventbus.core.work import Delivery, Failure, HandlerPolicy, Outcome, Progress, Run
 
 P0, P1 = Partition("orders", 0), Partition("orders", 1)
 ERROR = Failure("ValueError", "bad")
@@ -21,7 +21,7 @@ def record(offset, key="a", size=1, partition=P0):
 
 
 def rules(name="h", **options):
-    return Rules(name=name, pool="thread", **options)
+    return HandlerPolicy(name=name, pool="thread", **options)
 
 
 def offsets(run):
@@ -35,7 +35,7 @@ class Bench:
         self._handlers = handlers or [rules()]
         self._ordering = ordering
         pools = {"thread": PoolSize(slots, chunks)}
-        self.engine = Engine(self._handlers, pools, self.route, Limits(**limits), Random(1))
+        self.engine = Engine(self._handlers, pools, self.route, EngineLimits(**limits), Random(1))
         self.now = 0.0
         self.runs = []
         """The open ones."""
@@ -67,7 +67,7 @@ class Bench:
         self.paused.discard(partition)
         self.engine.assign(partition, self.epoch, offset, metadata)
         self.engine.confirm({partition: owned_until})
-        self.engine.inherit(partition, self.epoch, Inheritance(**left))
+        self.engine.inherit(partition, self.epoch, RecoveredState(**left))
         self.step()
 
     def feed(self, keys, size=1, partition=P0):
@@ -150,9 +150,9 @@ class Bench:
                 self.said[type(command)].append(command)
                 if isinstance(command, Run):
                     self.runs.append(command)
-                elif isinstance(command, Fetch):
+                elif isinstance(command, SetPaused):
                     (self.paused.add if command.paused else self.paused.discard)(command.partition)
-                elif isinstance(command, Park | Forget | Load):
+                elif isinstance(command, Park | DeleteRows | LoadRows):
                     self._errands.append(command)
             deadline = self.engine.deadline
             if self.database_is_up and self._errands:
@@ -171,7 +171,7 @@ class Bench:
         return is_due
 
     def _answer(self, errand):
-        if isinstance(errand, Forget):
+        if isinstance(errand, DeleteRows):
             for delivery in errand.deliveries:
                 del self._lanes[delivery.lane][_place(delivery)]
         elif isinstance(errand, Park):

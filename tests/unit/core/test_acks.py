@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eventbus.core import metadata
-from eventbus.core.acks import AckCounters, AckManager, Rewound
+from eventbus.core.acks import AckCounters, AckManager, LogRewound
 from eventbus.core.records import Checkpoint, Record
 from tests.unit.core.bench import record
 
@@ -86,7 +86,7 @@ def test_a_reset_waits_for_the_drain():
 
 def test_an_offset_that_goes_backwards_is_refused():
     acks = tracking(10, 11)
-    with pytest.raises(Rewound):
+    with pytest.raises(LogRewound):
         acks.track(record(11))
     assert len(acks) == 2
 
@@ -193,7 +193,7 @@ def test_metadata_round_trips(level, lengths, anchor):
     ranges, edge = [], level
     for length in [*lengths, 1]:
         ranges.append(range(edge + length, edge := edge + 2 * length))
-    finished = metadata.Finished(ranges, anchor)
+    finished = metadata.FinishedOffsets(ranges, anchor)
     assert metadata.decode(level, metadata.encode(level, finished, 4096)) == finished
 
 

@@ -1,13 +1,13 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eventbus.core.buffer import Buffer
+from eventbus.core.buffer import RecordBuffer
 from eventbus.core.records import Partition
 from tests.unit.core.bench import P0, P1, record
 
 
 def holding(first, second):
-    buffer = Buffer()
+    buffer = RecordBuffer()
     buffer.put(P0, [record(offset) for offset in first])
     buffer.put(P1, [record(offset) for offset in second])
     return buffer
@@ -63,7 +63,7 @@ MOVES = st.tuples(
 @settings(derandomize=True, deadline=None, database=None, max_examples=150)
 @given(st.lists(MOVES, max_size=40))
 def test_it_agrees_with_plain_lists(moves):
-    buffer, lists, ring, blocked, offsets = Buffer(), {}, [], set(), iter(range(1_000))
+    buffer, lists, ring, blocked, offsets = RecordBuffer(), {}, [], set(), iter(range(1_000))
     for move, partition, count in moves:
         waiting = lists.setdefault(partition, [])
         if move == "put":

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eventbus.core.commands import Fetch
-from eventbus.core.lanes import NotYet
+from eventbus.core.commands import SetPaused
+from eventbus.core.lanes import RoutingDeferred
 from eventbus.core.work import Run
 from tests.unit.core.bench import P0, P1, Bench, offsets, record, rules
 
@@ -150,7 +150,7 @@ def test_a_full_partition_pauses_alone_until_a_quarter_has_finished():
     bench.succeed(0)
     assert bench.paused == {P0}
     bench.succeed(1)
-    assert bench.said[Fetch] == [Fetch(P0, 1, True), Fetch(P0, 1, False)]
+    assert bench.said[SetPaused] == [SetPaused(P0, 1, True), SetPaused(P0, 1, False)]
 
 
 def test_records_past_the_bound_wait_in_the_buffer_and_drain_from_it():
@@ -178,7 +178,7 @@ def test_a_record_larger_than_the_bound_is_handled():
 def test_a_record_that_cannot_be_routed_yet_keeps_its_place():
     def registry_is_down(routed):
         if routed.offset == 1 and bench.now < 5:
-            raise NotYet(1)
+            raise RoutingDeferred(1)
 
     bench = Bench()
     bench.before_routing = registry_is_down

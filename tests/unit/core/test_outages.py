@@ -1,6 +1,6 @@
 import pytest
 
-from eventbus.core.commands import Failed, OutageChanged
+from eventbus.core.commands import ReportFailure, ReportOutage
 from eventbus.core.retry import RetryPolicy
 from eventbus.core.work import Failure, Run
 from tests.unit.core.bench import ERROR, Bench, rules
@@ -25,7 +25,7 @@ def test_an_outage_that_outlasts_the_retries_leaves_no_dead_letter(lanes, batch)
     assert (bench.rows, bench.level) == ({}, 0)
     bench.work(60)
     assert (bench.rows, bench.level) == ({}, lanes)
-    assert bench.said[OutageChanged] == [OutageChanged("h", ERROR), OutageChanged("h", None)]
+    assert bench.said[ReportOutage] == [ReportOutage("h", ERROR), ReportOutage("h", None)]
 
 
 def test_an_outage_is_probed_once_a_second():
@@ -79,7 +79,7 @@ def test_one_aggregate_that_fails_on_every_replay_is_no_outage():
         bench.work(10, bad=always)
         assert bench.rows == {0: "failed"}
         bench.replay("a")
-    assert len(bench.said[Failed]) == 15
+    assert len(bench.said[ReportFailure]) == 15
 
 
 def test_one_aggregate_whose_events_are_all_skipped_is_no_outage():
@@ -112,4 +112,4 @@ def test_with_detection_off_an_outage_uses_up_the_attempts():
     bench.feed("abcde")
     bench.work(4, bad=always)
     assert bench.rows == dict.fromkeys(range(5), "failed")
-    assert (len(bench.said[Run]), bench.said[OutageChanged]) == (15, [])
+    assert (len(bench.said[Run]), bench.said[ReportOutage]) == (15, [])

@@ -1,7 +1,7 @@
 """Commits, rebalances, resets and suspects."""
 
-from eventbus.core.commands import Park, ProofChanged, Recall
-from eventbus.core.lanes import Inheritance
+from eventbus.core.commands import CancelRun, Park, ReportProof
+from eventbus.core.lanes import RecoveredState
 from eventbus.core.retry import RetryPolicy
 from eventbus.core.work import Run
 from tests.unit.core.bench import P0, P1, Bench, offsets, record, rules
@@ -35,7 +35,7 @@ def test_nothing_runs_until_the_holds_are_known():
     bench.engine.confirm({P0: 10})
     bench.fetch([record(0)], end=1)
     assert (bench.running, bench.level, bench.engine.is_idle) == ([], 0, False)
-    bench.engine.inherit(P0, 1, Inheritance())
+    bench.engine.inherit(P0, 1, RecoveredState())
     bench.step()
     assert bench.running == [0]
 
@@ -133,7 +133,11 @@ def test_a_recalled_batch_gives_other_partitions_their_events_back():
     (mixed,) = bench.runs
     bench.engine.drain(P0)
     bench.end(mixed, 0)
-    assert (offsets(mixed), bench.said[Recall], bench.running) == ([0, 7], [Recall(mixed)], [7])
+    assert (offsets(mixed), bench.said[CancelRun], bench.running) == (
+        [0, 7],
+        [CancelRun(mixed)],
+        [7],
+    )
 
 
 def test_a_suspended_partition_goes_on_where_it_stopped():
@@ -208,7 +212,7 @@ def test_nothing_runs_before_the_first_proof_of_ownership():
     bench.assign(owned_until=0)
     bench.feed("a")
     bench.wait(6)
-    assert (bench.running, [each.lapsed for each in bench.said[ProofChanged]]) == ([], [True])
+    assert (bench.running, [each.lapsed for each in bench.said[ReportProof]]) == ([], [True])
 
     bench.engine.confirm({P0: 10})
     bench.step()
@@ -235,7 +239,7 @@ def test_when_the_proof_runs_out_not_even_an_events_second_handler_begins():
         ("first", 1),
         ("second", 0),
     ]
-    assert [each.lapsed for each in bench.said[ProofChanged]] == [True, False]
+    assert [each.lapsed for each in bench.said[ReportProof]] == [True, False]
 
 
 def test_a_new_proof_extends_open_runs_but_not_those_of_an_ended_assignment():

@@ -1,6 +1,6 @@
 """Holds, replays, skips and stuck lanes: all that moves to the database and back."""
 
-from eventbus.core.commands import Load, Park, Stop
+from eventbus.core.commands import LoadRows, Park, Stop
 from eventbus.core.retry import RetryPolicy
 from eventbus.core.work import Failure
 from tests.unit.core.bench import ERROR, P0, Bench, offsets, rules
@@ -202,7 +202,7 @@ def test_a_replay_of_many_large_events_loads_a_few_at_a_time():
         bench.replay(key)
     bench.database_is_up = True
     bench.step()
-    assert len(bench.said[Load]) < 100
+    assert len(bench.said[LoadRows]) < 100
     bench.work()
     assert (len(bench.handled), bench.rows) == (1_000, {})
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eventbus.core.commands import Failed, Park
+from eventbus.core.commands import Park, ReportFailure
 from eventbus.core.retry import RetryAfter, RetryPolicy, backoff
 from eventbus.core.work import Failure, Run
 from tests.unit.core.bench import Bench, offsets, rules
@@ -52,8 +52,8 @@ def test_the_default_is_ten_attempts_in_about_four_minutes():
     assert bench.rows == {}
     bench.work(55, bad=lambda offset: True)
     assert bench.rows == {0: "failed"}
-    assert [each.attempt for each in bench.said[Failed]] == [1, 2, 3, 4, 5, 6, 7, 8, 9, 10]
-    assert bench.said[Failed][-1].wait is None
+    assert [each.attempt for each in bench.said[ReportFailure]] == [1, 2, 3, 4, 5, 6, 7, 8, 9, 10]
+    assert bench.said[ReportFailure][-1].wait is None
 
 
 def test_a_retry_runs_only_the_handler_that_failed():

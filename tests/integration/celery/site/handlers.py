@@ -7,7 +7,7 @@ from celery import Task
 from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
 
 from eventbus import Envelope, Event, GiveUp, Record, RetryAfter, Subscriber
-from eventbus.executors.celery.redis_state import Board
+from eventbus.executors.celery.redis_state import RedisState
 from eventbus.tracing.context import handling
 from tests.integration.celery.site.app import app
 from tests.integration.celery.site.journal import around, freeze_once, note, wait_at
@@ -144,14 +144,14 @@ def based(job: Job):
 
 
 if os.environ.get("FREEZABLE"):
-    _start = Board.start
+    _start = RedisState.start
 
     def start(*arguments):
         verdict = _start(*arguments)
         freeze_once("frozen", "start")
         return verdict
 
-    Board.start = start
+    RedisState.start = start
 
 if not os.environ.get("OLDER_CODE"):
 
