@@ -22,7 +22,7 @@ from benchmarks.standalone import run
 from eventbus.brokers.base import Outgoing
 from eventbus.brokers.jetstream.wire import name_of, subjects_of
 from eventbus.core.records import Checkpoint, Partition
-from tests.contract.world import World, unique
+from tests.brokers.world import World, unique
 from tests.services import Nats
 from tests.services.proxy import Proxy
 

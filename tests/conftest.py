@@ -16,6 +16,8 @@ from tests.services.kafka_cluster import KafkaCluster
 from tests.services.proxy import Proxy
 from tests.services.sharing import Borrower, Owner
 
+pytest_plugins = ["tests.declaring"]
+
 SHARED = pytest.StashKey()
 PROCESSES = pytest.StashKey()
 SKIPPING_FORBIDDEN = os.environ.get("EVENTBUS_REQUIRE_SERVICES") == "1"

@@ -13,15 +13,13 @@ from tests.services.conda import conda_program
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
 
 WITH_A_DATABASE = [
-    "tests/runtime",
-    "tests/console",
-    "tests/publishing",
-    "tests/library/test_bus.py",
+    *("tests/admin", "tests/consumer", "tests/database", "tests/operations", "tests/outbox"),
+    *("tests/scheduler", "tests/store", "tests/testing", "tests/executors/test_calls.py"),
+    *("tests/executors/test_connections.py", "tests/executors/test_dedupe.py"),
 ]
 ON_EACH_VERSION = [
-    *WITH_A_DATABASE,
-    *("tests/unit", "tests/formats", "tests/contract", "tests/integration"),
-    *("tests/library/test_bus_failures.py", "tests/library/test_declarations.py"),
+    *("tests", "--ignore=tests/acceptance", "--ignore=tests/chaos", "--ignore=tests/library"),
+    *("--ignore=tests/simulation", "--ignore=tests/services"),
     *("tests/acceptance/test_main_job.py", "tests/acceptance/test_silent_peers.py"),
 ]
 VERSIONS = {

@@ -13,7 +13,7 @@ from tests.acceptance.site import Site, assert_at_least_once_in_order, in_sequen
 from tests.acceptance.test_celery import GATED, story
 from tests.acceptance.test_dead_letters import BREAKS_ON_STEP_1
 from tests.acceptance.test_main_job import BUSY, ONE_SLOW_STEP
-from tests.contract.world import World
+from tests.brokers.world import World
 from tests.services.proxy import Proxy
 
 NOTING = """

@@ -15,7 +15,7 @@ from eventbus.admin.routes import ConsoleAdmin
 from eventbus.declare.options import HandlerOptions
 from eventbus.models import Console
 from eventbus.operations.metrics.catalogue import CATALOGUE
-from tests.library.test_commands import parsers
+from tests.management.test_commands import parsers
 
 PINNED = Path(__file__).with_name("surface.txt")
 MODULES = ["eventbus", "eventbus.admin", "eventbus.formats", "eventbus.signals", "eventbus.testing"]

@@ -1,0 +1,3 @@
+from tests.consumer.conftest import rig
+
+__all__ = ["rig"]
