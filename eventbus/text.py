@@ -1,4 +1,4 @@
-"""Makes outside text safe to store and to show."""
+"""Text for people: outside text made safe to store and show, and figures in words."""
 
 from itertools import pairwise
 
@@ -35,3 +35,13 @@ def per_second(rate: float) -> str:
     if 0 < rate < 0.1:
         return "<0.1/s"
     return f"{rate:,.0f}/s" if rate >= 10 or not rate else f"{rate:.1f}/s"
+
+
+def one_line(thing: object) -> str:
+    """With control characters escaped, so that it cannot forge a log line."""
+    return repr(printable(str(thing), 500))[1:-1].replace("\\'", "'")
+
+
+def first_line(error: BaseException) -> str:
+    """Of an error whose other lines quote a statement or a schema."""
+    return str(error).strip().partition("\n")[0]

@@ -1,25 +1,70 @@
-"""Trouble that may pass is said once when it begins, and once when it ends."""
+"""Logs an outage once when it begins and once when it ends, however often work is retried."""
 
 import logging
+import math
+import time
+from dataclasses import dataclass, field
+
+from eventbus.text import printable
+
+REMINDER = 30.0
+"""The usual `repeat_after`, for trouble whose end nobody notices."""
+
+
+@dataclass
+class _Trouble:
+    lines: dict[str, str] = field(default_factory=dict)
+    """What each source last said."""
+    logged_at: dict[str, float] = field(default_factory=dict)
+    """By kind."""
 
 
 class Troubles:
-    """Thread-safe without a lock, so that a fork cannot leave one held."""
+    """What is wrong at present, by subject. It takes no lock, so a fork cannot leave one held.
 
-    def __init__(self, logger: logging.Logger) -> None:
+    By default the end is as loud as the beginning, or a log of warnings would show no end.
+    """
+
+    def __init__(
+        self,
+        logger: logging.Logger,
+        *,
+        level: int = logging.WARNING,
+        end_level: int = logging.WARNING,
+        repeat_after: float = math.inf,
+    ) -> None:
         self._logger = logger
-        self._present: dict[str, dict[str, object]] = {}
+        self._level = level
+        self._end_level = end_level
+        self._repeat_after = repeat_after
+        self._present: dict[object, _Trouble] = {}
 
-    def begin(self, subject: str, line: str, *, kind: str = "") -> None:
-        """Silent if the subject already has this kind of trouble."""
-        mine = object()
-        if self._present.setdefault(subject, {}).setdefault(kind, mine) is mine:
-            self._logger.warning("%s", line)
+    @property
+    def lines(self) -> list[str]:
+        """The latest line about each subject."""
+        said = (list(trouble.lines.values()) for trouble in list(self._present.values()))
+        return [lines[0] for lines in said if lines]
 
-    def end(self, subject: str, line: str) -> None:
-        if self._present.pop(subject, None):
-            # As loud as the beginning, or a log of warnings would show an outage without an end.
-            self._logger.warning("%s", line)
+    def begin(self, subject: object, line: str, *, kind: str = "", source: str = "") -> None:
+        """Logs `line`, unless the subject already has this `kind` of trouble.
 
-    def __contains__(self, subject: str) -> bool:
+        Where a server can take one caller's requests and refuse another's, each names itself as
+        the `source`. The trouble then lasts until all of them have ended it.
+        """
+        trouble, now = self._present.setdefault(subject, _Trouble()), time.monotonic()
+        trouble.lines[source] = line = printable(line, 2000)
+        last = trouble.logged_at.setdefault(kind, now)
+        if last is now or now >= last + self._repeat_after:
+            trouble.logged_at[kind] = now
+            self._logger.log(self._level, "%s", line)
+
+    def end(self, subject: object, line: str | None = None, *, source: str = "") -> None:
+        """Logs `line`, if the subject was in trouble and no longer is."""
+        if (trouble := self._present.get(subject)) is None:
+            return
+        trouble.lines.pop(source, None)
+        if not trouble.lines and self._present.pop(subject, None) and line:
+            self._logger.log(self._end_level, "%s", line)
+
+    def __contains__(self, subject: object) -> bool:
         return subject in self._present

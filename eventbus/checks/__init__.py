@@ -1,7 +1,7 @@
 """System checks. docs/checks.md lists their ids. None of them touches the network.
 
-Each module in `_MODULES` has `mistakes()`, which yields every `ConfigurationError` it finds. It may also have
-`deploy_mistakes()`, for `check --deploy`. They are imported late, so a web process does not pay.
+Each module in `_MODULES` has `mistakes()`, which yields every `ConfigurationError` it finds. It may
+also have `deploy_mistakes()`, for `check --deploy`. They are imported late, to spare a web process.
 """
 
 from collections.abc import Iterator

@@ -11,9 +11,9 @@ from eventbus import signals
 from eventbus.core.commands import ReportFailure, ReportOutage
 from eventbus.core.work import Delivery
 from eventbus.executors.thread_pool import ThreadPool
-from eventbus.formats.context import key_text
+from eventbus.formats.context import aggregate_id
 from eventbus.models import DeadLetter
-from eventbus.text import printable
+from eventbus.text import one_line, printable
 from eventbus.tracing.context import handling
 
 logger = logging.getLogger("eventbus")
@@ -21,20 +21,11 @@ logger = logging.getLogger("eventbus")
 _REPEAT_DEFERRAL_AFTER = 30.0
 
 
-def aggregate_id(delivery: Delivery) -> str | None:
-    found: str | None = delivery.message.aggregate_id if delivery.message else None
-    return found or key_text(delivery.record.key)
-
-
 def describe(delivery: Delivery) -> str:
     """Outside text is quoted, so that it cannot forge a log line."""
     record, key = delivery.record, aggregate_id(delivery)
     position = f"{record.topic}[{record.partition}]@{record.offset}"
     return position if key is None else f"{printable(key, 100)!r} ({position})"
-
-
-def one_line(thing: object) -> str:
-    return repr(printable(str(thing), 500))[1:-1].replace("\\'", "'")
 
 
 class FailureReporter:

@@ -17,7 +17,7 @@ from eventbus.consumer.broker_thread import IDLE_POLL, RELEASE_GRACE, BrokerThre
 from eventbus.consumer.claimed_partition import ClaimedPartition
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.consumer.executor_set import ExecutorSet, pool_sizes
-from eventbus.consumer.failure_reporter import FailureReporter, describe, one_line
+from eventbus.consumer.failure_reporter import FailureReporter, describe
 from eventbus.consumer.fencing import FenceThread
 from eventbus.consumer.handover import Handovers
 from eventbus.consumer.router import Router
@@ -37,6 +37,7 @@ from eventbus.core.work import Outcome, Progress, Run
 from eventbus.models import DeadLetter
 from eventbus.store.claims import Claim
 from eventbus.store.dead_letters import DeadLetterStore
+from eventbus.text import one_line
 
 logger = logging.getLogger("eventbus")
 

@@ -6,6 +6,7 @@ from random import Random
 
 from eventbus.core.lanes import Lane
 from eventbus.core.records import Partition
+from eventbus.core.retry import backoff
 from eventbus.core.work import LaneKey
 
 LANES = 3
@@ -34,7 +35,6 @@ class CircuitBreaker:
         self._untried: set[tuple[Partition, int]] = set()
         self._since = 0
         self._newest_success = 0
-        self._gap = _FIRST_GAP
         self._probes = 0
 
     def succeeded(self, run: int) -> bool:
@@ -72,7 +72,7 @@ class CircuitBreaker:
         self._failing.add((lane.owner.partition, lane.key))
         if len(self._failing) >= LANES:
             self.open, self.confirmed, self._since = True, False, newest_run
-            self.probe_at, self._gap, self._probes = 0.0, _FIRST_GAP, 0
+            self.probe_at, self._probes = 0.0, 0
         return self.open
 
     def probe(self, ready: deque[Lane], now: float, random: Random) -> None:
@@ -89,8 +89,7 @@ class CircuitBreaker:
         ready.remove(lane)
         ready.appendleft(lane)
         self._probes += 1
-        self.probe_at = now + self._gap
-        self._gap = min(self._gap * 2, _LONGEST_GAP)
+        self.probe_at = now + backoff(self._probes, _FIRST_GAP, _LONGEST_GAP)
 
 
 def _position(lane: Lane) -> tuple[Partition, int]:

@@ -7,7 +7,7 @@ from eventbus.core.dispatch import ActiveRun, Dispatcher, HandlerQueue
 from eventbus.core.intake import Intake
 from eventbus.core.lanes import Lane
 from eventbus.core.parking import Parking
-from eventbus.core.retry import RetryPolicy, backoff
+from eventbus.core.retry import RetryPolicy, retry_delay
 from eventbus.core.timers import Timers
 from eventbus.core.work import Delivery, Failure, Outcome, Progress
 
@@ -169,7 +169,7 @@ class OutcomeHandler:
             return
         wait = failure.retry_after
         if wait is None:
-            wait = backoff(policy, delivery.failures if excused else attempt, self._random)
+            wait = retry_delay(policy, delivery.failures if excused else attempt, self._random)
             if excused:
                 line.outage.sleepers[lane] = None
         delivery.attempt += not excused
@@ -180,7 +180,7 @@ class OutcomeHandler:
     def _defer(self, lane: Lane, failure: Failure) -> None:
         delivery = lane.queue[0]
         delivery.deferrals += 1
-        wait = failure.retry_after or backoff(_WHILE_DEFERRED, delivery.deferrals, self._random)
+        wait = failure.retry_after or retry_delay(_WHILE_DEFERRED, delivery.deferrals, self._random)
         self._commands.append(ReportFailure([delivery], failure, delivery.attempt, wait))
         self._parking.stick(lane)
         self._sleep(lane, wait)

@@ -51,10 +51,14 @@ class RetryPolicy:
         object.__setattr__(self, "on", kinds)
 
 
-def backoff(policy: RetryPolicy, failures: int, random: Random) -> float:
-    """Seconds to wait after a delivery's `failures`-th failure, less up to a fifth."""
-    doubled = policy.delay * 2.0 ** min(failures - 1, 64)
-    return min(doubled, policy.max_delay) * random.uniform(0.8, 1.0)
+def backoff(failures: int, first: float, longest: float) -> float:
+    """The wait after so many failures in a row: `first`, doubled each time up to `longest`."""
+    return min(first * 2.0 ** min(failures - 1, 64), longest)
+
+
+def retry_delay(policy: RetryPolicy, failures: int, random: Random) -> float:
+    """`backoff` by the policy, less up to a fifth, so that retries do not come all at once."""
+    return backoff(failures, policy.delay, policy.max_delay) * random.uniform(0.8, 1.0)
 
 
 def _is_duration(value: object) -> bool:

@@ -1,16 +1,18 @@
-"""Tries again, for as long as it takes, what must not be skipped."""
+"""Retries database work that must not be skipped, for as long as it takes."""
 
 import contextlib
 import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeVar
 
 from django.db import connections, reset_queries
 
+from eventbus.core.retry import backoff
 from eventbus.declare.errors import ConfigurationError
+from eventbus.text import first_line
+from eventbus.troubles import Troubles
 
 logger = logging.getLogger("eventbus")
 
@@ -24,64 +26,54 @@ class Abandoned(Exception):
     """The subscriber, or the assignment that the work was for, has ended."""
 
 
-@dataclass
-class _Setback:
-    wait: float = _FIRST_WAIT
-    due_at: float = 0.0
-    trouble: str | None = None
-
-
 class Attempts:
     """Spaces out the attempts at each piece of database work, which is named by a subject.
 
-    It logs one line when a subject keeps failing, and one when it works again. One thread makes
-    the attempts; any may read `troubles`.
+    One thread makes the attempts. Any may read `troubles`.
     """
 
     def __init__(self, who: str) -> None:
         self._who = who
-        self._setbacks: dict[object, _Setback] = {}
+        self._failures: dict[object, tuple[int, float]] = {}
+        """For each subject that is failing: how often in a row, and when it is due again."""
+        self._troubles = Troubles(logger, level=logging.ERROR, end_level=logging.INFO)
 
     @property
     def troubles(self) -> list[str]:
-        return [each.trouble for each in list(self._setbacks.values()) if each.trouble]
+        """What keeps failing, each as the rest of a sentence about the one who tries."""
+        return [line.removeprefix(f"{self._who} ") for line in self._troubles.lines]
 
     def due_at(self, subject: object) -> float:
         """By `time.monotonic()`."""
-        return setback.due_at if (setback := self._setbacks.get(subject)) else 0.0
+        return self._failures.get(subject, (0, 0.0))[1]
 
     def forget(self, subject: object) -> None:
-        self._setbacks.pop(subject, None)
+        self._failures.pop(subject, None)
+        self._troubles.end(subject)
 
     def make(self, subject: object, what: str, action: Callable[[], object]) -> bool:
         """Returns whether `action` has succeeded. It is not tried before it is due."""
-        if time.monotonic() < self.due_at(subject):
+        failures, due_at = self._failures.get(subject, (0, 0.0))
+        if time.monotonic() < due_at:
             return False
         try:
             action()
         except (Abandoned, ConfigurationError):
             raise
         except Exception as error:
-            self._failed(subject, what, error)
+            # The first failure is often just a connection that the server dropped while idle.
+            if failures:
+                line = f"{self._who} cannot {what}, and keeps trying: {explain(error)}"
+                self._troubles.begin(subject, line)
+                logger.debug("Its traceback:", exc_info=True)
+            close_connections()
+            wait = backoff(failures + 1, _FIRST_WAIT, _LONGEST_WAIT)
+            self._failures[subject] = failures + 1, time.monotonic() + wait
             return False
-        if (setback := self._setbacks.pop(subject, None)) and setback.trouble:
-            logger.info("%s can %s again.", self._who, what)
+        self._failures.pop(subject, None)
+        self._troubles.end(subject, f"{self._who} can {what} again.")
         reset_queries()
         return True
-
-    def _failed(self, subject: object, what: str, error: Exception) -> None:
-        # The first failure is often just a connection that the server dropped while idle.
-        if setback := self._setbacks.get(subject):
-            was_told = setback.trouble is not None
-            setback.trouble = f"cannot {what}, and keeps trying: {explain(error)}"
-            setback.wait = min(setback.wait * 2, _LONGEST_WAIT)
-            if not was_told:
-                logger.error("%s %s", self._who, setback.trouble)
-                logger.debug("Its traceback:", exc_info=error)
-        else:
-            setback = self._setbacks[subject] = _Setback()
-        close_connections()
-        setback.due_at = time.monotonic() + setback.wait
 
 
 def retry_forever(who: str, what: str, action: Callable[[], T], closed: threading.Event) -> T:
@@ -99,6 +91,6 @@ def close_connections() -> None:
 
 
 def explain(error: Exception) -> str:
-    line = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+    line = f"{type(error).__name__}: {first_line(error)[:300]}"
     is_missing = "eventbus_" in line and ("no such table" in line or "exist" in line)
     return f"{line}. Run `manage.py migrate`." if is_missing else line

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from django.db import Error, OperationalError, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from eventbus.core.retry import backoff
 from eventbus.database import drivers
 from eventbus.database.watchdog import watchdog
 
@@ -116,7 +117,7 @@ class _AnswerLimit:
             note_shortage()
         if watchdog.stop(self._connection) and error is not None:
             waited, self._reached_at = self._seconds, time.monotonic()
-            self._seconds = min(2 * waited, _LONGEST_ANSWER_TIMEOUT)
+            self._seconds = backoff(2, waited, _LONGEST_ANSWER_TIMEOUT)
             self._connection.errors_occurred = True
             raise NoAnswer(self._connection.alias, waited) from error
 

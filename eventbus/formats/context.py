@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 
 from eventbus.core.records import Record, fingerprint
+from eventbus.core.work import Delivery
 from eventbus.formats.base import DecodeError, Message
 from eventbus.formats.headers import CAUSATION, CORRELATION, HeaderView
 from eventbus.formats.jsontext import quoted
@@ -18,6 +19,12 @@ _ISO_TIME = re.compile(r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d[^\[]{0,40})(\[[\w/+:-]+\]
 
 def key_text(key: bytes | None) -> str | None:
     return None if key is None else key.decode(errors="backslashreplace")
+
+
+def aggregate_id(delivery: Delivery) -> str | None:
+    """The event's, or else its record's key."""
+    found: str | None = delivery.message.aggregate_id if delivery.message else None
+    return found or key_text(delivery.record.key)
 
 
 def event_id(record: Record, message: Message | None, index: int) -> str:

@@ -1,15 +1,20 @@
-"""The parent: it handles no events, and holds no connection to a broker or a database."""
+"""`consume --processes` and `--reload`: a parent that handles no events, and its children."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from django.core.management.base import CommandError
 
 from eventbus.consumer.config import SubscriberConfig
+from eventbus.consumer.service import SubscriberService
 from eventbus.database.retrying import close_connections
 from eventbus.management.http import serving
-from eventbus.management.services import patience, run_until_stopped
+from eventbus.management.services import are_idle, patience, run_until_stopped
 from eventbus.operations.metrics.children import ChildMetrics
+from eventbus.operations.metrics.inspector import Inspector
+from eventbus.processes.channel import GAVE_UP, Answer, Question
 from eventbus.processes.child_supervisor import ChildSupervisor
+from eventbus.processes.parent_connection import ParentConnection
 from eventbus.processes.reloader import Reloader
 from eventbus.processes.supervisor import Service
 
@@ -41,3 +46,34 @@ def run_children(
     close_connections()
     with serving(http, ChildMetrics(slots)):
         run_until_stopped(services, until_idle=until_idle, extra_patience=2 * _TIME_TO_EXIT)
+
+
+def run_as_child(
+    parent: ParentConnection, subscribers: Sequence[SubscriberService], services: Sequence[Service]
+) -> None:
+    """Runs `services` until the parent says to stop, and answers its questions meanwhile."""
+    parent.listen(partial(_answer, Inspector(subscribers), services))
+    try:
+        run_until_stopped([*services, parent], until_idle=False)
+    except CommandError as error:
+        if any(each.loop.stopped_by for each in subscribers):
+            error.returncode = GAVE_UP
+        raise
+    if parent.never_idle is not None:
+        raise CommandError(str(parent.never_idle), returncode=GAVE_UP)
+
+
+def _answer(inspector: Inspector, services: Sequence[Service], question: Question) -> Answer:
+    match question:
+        case "started":
+            return Answer(question)
+        case "live":
+            return Answer(question, inspector.why_not_live())
+        case "ready":
+            return Answer(question, inspector.why_not_ready())
+        case "idle":
+            return Answer(question, [] if are_idle(services) else ["It has work."])
+        case "own":
+            return Answer(question, samples=inspector.own_samples())
+        case "shared":
+            return Answer(question, samples=inspector.shared_samples())

@@ -10,7 +10,6 @@ from django.db import Error, connections
 from eventbus.brokers import broker_for
 from eventbus.conf import Connection, aliases, get_connection
 from eventbus.database.waits import is_lock_timeout, own_connection, use_own_connections
-from eventbus.outbox.complaints import Complaints, first_line
 from eventbus.outbox.lease import LeaseLost, RelayLeaseHolder
 from eventbus.outbox.sender import OutboxSender
 from eventbus.outbox.status import stuck_rows_in
@@ -18,6 +17,8 @@ from eventbus.outbox.storing import channel_of, has_outbox, home_database, outbo
 from eventbus.outbox.table import OutboxTable
 from eventbus.outbox.wakeups import Wakeups, can_notify
 from eventbus.processes.supervisor import Service, Stopped
+from eventbus.text import first_line
+from eventbus.troubles import REMINDER, Troubles
 
 logger = logging.getLogger("eventbus.relay")
 
@@ -59,7 +60,7 @@ class Relay:
         self._made_way = False
         """The last pass set fresh rows aside as failed, and others may be waiting behind them."""
         self._look_at_failed = self._look_for_orphans = self._look_at_locks = 0.0
-        self._complaints = Complaints(logger)
+        self._troubles = Troubles(logger, repeat_after=REMINDER)
 
     @property
     def name(self) -> str:
@@ -260,4 +261,4 @@ class Relay:
         return sent
 
     def _complain(self, subject: str, complaint: str) -> None:
-        self._complaints.make(subject, f"{self.name} {complaint}")
+        self._troubles.begin(subject, f"{self.name} {complaint}")

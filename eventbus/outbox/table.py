@@ -16,13 +16,14 @@ from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from eventbus import clock
 from eventbus.brokers.base import BrokerError, BrokerUnavailable
+from eventbus.core.retry import backoff
 from eventbus.database.waits import is_lock_timeout, short_read
 from eventbus.models import OutboxRow
 from eventbus.outbox.channels import case_sensitive, rows_of
-from eventbus.outbox.complaints import Complaints
 from eventbus.outbox.lease import RelayLeaseHolder
 from eventbus.outbox.writes import NotWritten, delete_rows, slices, update_rows
 from eventbus.text import printable
+from eventbus.troubles import REMINDER, Troubles
 
 logger = logging.getLogger("eventbus.relay")
 
@@ -72,7 +73,7 @@ class OutboxTable:
         self._lease = lease
         self._rows = rows_of(channel, database)
         self._locked: set[int] = set()
-        self._complaints = Complaints(logger)
+        self._troubles = Troubles(logger, repeat_after=REMINDER)
 
     def check_readable(self) -> None:
         """Raises within a second if the table is locked, which a plain read would wait out."""
@@ -132,7 +133,7 @@ class OutboxTable:
             alike[text, not isinstance(error, BrokerUnavailable), row.attempts].append(row)
         for (text, refused, attempts), rows in alike.items():
             # At once the first time: a broker refuses a whole batch for one bad record.
-            wait = min(2 ** min(attempts, 10) - 1, _LONGEST_WAIT)
+            wait = backoff(attempts + 1, 1, _LONGEST_WAIT + 1) - 1
             retry_at = clock.for_database(clock.now() + timedelta(seconds=wait))
             self._mark(rows, error=text, refused=refused, attempts=attempts + 1, retry_at=retry_at)
 
@@ -192,7 +193,7 @@ class OutboxTable:
                     free = dict(rows.select_for_update(skip_locked=True))
                 locked |= {id: lane for id, lane in found.items() if id not in free}
         if locked:
-            self._complaints.make(
+            self._troubles.begin(
                 "locked",
                 f'Another transaction has locked row {min(locked)} of the outbox in "'
                 f'{self._database}". The events of {len(set(locked.values())):,} aggregate(s) wait '

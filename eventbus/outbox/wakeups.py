@@ -11,7 +11,8 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from eventbus.database import drivers
 from eventbus.database.waits import bound_waits
-from eventbus.outbox.complaints import Complaints, first_line
+from eventbus.text import first_line
+from eventbus.troubles import REMINDER, Troubles
 
 logger = logging.getLogger("eventbus.relay")
 
@@ -41,7 +42,7 @@ class Wakeups:
         self._listen = listen
         self._listener: BaseDatabaseWrapper | None = None
         self._next_attempt = 0.0
-        self._complaints = Complaints(logger)
+        self._troubles = Troubles(logger, repeat_after=REMINDER)
 
     @property
     def is_listening(self) -> bool:
@@ -85,7 +86,7 @@ class Wakeups:
                 cursor.execute(f"LISTEN {_CHANNEL}")
         except Error as error:
             line = f'The relay cannot LISTEN on "{self._database}", and polls for now: '
-            self._complaints.make("listen", line + first_line(error))
+            self._troubles.begin("listen", line + first_line(error))
             self._next_attempt = time.monotonic() + _CONNECT_AGAIN_AFTER
             self.close()
 

@@ -4,11 +4,10 @@ The parent never signals a child to stop. Ctrl-C and systemd signal every proces
 second signal would force the exit.
 """
 
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
-
-from eventbus.operations.metrics.catalogue import MetricSample
 
 VARIABLE = "EVENTBUS_CHILD"
 """In a child's environment: its number, a colon, and its end of the socket."""
@@ -24,4 +23,5 @@ class Answer(msgspec.Struct, frozen=True):
     question: Question
     reasons: list[str] = []
     """Why it is not live, ready or idle."""
-    samples: list[MetricSample] = []
+    samples: Sequence[tuple[str, tuple[str, ...], float]] = ()
+    """Each metric's name, labels and value."""

@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 
+from eventbus.core.retry import backoff
 from eventbus.processes.channel import GAVE_UP
 from eventbus.processes.child import Child, describe_exit
 from eventbus.processes.supervisor import Stopped
@@ -59,7 +60,7 @@ class ChildSupervisor:
             deaths = 1 if time.monotonic() - began > _STEADY_AFTER else deaths + 1
             if self._until_idle and deaths == _MOST_DEATHS_IN_A_JOB:
                 raise Stopped(f"it has died {deaths} times in a row, and last {ending}.")
-            wait = min(_FIRST_WAIT * 2 ** min(deaths - 1, 16), _LONGEST_WAIT)
+            wait = backoff(deaths, _FIRST_WAIT, _LONGEST_WAIT)
             logger.log(
                 logging.ERROR if status else logging.INFO,
                 "%s (pid %d) %s. It starts again in %g s.",

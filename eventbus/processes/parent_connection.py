@@ -5,19 +5,14 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Self, cast
 
 import msgspec
-from django.core.management.base import CommandError
 
-from eventbus.consumer.service import SubscriberService
 from eventbus.database.retrying import close_connections
-from eventbus.management.services import are_idle, run_until_stopped
-from eventbus.operations.metrics.inspector import Inspector
-from eventbus.processes.channel import GAVE_UP, STOP, VARIABLE, Answer, Question
-from eventbus.processes.supervisor import Service, Stopped
+from eventbus.processes.channel import STOP, VARIABLE, Answer, Question
+from eventbus.processes.supervisor import Stopped
 
 logger = logging.getLogger("eventbus")
 
@@ -32,7 +27,7 @@ class ParentConnection:
         self._channel = channel
         self._sending = threading.Lock()
         self._released = threading.Event()
-        self._never_idle: Stopped | None = None
+        self.never_idle: Stopped | None = None
 
     @classmethod
     def inherited(cls) -> Self | None:
@@ -43,18 +38,9 @@ class ParentConnection:
         os.set_inheritable(descriptor, False)
         return cls(number, socket.socket(fileno=descriptor))
 
-    def serve(self, subscribers: Sequence[SubscriberService], services: Sequence[Service]) -> None:
-        """Runs `services`, and answers the parent until the process exits."""
-        answer = partial(_answer, Inspector(subscribers), services)
+    def listen(self, answer: Callable[[Question], Answer]) -> None:
+        """Answers the parent's questions, on other threads, until the process exits."""
         threading.Thread(target=self._listen, args=[answer], daemon=True).start()
-        try:
-            run_until_stopped([*services, self], until_idle=False)
-        except CommandError as error:
-            if any(each.loop.stopped_by for each in subscribers):
-                error.returncode = GAVE_UP
-            raise
-        if self._never_idle is not None:
-            raise CommandError(str(self._never_idle), returncode=GAVE_UP)
 
     def run(self) -> None:
         self._released.wait()
@@ -85,26 +71,10 @@ class ParentConnection:
         try:
             line = msgspec.json.encode(answer(question)) + b"\n"
         except Stopped as reason:
-            self._never_idle = reason
+            self.never_idle = reason
             self.stop()
             return
         finally:
             close_connections()
         with self._sending, contextlib.suppress(OSError):
             self._channel.sendall(line)
-
-
-def _answer(inspector: Inspector, services: Sequence[Service], question: Question) -> Answer:
-    match question:
-        case "started":
-            return Answer(question)
-        case "live":
-            return Answer(question, inspector.why_not_live())
-        case "ready":
-            return Answer(question, inspector.why_not_ready())
-        case "idle":
-            return Answer(question, [] if are_idle(services) else ["It has work."])
-        case "own":
-            return Answer(question, samples=inspector.own_samples())
-        case "shared":
-            return Answer(question, samples=inspector.shared_samples())

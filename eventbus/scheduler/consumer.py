@@ -25,7 +25,6 @@ from eventbus.brokers.base import (
 from eventbus.clock import uptime
 from eventbus.conf import Connection
 from eventbus.core.records import Checkpoint, Partition
-from eventbus.outbox.complaints import Complaints
 from eventbus.outbox.guarded import GuardedProducer
 from eventbus.outbox.topics import ScheduleTopic
 from eventbus.scheduler.index import ScheduleIndex, SendCommand
@@ -33,6 +32,7 @@ from eventbus.scheduler.malformed import MalformedRecords
 from eventbus.scheduler.provision import TIMEOUT
 from eventbus.scheduler.records import microseconds
 from eventbus.scheduler.states import REPORT_EVERY, SchedulerState, write_state
+from eventbus.troubles import REMINDER, Troubles
 
 logger = logging.getLogger("eventbus.scheduler")
 
@@ -76,7 +76,7 @@ class SchedulerConsumer:
         self._topic = topic
         self._malformed = malformed
         self._broker = broker_for(connection)
-        self._complaints = Complaints(logger)
+        self._troubles = Troubles(logger, repeat_after=REMINDER)
         self._owned: dict[Partition, _SchedulePartition] = {}
         self._reports: deque[tuple[Partition, ScheduleIndex, SendCommand, BrokerError | None]] = (
             deque()
@@ -219,11 +219,11 @@ class SchedulerConsumer:
             spans = partial.spans
             for partition in unsure.keys() - spans.keys():
                 unsure[partition].look_up_at = time.monotonic() + _ASK_LEADERLESS_EVERY
-                self._complaints.make(
+                self._troubles.begin(
                     str(partition), f"The schedules of {partition} wait: {partial}"
                 )
         except BrokerError as error:
-            self._complaints.make("bounds", f"The scheduler is waiting for the broker: {error}")
+            self._troubles.begin("bounds", f"The scheduler is waiting for the broker: {error}")
             return
         for partition, owned in unsure.items():
             if (span := spans.get(partition)) is None:
@@ -270,7 +270,7 @@ class SchedulerConsumer:
             else:
                 timetable.failed(order, microseconds(clock.now()))
                 target = order.record.topic if order.record else partition.topic
-                self._complaints.make(
+                self._troubles.begin(
                     target, f'The scheduler could not send to "{target}", and will retry: {error}'
                 )
 
@@ -303,7 +303,7 @@ class SchedulerConsumer:
     def _state_sent(self, owned: _SchedulePartition, error: BrokerError | None) -> None:
         if error is not None:
             owned.reported_at = min(owned.reported_at, time.monotonic() - REPORT_EVERY + 5)
-            self._complaints.make("states", f"The scheduler could not report its state: {error}")
+            self._troubles.begin("states", f"The scheduler could not report its state: {error}")
 
     def _commit(self) -> None:
         points = {

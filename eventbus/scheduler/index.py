@@ -16,6 +16,7 @@ import msgspec
 
 from eventbus.brokers.base import Outgoing
 from eventbus.core.records import Record
+from eventbus.core.retry import backoff
 from eventbus.scheduler.records import Malformed, read_due, read_key, read_record, write_key
 
 MAX_IN_FLIGHT = 2000
@@ -183,7 +184,7 @@ class ScheduleIndex:
 
     def failed(self, order: SendCommand, now: int) -> None:
         self._in_flight -= 1
-        wait = min(2 ** min(order.tries, 10), _LONGEST_WAIT) * _SECOND
+        wait = int(backoff(order.tries + 1, 1, _LONGEST_WAIT)) * _SECOND
         # Spread out, because a broker refuses a whole batch for one bad record.
         due = now + wait * (512 + zlib.crc32(order.key, order.tries) % 512) // 1024
         was, state = (_ERASING, _FINISHED) if order.record is None else (_FIRING, _WAITING)

@@ -12,8 +12,8 @@ from eventbus.core.records import Record, fingerprint
 from eventbus.database.inserts import insert
 from eventbus.database.waits import short_transaction
 from eventbus.models import MalformedSchedule
-from eventbus.outbox.complaints import Complaints, first_line
-from eventbus.text import printable
+from eventbus.text import first_line, printable
+from eventbus.troubles import REMINDER, Troubles
 
 logger = logging.getLogger("eventbus.scheduler")
 
@@ -32,7 +32,7 @@ class MalformedRecords:
         self._database = database
         self._waiting: deque[list[MalformedSchedule]] = deque()
         self._bytes_added = self._bytes_stored = 0
-        self._complaints = Complaints(logger)
+        self._troubles = Troubles(logger, repeat_after=REMINDER)
 
     def add(self, malformed: Sequence[tuple[Record, str]]) -> None:
         rows = [_row(record, cause) for record, cause in malformed]
@@ -53,7 +53,7 @@ class MalformedRecords:
                     insert(rows, self._database, unless_same="id")
             except Error as error:
                 line = f"The schedule at {rows[0]} is not stored yet, and is only on the topic: "
-                self._complaints.make("database", line + first_line(error))
+                self._troubles.begin("database", line + first_line(error))
                 # In halves, so that a row which the database never takes ends up alone.
                 half = len(rows) // 2
                 self._waiting.extend(part for part in (rows[:half], rows[half:]) if part)

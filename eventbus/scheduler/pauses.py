@@ -11,8 +11,9 @@ from eventbus import clock
 from eventbus.conf import Connection
 from eventbus.database.waits import short_read
 from eventbus.models import Control
-from eventbus.outbox.complaints import Complaints, first_line
 from eventbus.outbox.topics import ScheduleTopic
+from eventbus.text import first_line
+from eventbus.troubles import REMINDER, Troubles
 
 logger = logging.getLogger("eventbus.scheduler")
 
@@ -46,7 +47,7 @@ class PauseWatcher:
         self._topic = topic
         self._changed = changed
         self._paused: bool | None = None
-        self._complaints = Complaints(logger)
+        self._troubles = Troubles(logger, repeat_after=REMINDER)
 
     def look(self) -> bool:
         """Returns False after an error of the database."""
@@ -59,7 +60,7 @@ class PauseWatcher:
                 self._set(True)
             doing = "fires nothing" if self._paused else "goes on"
             line = f'The scheduler cannot tell whether "{name}" is paused, and {doing}: '
-            self._complaints.make("database", line + first_line(error))
+            self._troubles.begin("database", line + first_line(error))
             return False
         if paused != bool(self._paused):
             logger.warning('"%s" is %s.', name, "paused" if paused else "firing again")

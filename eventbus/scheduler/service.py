@@ -13,13 +13,13 @@ from eventbus.clock import uptime
 from eventbus.conf import Connection, aliases, get_connection
 from eventbus.core.records import Partition
 from eventbus.database.waits import use_own_connections
-from eventbus.outbox.complaints import Complaints
 from eventbus.outbox.topics import schedule_topic, schedule_topics
 from eventbus.processes.supervisor import Service
 from eventbus.scheduler import provision
 from eventbus.scheduler.consumer import SchedulerConsumer
 from eventbus.scheduler.malformed import MalformedRecords
 from eventbus.scheduler.pauses import PauseWatcher
+from eventbus.troubles import REMINDER, Troubles
 
 logger = logging.getLogger("eventbus.scheduler")
 
@@ -46,7 +46,7 @@ class Scheduler:
         self._connection = connection
         self._topic = schedule_topic(connection, topic)
         self._member: SchedulerConsumer | None = None
-        self._complaints = Complaints(logger)
+        self._troubles = Troubles(logger, repeat_after=REMINDER)
         self._malformed = MalformedRecords(connection.database)
         self._stopping = False
         self._paused = self._was_paused = False
@@ -128,7 +128,7 @@ class Scheduler:
                 self._member = SchedulerConsumer(self._connection, self._topic, self._malformed)
         except BrokerError as error:
             if self._topic.configured:
-                self._complaints.make("topic", f"{self.name} is waiting for the broker: {error}")
+                self._troubles.begin("topic", f"{self.name} is waiting for the broker: {error}")
         return self._member
 
     @contextlib.contextmanager

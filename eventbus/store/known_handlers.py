@@ -23,7 +23,7 @@ def register(
 ) -> None:
     """Records a subscriber's handlers, given those that today's code declares for each.
 
-    Raises `ConfigurationError`, and records nothing, if one of them has come from another subscriber.
+    Raises `ConfigurationError` if one of them has come from another subscriber.
     """
     in_code = {
         (name, handler_name)

@@ -4,8 +4,8 @@ import functools
 import logging
 from typing import Any
 
-from eventbus.consumer.failure_reporter import aggregate_id, one_line
-from eventbus.formats.context import event_id
+from eventbus.formats.context import aggregate_id, event_id
+from eventbus.text import one_line
 from eventbus.tracing.context import Unit, handling, members
 
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eventbus.core.commands import Park, ReportFailure
-from eventbus.core.retry import RetryAfter, RetryPolicy, backoff
+from eventbus.core.retry import RetryAfter, RetryPolicy, retry_delay
 from eventbus.core.work import Failure, Run
 from tests.core.bench import Bench, offsets, rules
 
@@ -15,7 +15,7 @@ ONCE = RetryPolicy(attempts=1, detect_outages=False)
 
 @pytest.mark.parametrize(("failures", "wait"), [(1, 1), (2, 2), (6, 32), (7, 60), (100_000, 60)])
 def test_waits_double_up_to_the_limit_less_some_jitter(failures, wait):
-    waits = {backoff(RetryPolicy(), failures, Random(seed)) for seed in range(20)}
+    waits = {retry_delay(RetryPolicy(), failures, Random(seed)) for seed in range(20)}
     assert len(waits) == 20
     assert 0.8 * wait <= min(waits) <= max(waits) <= wait
 

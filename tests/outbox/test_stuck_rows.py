@@ -10,6 +10,7 @@ from eventbus.brokers.base import BrokerError
 from eventbus.brokers.memory.producer import MemoryProducer
 from eventbus.models import OutboxRow, RelayLease
 from eventbus.outbox import relay as relay_module
+from eventbus.outbox import sender, table
 from eventbus.outbox.lease import LeaseLost, RelayLeaseHolder
 from eventbus.outbox.relay import Relay
 from eventbus.outbox.status import discard_row, outbox_statuses, retry_row, stuck_rows
@@ -46,7 +47,7 @@ def faults(monkeypatch):
 
 @pytest.fixture
 def window(monkeypatch):
-    for module in (backlog, courier):
+    for module in (table, sender):
         monkeypatch.setattr(module, "WINDOW", 100)
     return 100
 

@@ -23,6 +23,7 @@ from eventbus.brokers.jetstream.pull_consumer import PullConsumer
 from eventbus.brokers.jetstream.settings import Settings
 from eventbus.brokers.jetstream.takeover import Takeover
 from eventbus.core.records import Partition
+from eventbus.core.retry import backoff
 from eventbus.troubles import Troubles
 
 T = TypeVar("T")
@@ -145,7 +146,7 @@ class TopicOwnership:
             self._moved.clear()
 
     async def _retrying(self, work: Callable[[Session], Awaitable[T]]) -> T:
-        wait = _FIRST_RETRY
+        failures = 0
         while True:
             try:
                 result = await work(await self._link.session())
@@ -153,7 +154,7 @@ class TopicOwnership:
                 raise
             except Interrupted as error:
                 logger.debug("%s", error)
-                wait = _FIRST_RETRY
+                failures = 0
             except NatsUnreachable:
                 pass  # The link has said so.
             except BrokerError as error:
@@ -162,8 +163,8 @@ class TopicOwnership:
             else:
                 self._recovered()
                 return result
-            await asyncio.sleep(wait)
-            wait = min(wait * 2, _SLOWEST_RETRY)
+            failures += 1
+            await asyncio.sleep(backoff(failures, _FIRST_RETRY, _SLOWEST_RETRY))
 
     def _recovered(self) -> None:
         self._troubles.end(self._subject, f'{self._group} can consume "{self._topic}" now.')

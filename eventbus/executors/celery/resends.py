@@ -1,7 +1,9 @@
 """Tells a task that the broker has lost from one that is waiting in a long queue."""
 
+import math
 from collections.abc import Callable, Sequence
 
+from eventbus.core.retry import backoff
 from eventbus.executors.celery.runs import OpenRun
 
 _MOST_LEASES = 32
@@ -38,7 +40,7 @@ class Resends:
             entry: since
             for entry in waiting
             if (since := entry.queued_at) is not None
-            and now - since >= self._lease * min(2**entry.resends, _MOST_LEASES)
+            and now - since >= self._lease * backoff(entry.resends + 1, 1, _MOST_LEASES)
         }
         if not overdue:
             return []
@@ -48,7 +50,7 @@ class Resends:
         if queue_is_empty(oldest):
             return list(overdue)
         quiet = now - max(overdue[oldest], self._probed_at)
-        if quiet < self._lease * _LEASES_BEFORE_A_PROBE * 2**self._probes:
+        if quiet < self._lease * backoff(self._probes + 1, _LEASES_BEFORE_A_PROBE, math.inf):
             return []
         self._probes += 1
         self._probed_at = now

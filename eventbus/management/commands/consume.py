@@ -16,7 +16,7 @@ from eventbus.consumer.service import SubscriberService
 from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.subscribers import SubscriberOptions
 from eventbus.management import http
-from eventbus.management.children import run_children
+from eventbus.management.children import run_as_child, run_children
 from eventbus.management.display import print_handlers, progress_bars
 from eventbus.management.services import add_service_arguments, default_logging, run_until_stopped
 from eventbus.operations.metrics.inspector import Inspector
@@ -92,19 +92,19 @@ class Command(BaseCommand):
             deadline.start()
 
     def handle(self, *args: Any, **options: Any) -> None:
-        tether = ParentConnection.inherited()
+        parent = ParentConnection.inherited()
         try:
             with default_logging(options["verbosity"]):
                 chosen = [
                     _with_concurrency(plan, options["concurrency"])
                     for plan in subscriber_configs(options["subscribers"])
                 ]
-                if tether is None and (options["processes"] > 1 or options["reload"]):
+                if parent is None and (options["processes"] > 1 or options["reload"]):
                     self._supervise(chosen, options)
                 else:
-                    self._consume(chosen, options, tether)
+                    self._consume(chosen, options, parent)
         except ConfigurationError as mistake:
-            raise CommandError(str(mistake), returncode=GAVE_UP if tether else 1) from mistake
+            raise CommandError(str(mistake), returncode=GAVE_UP if parent else 1) from mistake
 
     def _supervise(self, chosen: list[SubscriberConfig], options: dict[str, Any]) -> None:
         if not self._owns_process:
@@ -126,17 +126,17 @@ class Command(BaseCommand):
         self,
         chosen: list[SubscriberConfig],
         options: dict[str, Any],
-        tether: ParentConnection | None,
+        parent: ParentConnection | None,
     ) -> None:
         others: list[Service] = [] if options["no_relay"] else relays()
         others += [] if options["no_scheduler"] else schedulers()
-        if tether is None or tether.number == 1:
+        if parent is None or parent.number == 1:
             self._introduce(chosen, options["verbosity"])
         subscribers = [SubscriberService(plan) for plan in chosen]
         others.append(Monitor(subscribers, elsewhere=subscriber_configs()))
         services = [*subscribers, *others]
-        if tether is not None:
-            tether.serve(subscribers, services)
+        if parent is not None:
+            run_as_child(parent, subscribers, services)
             return
         shows_bars = options["until_idle"] and options["verbosity"] and sys.stderr.isatty()
         with (

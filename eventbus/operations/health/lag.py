@@ -19,6 +19,7 @@ from eventbus.operations.health.snapshot import SubscriberSnapshot
 from eventbus.operations.reporting import controls, history, lag_samples, reports
 from eventbus.operations.reporting.lag_samples import LagSample
 from eventbus.operations.reporting.sampling import take_readings
+from eventbus.text import first_line
 
 T = TypeVar("T")
 
@@ -69,7 +70,7 @@ def _stored(connection: Connection, plans: Sequence[SubscriberConfig]) -> list[S
         last, live = lag_samples.load(groups, database), reports.live(groups, database)
         asked = controls.load(groups, database)
     except DatabaseError as error:
-        cause = _first_line(error)
+        cause = first_line(error)
         return [
             SubscriberSnapshot(plan=plan, now=now, reading=None, database_error=cause)
             for plan in plans
@@ -95,12 +96,8 @@ def _with_letters(
     try:
         tallies = dead_letters.tallies(connection.alias)
     except DatabaseError as error:
-        return [dataclasses.replace(each, database_error=_first_line(error)) for each in stored]
+        return [dataclasses.replace(each, database_error=first_line(error)) for each in stored]
     return [dataclasses.replace(s, letters=tallies.get(s.plan.name, s.letters)) for s in stored]
-
-
-def _first_line(error: DatabaseError) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 def _refreshed(

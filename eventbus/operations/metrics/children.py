@@ -41,7 +41,7 @@ class ChildMetrics:
             asked += [((child, "shared"), child.ask("shared")) for child in children[:1]]
             gauges = []
             for (child, _), answer in answers(asked, _PATIENCE).items():
-                for sample in answer.samples:
+                for sample in map(MetricSample._make, answer.samples):
                     if CATALOGUE[sample.name].is_counter:
                         self._counted[child][sample.name, sample.labels] = sample
                     else:
