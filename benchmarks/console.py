@@ -21,8 +21,8 @@ from django.test import Client
 from django.test.utils import CaptureQueriesContext
 
 from benchmarks.standalone import django_project, run
-from tests.processes import Process
 from tests.services import Kafka, Postgres
+from tests.spawning import Process
 from tests.waiting import wait_until
 
 PARTITIONS, ROWS, REQUESTS = 1000, 1_000_000, 5
@@ -112,15 +112,15 @@ def many_partitions(bench: Bench) -> Iterator[Figure]:
         producer.produce("order", b"{}", f"o-{number}", partition=number)
     assert producer.flush(120) == 0
 
-    def standing(case: str, shows: str) -> Iterator[Figure]:
+    def snapshot(case: str, shows: str) -> Iterator[Figure]:
         wait_until(lambda: shows in bench.get(""), 120, f"no {shows!r}", interval=0.5)
         for page, path in STANDING.items():
             yield bench.load(f"{count:,} partitions, {case}", page, path, shows, 1)
 
-    yield from standing("no consumer", f"with {count:,} events waiting")
+    yield from snapshot("no consumer", f"with {count:,} events waiting")
     command = [sys.executable, "-m", "django", "consume", "--no-relay", "--no-scheduler"]
     with Process(command, bench.folder / "consume.log") as consumer:
-        yield from standing("consumed", "Everything is handled and committed")
+        yield from snapshot("consumed", "Everything is handled and committed")
         consumer.stop()
 
 

@@ -18,8 +18,8 @@ import psycopg
 
 from benchmarks.peers import PEERS, python_of
 from benchmarks.traffic import Traffic, Writer
-from tests.processes import ROOT, Process
 from tests.services import Kafka, Postgres, Redis
+from tests.spawning import ROOT, Process
 
 FETCH = {
     "fetch.wait.max.ms": 100,

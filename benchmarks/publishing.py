@@ -28,8 +28,8 @@ from django.db import transaction
 import eventbus
 from benchmarks.standalone import django_project, run
 from eventbus import Event, Subscriber
-from tests.processes import Process
 from tests.services import Kafka, Postgres
+from tests.spawning import Process
 from tests.waiting import wait_until
 
 SETTINGS = """\

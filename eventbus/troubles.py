@@ -63,7 +63,8 @@ class Troubles:
         if (trouble := self._present.get(subject)) is None:
             return
         trouble.lines.pop(source, None)
-        if not trouble.lines and self._present.pop(subject, None) and line:
+        has_ended = not trouble.lines and self._present.pop(subject, None) is not None
+        if has_ended and line:
             self._logger.log(self._end_level, "%s", line)
 
     def __contains__(self, subject: object) -> bool:

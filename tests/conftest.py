@@ -10,11 +10,11 @@ from django.db import connections
 
 from eventbus.declare import registry
 from eventbus.declare.events import named_events
-from tests.processes import Process
 from tests.services import SERVICES, Kafka, MariaDB, MySQL, Nats, Postgres, Redis, Unavailable
 from tests.services.kafka_cluster import KafkaCluster
 from tests.services.proxy import Proxy
 from tests.services.sharing import Borrower, Owner
+from tests.spawning import Process
 
 pytest_plugins = ["tests.declaring"]
 

@@ -2,7 +2,7 @@
 
 import subprocess
 
-from tests.processes import ROOT
+from tests.spawning import ROOT
 
 RELEASE = "b3e3653"
 

@@ -6,9 +6,9 @@ import sys
 import pytest
 from uv import find_uv_bin
 
-from tests.processes import ROOT
 from tests.services import Unavailable
 from tests.services.conda import conda_program
+from tests.spawning import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
 

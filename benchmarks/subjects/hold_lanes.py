@@ -15,15 +15,15 @@ def main() -> None:
     from eventbus.store.claims import Claim
     from eventbus.store.dead_letters import DeadLetterStore
 
-    (plan,), topic, partitions = subscriber_configs(), JOB["topic"], JOB["partitions"]
+    (config,), topic, partitions = subscriber_configs(), JOB["topic"], JOB["partitions"]
     for number in range(partitions):
-        claim = Claim(plan.name, plan.group, Partition(topic, number), "default")
+        claim = Claim(config.name, config.group, Partition(topic, number), "default")
         keys = [f"held-{each}" for each in range(JOB["held"] // partitions)]
-        DeadLetterStore(claim, Router(plan)).park(
+        DeadLetterStore(claim, Router(config)).park(
             Delivery("OrderEvent", key, Record(topic, number, 0, key.encode(), b"{}"))
             for key in keys
         )
-    DeadLetter.objects.filter(group=plan.group).update(state=DeadLetter.State.FAILED)
+    DeadLetter.objects.filter(group=config.group).update(state=DeadLetter.State.FAILED)
 
 
 main()

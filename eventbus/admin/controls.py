@@ -7,7 +7,7 @@ from django.contrib import messages
 from django.core import signing
 from django.http import HttpRequest, HttpResponse
 
-from eventbus.admin.pages import cleaned, go, log, page, plan_or_404, url
+from eventbus.admin.pages import cleaned, go, log, page, subscriber_or_404, url
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import BrokerError
 from eventbus.consumer.config import SubscriberConfig
@@ -32,12 +32,12 @@ class _SeekForm(_PartitionForm):
     time = forms.DateTimeField(required=False, widget=forms.TextInput({"type": "datetime-local"}))
     offset = forms.IntegerField(required=False, min_value=0)
 
-    def __init__(self, plan: SubscriberConfig, request: HttpRequest) -> None:
+    def __init__(self, config: SubscriberConfig, request: HttpRequest) -> None:
         super().__init__(request.GET if "to" in request.GET else None, initial=request.GET.dict())
-        self.by_time = broker_for(plan.connection).capabilities.seek_by_time
+        self.by_time = broker_for(config.connection).capabilities.seek_by_time
         targets = ["earliest", "latest", "offset", *(["time"] if self.by_time else [])]
         self.fields["to"] = forms.ChoiceField(choices=[(each, each) for each in targets])
-        topics = [("", "All topics"), *((topic, topic) for topic in plan.topics)]
+        topics = [("", "All topics"), *((topic, topic) for topic in config.topics)]
         self.fields["topic"] = forms.ChoiceField(choices=topics, required=False)
         self.fields["partition"].widget.attrs["placeholder"] = "All"
         self.fields["offset"].widget.attrs["placeholder"] = "Of one partition"
@@ -53,19 +53,19 @@ class _SeekForm(_PartitionForm):
 
 
 def pause(request: HttpRequest, name: str) -> HttpResponse:
-    plan, back = plan_or_404(name), url(request, "subscriber", name)
+    config, back = subscriber_or_404(name), url(request, "subscriber", name)
     try:
-        what = subject(name, partition := _partition(request, plan))
+        what = subject(name, partition := _partition(request, config))
         if request.method != "POST":
             return _confirm(
                 request,
-                plan,
+                config,
                 "Pause",
                 f"Pause {what}?",
                 "What is running will finish, and nothing new will start. Events wait on the "
                 "broker for as long as it keeps them. The pause lasts through restarts.",
             )
-        if not controls.pause(plan, partition, request.user.get_username()):
+        if not controls.pause(config, partition, request.user.get_username()):
             return go(request, back, f"{what} was paused already.", messages.WARNING)
     except Refused as refusal:
         return go(request, back, str(refusal), messages.ERROR)
@@ -74,13 +74,13 @@ def pause(request: HttpRequest, name: str) -> HttpResponse:
 
 
 def resume(request: HttpRequest, name: str) -> HttpResponse:
-    plan, back = plan_or_404(name), url(request, "subscriber", name)
+    config, back = subscriber_or_404(name), url(request, "subscriber", name)
     try:
-        what = subject(name, partition := _partition(request, plan))
+        what = subject(name, partition := _partition(request, config))
         if request.method != "POST":
             text = "It will go on from where it stopped, within seconds."
-            return _confirm(request, plan, "Resume", f"Resume {what}?", text)
-        if not controls.resume(plan, partition):
+            return _confirm(request, config, "Resume", f"Resume {what}?", text)
+        if not controls.resume(config, partition):
             return go(request, back, f"{what} was not paused.", messages.WARNING)
     except Refused as refusal:
         return go(request, back, str(refusal), messages.ERROR)
@@ -90,15 +90,15 @@ def resume(request: HttpRequest, name: str) -> HttpResponse:
 
 def seek(request: HttpRequest, name: str) -> HttpResponse:
     """The preview's own offsets are what is posted, so no more is skipped than it showed."""
-    plan = plan_or_404(name)
+    config = subscriber_or_404(name)
     if request.method == "POST":
-        return _seek(request, plan)
-    form, moves = _SeekForm(plan, request), []
+        return _seek(request, config)
+    form, moves = _SeekForm(config, request), []
     if form.is_valid():
         data = form.cleaned_data
         try:
             moves = controls.preview_seek(
-                plan, data["target"], data["topic"] or None, data["partition"]
+                config, data["target"], data["topic"] or None, data["partition"]
             )
         except (BrokerError, Refused) as error:
             form.add_error(None, str(error))
@@ -107,57 +107,57 @@ def seek(request: HttpRequest, name: str) -> HttpResponse:
         request,
         "seek",
         f"Seek {name}",
-        plan=plan,
+        config=config,
         form=form,
         moves=moves[:_MOST_MOVES_SHOWN],
         unshown=max(0, len(moves) - _MOST_MOVES_SHOWN),
         effect=controls.effect_of(moves),
         skips=any(move.skips for move in moves),
         repeats=any(move.repeats for move in moves),
-        token=signing.dumps(rows, salt=_salt(plan), compress=True),
+        token=signing.dumps(rows, salt=_salt(config), compress=True),
     )
 
 
 def cancel_seek(request: HttpRequest, name: str) -> HttpResponse:
-    plan, back = plan_or_404(name), url(request, "subscriber", name)
+    config, back = subscriber_or_404(name), url(request, "subscriber", name)
     if request.method != "POST":
         text = "Partitions that have not moved yet will stay where they are."
-        return _confirm(request, plan, "Drop the seek", f"Drop the waiting seek of {name}?", text)
-    if not controls.cancel_seeks(plan):
+        return _confirm(request, config, "Drop the seek", f"Drop the waiting seek of {name}?", text)
+    if not controls.cancel_seeks(config):
         return go(request, back, "No seek was waiting any more.", messages.WARNING)
     log(request, f"Dropped the waiting seek of {name}", subscriber=name)
     return go(request, back, "The seek is dropped.")
 
 
-def _seek(request: HttpRequest, plan: SubscriberConfig) -> HttpResponse:
+def _seek(request: HttpRequest, config: SubscriberConfig) -> HttpResponse:
     try:
         token = request.POST.get("moves", "")
-        rows = signing.loads(token, salt=_salt(plan), max_age=_PREVIEW_LASTS)
+        rows = signing.loads(token, salt=_salt(config), max_age=_PREVIEW_LASTS)
     except signing.BadSignature:
         text = "That preview has expired, so nothing was moved. Make another."
         return go(request, request.get_full_path(), text, messages.ERROR)
     moves = [Move(Partition(topic, number), *offsets) for topic, number, *offsets in rows]
     offsets = {move.partition: move.to for move in moves}
-    done = controls.seek(plan, offsets, request.user.get_username())
+    done = controls.seek(config, offsets, request.user.get_username())
     details = "; ".join(f"{move.partition} from {move.now} to {move.to}" for move in moves)
-    log(request, f"Moved {plan.name}", f"{controls.effect_of(moves)} {details}.", plan.name)
-    outcome = controls.outcome_of_seek(plan, done=done)
-    return go(request, url(request, "subscriber", plan.name), outcome)
+    log(request, f"Moved {config.name}", f"{controls.effect_of(moves)} {details}.", config.name)
+    outcome = controls.outcome_of_seek(config, done=done)
+    return go(request, url(request, "subscriber", config.name), outcome)
 
 
-def _salt(plan: SubscriberConfig) -> str:
-    return f"eventbus.seek:{plan.group}"
+def _salt(config: SubscriberConfig) -> str:
+    return f"eventbus.seek:{config.group}"
 
 
-def _partition(request: HttpRequest, plan: SubscriberConfig) -> Partition | None:
+def _partition(request: HttpRequest, config: SubscriberConfig) -> Partition | None:
     data = cleaned(_PartitionForm(request.GET))
     if data["partition"] is None:
         return None
-    return Partition(controls.topic_named(plan, data["topic"] or None), data["partition"])
+    return Partition(controls.topic_named(config, data["topic"] or None), data["partition"])
 
 
 def _confirm(
-    request: HttpRequest, plan: SubscriberConfig, verb: str, title: str, text: str
+    request: HttpRequest, config: SubscriberConfig, verb: str, title: str, text: str
 ) -> HttpResponse:
-    back = url(request, "subscriber", plan.name)
-    return page(request, "confirm", title, verb=verb, text=text, back=back, parent=plan.name)
+    back = url(request, "subscriber", config.name)
+    return page(request, "confirm", title, verb=verb, text=text, back=back, parent=config.name)

@@ -33,9 +33,9 @@ def overview(request: HttpRequest) -> HttpResponse:
     pasts = _pasts(found)
     rows: list[dict[str, Any]] = [
         {
-            "standing": each,
+            "snapshot": each,
             "verdict": judge(each),
-            "sparkline": lag_chart(pasts[each.plan.group], _SPARKLINE, each.now, each.jitter),
+            "sparkline": lag_chart(pasts[each.config.group], _SPARKLINE, each.now, each.jitter),
         }
         for each in found
     ]
@@ -55,8 +55,10 @@ def overview(request: HttpRequest) -> HttpResponse:
 
 def _pasts(found: Sequence[SubscriberSnapshot]) -> dict[str, list[Point]]:
     pasts: dict[str, list[Point]] = {}
-    for database in {each.plan.connection.database for each in found}:
-        groups = [each.plan.group for each in found if each.plan.connection.database == database]
+    for database in {each.config.connection.database for each in found}:
+        groups = [
+            each.config.group for each in found if each.config.connection.database == database
+        ]
         pasts |= history.load(groups, _SPARKLINE, time.time(), database)
     return pasts
 

@@ -65,7 +65,7 @@ def cleaned(form: forms.Form) -> dict[str, Any]:
     return form.cleaned_data
 
 
-def plan_or_404(name: str) -> SubscriberConfig:
+def subscriber_or_404(name: str) -> SubscriberConfig:
     try:
         return subscriber_named(name)
     except Refused as refusal:

@@ -21,7 +21,7 @@ def mistakes() -> Iterator[ConfigurationError]:
         if subscriber.name not in found.handlers:
             yield _unused(subscriber)
     connections = {connection.alias: connection for connection in sound_connections()}
-    plans = []
+    configs = []
     for handlers in filter(None, found.handlers.values()):
         subscriber = handlers[0].subscriber
         if (connection := connections.get(subscriber.connection)) is None:
@@ -31,10 +31,10 @@ def mistakes() -> Iterator[ConfigurationError]:
         for handler in handlers:
             yield from raised_by(connection.topic_of, handler.aggregate)
         with contextlib.suppress(ConfigurationError):
-            plans.append(config_of(handlers))
-    yield from shared_groups(plans)
-    for plan in plans:
-        yield from _impossible_start(plan)
+            configs.append(config_of(handlers))
+    yield from shared_groups(configs)
+    for config in configs:
+        yield from _impossible_start(config)
 
 
 def _unused(subscriber: SubscriberOptions) -> ConfigurationError:
@@ -58,14 +58,14 @@ def _unknown_connection(subscriber: SubscriberOptions) -> Iterator[Configuration
             )
 
 
-def _impossible_start(plan: SubscriberConfig) -> Iterator[ConfigurationError]:
-    if not isinstance(plan.subscriber.start, datetime):
+def _impossible_start(config: SubscriberConfig) -> Iterator[ConfigurationError]:
+    if not isinstance(config.subscriber.start, datetime):
         return
     with contextlib.suppress(ConfigurationError):
-        if not broker_for(plan.connection).capabilities.seek_by_time:
+        if not broker_for(config.connection).capabilities.seek_by_time:
             yield ConfigurationError(
                 "E126",
-                f'Subscriber("{plan.name}") starts at a time, but the {plan.connection.scheme}:// '
-                "broker cannot seek by time.",
+                f'Subscriber("{config.name}") starts at a time, but the '
+                f"{config.connection.scheme}:// broker cannot seek by time.",
                 'Use start="earliest" or "latest" with this broker.',
             )

@@ -133,13 +133,13 @@ class BrokerThread:
     """
 
     def __init__(
-        self, plan: SubscriberConfig, broker: Broker, client: BrokerListener, keeper: StoreThread
+        self, config: SubscriberConfig, broker: Broker, client: BrokerListener, keeper: StoreThread
     ) -> None:
         self.poll_timeout = IDLE_POLL
-        self.committer = Committer(plan.name, broker.capabilities.commit_metadata, self._save)
+        self.committer = Committer(config.name, broker.capabilities.commit_metadata, self._save)
         self.away_since: float | None = None
         """When it last listened for orders; None while it does."""
-        self._plan = plan
+        self._config = config
         self._broker = broker
         self._client = client
         self._keeper = keeper
@@ -189,10 +189,10 @@ class BrokerThread:
         self._orders.put(partial(setattr, self, "_closing", True))
 
     def run(self) -> None:
-        plan, subscriber = self._plan, self._plan.subscriber
+        config, subscriber = self._config, self._config.subscriber
         membership = Membership(
-            group=plan.group,
-            topics=list(plan.topics),
+            group=config.group,
+            topics=list(config.topics),
             start=subscriber.start,
             max_pending=subscriber.max_pending,
             saved_commits=self._keeper.saved_commits,
@@ -225,11 +225,11 @@ class BrokerThread:
         if lost:
             logger.warning(
                 "%s has lost %s to its group. What it had not committed will be delivered again.",
-                *(self._plan.name, ", ".join(map(str, partitions))),
+                *(self._config.name, ", ".join(map(str, partitions))),
             )
             for partition in partitions:
                 self._proofs.pop(partition, None)
-        last = self._let_go(partitions, 0 if lost else self._plan.connection.drain_timeout)
+        last = self._let_go(partitions, 0 if lost else self._config.connection.drain_timeout)
         if not lost:
             self._commit_last(last)
         for partition in partitions:
@@ -277,7 +277,7 @@ class BrokerThread:
             time.sleep(0.1)
         logger.warning(
             "%s could not make its last commit, so some events will be delivered again.",
-            self._plan.name,
+            self._config.name,
         )
 
     def _restart(
@@ -294,7 +294,7 @@ class BrokerThread:
         except BrokerError as error:
             done.set_exception(error)
             return
-        patience = 0 if offset is None else self._plan.connection.drain_timeout
+        patience = 0 if offset is None else self._config.connection.drain_timeout
         self._commit_last(self._let_go([partition], patience))
         at, refused = self.committer.committed[partition], {}
         if offset is not None:

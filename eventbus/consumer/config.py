@@ -48,17 +48,17 @@ def subscriber_configs(names: Sequence[str] = ()) -> list[SubscriberConfig]:
 
 def shared_groups(among: Iterable[SubscriberConfig]) -> Iterator[ConfigurationError]:
     groups: dict[tuple[str, ...], SubscriberConfig] = {}
-    for plan in among:
+    for config in among:
         # In the database, a partition's rows are known by group and topic, whatever the broker.
-        keys = [(plan.connection.database, plan.group, topic) for topic in plan.topics]
+        keys = [(config.connection.database, config.group, topic) for topic in config.topics]
         others = [
-            groups.setdefault(key, plan) for key in [(plan.connection.url, plan.group), *keys]
+            groups.setdefault(key, config) for key in [(config.connection.url, config.group), *keys]
         ]
-        if other := next((each for each in others if each is not plan), None):
+        if other := next((each for each in others if each is not config), None):
             yield ConfigurationError(
                 "E124",
-                f'The subscribers "{other.name}" and "{plan.name}" share the group '
-                f'"{plan.group}", so each would miss the events that the other gets.',
+                f'The subscribers "{other.name}" and "{config.name}" share the group '
+                f'"{config.group}", so each would miss the events that the other gets.',
                 "Give each its own group=.",
             )
 

@@ -16,8 +16,8 @@ from eventbus.executors.coroutines import CoroutineExecutor
 from eventbus.executors.threads import ThreadExecutor
 
 
-def pool_sizes(plan: SubscriberConfig) -> dict[str, PoolSize]:
-    subscriber = plan.subscriber
+def pool_sizes(config: SubscriberConfig) -> dict[str, PoolSize]:
+    subscriber = config.subscriber
     return {
         # A run waits behind each thread, so that a thread never waits for the loop.
         "thread": PoolSize(2 * subscriber.concurrency),
@@ -29,15 +29,15 @@ def pool_sizes(plan: SubscriberConfig) -> dict[str, PoolSize]:
 class ExecutorSet:
     def __init__(
         self,
-        plan: SubscriberConfig,
+        config: SubscriberConfig,
         handlers: Sequence[Handler],
         report: Report,
         post: Callable[[Callable[[], None]], None],
     ) -> None:
         def of_kind(kind: str) -> list[Handler]:
-            return [handler for handler in handlers if handler.rules.pool == kind]
+            return [handler for handler in handlers if handler.policy.pool == kind]
 
-        connection, concurrency = plan.connection, plan.subscriber.concurrency
+        connection, concurrency = config.connection, config.subscriber.concurrency
         self._executors: dict[str, Executor] = {
             "thread": ThreadExecutor(of_kind("thread"), connection, report, concurrency)
         }
@@ -47,12 +47,12 @@ class ExecutorSet:
             )
         self.celery: CeleryExecutor | None = None
         if tasks := of_kind("celery"):
-            self.celery = CeleryExecutor(tasks, connection, plan.group, report)
+            self.celery = CeleryExecutor(tasks, connection, config.group, report)
             self._executors["celery"] = self.celery
-        self._of_handler = {each.name: self._executors[each.rules.pool] for each in handlers}
+        self._of_handler = {each.name: self._executors[each.policy.pool] for each in handlers}
         self._report = report
         self._probation = CrashIsolator(
-            plan.name, lambda run: post(partial(self._try, run)), report
+            config.name, lambda run: post(partial(self._try, run)), report
         )
 
     def is_in_process(self, run: Run) -> bool:

@@ -66,9 +66,9 @@ class EngineLoop:
     `post` is for any thread. Everything else is for the thread that calls `turn`.
     """
 
-    def __init__(self, plan: SubscriberConfig) -> None:
-        subscriber, broker = plan.subscriber, broker_for(plan.connection)
-        self.plan = plan
+    def __init__(self, config: SubscriberConfig) -> None:
+        subscriber, broker = config.subscriber, broker_for(config.connection)
+        self.config = config
         self.joined = False
         self.stopping = False
         self.gave_up = False
@@ -81,10 +81,10 @@ class EngineLoop:
             queue.SimpleQueue()
         )
         self._acks_each = broker.capabilities.acks_each
-        self.router = Router(plan)
+        self.router = Router(config)
         self.engine = Engine(
-            [handler.rules for handler in self.router.handlers],
-            pool_sizes(plan),
+            [handler.policy for handler in self.router.handlers],
+            pool_sizes(config),
             self.router.route,
             EngineLimits(
                 max_pending=subscriber.max_pending, max_pending_bytes=subscriber.max_pending_bytes
@@ -92,13 +92,13 @@ class EngineLoop:
             Random(),
             acks_each=self._acks_each,
         )
-        self.workers = ExecutorSet(plan, self.router.handlers, self._inbox.put, self.post)
-        self._handovers = Handovers(plan.name, plan.connection.database)
-        self.keeper = StoreThread(plan, self._handovers, self)
-        self.feeder = BrokerThread(plan, broker, self, self.keeper)
+        self.workers = ExecutorSet(config, self.router.handlers, self._inbox.put, self.post)
+        self._handovers = Handovers(config.name, config.connection.database)
+        self.keeper = StoreThread(config, self._handovers, self)
+        self.feeder = BrokerThread(config, broker, self, self.keeper)
         fence = self.workers.celery
-        self._fencing = None if fence is None else FenceThread(plan.name, fence, self.keeper.wake)
-        self._notices = FailureReporter(plan.name)
+        self._fencing = None if fence is None else FenceThread(config.name, fence, self.keeper.wake)
+        self._notices = FailureReporter(config.name)
         self._tenures: dict[Partition, ClaimedPartition] = {}
         self._lapsed: set[Partition] = set()
         self._farewells: list[Revocation] = []
@@ -184,7 +184,7 @@ class EngineLoop:
         if history := sum(each.end - each.offset for each in assignments.values() if each.fresh):
             logger.info(
                 "%s has no commits yet, so it starts with %s records of history.",
-                *(self.plan.name, f"{history:,}"),
+                *(self.config.name, f"{history:,}"),
             )
 
     def confirmed(self, proofs: Mapping[Partition, float]) -> None:
@@ -232,11 +232,11 @@ class EngineLoop:
 
     @property
     def _drain_ends_at(self) -> float:
-        return self._stopped_at + self.plan.connection.drain_timeout
+        return self._stopped_at + self.config.connection.drain_timeout
 
     def _begin_tenure(self, assignment: Assignment, epoch: int) -> ClaimedPartition:
-        plan = self.plan
-        claim = Claim(plan.name, plan.group, assignment.partition, plan.connection.database)
+        config = self.config
+        claim = Claim(config.name, config.group, assignment.partition, config.connection.database)
         tenure = ClaimedPartition(epoch, assignment, claim, DeadLetterStore(claim, self.router))
         if self._fencing is None:
             tenure.fenced = set()
@@ -250,11 +250,11 @@ class EngineLoop:
             # After the answers to the recalls, which say what is really running.
             self.post(partial(self._hand_over, news.partition))
             if not had_lapsed:
-                self._notices.say(logging.WARNING, f"{self.plan.name} {_NO_PROOF}")
+                self._notices.say(logging.WARNING, f"{self.config.name} {_NO_PROOF}")
         else:
             self._lapsed.discard(news.partition)
             if had_lapsed and not self._lapsed:
-                self._notices.say(logging.WARNING, f"{self.plan.name} is confirmed, and goes on.")
+                self._notices.say(logging.WARNING, f"{self.config.name} is confirmed, and goes on.")
 
     def _hand_over(self, partition: Partition) -> int:
         """Has the partition's next owner wait for the lanes running here. Returns their number."""
@@ -323,7 +323,7 @@ class EngineLoop:
         logger.warning(
             "%s stops without an answer from its broker. What it could not commit will be "
             "delivered again.",
-            self.plan.name,
+            self.config.name,
         )
         self.let_go(owned, 0, lambda _: setattr(self, "gave_up", True))
         self._end_assignments(self._farewells[-1], now)
@@ -366,7 +366,7 @@ class EngineLoop:
             logger.warning(
                 "%s lets %s go with %d aggregates still being handled. Its next owner will wait "
                 "for those.",
-                *(self.plan.name, partition, running),
+                *(self.config.name, partition, running),
             )
         self.engine.revoke(partition)
         self._superseded.pop(partition, None)
@@ -379,7 +379,7 @@ class EngineLoop:
         engine, limit = self.engine, self.feeder.committer.metadata_limit
         busy = any(owner.acks or owner.paused for owner in engine.owned.values())
         self._set_pace(busy=busy)
-        self._next_commit = now + self.plan.connection.commit_interval
+        self._next_commit = now + self.config.connection.commit_interval
         if self._acks_each and busy:
             self._next_commit = now + _ACK_EACH_EVERY
         self.feeder.commit(

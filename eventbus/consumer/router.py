@@ -29,26 +29,28 @@ UNREADABLE = "(decoding)"
 class _TopicRoutes:
     """Handler names, always in the order declared."""
 
-    def __init__(self, plan: SubscriberConfig, handlers: Sequence[Handler]) -> None:
-        self.raw = tuple(each.name for each in handlers if each.wants.shape == "record")
-        decoding = [each for each in handlers if each.wants.shape != "record"]
+    def __init__(self, config: SubscriberConfig, handlers: Sequence[Handler]) -> None:
+        self.raw = tuple(each.name for each in handlers if each.signature.shape == "record")
+        decoding = [each for each in handlers if each.signature.shape != "record"]
         self.read = (
-            format_for(plan.connection, decoding[0].aggregate).read if decoding else _nothing
+            format_for(config.connection, decoding[0].aggregate).read if decoding else _nothing
         )
-        self.for_other_types = tuple(each.name for each in handlers if each.wants.events is None)
-        types = {TOMBSTONE, *(name for each in handlers for name in each.wants.events or ())}
+        self.for_other_types = tuple(
+            each.name for each in handlers if each.signature.events is None
+        )
+        types = {TOMBSTONE, *(name for each in handlers for name in each.signature.events or ())}
         self.by_type = {
             name: tuple(each.name for each in handlers if _wants(each, name)) for name in types
         }
-        if any(each.wants.events for each in handlers):
+        if any(each.signature.events for each in handlers):
             # It may be one of their events, so it cannot be passed over.
             self.by_type[UNTYPED] = (*self.for_other_types, UNREADABLE)
 
 
 def _wants(handler: Handler, event_type: str) -> bool:
-    if handler.wants.events is None:
-        return handler.wants.shape == "record" or event_type != TOMBSTONE
-    return event_type in handler.wants.events
+    if handler.signature.events is None:
+        return handler.signature.shape == "record" or event_type != TOMBSTONE
+    return event_type in handler.signature.events
 
 
 def _nothing(record: Record) -> Sequence[Message]:
@@ -58,33 +60,33 @@ def _nothing(record: Record) -> Sequence[Message]:
 class Router:
     """The same record always gives the same deliveries, so a stored one can be made again."""
 
-    def __init__(self, plan: SubscriberConfig) -> None:
+    def __init__(self, config: SubscriberConfig) -> None:
         self.passed_over = 0
         """Events that no handler wanted."""
         self.unknown_types: dict[tuple[str, str], int] = {}
         """Of those, the counts of types that no event class declares, by topic and type."""
-        self._subscriber = plan.name
+        self._subscriber = config.name
         self._declared_types = {
             name for cls in declared_events() for name in cls.__wire__.names
         } | {TOMBSTONE}
         self._topics = {
-            topic: _TopicRoutes(plan, handlers) for topic, handlers in plan.topics.items()
+            topic: _TopicRoutes(config, handlers) for topic, handlers in config.topics.items()
         }
-        self._ordering = plan.subscriber.ordering
+        self._ordering = config.subscriber.ordering
         self._by_key = self._ordering == "key"
         unreadable = Handler(
-            subscriber=plan.subscriber,
+            subscriber=config.subscriber,
             aggregate="",
             target=self._explain,
-            wants=HandlerSignature("record"),
-            rules=HandlerPolicy(
+            signature=HandlerSignature("record"),
+            policy=HandlerPolicy(
                 name=UNREADABLE,
                 pool="thread",
                 retry=RetryPolicy(attempts=1, detect_outages=False),
-                on_failure=plan.subscriber.on_failure,
+                on_failure=config.subscriber.on_failure,
             ),
         )
-        self.handlers = [*plan.handlers, unreadable]
+        self.handlers = [*config.handlers, unreadable]
         self._renamed = {name: each.name for each in self.handlers for name in each.names}
         self.names = self._renamed.keys()
 

@@ -24,9 +24,9 @@ _TIMEOUT = 5.0
 
 
 class SubscriberService:
-    def __init__(self, plan: SubscriberConfig) -> None:
-        self.plan = plan
-        self.loop = EngineLoop(plan)
+    def __init__(self, config: SubscriberConfig) -> None:
+        self.config = config
+        self.loop = EngineLoop(config)
         self.is_paused: Callable[[Partition], bool] = lambda partition: False
         """What an operator has paused does not count against being idle."""
         self._feeding = True
@@ -34,7 +34,7 @@ class SubscriberService:
 
     @property
     def name(self) -> str:
-        return self.plan.name
+        return self.config.name
 
     def run(self) -> None:
         loop = self.loop
@@ -69,19 +69,21 @@ class SubscriberService:
         return answer
 
     def positions(self) -> list[Position]:
-        plan = self.plan
-        admin = broker_for(plan.connection).admin()
-        return admin.positions({plan.group: list(plan.topics)}, _TIMEOUT)
+        config = self.config
+        admin = broker_for(config.connection).admin()
+        return admin.positions({config.group: list(config.topics)}, _TIMEOUT)
 
     def is_idle(self) -> bool:
         try:
             if not self._has_nothing_in_hand():
                 return False
-            plan, positions = self.plan, self.positions()
+            config, positions = self.config, self.positions()
             return (
-                {each.partition.topic for each in positions} == set(plan.topics)
+                {each.partition.topic for each in positions} == set(config.topics)
                 and not any(each.lag and not self.is_paused(each.partition) for each in positions)
-                and not has_operator_requests(plan.group, plan.topics, plan.connection.database)
+                and not has_operator_requests(
+                    config.group, config.topics, config.connection.database
+                )
                 and self._has_nothing_in_hand()
             )
         except (BrokerError, DatabaseError, InterfaceError, TimeoutError):

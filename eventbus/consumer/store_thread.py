@@ -61,10 +61,12 @@ class StoreThread:
     on, so a lock on one partition's rows stops no other. The public methods are for any thread.
     """
 
-    def __init__(self, plan: SubscriberConfig, handovers: Handovers, client: StoreListener) -> None:
-        self.attempts = Attempts(plan.name)
-        self._plan = plan
-        self._using = plan.connection.database
+    def __init__(
+        self, config: SubscriberConfig, handovers: Handovers, client: StoreListener
+    ) -> None:
+        self.attempts = Attempts(config.name)
+        self._config = config
+        self._using = config.connection.database
         self._handovers = handovers
         self._client = client
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -105,7 +107,7 @@ class StoreThread:
         def load() -> None:
             if answer.set_running_or_notify_cancel():
                 try:
-                    found = commits.load(self._plan.group, partitions, self._using)
+                    found = commits.load(self._config.group, partitions, self._using)
                     found |= {p: self._unsaved[p] for p in partitions if p in self._unsaved}
                     answer.set_result(found)
                 except Exception as error:
@@ -203,7 +205,7 @@ class StoreThread:
                 logger.warning(
                     "%s has died more than once at %s@%d, so it runs events from there singly for "
                     "a while, to find out whether one of them kills it.",
-                    *(self._plan.name, assignment.partition, assignment.offset),
+                    *(self._config.name, assignment.partition, assignment.offset),
                 )
             left = RecoveredState(
                 held=rows.held,
@@ -217,9 +219,9 @@ class StoreThread:
             raise RowLocked("Another process has locked its row in eventbus_ownership.")
 
     def _register_handlers(self) -> None:
-        plan, declared = self._plan, subscribed_handlers() if self._plan.is_declared else {}
-        if plan.name in declared:
-            known_handlers.register(plan.name, plan.group, declared, plan.connection)
+        config, declared = self._config, subscribed_handlers() if self._config.is_declared else {}
+        if config.name in declared:
+            known_handlers.register(config.name, config.group, declared, config.connection)
         self._is_registered = True
 
     def _busy_lanes(
@@ -357,7 +359,7 @@ class StoreThread:
 
     def _save_commits(self) -> None:
         if self._unsaved and time.monotonic() >= self._next_save:
-            save = partial(commits.save, self._plan.group, self._unsaved, self._using)
+            save = partial(commits.save, self._config.group, self._unsaved, self._using)
             if self._attempt("commits", "record its commits in the database", save):
                 self._unsaved.clear()
                 self._next_save = time.monotonic() + _SAVE_COMMITS_EVERY

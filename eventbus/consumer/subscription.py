@@ -24,10 +24,10 @@ class Subscription:
     """Runs until it is closed, or the process exits. What `beside` makes runs for as long."""
 
     def __init__(
-        self, plan: SubscriberConfig, beside: Callable[[SubscriberService], Service]
+        self, config: SubscriberConfig, beside: Callable[[SubscriberService], Service]
     ) -> None:
-        self.id = plan.name
-        self._service = SubscriberService(plan)
+        self.id = config.name
+        self._service = SubscriberService(config)
         self._beside = beside(self._service)
         self._thread = threading.Thread(target=self._run, name=self.id, daemon=True)
         self._thread.start()
@@ -37,7 +37,7 @@ class Subscription:
         """Waits a bounded time for what is running, commits, and leaves the group."""
         atexit.unregister(self.close)
         self._service.stop()
-        self._thread.join(patience_for([self._service.plan.connection]))
+        self._thread.join(patience_for([self._service.config.connection]))
 
     def __enter__(self) -> Self:
         return self
@@ -57,7 +57,7 @@ class Subscription:
             beside.join()
 
 
-def subscription_plan(
+def subscription_config(
     subscriber_id: str,
     topics: str | Iterable[str],
     handler: Callable[[Record], Any],

@@ -40,7 +40,7 @@ class WorkerSlots:
 class HandlerQueue:
     """The lanes whose next delivery is for one handler, and that handler's figures."""
 
-    rules: HandlerPolicy
+    policy: HandlerPolicy
     pool: WorkerSlots
     ready: deque[Lane] = field(default_factory=deque)
     outage: CircuitBreaker = field(default_factory=CircuitBreaker)
@@ -92,14 +92,14 @@ class Dispatcher:
 
     def __init__(
         self,
-        rules: Iterable[HandlerPolicy],
+        policy: Iterable[HandlerPolicy],
         sizes: Mapping[str, PoolSize],
         timers: Timers,
         commands: list[Command],
         random: Random,
     ) -> None:
         self.pools = {name: WorkerSlots(size.slots, size.chunks) for name, size in sizes.items()}
-        self.lines = {each.name: HandlerQueue(each, self.pools[each.pool]) for each in rules}
+        self.lines = {each.name: HandlerQueue(each, self.pools[each.pool]) for each in policy}
         for line in self.lines.values():
             line.pool.lines.append(line)
         self.flights: dict[int, ActiveRun] = {}
@@ -150,12 +150,12 @@ class Dispatcher:
 
     def _start(self, line: HandlerQueue) -> bool:
         """False if the handler has to wait."""
-        rules, now = line.rules, self._timers.now
-        size, streak = rules.batch or line.chunk, rules.batch or line.streak
-        if rules.rate:
+        policy, now = line.policy, self._timers.now
+        size, streak = policy.batch or line.chunk, policy.batch or line.streak
+        if policy.rate:
             if self._waits(line, line.allowed_at):
                 return False
-            allowed = max(1, int(rules.rate * (1 if rules.batch else _RATE_SLACK)))
+            allowed = max(1, int(policy.rate * (1 if policy.batch else _RATE_SLACK)))
             size = streak = min(size, allowed)
         if line.outage.open:
             if self._waits(line, line.outage.probe_at):
@@ -166,11 +166,11 @@ class Dispatcher:
         if deliveries:
             line.last_run = self.newest_run = number = self.newest_run + 1
             line.pool.free -= 1
-            run = Run(number, rules.name, deliveries, suspect, len(lanes) == 1, self._begin_by)
+            run = Run(number, policy.name, deliveries, suspect, len(lanes) == 1, self._begin_by)
             self.flights[number] = ActiveRun(run, line, lanes, now)
             self._commands.append(run)
-            if rules.rate:
-                spent = len(deliveries) / rules.rate
+            if policy.rate:
+                spent = len(deliveries) / policy.rate
                 line.allowed_at = max(line.allowed_at, now - _RATE_SLACK) + spent
         return True
 
@@ -184,7 +184,7 @@ class Dispatcher:
 
 def _gather(line: HandlerQueue, size: int, streak: int) -> tuple[list[Lane], list[Delivery], bool]:
     """Up to `size` deliveries from the first lanes, or `streak` from one; and if it is suspect."""
-    ready, name = line.ready, line.rules.name
+    ready, name = line.ready, line.policy.name
     lanes: list[Lane] = []
     deliveries: list[Delivery] = []
     cap = 0

@@ -26,7 +26,7 @@ class Engine:
 
     def __init__(
         self,
-        rules: Iterable[HandlerPolicy],
+        policy: Iterable[HandlerPolicy],
         pools: Mapping[str, PoolSize],
         route: Route,
         limits: EngineLimits,
@@ -43,7 +43,7 @@ class Engine:
         self._commands: list[Command] = []
         self._timers = Timers()
         shared = self._timers, self._commands
-        self.dispatcher = Dispatcher(rules, pools, *shared, random)
+        self.dispatcher = Dispatcher(policy, pools, *shared, random)
         self._parking = Parking(limits, self.dispatcher, *shared)
         self._intake = Intake(route, limits, self.owned, self.dispatcher, self._parking, *shared)
         self.settler = OutcomeHandler(self.dispatcher, self._parking, self._intake, *shared, random)

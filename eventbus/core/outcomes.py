@@ -40,7 +40,7 @@ class OutcomeHandler:
         if flight is None:
             return
         self._succeed(flight, news.done)
-        if flight.line.rules.batch is None:
+        if flight.line.policy.batch is None:
             flight.line.shrink(news.done)
             self._keep_one(flight)
         if news.frees_slot and flight.holds_slot:
@@ -64,7 +64,7 @@ class OutcomeHandler:
             return
         if outcome.failure is None:
             self._give_back(flight.lanes)
-        elif line.rules.batch is not None and len(outcome.run.deliveries) > 1:
+        elif line.policy.batch is not None and len(outcome.run.deliveries) > 1:
             self._split(flight, outcome.failure)
         else:
             line.shrink(outcome.done)
@@ -151,7 +151,7 @@ class OutcomeHandler:
         if lane.owner.closed:
             self.stale += 1
             return
-        delivery, policy = lane.queue[0], line.rules.retry
+        delivery, policy = lane.queue[0], line.policy.retry
         lane.failure = failure
         if failure.deferred:
             self._defer(lane, failure)
@@ -159,7 +159,7 @@ class OutcomeHandler:
         line.failed += 1
         delivery.failures += 1
         delivery.first_failure = delivery.first_failure or self._dispatcher.newest_run
-        if line.rules.batch is not None:
+        if line.policy.batch is not None:
             delivery.cap = 1
         attempt = delivery.attempt
         excused = failure.retry and policy.detect_outages and self._excuse(flight, lane, failure)
@@ -195,13 +195,13 @@ class OutcomeHandler:
 
     def _give_up(self, lane: Lane, line: HandlerQueue, failure: Failure) -> None:
         delivery = lane.queue[0]
-        if line.rules.on_failure == "stop":
+        if line.policy.on_failure == "stop":
             # Set aside, and not stuck: it must neither run nor move to the database.
             lane.unstick()
             self._commands.append(Stop(delivery, failure))
             return
         line.dead_lettered += 1
-        holds_lane = line.rules.on_failure == "hold"
+        holds_lane = line.policy.on_failure == "hold"
         self._parking.bury(lane, FinalFailure(delivery, failure, delivery.attempt, holds_lane))
 
     def _sleep(self, lane: Lane, seconds: float) -> None:
@@ -221,7 +221,7 @@ class OutcomeHandler:
 
     def _recover(self, line: HandlerQueue) -> None:
         if line.outage.confirmed:
-            self._commands.append(ReportOutage(line.rules.name, None))
+            self._commands.append(ReportOutage(line.policy.name, None))
         line.outage.resume(line.ready)
         for lane in list(line.outage.sleepers):
             self._wake(lane)

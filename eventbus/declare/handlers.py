@@ -25,8 +25,8 @@ class Handler:
     aggregate: str
     target: Any
     """The function, or the Celery task."""
-    wants: HandlerSignature
-    rules: HandlerPolicy
+    signature: HandlerSignature
+    policy: HandlerPolicy
     """Its `pool` is the handler's `Kind`."""
     dedupe: bool = False
     timeout: float | None = None
@@ -35,7 +35,7 @@ class Handler:
 
     @property
     def name(self) -> str:
-        return self.rules.name
+        return self.policy.name
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -78,7 +78,9 @@ def _wraps(outer: Any, inner: Any) -> bool:
 
 
 def resolve(
-    declaration: Declaration, subscriber: SubscriberOptions, wants: HandlerSignature | None = None
+    declaration: Declaration,
+    subscriber: SubscriberOptions,
+    signature: HandlerSignature | None = None,
 ) -> Handler:
     options, target = declaration.options, declaration.target
     function = function_of(target)
@@ -87,8 +89,9 @@ def resolve(
         subscriber=subscriber,
         aggregate=declaration.aggregate,
         target=target,
-        wants=wants or read_signature(function, declaration.aggregate, batch=batch is not None),
-        rules=HandlerPolicy(
+        signature=signature
+        or read_signature(function, declaration.aggregate, batch=batch is not None),
+        policy=HandlerPolicy(
             name=options.get("name") or dotted_name(function),
             pool=_kind(target),
             batch=batch,
@@ -101,7 +104,7 @@ def resolve(
         former_names=(former,) if isinstance(former, str) else tuple(former),
     )
     if handler.dedupe and (
-        handler.rules.pool == "async" or returned_type(function) is concurrent.futures.Future
+        handler.policy.pool == "async" or returned_type(function) is concurrent.futures.Future
     ):
         raise cannot_dedupe(handler)
     return handler

@@ -19,13 +19,13 @@ class Arguments:
 
     def __init__(self, handler: Handler) -> None:
         self._handler = handler
-        events = handler.wants.events
+        events = handler.signature.events
         self._decoders: Mapping[str, Callable[[Message], Any]] = (
             defaultdict(lambda: decoder_for(None))
             if events is None
             else {name: decoder_for(cls) for name, cls in events.items()}
         )
-        self.build: Callable[[Delivery], Any] = getattr(self, handler.wants.shape)
+        self.build: Callable[[Delivery], Any] = getattr(self, handler.signature.shape)
 
     def record(self, delivery: Delivery) -> Any:
         return unpacked(delivery.record)
@@ -37,7 +37,7 @@ class Arguments:
     def envelope(self, delivery: Delivery) -> Envelope[Any]:
         record, message = delivery.record, delivery.message
         headers, time = text_headers(record, message), None
-        if self._handler.wants.shape == "envelope":
+        if self._handler.signature.shape == "envelope":
             time = event_time(record, message)
         else:
             # Only middleware is asking, and must not fail an event that the handler can read.

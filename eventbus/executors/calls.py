@@ -58,11 +58,11 @@ def prepare(handler: Handler, connection: Connection, function: Callable[[Any], 
     It raises what the attempt raises. It returns the function's result, which may be a future
     that the delivery has to wait for.
     """
-    arguments, is_async = Arguments(handler), handler.rules.pool == "async"
+    arguments, is_async = Arguments(handler), handler.policy.pool == "async"
     build: Callable[[Any], Any] = arguments.build
     if connection.middleware:
         build = _reusing_envelopes(arguments, handler)
-    if handler.rules.batch is not None:
+    if handler.policy.batch is not None:
         build = _for_each(build)
     call = (_async_call if is_async else _sync_call)(function, build, handler)
     if handler.dedupe:
@@ -78,7 +78,7 @@ def isolated(call: Call, handler: Handler) -> Call:
 
     A coroutine gets the same from its task, and from the threads that run its queries.
     """
-    name, shares_thread = handler.name, handler.rules.pool == "celery"
+    name, shares_thread = handler.name, handler.policy.pool == "celery"
 
     def isolated_call(unit: Unit) -> Any:
         opened = of_this_thread()
@@ -270,7 +270,7 @@ def _reusing_envelopes(arguments: Arguments, handler: Handler) -> Callable[[Deli
         envelope = _in_middleware.get().envelopes.decoded.pop(delivery, None)
         if envelope is None:
             return arguments.build(delivery)
-        return envelope if handler.wants.shape == "envelope" else envelope.event
+        return envelope if handler.signature.shape == "envelope" else envelope.event
 
     return build
 
@@ -280,7 +280,7 @@ def _through_middleware(
 ) -> Call:
     @contextlib.contextmanager
     def outermost(unit: Unit) -> Iterator[HandlerCall]:
-        decoded = [] if handler.wants.shape == "record" else members(unit)
+        decoded = [] if handler.signature.shape == "record" else members(unit)
         shared = _InMiddleware(unit, LazyEnvelopes(arguments, decoded))
         token = _in_middleware.set(shared)
         try:
@@ -316,7 +316,7 @@ def _through_middleware(
         with innermost() as unit:
             await call(unit)
 
-    is_async = handler.rules.pool == "async"
+    is_async = handler.policy.pool == "async"
     chain = wrap(
         await_handler if is_async else call_handler, load_middleware(connection), is_async=is_async
     )

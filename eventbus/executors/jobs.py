@@ -31,7 +31,7 @@ class Job:
         self.handler = handler
         self.call = call
         self.todo: deque[Unit] = deque(
-            run.deliveries if handler.rules.batch is None else [run.deliveries]
+            run.deliveries if handler.policy.batch is None else [run.deliveries]
         )
         self.size = len(self.todo)
         self.since: float | None = None
@@ -95,10 +95,10 @@ class InProcessExecutor:
         """`calls` have succeeded. With neither that nor an error, `recall` took them all."""
         if not calls and error is None:
             return
-        run, rules = job.run, job.handler.rules
+        run, policy = job.run, job.handler.policy
         self._jobs.pop(run.number, None)
-        done = calls if rules.batch is None else calls * len(run.deliveries)
+        done = calls if policy.batch is None else calls * len(run.deliveries)
         failure = None
         if error is not None and not isinstance(error, OwnershipLapsed):
-            failure = failure_of(error, rules.retry)
+            failure = failure_of(error, policy.retry)
         self._report(Outcome(run, done, failure, seconds))

@@ -23,14 +23,14 @@ _TIME_TO_EXIT = 10.0
 
 
 def run_children(
-    plans: Sequence[SubscriberConfig],
+    configs: Sequence[SubscriberConfig],
     count: int,
     *,
     reload: bool,
     until_idle: bool,
     http: str | None,
 ) -> None:
-    for connection in (plan.connection for plan in plans):
+    for connection in (config.connection for config in configs):
         if count > 1 and connection.scheme == "kafka" and "group.instance.id" in connection.options:
             raise CommandError(
                 f'EVENTBUS["{connection.alias}"]["OPTIONS"] has "group.instance.id", which names '

@@ -48,27 +48,27 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def print_handlers(command: BaseCommand, plans: Sequence[SubscriberConfig]) -> None:
+def print_handlers(command: BaseCommand, configs: Sequence[SubscriberConfig]) -> None:
     rows = [
-        (plan.name, topic, handler.name, _events(handler), _manner(handler))
-        for plan in plans
-        for topic, handlers in plan.topics.items()
+        (config.name, topic, handler.name, _events(handler), _manner(handler))
+        for config in configs
+        for topic, handlers in config.topics.items()
         for handler in handlers
     ]
     print_table(command, ("Subscriber", "Topic", "Handler", "Events", "Runs as"), rows)
 
 
 def _events(handler: Handler) -> str:
-    if handler.wants.events is None:
-        return "all, undecoded" if handler.wants.shape == "record" else "all"
-    names = sorted({cls.__wire__.name or cls.__name__ for cls in handler.wants.events.values()})
+    if handler.signature.events is None:
+        return "all, undecoded" if handler.signature.shape == "record" else "all"
+    names = sorted({cls.__wire__.name or cls.__name__ for cls in handler.signature.events.values()})
     more = len(names) - _MOST_EVENTS_NAMED
     return ", ".join(names[:_MOST_EVENTS_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
 def _manner(handler: Handler) -> str:
-    batch = handler.rules.batch
-    traits = [handler.rules.pool, batch and f"batch of {batch}", handler.dedupe and "dedupe"]
+    batch = handler.policy.batch
+    traits = [handler.policy.pool, batch and f"batch of {batch}", handler.dedupe and "dedupe"]
     return ", ".join(trait for trait in traits if isinstance(trait, str))
 
 

@@ -16,12 +16,12 @@ def add_target_arguments(parser: ArgumentParser) -> None:
 
 
 def target_of(options: Namespace) -> tuple[SubscriberConfig, Partition | None]:
-    plan = subscriber_named(options.subscriber)
+    config = subscriber_named(options.subscriber)
     if options.partition is not None:
-        return plan, Partition(topic_named(plan, options.topic), options.partition)
+        return config, Partition(topic_named(config, options.topic), options.partition)
     if options.topic is not None:
         raise Refused("--topic needs --partition. Without both, it is the whole subscriber.")
-    return plan, None
+    return config, None
 
 
 def operator() -> str:

@@ -130,8 +130,8 @@ class Bus:
         __tracebackhide__ = True
         if self._subscribers is None:
             self._subscribers = [
-                InlineSubscriber(plan, self._broker(plan.connection), self._clock, self)
-                for plan in subscriber_configs()
+                InlineSubscriber(config, self._broker(config.connection), self._clock, self)
+                for config in subscriber_configs()
             ]
         for _ in range(_MOST_ROUNDS):
             self._send()

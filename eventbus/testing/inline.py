@@ -19,7 +19,7 @@ class InlineHandler:
     def __init__(self, handler: Handler, connection: Connection) -> None:
         self._handler = handler
         self._retries = 0
-        kind = handler.rules.pool
+        kind = handler.policy.pool
         call = prepare(handler, connection, self._apply if kind == "celery" else handler.target)
         self._call = isolated(async_to_sync(call), handler) if kind == "async" else call
 

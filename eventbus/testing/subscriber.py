@@ -59,33 +59,35 @@ class InlineSubscriber:
     """An exception leaves it whole: the next `work` goes on from there."""
 
     def __init__(
-        self, plan: SubscriberConfig, broker: Broker, clock: Clock, options: Options
+        self, config: SubscriberConfig, broker: Broker, clock: Clock, options: Options
     ) -> None:
-        self._plan = plan
+        self._config = config
         self._clock = clock
         self._options = options
-        self._router = router = Router(plan)
+        self._router = router = Router(config)
         self._handlers = {handler.name: handler for handler in router.handlers}
         self._inline: dict[str, InlineHandler] = {}
         self._engine = Engine(
             # A rate would only make a test wait for its second event.
-            [msgspec.structs.replace(each.rules, rate=None) for each in router.handlers],
-            {each.rules.pool: _ONE_AT_A_TIME for each in router.handlers},
+            [msgspec.structs.replace(each.policy, rate=None) for each in router.handlers],
+            {each.policy.pool: _ONE_AT_A_TIME for each in router.handlers},
             router.route,
             EngineLimits(),
             Random(0),
         )
-        self._notices = _InlineNotices(plan.name)
+        self._notices = _InlineNotices(config.name)
         self._letters: dict[Partition, DeadLetterStore] = {}
         self._with_rows: set[Partition] = set()
         self._commands: deque[Command] = deque()
         self._celery_retries: list[_CeleryRetry] = []
-        self._consumer = broker.consumer(Membership(group=plan.group, topics=[*plan.topics]), self)
+        self._consumer = broker.consumer(
+            Membership(group=config.group, topics=[*config.topics]), self
+        )
 
     def assigned(self, assignments: Sequence[Assignment]) -> None:
-        plan = self._plan
+        config = self._config
         for each in assignments:
-            claim = Claim(plan.name, plan.group, each.partition, plan.connection.database)
+            claim = Claim(config.name, config.group, each.partition, config.connection.database)
             self._letters[each.partition] = DeadLetterStore(claim, self._router)
             self._engine.assign(each.partition, _EPOCH, each.offset)
             self._engine.confirm({each.partition: math.inf})
@@ -168,17 +170,17 @@ class InlineSubscriber:
         __tracebackhide__ = True
         handler = self._handlers[run.handler]
         if run.handler not in self._inline:
-            self._inline[run.handler] = InlineHandler(handler, self._plan.connection)
-        unit = run.deliveries if handler.rules.batch else run.deliveries[0]
+            self._inline[run.handler] = InlineHandler(handler, self._config.connection)
+        unit = run.deliveries if handler.policy.batch else run.deliveries[0]
         try:
             for _ in range(2 if self._options.twice else 1):
                 self._inline[run.handler](unit, retries)
         except Exception as error:
-            if isinstance(error, Retry) and handler.rules.pool == "celery":
+            if isinstance(error, Retry) and handler.policy.pool == "celery":
                 self._retry_later(run, error, retries + 1)
                 raised = error.exc if isinstance(error.exc, BaseException) else error
             else:
-                self._engine.outcome(Outcome(run, 0, failure_of(error, handler.rules.retry)))
+                self._engine.outcome(Outcome(run, 0, failure_of(error, handler.policy.retry)))
                 raised = error
         else:
             self._engine.outcome(Outcome(run, len(run.deliveries)))

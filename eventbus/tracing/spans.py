@@ -27,7 +27,7 @@ def traced_call(
     from eventbus.tracing.opentelemetry import Processing
 
     processing = Processing(call, handler, connection)
-    return processing.run_async if handler.rules.pool == "async" else processing.run
+    return processing.run_async if handler.policy.pool == "async" else processing.run
 
 
 def _has_provider() -> bool:

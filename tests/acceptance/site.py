@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from confluent_kafka import Producer
 
-from tests.processes import ROOT
 from tests.services import MariaDB, Postgres
+from tests.spawning import ROOT
 
 HANDLERS = """\
 import asyncio, os, signal, time

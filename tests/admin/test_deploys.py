@@ -72,7 +72,7 @@ def test_an_unknown_event_type_is_logged_once_and_shown(shop, operator, caplog):
     shop.declare(handler=work)
     shop.send("o-1", 0, 1, 2)
     shop.start()
-    shop.wait(lambda standing: any(report.unknown_types for report in standing.reports))
+    shop.wait(lambda snapshot: any(report.unknown_types for report in snapshot.reports))
 
     assert caplog.text.count("passes over events of the type 'order.stepped'") == 1
     page = text_of(operator.get(f"{CONSOLE}subscribers/shop/"))
@@ -84,7 +84,7 @@ def test_added_partitions_are_shown(shop, operator):
     shop.declare()
     shop.send("o-1", 0)
     shop.start()
-    shop.wait(lambda standing: standing.places[0].committed == 1)
+    shop.wait(lambda snapshot: snapshot.places[0].committed == 1)
 
     shop.admin.alter_topic(TopicSpec(name=shop.topic, partitions=3), 60)
 
@@ -118,7 +118,7 @@ def test_a_partition_without_a_leader_hides_only_its_own_lag(shop, monkeypatch):
         raise PartialAnswer("No leader.", missing=[second.partition], positions=[first])
 
     monkeypatch.setattr(type(shop.admin), "positions", positions)
-    assert shop.standing.lag == 2
+    assert shop.snapshot.lag == 2
     shop.start()
 
     verdict = shop.wait_for_status("stalled")

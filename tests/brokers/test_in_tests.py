@@ -13,7 +13,7 @@ from eventbus.conf import get_connection
 from eventbus.outbox import direct
 from eventbus.outbox.errors import PublishFailed
 from eventbus.testing import Bus, BusMixin
-from tests.processes import ROOT
+from tests.spawning import ROOT
 from tests.waiting import wait_until
 
 SETTINGS = """

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from tests.chaos.audit import ORDERS
 from tests.chaos.run import ALL, KILLS, LASTING, Chaos
-from tests.processes import Process
 from tests.services import Kafka, Postgres, Redis
+from tests.spawning import Process
 
 parser = argparse.ArgumentParser("make chaos")
 parser.add_argument("--events", type=int, default=100_000, help=f"a multiple of {ORDERS}")

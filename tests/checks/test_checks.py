@@ -5,7 +5,7 @@ import sys
 import pytest
 from django.core import checks
 
-from tests.processes import ROOT
+from tests.spawning import ROOT
 
 
 @pytest.fixture

@@ -55,8 +55,8 @@ class Rig:
         producer.flush(5)
 
     def start(self):
-        (plan,) = subscriber_configs()
-        self.service = service = SubscriberService(plan)
+        (config,) = subscriber_configs()
+        self.service = service = SubscriberService(config)
         thread = threading.Thread(target=service.run, daemon=True)
         thread.start()
         self._running.append((service, thread))

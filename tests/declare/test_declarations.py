@@ -60,8 +60,8 @@ def test_the_annotation_selects_what_a_handler_gets(declare, annotation, shape, 
     batch = 5 if annotation.startswith(("list", "typing.List", "Sequence")) else None
     source = f"@billing.handler('order', batch={batch})\ndef f(it: {annotation}): ..."
     declare(IMPORTS + source, postponed=postponed)
-    wants = only_handler().wants
-    assert (wants.shape, wants.events and sorted(wants.events)) == (shape, names)
+    signature = only_handler().signature
+    assert (signature.shape, signature.events and sorted(signature.events)) == (shape, names)
 
 
 @postponed_or_not
@@ -91,7 +91,11 @@ def test_any_callable_can_be_a_handler_and_is_returned(declare, source, name, ki
     shop = declare(f"{IMPORTS}{source}\nsame = billing.handler('order')(f)", postponed=postponed)
     found = only_handler()
     assert shop.same is shop.f
-    assert (found.name, found.rules.pool, [*found.wants.events]) == (name, kind, ["order.placed"])
+    assert (found.name, found.policy.pool, [*found.signature.events]) == (
+        name,
+        kind,
+        ["order.placed"],
+    )
 
 
 @pytest.mark.parametrize("annotation", ["Either", "Envelope[Either]", "Wrapped"])
@@ -103,7 +107,7 @@ def test_a_type_alias_stands_for_its_value(declare, annotation):
         @billing.handler("order")
         def f(it: {annotation}): ...
     """)
-    assert sorted(only_handler().wants.events) == BOTH
+    assert sorted(only_handler().signature.events) == BOTH
 
 
 def test_a_task_that_is_a_handler_is_still_an_ordinary_task(declare):
@@ -124,7 +128,11 @@ def test_a_subclass_that_is_imported_after_the_handler_still_reaches_it(declare)
         def f(event: Placed): ...
         class Rushed(Placed, name="order.rushed", aliases="com.example.Rushed"): ...
     """)
-    assert [*only_handler().wants.events] == ["order.placed", "order.rushed", "com.example.Rushed"]
+    assert [*only_handler().signature.events] == [
+        "order.placed",
+        "order.rushed",
+        "com.example.Rushed",
+    ]
 
 
 @postponed_or_not
@@ -241,9 +249,12 @@ def test_every_installed_apps_handlers_are_found(only_own_declarations, tmp_path
     discover()
 
     second, first = subscribed_handlers()["found_stock"]
-    assert (second.name, [*second.wants.events]) == ("found_stock.handlers.more.second", ["sold"])
-    assert (second.subscriber.concurrency, second.rules.retry) == (3, RetryPolicy(attempts=2))
-    assert (second.dedupe, first.dedupe, first.rules.rate) == (True, False, 0.5)
+    assert (second.name, [*second.signature.events]) == (
+        "found_stock.handlers.more.second",
+        ["sold"],
+    )
+    assert (second.subscriber.concurrency, second.policy.retry) == (3, RetryPolicy(attempts=2))
+    assert (second.dedupe, first.dedupe, first.policy.rate) == (True, False, 0.5)
 
 
 class Colour(enum.Enum):

@@ -11,8 +11,8 @@ import zipfile
 import pytest
 from uv import find_uv_bin
 
-from tests.processes import ROOT
 from tests.services import free_port
+from tests.spawning import ROOT
 
 QUICKSTART = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/quickstart.md").read_text(), re.DOTALL)
 FILES = dict(

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.processes import ROOT
+from tests.spawning import ROOT
 
 CODE = """\
 from collections.abc import Coroutine

@@ -79,7 +79,7 @@ class Shop:
             self._running.append((service, threading.Thread(target=service.run, daemon=True)))
         for _, thread in self._running:
             thread.start()
-        self.wait(lambda standing: standing.holdings)
+        self.wait(lambda snapshot: snapshot.holdings)
 
     def stop(self):
         self.slow.clear()
@@ -93,17 +93,17 @@ class Shop:
         wait_until(lambda: all(service.is_idle() for service, _ in self._running * 2))
 
     @property
-    def standing(self):
+    def snapshot(self):
         return subscriber_snapshots([subscriber_named("shop")], 60)[0]
 
     def wait(self, condition):
         def look():
-            return condition(standing := self.standing) and standing
+            return condition(snapshot := self.snapshot) and snapshot
 
-        return wait_until(look, message=lambda: repr(self.standing), interval=0.1)
+        return wait_until(look, message=lambda: repr(self.snapshot), interval=0.1)
 
     def wait_for_status(self, status):
-        return judge(self.wait(lambda standing: judge(standing).status == status))
+        return judge(self.wait(lambda snapshot: judge(snapshot).status == status))
 
     def wait_until_paused(self, *numbers):
         self.wait(

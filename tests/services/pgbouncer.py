@@ -3,8 +3,8 @@
 import os
 import pwd
 
-from tests.processes import Process
 from tests.services.service import Service, find_program
+from tests.spawning import Process
 
 CONFIG = """\
 [databases]

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 import psycopg
 from psycopg import sql
 
-from tests.processes import Process
 from tests.services.service import Service, find_program
+from tests.spawning import Process
 
 SETTINGS = {
     "fsync": "off",

@@ -2,8 +2,8 @@
 
 import kombu
 
-from tests.processes import Process
 from tests.services.service import Service, find_program, free_port
+from tests.spawning import Process
 
 # Erlang would start epmd as a daemon, which outlives the node. This one ends with the group.
 WITH_EPMD = '"$0" & exec "$1"'

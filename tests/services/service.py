@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from tests.processes import Process
+from tests.spawning import Process
 
 HOST = "127.0.0.1"
 

@@ -72,7 +72,7 @@ def test_waiting_for_a_line_fails_with_the_output_once_the_process_exits(spawn):
 def test_a_server_does_not_outlive_a_killed_test_run(spawn, tmp_path):
     script = """
 import signal, sys
-from tests.processes import Process
+from tests.spawning import Process
 serve = "import socket, signal; s = socket.create_server(('127.0.0.1', 0)); "
 serve += "print('port', s.getsockname()[1]); signal.pause()"
 server = Process([sys.executable, "-c", serve], sys.argv[1])

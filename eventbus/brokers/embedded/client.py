@@ -58,12 +58,12 @@ class EmbeddedBroker(KafkaBroker):
 
 
 class _Troubles(Troubles):
-    def begin(self, subject: str, line: str, kind: str = "") -> None:
-        if subject.startswith("topic "):
+    def begin(self, subject: object, line: str, *, kind: str = "", source: str = "") -> None:
+        if str(subject).startswith("topic "):
             return  # A missing topic is no trouble here: joining is about to create it.
         if subject == CONNECTION:
             line += ' Is "manage.py eventbus broker" running?'
-        super().begin(subject, line, kind=kind)
+        super().begin(subject, line, kind=kind, source=source)
 
 
 class _Admin(KafkaAdmin):

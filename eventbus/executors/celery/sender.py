@@ -158,7 +158,7 @@ class TaskSender:
                 return False
             if len(entries) > 1:
                 return False
-            detail = ReportDetail(failure=failure_of(error, route.handler.rules.retry))
+            detail = ReportDetail(failure=failure_of(error, route.handler.policy.retry))
             self._board.turn_away(entries[0].task_id, entries[0].retries, "failed", detail)
         else:
             self.broker_outage.over(route.handler.name)

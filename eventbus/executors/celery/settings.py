@@ -56,7 +56,7 @@ def _tls_options(app: Any) -> dict[str, Any]:
 
 def mistakes(handlers: Sequence[Handler], connection: Connection) -> list[ConfigurationError]:
     """Handlers that are not Celery tasks are passed over."""
-    handlers = [handler for handler in handlers if handler.rules.pool == "celery"]
+    handlers = [handler for handler in handlers if handler.policy.pool == "celery"]
     if not handlers:
         return []
     found = []

@@ -49,7 +49,7 @@ def equip(app: Any, *, retrace: bool) -> None:
     found = resolve_all()
     for mistake in found.mistakes:
         logger.error("%s", mistake)
-    handlers = [h for each in found.handlers.values() for h in each if h.rules.pool == "celery"]
+    handlers = [h for each in found.handlers.values() for h in each if h.policy.pool == "celery"]
     if handlers:
         bound_workers_waits(app)
     for task in serve(handlers, app):
@@ -129,7 +129,7 @@ class _TaskWrapper:
             connection = get_connection(order.connection)
             self._calls[handler] = prepare(handler, connection, self._run_body)
         attempt.require_lease()
-        result = self._calls[handler](deliveries if handler.rules.batch else deliveries[0])
+        result = self._calls[handler](deliveries if handler.policy.batch else deliveries[0])
         return result.result() if isinstance(result, Future) else result
 
     def _run_body(self, argument: Any) -> Any:
@@ -172,7 +172,7 @@ def _conclude(attempt: TaskAttempt, error: BaseException | None, handler: Handle
         # A hard limit or a termination looks like this. The parent reports which it was.
         return
     else:
-        attempt.conclude("failed", failure_of(error, handler.rules.retry))
+        attempt.conclude("failed", failure_of(error, handler.policy.retry))
 
 
 def _not_a_handler(order: TaskMessage) -> str:

@@ -96,8 +96,8 @@ class Command(BaseCommand):
         try:
             with default_logging(options["verbosity"]):
                 chosen = [
-                    _with_concurrency(plan, options["concurrency"])
-                    for plan in subscriber_configs(options["subscribers"])
+                    _with_concurrency(config, options["concurrency"])
+                    for config in subscriber_configs(options["subscribers"])
                 ]
                 if parent is None and (options["processes"] > 1 or options["reload"]):
                     self._supervise(chosen, options)
@@ -132,7 +132,7 @@ class Command(BaseCommand):
         others += [] if options["no_scheduler"] else schedulers()
         if parent is None or parent.number == 1:
             self._introduce(chosen, options["verbosity"])
-        subscribers = [SubscriberService(plan) for plan in chosen]
+        subscribers = [SubscriberService(config) for config in chosen]
         others.append(Monitor(subscribers, elsewhere=subscriber_configs()))
         services = [*subscribers, *others]
         if parent is not None:
@@ -155,8 +155,8 @@ class Command(BaseCommand):
             print_handlers(self, chosen)
 
 
-def _with_concurrency(plan: SubscriberConfig, concurrency: int | None) -> SubscriberConfig:
+def _with_concurrency(config: SubscriberConfig, concurrency: int | None) -> SubscriberConfig:
     if concurrency is None:
-        return plan
-    subscriber = SubscriberOptions(**{**vars(plan.subscriber), "concurrency": concurrency})
-    return dataclasses.replace(plan, subscriber=subscriber)
+        return config
+    subscriber = SubscriberOptions(**{**vars(config.subscriber), "concurrency": concurrency})
+    return dataclasses.replace(config, subscriber=subscriber)

@@ -25,51 +25,51 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(command: BaseCommand, options: Namespace) -> None:
-    plans = [
+    configs = [
         subscriber_named(name) for name in dict.fromkeys(options.subscribers)
     ] or known_subscribers()
-    found = subscriber_snapshots(plans, _TIMEOUT)
-    for standing in found:
-        if standing.broker_error:
-            raise CommandError(standing.broker_error)
-    judged = [(standing, judge(standing)) for standing in found]
-    rows = [row for standing, verdict in judged for row in _rows(standing, verdict)]
+    found = subscriber_snapshots(configs, _TIMEOUT)
+    for snapshot in found:
+        if snapshot.broker_error:
+            raise CommandError(snapshot.broker_error)
+    judged = [(snapshot, judge(snapshot)) for snapshot in found]
+    rows = [row for snapshot, verdict in judged for row in _rows(snapshot, verdict)]
     if options.json:
         command.stdout.write(json.dumps(rows, indent=2))
         for each in found:
             for topic in each.missing_topics:
-                command.stderr.write(f'{each.plan.name} reads "{topic}", which does not exist.')
+                command.stderr.write(f'{each.config.name} reads "{topic}", which does not exist.')
         return
-    if not plans:
+    if not configs:
         command.stdout.write("There are no subscribers.")
     if rows:
         titles = ("Subscriber", "Topic", "Partition", "Committed", "End", "Lag", "Oldest", "Status")
         print_table(command, titles, map(_cells, rows))
         command.stdout.write("")
-    for standing, verdict in judged:
-        line = f"{standing.plan.name}: {verdict.status.label}. {verdict.reason} {verdict.advice}"
+    for snapshot, verdict in judged:
+        line = f"{snapshot.config.name}: {verdict.status.label}. {verdict.reason} {verdict.advice}"
         command.stdout.write(plain(line.strip()))
 
 
-def _rows(standing: SubscriberSnapshot, verdict: Health) -> list[dict[str, Any]]:
-    statuses = judge_partitions(standing, verdict.status)
+def _rows(snapshot: SubscriberSnapshot, verdict: Health) -> list[dict[str, Any]]:
+    statuses = judge_partitions(snapshot, verdict.status)
     return [
         {
-            "subscriber": standing.plan.name,
+            "subscriber": snapshot.config.name,
             "topic": place.topic,
             "partition": place.number,
             "committed": place.committed,
             "end": place.end,
             "lag": place.lag,
-            "lag_seconds": round(standing.waited(place), 1),
+            "lag_seconds": round(snapshot.waited(place), 1),
             "status": statuses[place.partition],
             "owner": owner.process if owner else None,
-            "group": standing.plan.group,
+            "group": snapshot.config.group,
             "subscriber_status": verdict.status,
             "reason": verdict.reason,
         }
-        for place in standing.places
-        for owner in [standing.owners.get(place.partition)]
+        for place in snapshot.places
+        for owner in [snapshot.owners.get(place.partition)]
     ]
 
 

@@ -15,7 +15,7 @@ add_arguments = add_target_arguments
 
 
 def run(command: BaseCommand, options: Namespace) -> None:
-    plan, partition = target_of(options)
-    changed = controls.pause(plan, partition, operator())
+    config, partition = target_of(options)
+    changed = controls.pause(config, partition, operator())
     state = "is paused" if changed else "was paused already"
-    command.stdout.write(f"{subject(plan.name, partition)} {state}.")
+    command.stdout.write(f"{subject(config.name, partition)} {state}.")

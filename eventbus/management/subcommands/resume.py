@@ -12,6 +12,6 @@ add_arguments = add_target_arguments
 
 
 def run(command: BaseCommand, options: Namespace) -> None:
-    plan, partition = target_of(options)
-    state = "is resumed" if controls.resume(plan, partition) else "was not paused"
-    command.stdout.write(f"{subject(plan.name, partition)} {state}.")
+    config, partition = target_of(options)
+    state = "is resumed" if controls.resume(config, partition) else "was not paused"
+    command.stdout.write(f"{subject(config.name, partition)} {state}.")

@@ -40,13 +40,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(command: BaseCommand, options: Namespace) -> None:
-    plan = subscriber_named(options.subscriber)
+    config = subscriber_named(options.subscriber)
     if options.cancel:
         if options.dry_run or options.topic is not None or options.partition is not None:
             raise CommandError("--cancel drops all of a subscriber's seeks, so give it alone.")
-        command.stdout.write(f"Cancelled {counted(controls.cancel_seeks(plan), 'waiting seek')}.")
+        command.stdout.write(f"Cancelled {counted(controls.cancel_seeks(config), 'waiting seek')}.")
         return
-    moves = controls.preview_seek(plan, options.to, options.topic, options.partition)
+    moves = controls.preview_seek(config, options.to, options.topic, options.partition)
     print_table(
         command,
         ("Topic", "Partition", "From", "To", "Repeated", "Skipped"),
@@ -56,9 +56,9 @@ def run(command: BaseCommand, options: Namespace) -> None:
     if options.dry_run:
         return
     if not options.yes:
-        _confirm(f"Move {plan.name}?")
-    done = controls.seek(plan, {move.partition: move.to for move in moves}, operator())
-    command.stdout.write(controls.outcome_of_seek(plan, done=done))
+        _confirm(f"Move {config.name}?")
+    done = controls.seek(config, {move.partition: move.to for move in moves}, operator())
+    command.stdout.write(controls.outcome_of_seek(config, done=done))
 
 
 def _confirm(question: str) -> None:

@@ -29,38 +29,40 @@ _TIMEOUT = 10.0
 _QUICK_TIMEOUT = 1.5
 
 
-def topic_named(plan: SubscriberConfig, name: str | None) -> str:
+def topic_named(config: SubscriberConfig, name: str | None) -> str:
     """With or without its namespace. A subscriber's only topic needs no naming."""
     if name is None:
-        if len(plan.topics) > 1:
-            raise Refused(f"{plan.name} reads several topics. Name one: {', '.join(plan.topics)}.")
-        return next(iter(plan.topics))
-    for candidate in (name, plan.connection.prefixed(name)):
-        if candidate in plan.topics:
+        if len(config.topics) > 1:
+            raise Refused(
+                f"{config.name} reads several topics. Name one: {', '.join(config.topics)}."
+            )
+        return next(iter(config.topics))
+    for candidate in (name, config.connection.prefixed(name)):
+        if candidate in config.topics:
             return candidate
-    raise Refused(f'{plan.name} does not read "{name}". {suggest(name, plan.topics)}')
+    raise Refused(f'{config.name} does not read "{name}". {suggest(name, config.topics)}')
 
 
-def pause(plan: SubscriberConfig, partition: Partition | None, by: str) -> bool:
+def pause(config: SubscriberConfig, partition: Partition | None, by: str) -> bool:
     """False if it was paused already. It works with the broker down."""
     if partition is not None:
-        (standing,) = subscriber_snapshots([plan], _QUICK_TIMEOUT)
-        if standing.reading is not None:
-            _selected(plan, standing.places, *partition)
+        (snapshot,) = subscriber_snapshots([config], _QUICK_TIMEOUT)
+        if snapshot.reading is not None:
+            _selected(config, snapshot.places, *partition)
         elif not 0 <= partition.number <= HIGHEST_PARTITION:
             raise Refused(f'"{partition.topic}" cannot have a partition {partition.number}.')
-    if _controls(plan).pause_of(partition):
+    if _controls(config).pause_of(partition):
         return False
-    _row(plan, Kind.PAUSE, partition, by).save(using=plan.connection.database)
+    _row(config, Kind.PAUSE, partition, by).save(using=config.connection.database)
     return True
 
 
-def resume(plan: SubscriberConfig, partition: Partition | None) -> bool:
+def resume(config: SubscriberConfig, partition: Partition | None) -> bool:
     """Without a partition, it ends every pause. False if there was none."""
-    pauses = _rows(plan, Kind.PAUSE)
+    pauses = _rows(config, Kind.PAUSE)
     if partition is not None:
-        if _controls(plan).pause_of(None):
-            raise Refused(f"All of {plan.name} is paused, so resume all of it.")
+        if _controls(config).pause_of(None):
+            raise Refused(f"All of {config.name} is paused, so resume all of it.")
         pauses = pauses.filter(topic=partition.topic, partition=partition.number)
     return pauses.delete()[0] > 0
 
@@ -88,16 +90,19 @@ class Move:
 
 
 def preview_seek(
-    plan: SubscriberConfig, target: Start | int, topic: str | None = None, number: int | None = None
+    config: SubscriberConfig,
+    target: Start | int,
+    topic: str | None = None,
+    number: int | None = None,
 ) -> list[Move]:
     """Where each chosen partition is and would go. Raises `Refused` or `BrokerError`."""
-    (standing,) = subscriber_snapshots([plan], _TIMEOUT)
-    if standing.broker_error:
-        raise BrokerError(standing.broker_error)
+    (snapshot,) = subscriber_snapshots([config], _TIMEOUT)
+    if snapshot.broker_error:
+        raise BrokerError(snapshot.broker_error)
     if topic is not None or number is not None:
-        topic = topic_named(plan, topic)
-    places = _selected(plan, standing.places, topic, number)
-    targets = _targets(plan, places, target)
+        topic = topic_named(config, topic)
+    places = _selected(config, snapshot.places, topic, number)
+    targets = _targets(config, places, target)
     return [
         Move(each.partition, now, to, max(each.end, to), min(each.finished, each.end) - now)
         for each in places
@@ -118,42 +123,42 @@ def effect_of(moves: Sequence[Move]) -> str:
     return f"Up to {'; up to '.join(effects)}."
 
 
-def seek(plan: SubscriberConfig, offsets: Mapping[Partition, int], by: str) -> bool:
+def seek(config: SubscriberConfig, offsets: Mapping[Partition, int], by: str) -> bool:
     """True if it is done; False if it is left for the partitions' owners, present or next."""
-    database, done = plan.connection.database, False
-    if not reports.live([plan.group], database)[plan.group]:
+    database, done = config.connection.database, False
+    if not reports.live([config.group], database)[config.group]:
         # The broker refuses if it still counts a member, such as one that was killed just now.
         with contextlib.suppress(BrokerError):
-            broker_for(plan.connection).admin().set_offsets(plan.group, offsets, _TIMEOUT)
+            broker_for(config.connection).admin().set_offsets(config.group, offsets, _TIMEOUT)
             done = True
     with transaction.atomic(database):
-        for partition, earlier in _controls(plan).seeks.items():
+        for partition, earlier in _controls(config).seeks.items():
             if partition in offsets:
                 controls.forget_seek(earlier, database)
         if done:
-            commits.move(plan.group, offsets, database)
+            commits.move(config.group, offsets, database)
         else:
-            rows = [_row(plan, Kind.SEEK, each, by, offset) for each, offset in offsets.items()]
+            rows = [_row(config, Kind.SEEK, each, by, offset) for each, offset in offsets.items()]
             Control.objects.using(database).bulk_create(rows)
     return done
 
 
-def outcome_of_seek(plan: SubscriberConfig, *, done: bool) -> str:
+def outcome_of_seek(config: SubscriberConfig, *, done: bool) -> str:
     if done:
-        return f"{plan.name} has been moved."
-    return f"{plan.name} will move within seconds, or else when its next consumer starts."
+        return f"{config.name} has been moved."
+    return f"{config.name} will move within seconds, or else when its next consumer starts."
 
 
-def cancel_seeks(plan: SubscriberConfig) -> int:
+def cancel_seeks(config: SubscriberConfig) -> int:
     """Of those that no consumer has carried out yet. Returns how many."""
-    return _rows(plan, Kind.SEEK).delete()[0]
+    return _rows(config, Kind.SEEK).delete()[0]
 
 
 def _selected(
-    plan: SubscriberConfig, places: Sequence[PartitionLag], topic: str | None, number: int | None
+    config: SubscriberConfig, places: Sequence[PartitionLag], topic: str | None, number: int | None
 ) -> list[PartitionLag]:
     if not (in_topic := [place for place in places if topic in (None, place.topic)]):
-        raise Refused(f'The topic "{topic or next(iter(plan.topics))}" does not exist.')
+        raise Refused(f'The topic "{topic or next(iter(config.topics))}" does not exist.')
     if not (chosen := [place for place in in_topic if number in (None, place.number)]):
         last = len(in_topic) - 1
         raise Refused(f'"{topic}" has no partition {number}. Give one from 0 to {last}.')
@@ -161,10 +166,10 @@ def _selected(
 
 
 def _targets(
-    plan: SubscriberConfig, places: Sequence[PartitionLag], target: Start | int
+    config: SubscriberConfig, places: Sequence[PartitionLag], target: Start | int
 ) -> dict[Partition, int]:
     if isinstance(target, datetime):
-        broker = broker_for(plan.connection)
+        broker = broker_for(config.connection)
         if not broker.capabilities.seek_by_time:
             raise Refused("This broker cannot find events by time. Seek to an offset.")
         return broker.admin().offsets_at([place.partition for place in places], target, _TIMEOUT)
@@ -180,24 +185,24 @@ def _targets(
     return {place.partition: target}
 
 
-def _controls(plan: SubscriberConfig) -> controls.Controls:
-    return controls.load([plan.group], plan.connection.database)[plan.group]
+def _controls(config: SubscriberConfig) -> controls.Controls:
+    return controls.load([config.group], config.connection.database)[config.group]
 
 
-def _rows(plan: SubscriberConfig, kind: Kind) -> QuerySet[Control]:
-    rows = Control.objects.using(plan.connection.database)
-    return rows.filter(group_id=group_id(plan.group), kind=kind)
+def _rows(config: SubscriberConfig, kind: Kind) -> QuerySet[Control]:
+    rows = Control.objects.using(config.connection.database)
+    return rows.filter(group_id=group_id(config.group), kind=kind)
 
 
 def _row(
-    plan: SubscriberConfig,
+    config: SubscriberConfig,
     kind: Kind,
     partition: Partition | None,
     by: str,
     offset: int | None = None,
 ) -> Control:
     return Control(
-        group_id=group_id(plan.group),
+        group_id=group_id(config.group),
         kind=kind,
         topic=partition.topic if partition else "",
         partition=partition.number if partition else None,

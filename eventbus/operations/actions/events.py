@@ -95,9 +95,9 @@ def sources() -> list[Source]:
     def add(connection: Connection, topic: str, aggregate: str) -> None:
         found.setdefault((topic, connection.alias), Source(connection, topic, aggregate))
 
-    for plan in known_subscribers():
-        for topic, handlers in plan.topics.items():
-            add(plan.connection, topic, handlers[0].aggregate if handlers else topic)
+    for config in known_subscribers():
+        for topic, handlers in config.topics.items():
+            add(config.connection, topic, handlers[0].aggregate if handlers else topic)
     published = {cls.__wire__.aggregate for cls in declared_events()}
     for connection in map(get_connection, aliases()):
         own = published if connection.alias == "default" else set()

@@ -19,7 +19,7 @@ _PROTOCOLS = {"kafka": "kafka", "embedded": "kafka", "nats": "nats"}
 def document(connection: Connection, *, version: str, sends: Sequence[str] = ()) -> Json:
     """`sends` are the aggregates that the service publishes, which no declaration tells."""
     everywhere = subscriber_configs()
-    here = [plan for plan in everywhere if plan.connection.alias == connection.alias]
+    here = [config for config in everywhere if config.connection.alias == connection.alias]
     owned: dict[str, list[type[Event]]] = {}
     for cls in declared_events():
         owned.setdefault(cls.__wire__.aggregate or "", []).append(cls)
@@ -31,16 +31,16 @@ def document(connection: Connection, *, version: str, sends: Sequence[str] = ())
 
     elsewhere = _aggregates(everywhere) - _aggregates(here) - {*sends}
     events = {name: list(classes) for name, classes in owned.items() if name not in elsewhere}
-    for handler in (handler for plan in here for handler in plan.handlers):
+    for handler in (handler for config in here for handler in config.handlers):
         known = events.setdefault(handler.aggregate, [])
         known += [cls for cls in _taken_by(handler) if cls not in known]
 
     builder = _Builder(connection, events)
     for name in dict.fromkeys(sends):
         builder.add_operation(f"publish.{name}", "send", name, owned[name], {})
-    for plan in here:
-        for handler in plan.handlers:
-            builder.add_handler(handler, plan.group)
+    for config in here:
+        for handler in config.handlers:
+            builder.add_handler(handler, config.group)
     return {
         "asyncapi": "3.0.0",
         "info": {"title": connection.service, "version": version},
@@ -103,11 +103,11 @@ class _Builder:
 
 
 def _aggregates(among: Sequence[SubscriberConfig]) -> set[str]:
-    return {handler.aggregate for plan in among for handler in plan.handlers}
+    return {handler.aggregate for config in among for handler in config.handlers}
 
 
 def _taken_by(handler: Handler) -> list[type[Event]]:
-    return [*dict.fromkeys((handler.wants.events or {}).values())]
+    return [*dict.fromkeys((handler.signature.events or {}).values())]
 
 
 def _unused_key(name: str, taken: Collection[str]) -> str:

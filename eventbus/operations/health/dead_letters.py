@@ -90,8 +90,10 @@ def _same_text(field: str, text: str) -> Q:
 def _groups(connection: str) -> tuple[set[str], set[str]]:
     """Those of the connection's subscribers, and those of every other connection's."""
     subscriber_configs = known_subscribers()
-    own = {plan.group for plan in subscriber_configs if plan.connection.alias == connection}
-    return own, {plan.group for plan in subscriber_configs if plan.connection.alias != connection}
+    own = {config.group for config in subscriber_configs if config.connection.alias == connection}
+    return own, {
+        config.group for config in subscriber_configs if config.connection.alias != connection
+    }
 
 
 def _in_namespace(connection: str) -> QuerySet[DeadLetter]:
@@ -172,8 +174,8 @@ def _table(rows: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
 def without_handler(rows: QuerySet[DeadLetter]) -> list[tuple[str, str]]:
     """The subscriber and handler of the failed ones among `rows` that this code cannot run."""
     names = {
-        plan.name: {n for each in plan.handlers for n in each.names}
-        for plan in subscriber_configs()
+        config.name: {n for each in config.handlers for n in each.names}
+        for config in subscriber_configs()
     }
     wanted = rows.filter(state=State.FAILED, subscriber__in=names).exclude(handler=UNREADABLE)
     pairs = set(wanted.values_list("subscriber", "handler").distinct())
@@ -196,7 +198,7 @@ def discard(rows: QuerySet[DeadLetter]) -> int:
     Of a subscriber that is gone, it deletes all of `rows`, since no consumer will.
     """
     groups = set(rows.values_list("group", flat=True).distinct())
-    groups -= {plan.group for plan in known_subscribers()}
+    groups -= {config.group for config in known_subscribers()}
     gone = [group for group, running in reports.live(groups, rows.db).items() if not running]
     deleted = rows.filter(group__in=gone).delete()[0]
     return deleted + rows.filter(state=State.FAILED).update(state=State.DISCARDED)

@@ -46,44 +46,46 @@ class Inquiry(Generic[T]):
 
 
 def subscriber_snapshots(
-    plans: Sequence[SubscriberConfig], timeout: float
+    configs: Sequence[SubscriberConfig], timeout: float
 ) -> list[SubscriberSnapshot]:
     """An outage of the broker or of the database is noted in them, and not raised."""
     by_connection: dict[Connection, list[SubscriberConfig]] = {}
-    for plan in plans:
-        by_connection.setdefault(plan.connection, []).append(plan)
+    for config in configs:
+        by_connection.setdefault(config.connection, []).append(config)
     asked = []
     for connection, some in by_connection.items():
         stored = _stored(connection, some)
-        before = {each.plan.group: each.reading for each in stored if each.reading}
-        live = {each.plan.group: each.reports for each in stored}
+        before = {each.config.group: each.reading for each in stored if each.reading}
+        live = {each.config.group: each.reports for each in stored}
         ask = partial(take_readings, some, before, live)
         inquiry = Inquiry(connection, ask, timeout)
         asked.append((connection, _with_letters(connection, stored), inquiry))
-    found = {each.plan.name: each for arguments in asked for each in _refreshed(*arguments)}
-    return [found[plan.name] for plan in plans]
+    found = {each.config.name: each for arguments in asked for each in _refreshed(*arguments)}
+    return [found[config.name] for config in configs]
 
 
-def _stored(connection: Connection, plans: Sequence[SubscriberConfig]) -> list[SubscriberSnapshot]:
-    groups, database, now = [plan.group for plan in plans], connection.database, time.time()
+def _stored(
+    connection: Connection, configs: Sequence[SubscriberConfig]
+) -> list[SubscriberSnapshot]:
+    groups, database, now = [config.group for config in configs], connection.database, time.time()
     try:
         last, live = lag_samples.load(groups, database), reports.live(groups, database)
         asked = controls.load(groups, database)
     except DatabaseError as error:
         cause = first_line(error)
         return [
-            SubscriberSnapshot(plan=plan, now=now, reading=None, database_error=cause)
-            for plan in plans
+            SubscriberSnapshot(config=config, now=now, reading=None, database_error=cause)
+            for config in configs
         ]
     return [
         SubscriberSnapshot(
-            plan=plan,
+            config=config,
             now=now,
-            reading=last.get(plan.group),
-            reports=live[plan.group],
-            controls=asked[plan.group],
+            reading=last.get(config.group),
+            reports=live[config.group],
+            controls=asked[config.group],
         )
-        for plan in plans
+        for config in configs
     ]
 
 
@@ -97,7 +99,7 @@ def _with_letters(
         tallies = dead_letters.tallies(connection.alias)
     except DatabaseError as error:
         return [dataclasses.replace(each, database_error=first_line(error)) for each in stored]
-    return [dataclasses.replace(s, letters=tallies.get(s.plan.name, s.letters)) for s in stored]
+    return [dataclasses.replace(s, letters=tallies.get(s.config.name, s.letters)) for s in stored]
 
 
 def _refreshed(
@@ -111,8 +113,8 @@ def _refreshed(
         return [dataclasses.replace(s, now=time.time(), broker_error=str(error)) for s in stored]
     # With every consumer dead, this is all that keeps the trend and the charts going.
     # A subscription's own process stores its readings, so that they end when it does.
-    if due := [taken[each.plan.group] for each in stored if each.plan.handlers]:
+    if due := [taken[each.config.group] for each in stored if each.config.handlers]:
         with contextlib.suppress(DatabaseError), short_transaction(connection.database):
             lag_samples.save(due, connection.database, subscription=False)
             history.record(due, connection.database)
-    return [dataclasses.replace(s, now=time.time(), reading=taken[s.plan.group]) for s in stored]
+    return [dataclasses.replace(s, now=time.time(), reading=taken[s.config.group]) for s in stored]

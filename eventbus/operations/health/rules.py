@@ -46,20 +46,20 @@ class Health(NamedTuple):
     advice: str = ""
 
 
-def judge(standing: SubscriberSnapshot) -> Health:
-    return next(filter(None, (rule(standing) for rule in _RULES)), None) or _well(standing)
+def judge(snapshot: SubscriberSnapshot) -> Health:
+    return next(filter(None, (rule(snapshot) for rule in _RULES)), None) or _well(snapshot)
 
 
-def judge_partitions(standing: SubscriberSnapshot, overall: Status) -> dict[Partition, Status]:
+def judge_partitions(snapshot: SubscriberSnapshot, overall: Status) -> dict[Partition, Status]:
     """A partition with no trouble of its own shares what concerns the whole subscriber."""
-    retrying = {Partition(b.topic, b.partition) for b in standing.blockers if _is_retrying(b)}
-    otherwise = verdict.status if (verdict := _set_aside(standing)) else Status.OK
-    outage = _outage(standing) is not None
+    retrying = {Partition(b.topic, b.partition) for b in snapshot.blockers if _is_retrying(b)}
+    otherwise = verdict.status if (verdict := _set_aside(snapshot)) else Status.OK
+    outage = _outage(snapshot) is not None
 
     def of(place: PartitionLag) -> Status:
         if overall is Status.UNKNOWN:
             return overall
-        if standing.controls.pause_of(place.partition):
+        if snapshot.controls.pause_of(place.partition):
             return Status.PAUSED
         if place.partition in retrying or (outage and place.lag):
             return Status.BACKING_OFF
@@ -67,68 +67,68 @@ def judge_partitions(standing: SubscriberSnapshot, overall: Status) -> dict[Part
             return otherwise
         if overall is Status.STOPPED:
             return overall
-        if _stalled_for(standing, place):
+        if _stalled_for(snapshot, place):
             return Status.STALLED
         if place.rewound_from is not None:
             return Status.REWOUND
         return overall if overall is Status.FALLING_BEHIND else otherwise
 
-    return {place.partition: of(place) for place in standing.places}
+    return {place.partition: of(place) for place in snapshot.places}
 
 
-def warnings(standing: SubscriberSnapshot) -> list[str]:
+def warnings(snapshot: SubscriberSnapshot) -> list[str]:
     """What has happened that an operator should know of, though nothing waits because of it."""
     unknown: Counter[tuple[str, str]] = Counter()
-    for report in standing.reports:
+    for report in snapshot.reports:
         unknown.update({(topic, type): count for topic, type, count in report.unknown_types})
     lines = [
         f'It has passed over {_events(count)} of the type "{type}" on "{topic}", which no event '
         "class declares."
         for (topic, type), count in unknown.most_common(_MOST_UNKNOWN_TYPES)
     ]
-    for growth in standing.reading.growths if standing.reading else ():
+    for growth in snapshot.reading.growths if snapshot.reading else ():
         lines.append(
             f'"{growth.topic}" went from {growth.before} to {growth.after} partitions '
-            f"{duration(standing.now - growth.at)} ago. That moved keys, so an aggregate's newer "
+            f"{duration(snapshot.now - growth.at)} ago. That moved keys, so an aggregate's newer "
             "events may have overtaken its older ones."
         )
     return lines
 
 
-def _unknown(standing: SubscriberSnapshot) -> Health | None:
-    if standing.database_error:
-        return Health(Status.UNKNOWN, f"The database cannot be read: {standing.database_error}")
-    if standing.age is None:
+def _unknown(snapshot: SubscriberSnapshot) -> Health | None:
+    if snapshot.database_error:
+        return Health(Status.UNKNOWN, f"The database cannot be read: {snapshot.database_error}")
+    if snapshot.age is None:
         return Health(Status.UNKNOWN, "The broker does not answer, and no figures are stored.")
-    if standing.broker_error and standing.age > _STALE_AFTER:
-        reason = f"The broker does not answer. These figures are {duration(standing.age)} old."
+    if snapshot.broker_error and snapshot.age > _STALE_AFTER:
+        reason = f"The broker does not answer. These figures are {duration(snapshot.age)} old."
         return Health(Status.UNKNOWN, reason)
     return None
 
 
-def _paused(standing: SubscriberSnapshot) -> Health | None:
-    if (pause := standing.controls.pause_of(None)) is None:
+def _paused(snapshot: SubscriberSnapshot) -> Health | None:
+    if (pause := snapshot.controls.pause_of(None)) is None:
         return None
-    ago = duration(standing.now - pause.asked_at)
-    reason = f"Paused by {pause.asked_by} {ago} ago, with {_events(standing.lag)} waiting now."
+    ago = duration(snapshot.now - pause.asked_at)
+    reason = f"Paused by {pause.asked_by} {ago} ago, with {_events(snapshot.lag)} waiting now."
     return Health(Status.PAUSED, reason, "It stays paused, through restarts, until it is resumed.")
 
 
-def _stopped(standing: SubscriberSnapshot) -> Health | None:
-    waiting = (standing.lag or 0) + standing.letters.draining
-    if standing.reports or not waiting:
+def _stopped(snapshot: SubscriberSnapshot) -> Health | None:
+    waiting = (snapshot.lag or 0) + snapshot.letters.draining
+    if snapshot.reports or not waiting:
         return None
     return Health(
         Status.STOPPED,
         f"No consumer is running, with {_events(waiting)} waiting.",
-        f"Start one with manage.py consume {standing.plan.name}."
-        if standing.plan.handlers
+        f"Start one with manage.py consume {snapshot.config.name}."
+        if snapshot.config.handlers
         else "Start the process that calls subscribe().",
     )
 
 
-def _waiting(standing: SubscriberSnapshot) -> Health | None:
-    for report in standing.reports:
+def _waiting(snapshot: SubscriberSnapshot) -> Health | None:
+    for report in snapshot.reports:
         for trouble in report.troubles:
             return Health(
                 Status.STALLED,
@@ -138,8 +138,8 @@ def _waiting(standing: SubscriberSnapshot) -> Health | None:
     return None
 
 
-def _outage(standing: SubscriberSnapshot) -> Health | None:
-    for handler in (handler for report in standing.reports for handler in report.handlers):
+def _outage(snapshot: SubscriberSnapshot) -> Health | None:
+    for handler in (handler for report in snapshot.reports for handler in report.handlers):
         if handler.outage is not None:
             return Health(
                 Status.BACKING_OFF,
@@ -150,19 +150,19 @@ def _outage(standing: SubscriberSnapshot) -> Health | None:
     return None
 
 
-def _stalled(standing: SubscriberSnapshot) -> Health | None:
-    retrying = {Partition(b.topic, b.partition) for b in standing.blockers if _is_retrying(b)}
-    times = {p: _stalled_for(standing, p) for p in standing.places if p.partition not in retrying}
+def _stalled(snapshot: SubscriberSnapshot) -> Health | None:
+    retrying = {Partition(b.topic, b.partition) for b in snapshot.blockers if _is_retrying(b)}
+    times = {p: _stalled_for(snapshot, p) for p in snapshot.places if p.partition not in retrying}
     if not (stalled := [place for place, seconds in times.items() if seconds]):
         return None
     place = max(stalled, key=times.__getitem__)
     commit, seconds = f"commit of {place.partition}", duration(times[place])
     others = f" {len(stalled):,} partitions are stalled in all." if len(stalled) > 1 else ""
     reason = f"The {commit} has not moved for {seconds}"
-    if (holding := standing.holdings.get(place.partition)) is None:
+    if (holding := snapshot.holdings.get(place.partition)) is None:
         advice = "The consumer's log will say why it has not been given the partition."
         return Health(Status.STALLED, f"{reason}, and no process owns it.{others}", advice)
-    for blocker in standing.blockers:
+    for blocker in snapshot.blockers:
         if blocker.pins_commit and (blocker.topic, blocker.partition) == place.partition:
             advice = "The partition is full, so nothing more is fetched. " if holding.full else ""
             advice += _ADVICE[blocker.activity if blocker.task_id is None else "task"]
@@ -198,8 +198,8 @@ def _activity(blocker: Blocker) -> str:
     }[blocker.activity]
 
 
-def _retrying(standing: SubscriberSnapshot) -> Health | None:
-    if not (failing := [each for each in standing.blockers if _is_retrying(each)]):
+def _retrying(snapshot: SubscriberSnapshot) -> Health | None:
+    if not (failing := [each for each in snapshot.blockers if _is_retrying(each)]):
         return None
     first = failing[0]
     when = f"is due in {duration(first.retry_in)}" if first.retry_in else "is under way"
@@ -211,26 +211,26 @@ def _retrying(standing: SubscriberSnapshot) -> Health | None:
     )
 
 
-def _partly_unknown(standing: SubscriberSnapshot) -> Health | None:
-    if not (standing.reading and (unknown := standing.reading.unknown)):
+def _partly_unknown(snapshot: SubscriberSnapshot) -> Health | None:
+    if not (snapshot.reading and (unknown := snapshot.reading.unknown)):
         return None
     others = f" and {counted(len(unknown) - 1, 'other')}" if len(unknown) > 1 else ""
     reason = f"The broker cannot answer for {unknown[0]}{others}, which the lag leaves out."
     return Health(Status.STALLED, reason, "Check that each partition has a leader.")
 
 
-def _partly_paused(standing: SubscriberSnapshot) -> Health | None:
-    if not (paused := sorted(filter(None, standing.controls.pauses))):
+def _partly_paused(snapshot: SubscriberSnapshot) -> Health | None:
+    if not (paused := sorted(filter(None, snapshot.controls.pauses))):
         return None
     others = f" and {counted(len(paused) - 1, 'other')} are" if len(paused) > 1 else " is"
-    waiting = sum(p.lag for p in standing.places if p.partition in standing.controls.pauses)
+    waiting = sum(p.lag for p in snapshot.places if p.partition in snapshot.controls.pauses)
     return Health(Status.PAUSED, f"{paused[0]}{others} paused, with {_events(waiting)} waiting.")
 
 
-def _rewound(standing: SubscriberSnapshot) -> Health | None:
+def _rewound(snapshot: SubscriberSnapshot) -> Health | None:
     again = sum(
         min(place.rewound_from, place.end) - place.level
-        for place in standing.places
+        for place in snapshot.places
         if place.rewound_from is not None
     )
     if not again:
@@ -239,25 +239,25 @@ def _rewound(standing: SubscriberSnapshot) -> Health | None:
     return Health(Status.REWOUND, reason, "If nobody did that, a topic may have been recreated.")
 
 
-def _falling_behind(standing: SubscriberSnapshot) -> Health | None:
-    trend = standing.reading.trend if standing.reading else []
+def _falling_behind(snapshot: SubscriberSnapshot) -> Health | None:
+    trend = snapshot.reading.trend if snapshot.reading else []
     if len(trend) < 4 or (seconds := trend[-1].at - trend[0].at) < _RISING_OVER:
         return None
     lags = [point.lag for point in trend]
     earlier, later = lags[: len(lags) // 2], lags[len(lags) // 2 :]
-    if min(later) <= max(earlier) or lags[-1] <= later[0] or lags[-1] - lags[0] <= standing.jitter:
+    if min(later) <= max(earlier) or lags[-1] <= later[0] or lags[-1] - lags[0] <= snapshot.jitter:
         return None
     return Health(
         Status.FALLING_BEHIND,
         f"The lag has grown from {lags[0]:,} to {lags[-1]:,} in {duration(seconds)}: events "
-        f"arrive at {per_second(standing.arrival_rate or 0)} and are handled at "
-        f"{per_second(standing.rate or 0)}.",
+        f"arrive at {per_second(snapshot.arrival_rate or 0)} and are handled at "
+        f"{per_second(snapshot.rate or 0)}.",
         "Raise its concurrency, add processes, or speed up the slowest handler.",
     )
 
 
-def _set_aside(standing: SubscriberSnapshot) -> Health | None:
-    letters = standing.letters
+def _set_aside(snapshot: SubscriberSnapshot) -> Health | None:
+    letters = snapshot.letters
     if letters.failed:
         held = f", with {letters.held:,} more held behind" if letters.held else ""
         return Health(
@@ -272,19 +272,19 @@ def _set_aside(standing: SubscriberSnapshot) -> Health | None:
     return None
 
 
-def _well(standing: SubscriberSnapshot) -> Health:
-    if missing := standing.missing_topics:
+def _well(snapshot: SubscriberSnapshot) -> Health:
+    if missing := snapshot.missing_topics:
         advice = "Check its name, or create it with manage.py eventbus topics apply."
         return Health(Status.UNKNOWN, f'The topic "{missing[0]}" does not exist.', advice)
-    if not standing.reports:
+    if not snapshot.reports:
         return Health(Status.OK, "Nothing is waiting, though no consumer is running.")
-    if not standing.lag:
+    if not snapshot.lag:
         return Health(Status.OK, "Everything is handled and committed.")
-    if standing.catch_up:
-        return Health(Status.OK, f"Catching up, in about {duration(standing.catch_up)}.")
-    if (slow := next(iter(standing.blockers), None)) and slow.activity != "queued":
+    if snapshot.catch_up:
+        return Health(Status.OK, f"Catching up, in about {duration(snapshot.catch_up)}.")
+    if (slow := next(iter(snapshot.blockers), None)) and slow.activity != "queued":
         return Health(Status.OK, f"{_name(slow)} is taking a while: {_activity(slow)}.")
-    if not standing.rate:
+    if not snapshot.rate:
         return Health(Status.OK, "Events are waiting, but not for long enough to show a trend.")
     return Health(Status.OK, "Keeping up with what arrives.")
 
@@ -294,19 +294,19 @@ def _is_retrying(blocker: Blocker) -> bool:
     return bool(blocker.error) and blocker.running_for < STALLED_AFTER
 
 
-def _stalled_for(standing: SubscriberSnapshot, place: PartitionLag) -> float:
+def _stalled_for(snapshot: SubscriberSnapshot, place: PartitionLag) -> float:
     """Seconds, or 0. Time spent paused or without a consumer does not count."""
-    if not (place.lag and standing.reading) or standing.controls.pause_of(place.partition):
+    if not (place.lag and snapshot.reading) or snapshot.controls.pause_of(place.partition):
         return 0.0
-    seconds = standing.reading.now.at - place.unmoved_since
-    if holding := standing.holdings.get(place.partition):
-        since = max(0.0, standing.now - standing.owners[place.partition].at)
+    seconds = snapshot.reading.now.at - place.unmoved_since
+    if holding := snapshot.holdings.get(place.partition):
+        since = max(0.0, snapshot.now - snapshot.owners[place.partition].at)
         if holding.pending and holding.level == place.committed:
             seconds = max(seconds, holding.pinned_for + since)
         seconds = min(seconds, holding.active_for + since)
     else:
-        seconds = min(seconds, max((report.uptime for report in standing.reports), default=0.0))
-    patience = max(STALLED_AFTER, 3 * standing.plan.connection.commit_interval)
+        seconds = min(seconds, max((report.uptime for report in snapshot.reports), default=0.0))
+    patience = max(STALLED_AFTER, 3 * snapshot.config.connection.commit_interval)
     return seconds if seconds >= patience else 0.0
 
 

@@ -21,7 +21,7 @@ _WORTH_NAMING = 2.0
 
 @dataclass(frozen=True, kw_only=True)
 class SubscriberSnapshot:
-    plan: SubscriberConfig
+    config: SubscriberConfig
     now: float
     reading: LagSample | None
     """The last known one, if the broker did not answer."""
@@ -38,7 +38,7 @@ class SubscriberSnapshot:
     @property
     def missing_topics(self) -> list[str]:
         existing = {place.topic for place in self.places}
-        return [topic for topic in self.plan.topics if topic not in existing]
+        return [topic for topic in self.config.topics if topic not in existing]
 
     @property
     def lag(self) -> int | None:
@@ -114,7 +114,7 @@ class SubscriberSnapshot:
     @property
     def jitter(self) -> float:
         """The lag that comes only from commits being periodic."""
-        return 2 * (self.arrival_rate or 0) * self.plan.connection.commit_interval
+        return 2 * (self.arrival_rate or 0) * self.config.connection.commit_interval
 
     @cached_property
     def _change(self) -> Point | None:

@@ -20,20 +20,20 @@ class Refused(Exception):
 
 def known_subscribers() -> list[SubscriberConfig]:
     """Those declared, and, without their handlers, the `subscribe()` calls of the last day."""
-    found = {plan.name: plan for plan in subscriber_configs()}
+    found = {config.name: config for config in subscriber_configs()}
     for connection in map(get_connection, aliases()):
         with contextlib.suppress(DatabaseError):
             since = time.time() - _SUBSCRIPTIONS_LINGER
             for each in lag_samples.of_subscriptions(connection.database, since):
                 options = SubscriberOptions(each.subscriber, connection=connection.alias)
-                plan = SubscriberConfig(options, connection, dict.fromkeys(each.topics, ()))
-                if (each.connection, each.group) == (connection.alias, plan.group):
-                    found.setdefault(plan.name, plan)
+                config = SubscriberConfig(options, connection, dict.fromkeys(each.topics, ()))
+                if (each.connection, each.group) == (connection.alias, config.group):
+                    found.setdefault(config.name, config)
     return [found[name] for name in sorted(found)]
 
 
 def subscriber_named(name: str) -> SubscriberConfig:
-    found = {plan.name: plan for plan in known_subscribers()}
+    found = {config.name: config for config in known_subscribers()}
     if name not in found:
         raise Refused(f'No subscriber is named "{name}". {suggest(name, found)}')
     return found[name]

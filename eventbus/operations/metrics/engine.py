@@ -22,7 +22,7 @@ def unreadiness(loop: EngineLoop) -> str | None:
 
 
 def _subscriber(loop: EngineLoop) -> Iterator[MetricSample]:
-    engine, acks, name = loop.engine, loop.engine.ack_counters, loop.plan.name
+    engine, acks, name = loop.engine, loop.engine.ack_counters, loop.config.name
     yield metrics.OWNED.sample(len(engine.owned), name)
     yield metrics.WAITS.sample(len(loop.troubles()), name)
     yield metrics.PASSED_OVER.sample(loop.router.passed_over, name)
@@ -38,7 +38,7 @@ def _handlers(loop: EngineLoop) -> Iterator[MetricSample]:
     dispatcher = loop.engine.dispatcher
     open_runs = Counter(flight.run.handler for flight in dispatcher.flights.values())
     for handler, line in dispatcher.lines.items():
-        labels = loop.plan.name, handler
+        labels = loop.config.name, handler
         yield metrics.SUCCEEDED.sample(line.succeeded, *labels)
         yield metrics.FAILED.sample(line.failed, *labels)
         yield metrics.DEAD_LETTERED.sample(line.dead_lettered, *labels)
@@ -51,7 +51,7 @@ def _handlers(loop: EngineLoop) -> Iterator[MetricSample]:
 def _partitions(loop: EngineLoop) -> Iterator[MetricSample]:
     now = time.time()
     for partition, owner in loop.engine.owned.items():
-        labels = loop.plan.name, *partition
+        labels = loop.config.name, *partition
         oldest = owner.acks.oldest
         age = now - oldest.timestamp / 1000 if oldest and oldest.timestamp >= 0 else 0
         yield metrics.PENDING.sample(len(owner.acks), *labels)

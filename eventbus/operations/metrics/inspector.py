@@ -45,11 +45,11 @@ class Inspector:
         self._errands: dict[tuple[Metric, str], Errand] = {}
         for alias in aliases():
             connection = get_connection(alias)
-            plans = [each.plan for each in services if each.plan.connection.alias == alias]
-            read_database = partial(from_database, connection, plans)
+            configs = [each.config for each in services if each.config.connection.alias == alias]
+            read_database = partial(from_database, connection, configs)
             self._errands[metrics.DATABASE_UP, alias] = Errand(read_database)
-            if plans:
-                read_broker = partial(from_broker, connection, plans, PATIENCE)
+            if configs:
+                read_broker = partial(from_broker, connection, configs, PATIENCE)
                 self._errands[metrics.BROKER_UP, alias] = Errand(read_broker)
 
     def why_not_live(self) -> list[str]:

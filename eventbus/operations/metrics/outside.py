@@ -51,10 +51,10 @@ class Errand:
 
 
 def from_broker(
-    connection: Connection, plans: Sequence[SubscriberConfig], timeout: float
+    connection: Connection, configs: Sequence[SubscriberConfig], timeout: float
 ) -> Iterator[MetricSample]:
-    names = {plan.group: plan.name for plan in plans}
-    groups = {plan.group: list(plan.topics) for plan in plans}
+    names = {config.group: config.name for config in configs}
+    groups = {config.group: list(config.topics) for config in configs}
     try:
         positions = broker_for(connection).admin().positions(groups, timeout)
     except PartialAnswer as partial:
@@ -68,16 +68,18 @@ def from_broker(
 
 
 def from_database(
-    connection: Connection, plans: Sequence[SubscriberConfig]
+    connection: Connection, configs: Sequence[SubscriberConfig]
 ) -> Iterator[MetricSample]:
     # One query for all, since it reads the whole table.
-    rows = DeadLetter.objects.using(connection.database).filter(group__in=[p.group for p in plans])
+    rows = DeadLetter.objects.using(connection.database).filter(
+        group__in=[p.group for p in configs]
+    )
     grouped = rows.values_list("group", "state").annotate(count=Count("*"))
     counts = Counter({(group, state): count for group, state, count in grouped})
-    for plan in plans:
-        waiting = counts[plan.group, State.HELD] + counts[plan.group, State.REPLAYED]
-        yield metrics.DEAD_LETTERS.sample(counts[plan.group, State.FAILED], plan.name)
-        yield metrics.HELD.sample(waiting, plan.name)
+    for config in configs:
+        waiting = counts[config.group, State.HELD] + counts[config.group, State.REPLAYED]
+        yield metrics.DEAD_LETTERS.sample(counts[config.group, State.FAILED], config.name)
+        yield metrics.HELD.sample(waiting, config.name)
     for outbox in outbox_statuses(connection):
         labels = connection.alias, outbox.database
         age = outbox.oldest_age.total_seconds() if outbox.oldest_age else 0

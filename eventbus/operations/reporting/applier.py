@@ -53,7 +53,7 @@ class ControlApplier:
             logger.warning("%s could not seek %s yet: %s", name, partition, error)
         else:
             self._sought[partition] = seek.pk
-            forget_seek(seek, self._service.plan.connection.database)
+            forget_seek(seek, self._service.config.connection.database)
             logger.info("%s has moved %s to offset %s.", name, partition, seek.offset)
         del self._seeking[partition]
 

@@ -106,7 +106,7 @@ def _describe(
         event_type=printable(message.type, 255) if message else "",
         handler=delivery.handler if delivery else "",
         attempt=delivery.attempt if delivery else 1,
-        attempts=line.rules.retry.attempts if line else 1,
+        attempts=line.policy.retry.attempts if line else 1,
         retry_in=None if lane is None or lane.alarm is None else max(0.0, lane.alarm - now),
         error=last_error(lane),
         task_id=task_id,

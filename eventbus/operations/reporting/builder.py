@@ -49,7 +49,7 @@ class ReportBuilder:
         holdings = [self._holding(owner, now) for owner in owned.values()]
         pinned = {each.partition: each.pinned_for for each in holdings if each.pending}
         return Report(
-            group=loop.plan.group,
+            group=loop.config.group,
             process=self._process,
             at=time.time(),
             uptime=now - self._started,

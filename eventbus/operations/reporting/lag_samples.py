@@ -86,7 +86,7 @@ class LagSample(msgspec.Struct, frozen=True, kw_only=True):
 
 def follow(
     before: LagSample | None,
-    plan: SubscriberConfig,
+    config: SubscriberConfig,
     positions: Sequence[Position],
     holdings: Mapping[Partition, PartitionReport],
     now: float,
@@ -107,10 +107,10 @@ def follow(
     if before and is_recent and not (past and before.now.at - past[-1].at < _TREND_GAP):
         past.append(before.now)
     return LagSample(
-        subscriber=plan.name,
-        connection=plan.connection.alias,
-        group=plan.group,
-        topics=list(plan.topics),
+        subscriber=config.name,
+        connection=config.connection.alias,
+        group=config.group,
+        topics=list(config.topics),
         places=places,
         now=Point(now, lag, arrived, handled),
         past=past,
@@ -154,7 +154,8 @@ def _place(
             if was.lag:
                 unmoved_since = was.unmoved_since
                 written_at = was.oldest_written_at if was.level == level else None
-        elif committed is not None and committed < (was.committed or 0):
+        # On NATS there is no commit for a moment, while a seek makes the durable anew.
+        elif (committed or 0) < (was.committed or 0):
             rewound_from, finished = max(rewound_from or 0, was.committed or 0), level
         if level >= (rewound_from or 0):
             rewound_from = None

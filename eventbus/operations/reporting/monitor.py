@@ -16,7 +16,7 @@ from eventbus.brokers.base import BrokerError
 from eventbus.conf import Connection
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.consumer.service import SubscriberService
-from eventbus.consumer.subscription import Subscription, subscription_plan
+from eventbus.consumer.subscription import Subscription, subscription_config
 from eventbus.core.records import Record
 from eventbus.database.retrying import Abandoned, close_connections, retry_forever
 from eventbus.database.waits import short_transaction, use_own_connections
@@ -37,7 +37,7 @@ _FAREWELL = 3.0
 class _Watched:
     def __init__(self, service: SubscriberService, changed: Callable[[], None]) -> None:
         self.service = service
-        self.group = service.plan.group
+        self.group = service.config.group
         self.key = uuid.uuid4()
         self.observer = ReportBuilder()
         self.steering = ControlApplier(service, changed)
@@ -64,11 +64,11 @@ class Monitor:
         self._report_at: dict[Connection, float] = {}
         self._watched: dict[Connection, list[_Watched]] = {}
         for service in services:
-            connection = service.plan.connection
+            connection = service.config.connection
             changed = partial(self._report_at.__setitem__, connection, 0.0)
             self._watched.setdefault(connection, []).append(_Watched(service, changed))
         names = {service.name for service in services}
-        self._elsewhere = [plan for plan in elsewhere if plan.name not in names]
+        self._elsewhere = [config for config in elsewhere if config.name not in names]
 
     def run(self) -> None:
         attendants = [self._start(self._attend, each) for each in self._watched]
@@ -124,14 +124,14 @@ class Monitor:
 
     def _keep_history(self, connection: Connection) -> None:
         database, prune_at = connection.database, 0.0
-        own = [each.service.plan for each in self._watched[connection]]
-        others = [plan for plan in self._elsewhere if plan.connection is connection]
+        own = [each.service.config for each in self._watched[connection]]
+        others = [config for config in self._elsewhere if config.connection is connection]
         pause = reports.REPORT_EVERY
         while not self._stopping.wait(pause):
             # Apart, since this process may not be allowed to see the others' groups.
-            for plans in filter(None, (own, others)):
+            for configs in filter(None, (own, others)):
                 try:
-                    self._sample(plans, database)
+                    self._sample(configs, database)
                     if (now := time.time()) >= prune_at:
                         prune_at = now + _PRUNE_EVERY
                         _prune(database, now)
@@ -142,13 +142,13 @@ class Monitor:
             close_connections()
             pause = SAMPLE_EVERY
 
-    def _sample(self, plans: Sequence[SubscriberConfig], database: str) -> None:
+    def _sample(self, configs: Sequence[SubscriberConfig], database: str) -> None:
         """Of many processes, the first to find a reading due takes it."""
-        before = lag_samples.load([plan.group for plan in plans], database)
+        before = lag_samples.load([config.group for config in configs], database)
         now = time.time()
         fresh = {g for g, each in before.items() if 0 <= now - each.now.at < 0.8 * SAMPLE_EVERY}
-        if due := [plan for plan in plans if plan.group not in fresh]:
-            live = reports.live([plan.group for plan in due], database)
+        if due := [config for config in configs if config.group not in fresh]:
+            live = reports.live([config.group for config in due], database)
             found = take_readings(due, before, live, _BROKER_TIMEOUT)
             with short_transaction(database):
                 # One that was saved meanwhile has seen what this one would leave out.
@@ -173,5 +173,5 @@ def subscribe(
     connection: str = "default",
 ) -> Subscription:
     """Gives `handler` each `Record` of `topics`, with a subscriber's order and guarantees."""
-    plan = subscription_plan(subscriber_id, topics, handler, connection)
-    return Subscription(plan, lambda service: Monitor([service], subscription=True))
+    config = subscription_config(subscriber_id, topics, handler, connection)
+    return Subscription(config, lambda service: Monitor([service], subscription=True))

@@ -23,18 +23,18 @@ _LOOK_AHEAD = 8
 
 
 def take_readings(
-    plans: Sequence[SubscriberConfig],
+    configs: Sequence[SubscriberConfig],
     before: Mapping[str, LagSample],
     reports: Mapping[str, Sequence[Report]],
     timeout: float,
 ) -> dict[str, LagSample]:
     """By group, for plans of one connection. Raises `BrokerError` within about `timeout`."""
     deadline = time.monotonic() + timeout
-    admin = broker_for(plans[0].connection).admin()
-    positions: dict[str, list[Position]] = {plan.group: [] for plan in plans}
+    admin = broker_for(configs[0].connection).admin()
+    positions: dict[str, list[Position]] = {config.group: [] for config in configs}
     missing: list[Partition] = []
     try:
-        found = admin.positions({plan.group: list(plan.topics) for plan in plans}, timeout)
+        found = admin.positions({config.group: list(config.topics) for config in configs}, timeout)
     except PartialAnswer as partial:
         if not partial.positions:
             raise
@@ -43,15 +43,15 @@ def take_readings(
         positions[position.group].append(position)
     now = time.time()
     readings = {}
-    for plan in plans:
-        holdings = holdings_of(reports.get(plan.group, ()))
-        owed = _from_start(plan, positions[plan.group], before.get(plan.group), deadline)
-        reading = follow(before.get(plan.group), plan, owed, holdings, now, STEPS)
-        unknown = [str(partition) for partition in missing if partition.topic in plan.topics]
+    for config in configs:
+        holdings = holdings_of(reports.get(config.group, ()))
+        owed = _from_start(config, positions[config.group], before.get(config.group), deadline)
+        reading = follow(before.get(config.group), config, owed, holdings, now, STEPS)
+        unknown = [str(partition) for partition in missing if partition.topic in config.topics]
         reading = msgspec.structs.replace(reading, unknown=unknown)
         with contextlib.suppress(BrokerError):
-            reading = _dated(plan, reading, holdings, deadline)
-        readings[plan.group] = reading
+            reading = _dated(config, reading, holdings, deadline)
+        readings[config.group] = reading
     return readings
 
 
@@ -60,10 +60,10 @@ def holdings_of(reports: Sequence[Report]) -> dict[Partition, PartitionReport]:
 
 
 def _from_start(
-    plan: SubscriberConfig, positions: list[Position], before: LagSample | None, deadline: float
+    config: SubscriberConfig, positions: list[Position], before: LagSample | None, deadline: float
 ) -> list[Position]:
     """In a topic that the subscriber has never joined, it owes nothing from before its `start`."""
-    broker, start = broker_for(plan.connection), plan.subscriber.start
+    broker, start = broker_for(config.connection), config.subscriber.start
     begun = {each.partition.topic for each in positions if each.committed is not None}
     if before is not None:
         # Kafka forgets an idle group's commits, but the subscriber still owes what has come since.
@@ -84,7 +84,7 @@ def _from_start(
 
 
 def _dated(
-    plan: SubscriberConfig,
+    config: SubscriberConfig,
     reading: LagSample,
     holdings: Mapping[Partition, PartitionReport],
     deadline: float,
@@ -105,7 +105,7 @@ def _dated(
         return reading
     written = {
         Partition(record.topic, record.partition): record.timestamp / 1000
-        for record in reversed(broker_for(plan.connection).admin().read(ranges, left))
+        for record in reversed(broker_for(config.connection).admin().read(ranges, left))
         if record.timestamp >= 0
     }
     # Without a record or its time, the best that is known is how long it has been seen waiting.

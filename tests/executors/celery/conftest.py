@@ -17,8 +17,8 @@ from eventbus.executors.celery import CeleryExecutor
 from eventbus.formats.base import Message
 from tests.executors.celery.site.app import app
 from tests.executors.celery.site.journal import Journal
-from tests.processes import Process
 from tests.services import Redis
+from tests.spawning import Process
 from tests.waiting import wait_until
 
 SITE = "tests.executors.celery.site"

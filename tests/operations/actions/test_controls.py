@@ -61,13 +61,13 @@ def test_a_running_subscriber_is_paused_moved_and_resumed(on_each_broker):
     shop.send("o-1", 0, 1, 2)
     shop.start()
     shop.settle()
-    second = shop.standing.places[0].start + 1
+    second = shop.snapshot.places[0].start + 1
 
     shop.command("pause", "shop")
     shop.wait_until_paused(0)
     output = shop.command("seek", "shop", "--offset", second, "--yes")
     assert "2 events will be handled again.\nshop will move within seconds" in output
-    shop.wait(lambda standing: standing.lag == 2 and not standing.controls.seeks)
+    shop.wait(lambda snapshot: snapshot.lag == 2 and not snapshot.controls.seeks)
     assert len(shop.seen) == 3
 
     shop.slow.add("o-1")
@@ -98,9 +98,9 @@ def test_a_stopped_subscriber_is_moved_at_once_to_a_time(on_each_broker):
 def test_a_waiting_seek_comes_before_the_next_owners_first_record(shop):
     shop.declare()
     shop.send("o-1", 0, 1, 2)
-    plan, partition = subscriber_named("shop"), Partition(shop.topic, 0)
+    config, partition = subscriber_named("shop"), Partition(shop.topic, 0)
     for offset in (1, 2):
-        controls._row(plan, Control.Kind.SEEK, partition, "someone", offset).save()
+        controls._row(config, Control.Kind.SEEK, partition, "someone", offset).save()
 
     shop.start()
     shop.settle()
@@ -151,7 +151,7 @@ def test_the_preview_counts_what_is_finished_above_a_pinned_commit(shop):
     shop.send("o-1", 0)
     shop.send("o-2", 0, 1, 2)
     shop.start()
-    shop.wait(lambda standing: standing.places[0].finished == 3)
+    shop.wait(lambda snapshot: snapshot.places[0].finished == 3)
 
     def effect(*target):
         return shop.command("seek", "shop", *target, "--dry-run").splitlines()[-1]
@@ -167,7 +167,7 @@ def test_a_subscription_can_be_seen_and_paused(shop):
     shop.declare()
     records = []
     with subscribe("audit", "order", records.append):
-        wait_until(lambda: [plan.name for plan in known_subscribers()] == ["audit", "shop"])
+        wait_until(lambda: [config.name for config in known_subscribers()] == ["audit", "shop"])
         assert shop.command("pause", "audit") == "audit is paused."
     shop.send("o-1", 0)
 

@@ -20,13 +20,13 @@ ORDER = Partition("order", 0)
 
 def after(*history, active_for=999, owned=True, blockers=(), handlers=(), **more):
     """`history` is (commit, end) pairs."""
-    plan, reading = (
+    config, reading = (
         SubscriberConfig(SubscriberOptions("shop"), get_connection(), {"order": []}),
         None,
     )
     for place, (commit, end) in enumerate(history):
         now = 1000.0 + 10 * place
-        reading = follow(reading, plan, [position("g", ORDER, Span(0, end), commit)], {}, now)
+        reading = follow(reading, config, [position("g", ORDER, Span(0, end), commit)], {}, now)
     holding = PartitionReport(*ORDER, commit, 0, commit, None, active_for, 0, False, False)
     report = Report(
         group="g",
@@ -38,7 +38,7 @@ def after(*history, active_for=999, owned=True, blockers=(), handlers=(), **more
         handlers=list(handlers),
     )
     return SubscriberSnapshot(
-        **{"plan": plan, "now": now, "reading": reading, "reports": [report]} | more
+        **{"config": config, "now": now, "reading": reading, "reports": [report]} | more
     )
 
 
@@ -87,8 +87,8 @@ def test_falling_behind_gives_both_rates():
 
 
 def test_the_time_to_catch_up_allows_for_what_arrives():
-    standing = after((0, 1000), (300, 1100), (600, 1200))
-    assert (standing.rate, standing.arrival_rate, standing.catch_up) == (30, 10, 30)
+    snapshot = after((0, 1000), (300, 1100), (600, 1200))
+    assert (snapshot.rate, snapshot.arrival_rate, snapshot.catch_up) == (30, 10, 30)
 
 
 def test_a_rewind_is_not_counted_as_work():

@@ -12,7 +12,7 @@ from eventbus.management import http
 from eventbus.operations.metrics.catalogue import CATALOGUE
 from eventbus.tracing.context import handling
 from eventbus.tracing.spans import traced_call, traced_draft
-from tests.processes import ROOT
+from tests.spawning import ROOT
 
 ALERTS = (ROOT / "docs" / "alerts.yml").read_text().split("- alert: ")[1:]
 

@@ -59,9 +59,9 @@ def test_a_report_names_the_failing_event_and_the_longest_queue(shop):
     shop.send("o-2", 0, 1, 2)
     shop.start()
 
-    standing = shop.wait(lambda standing: standing.blockers and standing.lag == 3)
+    snapshot = shop.wait(lambda snapshot: snapshot.blockers and snapshot.lag == 3)
 
-    (blocker,), (report,) = standing.blockers, standing.reports
+    (blocker,), (report,) = snapshot.blockers, snapshot.reports
     assert (blocker.aggregate_id, blocker.offset, blocker.handler) == ("o-2", 1, "work")
     assert (blocker.activity, blocker.attempt, blocker.behind) == ("retrying", 2, 2)
     assert blocker.error.startswith("RetryAfter")
@@ -99,12 +99,12 @@ def test_a_consumer_samples_by_itself_and_prunes_what_is_gone(shop, monkeypatch)
 
 def test_history_reuses_its_rows_and_keeps_peaks(shop):
     shop.declare()
-    plan, reading = subscriber_named("shop"), None
+    config, reading = subscriber_named("shop"), None
     week = history.PERIODS["week"]
     for at, lag in [(0, 1), (week.seconds, 2), (week.seconds + 1, 90), (week.seconds + 2, 3)]:
         place = {"partition": (shop.topic, 0), "span": Span(0, lag), "committed": 0, "lag": lag}
-        positions = [Position(group=plan.group, **place)]
-        reading = lag_samples.follow(reading, plan, positions, {}, at, history.STEPS)
+        positions = [Position(group=config.group, **place)]
+        reading = lag_samples.follow(reading, config, positions, {}, at, history.STEPS)
         history.record([reading], "default")
 
     assert sorted(Sample.objects.values_list("step", "lag")) == [(10, 90), (300, 90), (1800, 90)]
