@@ -23,10 +23,10 @@ pytestmark = pytest.mark.django_db(transaction=True)
 FREEZE_WITH_THE_LEASE_LOCKED = """
 import os, signal
 from eventbus.conf import get_connection
-from eventbus.outbox.lease import Lease
+from eventbus.outbox.lease import RelayLeaseHolder
 from eventbus.outbox.storing import channel_of
 
-lease = Lease(channel_of(get_connection()), "default", 2)
+lease = RelayLeaseHolder(channel_of(get_connection()), "default", 2)
 assert lease.acquire()
 with lease.fenced():
     print("frozen")
