@@ -97,7 +97,7 @@ class Bench(NamedTuple):
 def drain(bench: Bench) -> Iterator[Figure]:
     """A backlog through the relay, beside the same records through a bare idempotent producer."""
     from eventbus.conf import get_connection
-    from eventbus.outbox.drafts import prepare_record
+    from eventbus.outbox.records import prepare_record
     from eventbus.outbox.relay import Relay
 
     def relay_rate(events: list[Placed]) -> float:
@@ -201,7 +201,7 @@ def _write_future_schedules(bench: Bench, count: int) -> None:
     """The records that `schedule` makes, written straight to the topic to save minutes."""
     from eventbus.brokers.partitioning import partition_for
     from eventbus.conf import get_connection
-    from eventbus.outbox.drafts import prepare_record
+    from eventbus.outbox.records import prepare_record
     from eventbus.outbox.topics import SCHEDULE_PARTITIONS, schedule_topic
     from eventbus.scheduler.records import write_key, write_schedule
 

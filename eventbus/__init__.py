@@ -8,7 +8,7 @@ from eventbus.core.retry import GiveUp, RetryAfter, RetryPolicy
 from eventbus.declare.envelope import Envelope
 from eventbus.declare.events import Change, Event, Tombstone
 from eventbus.declare.subscribers import Subscriber, handler
-from eventbus.outbox.errors import EventTooLarge, PublishFailed
+from eventbus.outbox import EventTooLarge, PublishFailed
 
 if TYPE_CHECKING:
     from eventbus.consumer.subscription import Subscription

@@ -11,7 +11,7 @@ from eventbus.declare.registry import declared_events
 from eventbus.declare.subscribers import declared
 from eventbus.executors.middleware import load_middleware
 from eventbus.formats import format_for
-from eventbus.outbox.storing import outbox_databases
+from eventbus.outbox.channels import outbox_databases
 from eventbus.outbox.topics import event_specs, schedule_specs, schedule_topics
 
 _FORGETFUL = {

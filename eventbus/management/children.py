@@ -12,9 +12,8 @@ from eventbus.management.http import serving
 from eventbus.management.services import are_idle, patience, run_until_stopped
 from eventbus.operations.metrics.children import ChildMetrics
 from eventbus.operations.metrics.inspector import Inspector
-from eventbus.processes.channel import GAVE_UP, Answer, Question
 from eventbus.processes.child_supervisor import ChildSupervisor
-from eventbus.processes.parent_connection import ParentConnection
+from eventbus.processes.parent_connection import GAVE_UP, Answer, ParentConnection, Question
 from eventbus.processes.reloader import Reloader
 from eventbus.processes.supervisor import Service
 

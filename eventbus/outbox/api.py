@@ -1,18 +1,23 @@
 """`publish` and its variants."""
 
 import functools
-from collections.abc import Iterable, Mapping
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
 
+import msgspec
 from asgiref.sync import sync_to_async
 from django.db import connections, transaction
 
 from eventbus import clock
-from eventbus.conf import get_connection
+from eventbus.conf import Connection, get_connection
+from eventbus.database.inserts import insert
 from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.events import Event
+from eventbus.models import OutboxRow
+from eventbus.outbox import wakeups
+from eventbus.outbox.channels import callers_database, channel_of, home_database, outbox_databases
 from eventbus.outbox.direct import send_after_commit, send_now
-from eventbus.outbox.drafts import prepare_record
-from eventbus.outbox.storing import callers_database, store
+from eventbus.outbox.records import PreparedRecord, prepare_record
 
 
 def publish(
@@ -80,3 +85,46 @@ def _require_autocommit(database: str) -> None:
             "callbacks there, and an event with outbox=False would never be sent.",
             "Leave out outbox=False, or pass another database as using=.",
         )
+
+
+def store(parcels: Sequence[PreparedRecord], connection: Connection, using: str | None) -> None:
+    """Writes all of them or none, in the transaction that is open on the caller's database."""
+    database = callers_database(connection, using)
+    if database != home_database(connection) and database not in outbox_databases(connection):
+        raise ConfigurationError(
+            "E022",
+            f'No relay drains the database "{database}", so an event there would never be sent.',
+            "Let the routers migrate eventbus there, and list it in "
+            f'EVENTBUS["{connection.alias}"]["OUTBOX_DATABASES"].',
+        )
+    channel, now = channel_of(connection), clock.now()
+    rows = [
+        OutboxRow(
+            channel=channel,
+            lane=_lane(parcel, channel),
+            topic=parcel.record.topic,
+            key=parcel.record.key,
+            value=parcel.record.value,
+            headers=msgspec.msgpack.encode(parcel.record.headers),
+            schedule_id=parcel.schedule_id,
+            event_id=parcel.event_id,
+            event_type=parcel.event_type[:255],
+            created_at=clock.for_database(now),
+        )
+        for parcel in parcels
+    ]
+    if len(rows) == 1:
+        rows[0].save(using=database, force_insert=True)
+    else:
+        insert(rows, database)
+    if rows and connection.outbox_notify:
+        wakeups.notify(database)
+
+
+def _lane(parcel: PreparedRecord, channel: str) -> int:
+    key = parcel.schedule_id or parcel.record.key
+    if key is None:
+        key = parcel.event_id.encode()
+    named = f"{channel}\0{parcel.record.topic}\0".encode() + key
+    digest = hashlib.blake2b(named, digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)

@@ -3,11 +3,76 @@
 import hashlib
 from typing import TypeVar
 
-from django.db import connections
+from django.conf import settings
+from django.db import DEFAULT_DB_ALIAS, connections, router
 from django.db.models import CharField, Func, Model, QuerySet
 from django.db.models.lookups import In
 
+from eventbus.conf import Connection
+from eventbus.declare.errors import ConfigurationError, suggest
 from eventbus.models import OutboxRow, RelayLease
+from eventbus.tracing.context import handling
+
+_IS_REPLICA = {"postgresql": "SELECT pg_is_in_recovery()", "mysql": "SELECT @@read_only"}
+
+
+def channel_of(connection: Connection) -> str:
+    return connection.prefixed(connection.alias)
+
+
+def home_database(connection: Connection) -> str:
+    """The `DATABASE` setting if it names another than the default, else the routers' choice."""
+    if connection.database != DEFAULT_DB_ALIAS:
+        return connection.database
+    return router.db_for_write(OutboxRow)
+
+
+def callers_database(connection: Connection, using: str | None) -> str:
+    if using is None:
+        # A deduplicated handler's transaction is there, whatever the routers say.
+        if handling.get() is not None and connections[connection.database].in_atomic_block:
+            return connection.database
+        return home_database(connection)
+    if using not in settings.DATABASES:
+        raise ConfigurationError(
+            "E022", f'using="{using}" is not in DATABASES.', suggest(str(using), settings.DATABASES)
+        )
+    return using
+
+
+def outbox_databases(connection: Connection) -> list[str]:
+    """Every database that a relay drains. `publish` writes to no other."""
+    others = connection.outbox_databases
+    if others is None:
+        others = tuple(alias for alias in settings.DATABASES if _may_have_outbox(alias))
+    for alias in others:
+        if alias not in settings.DATABASES:
+            raise ConfigurationError(
+                "E022",
+                f'EVENTBUS["{connection.alias}"]["OUTBOX_DATABASES"] names "{alias}", which is not '
+                "in DATABASES.",
+                suggest(alias, settings.DATABASES),
+            )
+    return list(dict.fromkeys([home_database(connection), *others]))
+
+
+def has_outbox(database: str) -> bool:
+    """False for a database that was never migrated, and for a replica."""
+    connection = connections[database]
+    if question := _IS_REPLICA.get(connection.vendor):
+        with connection.cursor() as cursor:
+            cursor.execute(question)
+            if cursor.fetchone()[0]:
+                return False
+    return OutboxRow._meta.db_table in connection.introspection.table_names()
+
+
+def _may_have_outbox(alias: str) -> bool:
+    options = connections.settings[alias]
+    if options["ENGINE"] == "django.db.backends.dummy" or options["TEST"]["MIRROR"]:
+        return False
+    return router.allow_migrate_model(alias, OutboxRow)
+
 
 M = TypeVar("M", bound=Model)
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import Broker, BrokerError, Producer
 from eventbus.conf import Connection
-from eventbus.outbox.drafts import PreparedRecord
-from eventbus.outbox.errors import PublishFailed
+from eventbus.outbox import PublishFailed
+from eventbus.outbox.records import PreparedRecord
 
 logger = logging.getLogger("eventbus.publishing")
 

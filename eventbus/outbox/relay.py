@@ -10,10 +10,10 @@ from django.db import Error, connections
 from eventbus.brokers import broker_for
 from eventbus.conf import Connection, aliases, get_connection
 from eventbus.database.waits import is_lock_timeout, own_connection, use_own_connections
+from eventbus.outbox.channels import channel_of, has_outbox, home_database, outbox_databases
 from eventbus.outbox.lease import LeaseLost, RelayLeaseHolder
 from eventbus.outbox.sender import OutboxSender
 from eventbus.outbox.status import stuck_rows_in
-from eventbus.outbox.storing import channel_of, has_outbox, home_database, outbox_databases
 from eventbus.outbox.table import OutboxTable
 from eventbus.outbox.wakeups import Wakeups, can_notify
 from eventbus.processes.supervisor import Service, Stopped

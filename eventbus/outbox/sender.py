@@ -9,14 +9,29 @@ from typing import cast
 import msgspec
 
 from eventbus.brokers import broker_for
-from eventbus.brokers.base import BrokerError, FencingBroker, Outgoing, Producer
+from eventbus.brokers.base import (
+    BrokerError,
+    BrokerUnavailable,
+    FencingBroker,
+    Outgoing,
+    Producer,
+)
+from eventbus.brokers.partitioning import partition_for
 from eventbus.conf import Connection
 from eventbus.models import OutboxRow
 from eventbus.outbox.guarded import GuardedProducer
 from eventbus.outbox.lease import RelayLeaseHolder
-from eventbus.outbox.schedule_partitioner import SchedulePartitioner
 from eventbus.outbox.table import WINDOW, Row
+from eventbus.outbox.topics import (
+    count_partitions,
+    create_if_missing,
+    schedule_specs,
+    schedule_topics,
+)
 
+_TIMEOUT = 2.0
+_TRUST_COUNT_FOR = 60.0
+_TRUST_ERROR_FOR = 3.0
 _LONGEST_ROUND = 0.25
 _LONGEST_SILENCE = 0.05
 _decode_headers = msgspec.msgpack.Decoder(list[tuple[str, bytes | None]]).decode
@@ -155,3 +170,41 @@ class OutboxSender:
 
 def _queue_of(row: Row) -> int | str:
     return row.topic if row.refused else row.lane
+
+
+class SchedulePartitioner:
+    """Creates a schedule topic on first use, before the broker invents an uncompacted one."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._counts: dict[str, tuple[int | BrokerError, float]] = {}
+
+    def partition_of(self, topic: str, schedule_id: bytes) -> int:
+        """Raises `BrokerError`."""
+        count, trusted_until = self._counts.get(topic, (0, float("-inf")))
+        if time.monotonic() >= trusted_until:
+            try:
+                count, trust = self._count(topic), _TRUST_COUNT_FOR
+            except BrokerError as error:
+                count, trust = error, _TRUST_ERROR_FOR
+            self._counts[topic] = count, time.monotonic() + trust
+        if isinstance(count, BrokerError):
+            raise count.with_traceback(None)
+        return partition_for(schedule_id, count)
+
+    def _count(self, name: str) -> int:
+        broker = broker_for(self._connection)
+        if not broker.capabilities.manages_topics:
+            # Its topics appear on first use, so there is nothing to count yet.
+            return 1
+        admin = broker.admin()
+        if count := count_partitions(admin, name, _TIMEOUT):
+            return count
+        for topic in schedule_topics(self._connection).values():
+            if topic.name == name:
+                compaction = broker.capabilities.compaction
+                spec, _ = schedule_specs(self._connection, topic, compaction=compaction)
+                create_if_missing(broker, spec, _TIMEOUT)
+        if count := count_partitions(admin, name, _TIMEOUT):
+            return count
+        raise BrokerUnavailable(f'The schedule topic "{name}" does not exist yet.')

@@ -14,8 +14,7 @@ from eventbus.database.waits import own_connection, short_transaction
 from eventbus.formats.context import key_text
 from eventbus.models import OutboxRow
 from eventbus.outbox import wakeups
-from eventbus.outbox.channels import lease_of, rows_of
-from eventbus.outbox.storing import channel_of, has_outbox, outbox_databases
+from eventbus.outbox.channels import channel_of, has_outbox, lease_of, outbox_databases, rows_of
 
 State = OutboxRow.State
 

@@ -1,11 +1,22 @@
 """Topics as the settings declare them. Nothing here touches the network."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from eventbus.brokers.base import Capabilities, TopicSpec
+from eventbus.brokers.base import (
+    Admin,
+    Broker,
+    BrokerError,
+    BrokerUnavailable,
+    Capabilities,
+    PartialAnswer,
+    TopicSpec,
+)
 from eventbus.conf import Connection, Scheduling, Topic
 from eventbus.declare.errors import ConfigurationError, suggest
+
+logger = logging.getLogger("eventbus.relay")
 
 SCHEDULE_PARTITIONS = 5
 _SCHEDULES_NEED = {"cleanup.policy": "compact"}
@@ -154,3 +165,55 @@ def _config(topic: Topic) -> Mapping[str, str]:
         name: str(value).lower() if isinstance(value, bool) else str(value)
         for name, value in topic.config.items()
     }
+
+
+def count_partitions(admin: Admin, topic: str, timeout: float) -> int:
+    """0 if the topic does not exist. Partitions without a leader count too."""
+    try:
+        return len(admin.spans([topic], timeout))
+    except PartialAnswer as partial:
+        return len(partial.spans) + len(partial.missing)
+
+
+def create_topic(admin: Admin, spec: TopicSpec, tuning: Mapping[str, str], timeout: float) -> None:
+    """Creates it with as much of `tuning` as the broker allows."""
+    offered = dict(tuning)
+    while True:
+        try:
+            admin.create_topic(replace(spec, config={**offered, **spec.config}), timeout)
+        except BrokerError as error:
+            if isinstance(error, BrokerUnavailable) or not offered:
+                raise
+            named = [name for name in offered if name in str(error)]
+            for name in named or list(offered):
+                del offered[name]
+        else:
+            break
+    if refused := [name for name in tuning if name not in offered]:
+        logger.info('"%s" has the broker\'s own %s.', spec.name, ", ".join(refused))
+
+
+def create_if_missing(broker: Broker, spec: TopicSpec, timeout: float) -> None:
+    """For a schedule topic or its companion."""
+    admin, spec = broker.admin(), fitted(spec, broker.capabilities)
+    if count_partitions(admin, spec.name, timeout):
+        return
+    try:
+        create_topic(admin, spec, schedule_tuning(spec, broker.capabilities), timeout)
+    except BrokerError:
+        # Another process may have had the same idea.
+        if not count_partitions(admin, spec.name, timeout):
+            raise
+    else:
+        logger.info('Created the topic "%s".', spec.name)
+
+
+def compaction_danger(topic: TopicSpec) -> str | None:
+    policy = topic.config.get("cleanup.policy", "delete")
+    if policy.strip() == "compact":
+        return None
+    return (
+        f'The schedule topic "{topic.name}" has cleanup.policy={policy}, so retention will DELETE '
+        "SCHEDULES THAT HAVE NOT FIRED. It must be compact alone: declare no other policy, and run "
+        '"manage.py eventbus topics apply".'
+    )

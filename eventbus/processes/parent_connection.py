@@ -5,14 +5,31 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Callable
-from typing import Self, cast
+from collections.abc import Callable, Sequence
+from typing import Literal, Self, cast
 
 import msgspec
 
 from eventbus.database.retrying import close_connections
-from eventbus.processes.channel import STOP, VARIABLE, Answer, Question
 from eventbus.processes.supervisor import Stopped
+
+VARIABLE = "EVENTBUS_CHILD"
+"""In a child's environment: its number, a colon, and its end of the socket."""
+
+GAVE_UP = 3
+"""The exit status of a child that would only fail again if it were restarted."""
+
+STOP = "stop"
+Question = Literal["started", "live", "ready", "idle", "own", "shared"]
+
+
+class Answer(msgspec.Struct, frozen=True):
+    question: Question
+    reasons: list[str] = []
+    """Why it is not live, ready or idle."""
+    samples: Sequence[tuple[str, tuple[str, ...], float]] = ()
+    """Each metric's name, labels and value."""
+
 
 logger = logging.getLogger("eventbus")
 

@@ -8,8 +8,8 @@ from eventbus import clock
 from eventbus.brokers.base import Outgoing
 from eventbus.conf import Connection, get_connection
 from eventbus.declare.events import Event
-from eventbus.outbox.drafts import PreparedRecord, prepare_record, require_fit
-from eventbus.outbox.storing import store
+from eventbus.outbox.api import store
+from eventbus.outbox.records import PreparedRecord, prepare_record, require_fit
 from eventbus.outbox.topics import schedule_topic
 from eventbus.scheduler.records import write_cancellation, write_key, write_schedule
 

@@ -27,15 +27,15 @@ from eventbus.conf import Connection
 from eventbus.core.records import Checkpoint, Partition
 from eventbus.outbox.guarded import GuardedProducer
 from eventbus.outbox.topics import ScheduleTopic
+from eventbus.scheduler.database import MalformedRecords
 from eventbus.scheduler.index import ScheduleIndex, SendCommand
-from eventbus.scheduler.malformed import MalformedRecords
-from eventbus.scheduler.provision import TIMEOUT
 from eventbus.scheduler.records import microseconds
 from eventbus.scheduler.states import REPORT_EVERY, SchedulerState, write_state
 from eventbus.troubles import REMINDER, Troubles
 
 logger = logging.getLogger("eventbus.scheduler")
 
+TIMEOUT = 3.0
 _REPORT_CHANGES_EVERY = 1.0
 _COMMIT_EVERY = 5.0
 _ASK_LEADERLESS_EVERY = 5.0

@@ -1,6 +1,7 @@
 """The scheduler: it publishes each schedule's event when its time has come."""
 
 import contextlib
+import dataclasses
 import logging
 import threading
 from collections.abc import Iterator
@@ -8,17 +9,23 @@ from collections.abc import Iterator
 from django.db import Error, connections
 
 from eventbus.brokers import broker_for
-from eventbus.brokers.base import BrokerError
+from eventbus.brokers.base import BrokerError, BrokerUnavailable
 from eventbus.clock import uptime
 from eventbus.conf import Connection, aliases, get_connection
 from eventbus.core.records import Partition
 from eventbus.database.waits import use_own_connections
-from eventbus.outbox.topics import schedule_topic, schedule_topics
+from eventbus.outbox.topics import (
+    ScheduleTopic,
+    compaction_danger,
+    count_partitions,
+    create_if_missing,
+    schedule_specs,
+    schedule_topic,
+    schedule_topics,
+)
 from eventbus.processes.supervisor import Service
-from eventbus.scheduler import provision
-from eventbus.scheduler.consumer import SchedulerConsumer
-from eventbus.scheduler.malformed import MalformedRecords
-from eventbus.scheduler.pauses import PauseWatcher
+from eventbus.scheduler.consumer import TIMEOUT, SchedulerConsumer
+from eventbus.scheduler.database import MalformedRecords, PauseWatcher
 from eventbus.troubles import REMINDER, Troubles
 
 logger = logging.getLogger("eventbus.scheduler")
@@ -84,13 +91,13 @@ class Scheduler:
         """Whether its partitions are read to their ends, and hold only future schedules."""
         try:
             if self._member is None:
-                if not provision.partition_count(self._connection, self._topic):
+                if not partition_count(self._connection, self._topic):
                     return True
                 self._nudge.set()
                 return False
             self._finished_told.clear()
             self._finished_asked.set()
-            if not self._finished_told.wait(provision.TIMEOUT):
+            if not self._finished_told.wait(TIMEOUT):
                 return False
             return self._is_at_end(self._finished)
         except BrokerError:
@@ -123,8 +130,8 @@ class Scheduler:
         if self._member is not None:
             return self._member
         try:
-            if partitions := provision.partition_count(self._connection, self._topic):
-                provision.prepare(self._connection, self._topic, partitions)
+            if partitions := partition_count(self._connection, self._topic):
+                prepare(self._connection, self._topic, partitions)
                 self._member = SchedulerConsumer(self._connection, self._topic, self._malformed)
         except BrokerError as error:
             if self._topic.configured:
@@ -195,5 +202,42 @@ class Scheduler:
     def _is_at_end(self, positions: dict[Partition, int] | None) -> bool:
         if positions is None:
             return False
-        spans = broker_for(self._connection).admin().spans([self._topic.name], provision.TIMEOUT)
+        spans = broker_for(self._connection).admin().spans([self._topic.name], TIMEOUT)
         return all(p in spans and spans[p].end <= read for p, read in positions.items())
+
+
+def partition_count(connection: Connection, topic: ScheduleTopic) -> int:
+    """0 until the first schedule. Raises `BrokerError`."""
+    try:
+        return count_partitions(broker_for(connection).admin(), topic.name, TIMEOUT)
+    except BrokerError as error:
+        if topic.configured or isinstance(error, BrokerUnavailable):
+            raise
+        # A project that schedules nothing has no reason to be allowed to see the topic.
+        logger.debug("No scheduler runs: %s", error)
+        return 0
+
+
+def prepare(connection: Connection, topic: ScheduleTopic, partitions: int) -> None:
+    """Creates the companion topic, and reports what endangers schedules. It never raises."""
+    broker = broker_for(connection)
+    compaction = broker.capabilities.compaction
+    if not compaction:
+        logger.warning(
+            'This broker cannot compact "%s": a schedule lasts only as long as its record is '
+            "kept, and every start replays all that are.",
+            topic.name,
+        )
+    if not broker.capabilities.manages_topics:
+        return
+    try:
+        found = broker.admin().describe_topics([topic.name], TIMEOUT).get(topic.name)
+        if compaction and found and (danger := compaction_danger(found)):
+            logger.error("%s", danger)
+    except BrokerError as error:
+        logger.warning('Could not check that "%s" is compacted: %s', topic.name, error)
+    _, states = schedule_specs(connection, topic, compaction=compaction)
+    try:
+        create_if_missing(broker, dataclasses.replace(states, partitions=partitions), TIMEOUT)
+    except BrokerError as error:
+        logger.warning('Could not create "%s": %s', states.name, error)

@@ -18,7 +18,7 @@ from eventbus.core.records import Record
 from eventbus.declare.events import Event
 from eventbus.models import DeadLetter
 from eventbus.operations.health import dead_letters
-from eventbus.outbox.drafts import prepare_record
+from eventbus.outbox.records import prepare_record
 from eventbus.outbox.topics import schedule_topics
 from eventbus.testing.broker import RecordingBroker
 from eventbus.testing.clock import Clock

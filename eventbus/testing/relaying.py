@@ -6,8 +6,8 @@ from django.test.testcases import DatabaseOperationForbidden  # type: ignore[att
 
 from eventbus.conf import Connection
 from eventbus.models import OutboxRow
+from eventbus.outbox.channels import channel_of, has_outbox, home_database, outbox_databases
 from eventbus.outbox.relay import Relay
-from eventbus.outbox.storing import channel_of, has_outbox, home_database, outbox_databases
 
 
 def relay(connection: Connection) -> list[str]:

@@ -14,7 +14,7 @@ from eventbus.conf import get_connection
 from eventbus.models import Control, DeadLetter, OutboxRow
 from eventbus.operations.health import dead_letters
 from eventbus.operations.health.dead_letters import DeadLetterCounts
-from eventbus.outbox.storing import channel_of
+from eventbus.outbox.channels import channel_of
 from eventbus.outbox.topics import schedule_topic
 from eventbus.scheduler.states import SchedulerState, write_state
 from eventbus.templatetags.eventbus_console import prose

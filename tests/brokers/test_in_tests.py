@@ -10,8 +10,7 @@ from django.utils import timezone
 from eventbus import Event, publish
 from eventbus.brokers import broker_for
 from eventbus.conf import get_connection
-from eventbus.outbox import direct
-from eventbus.outbox.errors import PublishFailed
+from eventbus.outbox import PublishFailed, direct
 from eventbus.testing import Bus, BusMixin
 from tests.spawning import ROOT
 from tests.waiting import wait_until

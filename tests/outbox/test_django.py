@@ -20,7 +20,7 @@ from eventbus.outbox import relay as relay_module
 from eventbus.outbox.relay import Relay
 from eventbus.outbox.status import discard_row, outbox_statuses, stuck_rows
 from eventbus.outbox.topics import schedule_topic
-from eventbus.scheduler.pauses import set_paused
+from eventbus.scheduler.database import set_paused
 from eventbus.scheduler.service import Scheduler
 from tests.outbox.conftest import Site
 from tests.outbox.events import Hop, Step

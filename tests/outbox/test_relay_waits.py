@@ -24,7 +24,7 @@ FREEZE_WITH_THE_LEASE_LOCKED = """
 import os, signal
 from eventbus.conf import get_connection
 from eventbus.outbox.lease import RelayLeaseHolder
-from eventbus.outbox.storing import channel_of
+from eventbus.outbox.channels import channel_of
 
 lease = RelayLeaseHolder(channel_of(get_connection()), "default", 2)
 assert lease.acquire()

@@ -22,8 +22,7 @@ from eventbus.management.services import add_service_arguments, default_logging,
 from eventbus.operations.metrics.inspector import Inspector
 from eventbus.operations.reporting.monitor import Monitor
 from eventbus.outbox.relay import relays
-from eventbus.processes.channel import GAVE_UP
-from eventbus.processes.parent_connection import ParentConnection
+from eventbus.processes.parent_connection import GAVE_UP, ParentConnection
 from eventbus.processes.supervisor import Service
 from eventbus.scheduler.service import schedulers
 

@@ -12,7 +12,7 @@ from eventbus.conf import aliases, get_connection
 from eventbus.declare.errors import suggest
 from eventbus.management.services import add_service_arguments, run_services
 from eventbus.outbox.topics import schedule_topics
-from eventbus.scheduler.pauses import set_paused
+from eventbus.scheduler.database import set_paused
 from eventbus.scheduler.service import Scheduler
 
 

@@ -7,15 +7,15 @@ from decimal import Decimal, InvalidOperation
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import BrokerError, Capabilities, TopicSpec
 from eventbus.conf import Connection
-from eventbus.outbox.schedule_partitioner import create_topic
 from eventbus.outbox.topics import (
+    compaction_danger,
+    create_topic,
     event_specs,
     fitted,
     schedule_specs,
     schedule_topics,
     schedule_tuning,
 )
-from eventbus.scheduler.provision import compaction_danger
 
 TIMEOUT = 15.0
 

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from eventbus.operations.metrics.catalogue import CATALOGUE, PROCESSES_UP, RESTARTS, MetricSample
 from eventbus.operations.metrics.inspector import PATIENCE, answers
-from eventbus.processes.channel import Question
-from eventbus.processes.child import Child
-from eventbus.processes.child_supervisor import ChildSupervisor
+from eventbus.processes.child_supervisor import Child, ChildSupervisor
+from eventbus.processes.parent_connection import Question
 
 _Series = tuple[str, tuple[str, ...]]
 

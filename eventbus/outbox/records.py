@@ -13,7 +13,7 @@ from eventbus.formats import format_for
 from eventbus.formats.base import Draft
 from eventbus.formats.context import event_id, lineage, text_headers
 from eventbus.formats.payloads import encode_event
-from eventbus.outbox.errors import EventTooLarge
+from eventbus.outbox import EventTooLarge
 from eventbus.outbox.topics import size_limit
 from eventbus.tracing.context import handling, members
 from eventbus.tracing.spans import traced_draft
