@@ -15,7 +15,7 @@ from eventbus.core.engine import Engine
 from eventbus.core.records import Partition
 from eventbus.database.retrying import close_connections
 from eventbus.declare.errors import ConfigurationError
-from eventbus.processes.supervisor import Stopped
+from eventbus.processes.supervisor import ServiceGaveUp
 from eventbus.store.dead_letters import has_operator_requests
 
 T = TypeVar("T")
@@ -46,11 +46,11 @@ class SubscriberService:
         finally:
             loop.close()
         if isinstance(self._crash, BrokerError | ConfigurationError):
-            raise Stopped(str(self._crash))
+            raise ServiceGaveUp(str(self._crash))
         if self._crash is not None:
             raise self._crash
         if loop.stopped_by is not None:
-            raise Stopped(loop.stopped_by)
+            raise ServiceGaveUp(loop.stopped_by)
 
     def stop(self) -> None:
         self.loop.post(self.loop.stop)

@@ -15,7 +15,7 @@ from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.handlers import resolve
 from eventbus.declare.options import NAME
 from eventbus.declare.subscribers import Declaration, SubscriberOptions
-from eventbus.processes.supervisor import Service, patience_for
+from eventbus.processes.supervisor import Service, stop_timeout_for
 
 logger = logging.getLogger("eventbus")
 
@@ -37,7 +37,7 @@ class Subscription:
         """Waits a bounded time for what is running, commits, and leaves the group."""
         atexit.unregister(self.close)
         self._service.stop()
-        self._thread.join(patience_for([self._service.config.connection]))
+        self._thread.join(stop_timeout_for([self._service.config.connection]))
 
     def __enter__(self) -> Self:
         return self

@@ -13,7 +13,7 @@ from eventbus.management.services import are_idle, patience, run_until_stopped
 from eventbus.operations.metrics.children import ChildMetrics
 from eventbus.operations.metrics.inspector import Inspector
 from eventbus.processes.child_supervisor import ChildSupervisor
-from eventbus.processes.parent_connection import GAVE_UP, Answer, ParentConnection, Question
+from eventbus.processes.parent_connection import GAVE_UP, ChildAnswer, ParentConnection, Question
 from eventbus.processes.reloader import Reloader
 from eventbus.processes.supervisor import Service
 
@@ -37,7 +37,7 @@ def run_children(
             )
     slots = [
         ChildSupervisor(
-            number, reloading=reload, until_idle=until_idle, patience=patience() + _TIME_TO_EXIT
+            number, reloading=reload, until_idle=until_idle, stop_timeout=patience() + _TIME_TO_EXIT
         )
         for number in range(1, count + 1)
     ]
@@ -62,17 +62,17 @@ def run_as_child(
         raise CommandError(str(parent.never_idle), returncode=GAVE_UP)
 
 
-def _answer(inspector: Inspector, services: Sequence[Service], question: Question) -> Answer:
+def _answer(inspector: Inspector, services: Sequence[Service], question: Question) -> ChildAnswer:
     match question:
         case "started":
-            return Answer(question)
+            return ChildAnswer(question)
         case "live":
-            return Answer(question, inspector.why_not_live())
+            return ChildAnswer(question, inspector.why_not_live())
         case "ready":
-            return Answer(question, inspector.why_not_ready())
+            return ChildAnswer(question, inspector.why_not_ready())
         case "idle":
-            return Answer(question, [] if are_idle(services) else ["It has work."])
+            return ChildAnswer(question, [] if are_idle(services) else ["It has work."])
         case "own":
-            return Answer(question, samples=inspector.own_samples())
+            return ChildAnswer(question, samples=inspector.own_samples())
         case "shared":
-            return Answer(question, samples=inspector.shared_samples())
+            return ChildAnswer(question, samples=inspector.shared_samples())

@@ -10,7 +10,7 @@ from functools import partial
 from django.core.management.base import BaseCommand, CommandError
 
 from eventbus.conf import aliases, get_connection
-from eventbus.processes.supervisor import Service, patience_for, supervise
+from eventbus.processes.supervisor import Service, stop_timeout_for, supervise
 
 
 def add_service_arguments(parser: ArgumentParser, *, idle: str) -> None:
@@ -29,7 +29,7 @@ def run_until_stopped(
     services: Sequence[Service], *, until_idle: bool, extra_patience: float = 0
 ) -> None:
     until = partial(are_idle, services) if until_idle else None
-    if failures := supervise(services, until=until, patience=patience() + extra_patience):
+    if failures := supervise(services, until=until, stop_timeout=patience() + extra_patience):
         raise CommandError("\n".join(failures))
 
 
@@ -39,7 +39,7 @@ def are_idle(services: Sequence[Service]) -> bool:
 
 
 def patience() -> float:
-    return patience_for(map(get_connection, aliases()))
+    return stop_timeout_for(map(get_connection, aliases()))
 
 
 class _Stderr(logging.StreamHandler):  # type: ignore[type-arg]

@@ -16,7 +16,7 @@ from eventbus.outbox.sender import OutboxSender
 from eventbus.outbox.status import stuck_rows_in
 from eventbus.outbox.table import OutboxTable
 from eventbus.outbox.wakeups import Wakeups, can_notify
-from eventbus.processes.supervisor import Service, Stopped
+from eventbus.processes.supervisor import Service, ServiceGaveUp
 from eventbus.text import first_line
 from eventbus.troubles import REMINDER, Troubles
 
@@ -99,7 +99,7 @@ class Relay:
     def is_idle(self) -> bool:
         """Whether the outbox is empty, whoever emptied it. A stuck row is work left undone.
 
-        Raises `Stopped` if all that is left waits for rows that the broker keeps refusing.
+        Raises `ServiceGaveUp` if all that is left waits for rows that the broker keeps refusing.
         """
         with contextlib.ExitStack() as stack:
             # The caller's connection may be the pool's, and nothing bounds its waits.
@@ -171,7 +171,7 @@ class Relay:
         for row in stuck_rows_in(self._connection, self._database, 1):
             cause = f'Row {row.id}, "{row.event_type}" for "{row.topic}", is stuck: {row.error}'
             if self._backlog.is_all_refused(_HOPELESS_AFTER_ATTEMPTS):
-                raise Stopped(
+                raise ServiceGaveUp(
                     f"The outbox cannot be emptied. {cause} Remove the cause, or discard the row "
                     "in the admin."
                 )

@@ -21,7 +21,7 @@ from eventbus.conf import Connection
 from eventbus.models import OutboxRow
 from eventbus.outbox.guarded import GuardedProducer
 from eventbus.outbox.lease import RelayLeaseHolder
-from eventbus.outbox.table import WINDOW, Row
+from eventbus.outbox.table import WINDOW, UnsentRow
 from eventbus.outbox.topics import (
     count_partitions,
     create_if_missing,
@@ -50,22 +50,22 @@ class OutboxSender:
         self._lease = lease
         self._placement = SchedulePartitioner(connection)
         self.producer = GuardedProducer(self._new_producer, lambda: lease.valid_until)
-        self._reports: deque[tuple[Row, BrokerError | None]] = deque()
+        self._reports: deque[tuple[UnsentRow, BrokerError | None]] = deque()
         self._sent_at: dict[int, float] = {}
-        self.sending: dict[int, Row] = {}
+        self.sending: dict[int, UnsentRow] = {}
         """By lane, the rows whose reports are awaited."""
-        self.delivered: list[Row] = []
-        self.failed: list[tuple[Row, BrokerError]] = []
+        self.delivered: list[UnsentRow] = []
+        self.failed: list[tuple[UnsentRow, BrokerError]] = []
 
-    def send(self, rows: Iterable[Row]) -> None:
+    def send(self, rows: Iterable[UnsentRow]) -> None:
         """Returns after a short time. What has not been started by then is forgotten."""
         # Rows that were refused go one at a time for each topic, so that a bad one cannot have the
         # others refused again with its batch.
-        queues: dict[int | str, deque[Row]] = {}
+        queues: dict[int | str, deque[UnsentRow]] = {}
         for row in rows:
             if row.lane not in self.sending:
                 queues.setdefault(_queue_of(row), deque()).append(row)
-        started: dict[int, deque[Row]] = {}
+        started: dict[int, deque[UnsentRow]] = {}
         for queue in queues.values():
             self._start(queue, started)
         began = heard = time.monotonic()
@@ -83,7 +83,7 @@ class OutboxSender:
         """For every report that is owed."""
         self._collect(timeout, {})
 
-    def overdue(self, seconds: float) -> list[Row]:
+    def overdue(self, seconds: float) -> list[UnsentRow]:
         """Each row once, when its report is this late."""
         limit = time.monotonic() - seconds
         late = [row for row in self.sending.values() if self._sent_at.get(row.id, limit) < limit]
@@ -112,7 +112,7 @@ class OutboxSender:
         self._sent_at.clear()
         self.failed.clear()
 
-    def _start(self, queue: deque[Row], started: dict[int, deque[Row]]) -> None:
+    def _start(self, queue: deque[UnsentRow], started: dict[int, deque[UnsentRow]]) -> None:
         if not queue:
             return
         row = queue.popleft()
@@ -134,7 +134,7 @@ class OutboxSender:
         fencing = cast(FencingBroker, broker)
         return fencing.fenced_producer(connection.prefixed(name), lambda: self._lease.valid)
 
-    def _record_of(self, row: Row) -> Outgoing:
+    def _record_of(self, row: UnsentRow) -> Outgoing:
         if row.version != OutboxRow.VERSION:
             raise BrokerError(f"The row has version {row.version}, which needs a newer relay.")
         try:
@@ -146,10 +146,10 @@ class OutboxSender:
             partition = self._placement.partition_of(row.topic, row.schedule_id)
         return Outgoing(row.topic, row.key, row.value, headers, row.event_id, partition)
 
-    def _report(self, row: Row, error: BrokerError | None) -> None:
+    def _report(self, row: UnsentRow, error: BrokerError | None) -> None:
         self._reports.append((row, error))
 
-    def _collect(self, timeout: float, started: dict[int, deque[Row]]) -> int:
+    def _collect(self, timeout: float, started: dict[int, deque[UnsentRow]]) -> int:
         if self.sending:
             self.producer.flush(0 if self._reports else timeout)
         for _ in range(count := len(self._reports)):
@@ -168,7 +168,7 @@ class OutboxSender:
         return count
 
 
-def _queue_of(row: Row) -> int | str:
+def _queue_of(row: UnsentRow) -> int | str:
     return row.topic if row.refused else row.lane
 
 

@@ -40,7 +40,7 @@ _LONGEST_WAIT = 30
 _NOT_DISCARDED = [State.READY, State.FAILED, State.HELD]
 
 
-class Row(msgspec.Struct, gc=False):
+class UnsentRow(msgspec.Struct, gc=False):
     id: int
     lane: int
     topic: str
@@ -57,7 +57,7 @@ class Row(msgspec.Struct, gc=False):
     """Its lane has a failed row: this one, or one that it must wait for."""
 
 
-_COLUMNS = Row.__struct_fields__[: Row.__struct_fields__.index("value")]
+_COLUMNS = UnsentRow.__struct_fields__[: UnsentRow.__struct_fields__.index("value")]
 
 
 class OutboxTable:
@@ -87,9 +87,9 @@ class OutboxTable:
         refused = Q(state=State.FAILED, refused=True, attempts__gte=attempts)
         return not self._rows.exclude(refused | Q(state=State.HELD)).exists()
 
-    def ready(self, skip_topics: Collection[str]) -> list[Row]:
+    def ready(self, skip_topics: Collection[str]) -> list[UnsentRow]:
         """The oldest rows that may be sent: for each lane, an unbroken run from its first."""
-        rows: list[Row] = []
+        rows: list[UnsentRow] = []
         crowds: set[int] = set()
         for _ in range(_READS_PAST_CROWDS):
             window, full = self._read_unheld(skip_topics, crowds)
@@ -102,7 +102,7 @@ class OutboxTable:
             crowds |= crowded
         return rows
 
-    def due(self, skip_refused_of: Collection[str]) -> list[Row]:
+    def due(self, skip_refused_of: Collection[str]) -> list[UnsentRow]:
         """Failed rows whose wait is over."""
         now = connections[self._database].ops.adapt_datetimefield_value(
             clock.for_database(clock.now())
@@ -112,12 +112,12 @@ class OutboxTable:
         condition += f" AND NOT (o.refused AND {topic} = %s)" * len(skip_refused_of)
         return self._read(condition, [now, *skip_refused_of], "retry_at", _RETRIES_AT_ONCE)[0]
 
-    def remove(self, delivered: Sequence[Row]) -> list[Row]:
+    def remove(self, delivered: Sequence[UnsentRow]) -> list[UnsentRow]:
         """Returns those of locked lanes, which must be removed before anything more is read."""
         self._change(_lanes(delivered), partial(self._delete_delivered, delivered))
         return [row for row in delivered if row.lane in self._locked]
 
-    def still_stored(self, rows: Sequence[Row]) -> list[Row]:
+    def still_stored(self, rows: Sequence[UnsentRow]) -> list[UnsentRow]:
         """After a failover or a restore, an id that the relay remembers may be another event's."""
         stored: set[tuple[int, str]] = set()
         for ids in slices([row.id for row in rows]):
@@ -125,8 +125,8 @@ class OutboxTable:
                 stored.update(self._rows.filter(id__in=ids).values_list("id", "event_id"))
         return [row for row in rows if (row.id, row.event_id) in stored]
 
-    def fail(self, failures: Sequence[tuple[Row, BrokerError]]) -> None:
-        alike: defaultdict[tuple[str, bool, int], list[Row]] = defaultdict(list)
+    def fail(self, failures: Sequence[tuple[UnsentRow, BrokerError]]) -> None:
+        alike: defaultdict[tuple[str, bool, int], list[UnsentRow]] = defaultdict(list)
         for row, error in failures:
             text = printable(str(error), 2000)
             alike[text, not isinstance(error, BrokerUnavailable), row.attempts].append(row)
@@ -136,7 +136,7 @@ class OutboxTable:
             retry_at = clock.for_database(clock.now() + timedelta(seconds=wait))
             self._mark(rows, error=text, refused=refused, attempts=attempts + 1, retry_at=retry_at)
 
-    def set_overdue(self, rows: Sequence[Row], error: str) -> None:
+    def set_overdue(self, rows: Sequence[UnsentRow], error: str) -> None:
         """Shows rows as failed, and so frees the window, while their reports are still awaited."""
         self._mark(rows, error=error, refused=False, retry_at=None)
 
@@ -202,7 +202,7 @@ class OutboxTable:
 
     def _read_unheld(
         self, topics: Collection[str], lanes: Collection[int]
-    ) -> tuple[list[Row], bool]:
+    ) -> tuple[list[UnsentRow], bool]:
         """Also says whether the window was full."""
         condition = f"o.state = {State.READY:d}" + _except_lanes(lanes)
         condition += f" AND {case_sensitive('o.topic', self._database)} <> %s" * len(topics)
@@ -216,7 +216,7 @@ class OutboxTable:
 
     def _read(
         self, condition: str, parameters: list[Any], order: str, limit: int
-    ) -> tuple[list[Row], bool]:
+    ) -> tuple[list[UnsentRow], bool]:
         # Written out, because an idle relay runs it many times a second.
         connection, table = connections[self._database], OutboxRow._meta.db_table
         columns = ", ".join(f"o.{connection.ops.quote_name(name)}" for name in _COLUMNS)
@@ -240,10 +240,10 @@ class OutboxTable:
             found = cursor.fetchall()
         if found and memoryview in map(type, found[0]):  # psycopg2
             found = [[bytes(c) if type(c) is memoryview else c for c in row] for row in found]
-        rows = self._with_large_values([Row(*columns) for columns in found])
+        rows = self._with_large_values([UnsentRow(*columns) for columns in found])
         return rows, len(rows) < len(found) or len(rows) == limit
 
-    def _with_large_values(self, rows: list[Row]) -> list[Row]:
+    def _with_large_values(self, rows: list[UnsentRow]) -> list[UnsentRow]:
         """As many of the first rows as fit in memory."""
         large, budget = {}, _LARGE_VALUES_BUDGET
         for index, row in enumerate(rows):
@@ -257,7 +257,7 @@ class OutboxTable:
                 large.pop(id).value = bytes(value or b"")
         return [row for row in rows if row.id not in large] if large else rows
 
-    def _mark(self, rows: Sequence[Row], **fields: Any) -> None:
+    def _mark(self, rows: Sequence[UnsentRow], **fields: Any) -> None:
         def mark(lanes: list[int]) -> None:
             chosen = _in_lanes(rows, lanes)
             with self._lease.fenced():
@@ -291,7 +291,7 @@ class OutboxTable:
         ids = _ids(self._rows.filter(state=old), "lane", lanes)
         update_rows(self._database, ids, [old], state=new)
 
-    def _delete_delivered(self, delivered: Sequence[Row], lanes: list[int]) -> None:
+    def _delete_delivered(self, delivered: Sequence[UnsentRow], lanes: list[int]) -> None:
         # All of a lane's or none: a row that stayed behind would be sent again after later ones.
         ids = [row.id for row in _in_lanes(delivered, lanes)]
         with self._lease.transaction():
@@ -307,11 +307,11 @@ class OutboxTable:
         self._set_state(lanes, State.HELD, State.READY)
 
 
-def _lanes(rows: Iterable[Row]) -> set[int]:
+def _lanes(rows: Iterable[UnsentRow]) -> set[int]:
     return {row.lane for row in rows}
 
 
-def _in_lanes(rows: Iterable[Row], lanes: Iterable[int]) -> list[Row]:
+def _in_lanes(rows: Iterable[UnsentRow], lanes: Iterable[int]) -> list[UnsentRow]:
     wanted = set(lanes)
     return [row for row in rows if row.lane in wanted]
 

@@ -14,11 +14,11 @@ import msgspec
 from django.utils.autoreload import get_child_arguments
 
 from eventbus.core.retry import backoff
-from eventbus.processes.parent_connection import GAVE_UP, STOP, VARIABLE, Answer, Question
-from eventbus.processes.supervisor import Stopped
+from eventbus.processes.parent_connection import GAVE_UP, STOP, VARIABLE, ChildAnswer, Question
+from eventbus.processes.supervisor import ServiceGaveUp
 
 
-class Child:
+class ChildProcess:
     """It runs our own command line afresh: a fork would inherit old code and broken clients."""
 
     def __init__(self, number: int) -> None:
@@ -31,7 +31,7 @@ class Child:
             )
         self.pid = self._process.pid
         self._lock = threading.Lock()
-        self._asked: dict[Question, Future[Answer]] = {}
+        self._asked: dict[Question, Future[ChildAnswer]] = {}
         self._gone = False
         self._started = self.ask("started")
         threading.Thread(target=self._listen, daemon=True).start()
@@ -41,11 +41,11 @@ class Child:
         """It has loaded Django, and not exited."""
         return self._started.done() and not self._gone
 
-    def ask(self, question: Question) -> Future[Answer]:
+    def ask(self, question: Question) -> Future[ChildAnswer]:
         """A question is open only once at a time, so the socket never fills."""
         with self._lock:
             if self._gone:
-                (refusal := Future[Answer]()).set_exception(ChildProcessError())
+                (refusal := Future[ChildAnswer]()).set_exception(ChildProcessError())
                 return refusal
             if question not in self._asked:
                 self._asked[question] = Future()
@@ -79,7 +79,7 @@ class Child:
         # A child that is killed may leave half a line.
         with contextlib.suppress(OSError, msgspec.DecodeError), self._channel.makefile("rb") as up:
             for line in up:
-                answer = msgspec.json.decode(line, type=Answer)
+                answer = msgspec.json.decode(line, type=ChildAnswer)
                 with self._lock:
                     if asked := self._asked.pop(answer.question, None):
                         asked.set_result(answer)
@@ -109,14 +109,16 @@ class ChildSupervisor:
     job must end, so a child that keeps dying fails it.
     """
 
-    def __init__(self, number: int, *, reloading: bool, until_idle: bool, patience: float) -> None:
+    def __init__(
+        self, number: int, *, reloading: bool, until_idle: bool, stop_timeout: float
+    ) -> None:
         self.name = f"Process {number}"
-        self.child: Child | None = None
+        self.child: ChildProcess | None = None
         self.restarts = 0
         self._number = number
         self._reloading = reloading
         self._until_idle = until_idle
-        self._patience = patience
+        self._stop_timeout = stop_timeout
         self._changed = threading.Condition()
         self._stopping = self._outdated = False
 
@@ -128,7 +130,7 @@ class ChildSupervisor:
             ending = describe_exit(status)
             if self._stopping:
                 if status not in _CLEAN_EXITS:
-                    raise Stopped(f"it {ending}.")
+                    raise ServiceGaveUp(f"it {ending}.")
                 return
             if self._outdated:
                 continue
@@ -137,10 +139,10 @@ class ChildSupervisor:
                 self._rest(None)
                 continue
             if status == GAVE_UP:
-                raise Stopped("it gave up, for the reason above.")
+                raise ServiceGaveUp("it gave up, for the reason above.")
             deaths = 1 if time.monotonic() - began > _STEADY_AFTER else deaths + 1
             if self._until_idle and deaths == _MOST_DEATHS_IN_A_JOB:
-                raise Stopped(f"it has died {deaths} times in a row, and last {ending}.")
+                raise ServiceGaveUp(f"it has died {deaths} times in a row, and last {ending}.")
             wait = backoff(deaths, _FIRST_WAIT, _LONGEST_WAIT)
             logger.log(
                 logging.ERROR if status else logging.INFO,
@@ -167,12 +169,12 @@ class ChildSupervisor:
         except (ChildProcessError, TimeoutError):
             return False
 
-    def _start(self) -> Child | None:
+    def _start(self) -> ChildProcess | None:
         with self._changed:
             if self._stopping:
                 return None
             self._outdated = False
-            self.child = Child(self._number)
+            self.child = ChildProcess(self._number)
         logger.info("%s has started, with pid %d.", self.name, self.child.pid)
         return self.child
 
@@ -180,7 +182,7 @@ class ChildSupervisor:
         self._changed.notify()
         if self.child is not None:
             self.child.stop()
-            deadline = threading.Timer(self._patience, self.child.kill)
+            deadline = threading.Timer(self._stop_timeout, self.child.kill)
             deadline.daemon = True
             deadline.start()
 

@@ -11,7 +11,7 @@ from typing import Literal, Self, cast
 import msgspec
 
 from eventbus.database.retrying import close_connections
-from eventbus.processes.supervisor import Stopped
+from eventbus.processes.supervisor import ServiceGaveUp
 
 VARIABLE = "EVENTBUS_CHILD"
 """In a child's environment: its number, a colon, and its end of the socket."""
@@ -23,7 +23,7 @@ STOP = "stop"
 Question = Literal["started", "live", "ready", "idle", "own", "shared"]
 
 
-class Answer(msgspec.Struct, frozen=True):
+class ChildAnswer(msgspec.Struct, frozen=True):
     question: Question
     reasons: list[str] = []
     """Why it is not live, ready or idle."""
@@ -44,7 +44,7 @@ class ParentConnection:
         self._channel = channel
         self._sending = threading.Lock()
         self._released = threading.Event()
-        self.never_idle: Stopped | None = None
+        self.never_idle: ServiceGaveUp | None = None
 
     @classmethod
     def inherited(cls) -> Self | None:
@@ -55,7 +55,7 @@ class ParentConnection:
         os.set_inheritable(descriptor, False)
         return cls(number, socket.socket(fileno=descriptor))
 
-    def listen(self, answer: Callable[[Question], Answer]) -> None:
+    def listen(self, answer: Callable[[Question], ChildAnswer]) -> None:
         """Answers the parent's questions, on other threads, until the process exits."""
         threading.Thread(target=self._listen, args=[answer], daemon=True).start()
 
@@ -68,7 +68,7 @@ class ParentConnection:
     def is_idle(self) -> bool:
         return True
 
-    def _listen(self, answer: Callable[[Question], Answer]) -> None:
+    def _listen(self, answer: Callable[[Question], ChildAnswer]) -> None:
         told_to_stop = False
         with contextlib.suppress(OSError):
             for line in self._channel.makefile():
@@ -84,10 +84,10 @@ class ParentConnection:
         logger.warning("Process %d has lost its parent, so it finishes and exits.", self.number)
         self.stop()
 
-    def _reply(self, answer: Callable[[Question], Answer], question: Question) -> None:
+    def _reply(self, answer: Callable[[Question], ChildAnswer], question: Question) -> None:
         try:
             line = msgspec.json.encode(answer(question)) + b"\n"
-        except Stopped as reason:
+        except ServiceGaveUp as reason:
             self.never_idle = reason
             self.stop()
             return

@@ -35,21 +35,24 @@ class Service(Protocol):
         """Whether all the work that exists now is done. Any thread may call it; it may wait."""
 
 
-class Stopped(Exception):
+class ServiceGaveUp(Exception):
     """A service gave up for a reason that it has already logged in full."""
 
 
-def patience_for(connections: Iterable[Connection]) -> float:
+def stop_timeout_for(connections: Iterable[Connection]) -> float:
     """How long a clean stop may take: the wait for handlers, then the last commit and leaving."""
     return max((each.drain_timeout for each in connections), default=0) + 15
 
 
 def supervise(
-    services: Sequence[Service], *, until: Callable[[], bool] | None = None, patience: float = 30
+    services: Sequence[Service],
+    *,
+    until: Callable[[], bool] | None = None,
+    stop_timeout: float = 30,
 ) -> list[str]:
     """Blocks until SIGTERM or SIGINT, until `until()` holds, or until a service ends.
 
-    Then it gives the services `patience` seconds to stop. Returns a line for each that failed.
+    Then it gives the services `stop_timeout` seconds to stop. Returns a line for each that failed.
     """
     ending = threading.Event()
     failures: list[str] = []
@@ -58,7 +61,7 @@ def supervise(
         try:
             work()
         except BaseException as error:
-            if not isinstance(error, Stopped):
+            if not isinstance(error, ServiceGaveUp):
                 logger.exception("%s has crashed.", name)
             failures.append(f"{name} stopped: {error}")
         finally:
@@ -84,12 +87,12 @@ def supervise(
             pass
         for service in services:
             service.stop()
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + stop_timeout
         for thread in threads:
             while thread.is_alive() and time.monotonic() < deadline:
                 thread.join(_LOOK_EVERY)
             if thread.is_alive():
-                failures.append(f"{thread.name} did not stop within {patience:g} s.")
+                failures.append(f"{thread.name} did not stop within {stop_timeout:g} s.")
     return failures
 
 

@@ -17,7 +17,13 @@ import msgspec
 from eventbus.brokers.base import Outgoing
 from eventbus.core.records import Record
 from eventbus.core.retry import backoff
-from eventbus.scheduler.records import Malformed, read_due, read_key, read_record, write_key
+from eventbus.scheduler.records import (
+    MalformedScheduleError,
+    read_due,
+    read_key,
+    read_record,
+    write_key,
+)
 
 MAX_IN_FLIGHT = 2000
 _BYTES_A_STEP = 4 * 2**20
@@ -242,7 +248,7 @@ def _row(record: Record, malformed: list[tuple[Record, str]]) -> tuple[Any, ...]
         if record.value is None:
             return key
         due = read_due(record.value)
-    except Malformed as error:
+    except MalformedScheduleError as error:
         if record.value is None:
             # Somebody is clearing away a malformed record.
             return None

@@ -15,7 +15,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
 
-class Malformed(Exception):
+class MalformedScheduleError(Exception):
     """Says what is wrong with a record."""
 
 
@@ -63,12 +63,12 @@ def write_key(schedule_id: bytes, revision: bytes) -> bytes:
 
 
 def read_key(key: bytes | None) -> tuple[bytes, bytes]:
-    """The schedule's id and the revision. Raises `Malformed`."""
+    """The schedule's id and the revision. Raises `MalformedScheduleError`."""
     schedule_id, _, revision = (key or b"").rpartition(b"/")
     if not (schedule_id and revision):
-        raise Malformed('Its key is not of the form "<id>/<revision>".')
+        raise MalformedScheduleError('Its key is not of the form "<id>/<revision>".')
     if len(schedule_id) + len(revision) >= MAX_KEY:
-        raise Malformed(f"Its key is longer than {MAX_KEY:,} bytes.")
+        raise MalformedScheduleError(f"Its key is longer than {MAX_KEY:,} bytes.")
     return schedule_id, revision
 
 
@@ -87,7 +87,7 @@ def write_cancellation() -> bytes:
 def read_due(value: bytes) -> int | None:
     """Microseconds since the epoch, or None for a cancellation.
 
-    Raises `Malformed` unless the whole value is usable.
+    Raises `MalformedScheduleError` unless the whole value is usable.
     """
     try:
         entry = _decode(value)
@@ -99,8 +99,10 @@ def read_due(value: bytes) -> int | None:
         version = entry.version
     except _UNREADABLE as error:
         if (version := _version_of(value)) == VERSION:
-            raise Malformed(f"Its value cannot be read: {str(error)[:500]}") from None
-    raise Malformed(f"It has version {version}, and this scheduler reads version {VERSION}.")
+            raise MalformedScheduleError(f"Its value cannot be read: {str(error)[:500]}") from None
+    raise MalformedScheduleError(
+        f"It has version {version}, and this scheduler reads version {VERSION}."
+    )
 
 
 def read_record(value: bytes) -> Outgoing:

@@ -14,7 +14,7 @@ from eventbus.outbox import sender, table
 from eventbus.outbox.lease import LeaseLost, RelayLeaseHolder
 from eventbus.outbox.relay import Relay
 from eventbus.outbox.status import discard_row, outbox_statuses, retry_row, stuck_rows
-from eventbus.processes.supervisor import Stopped
+from eventbus.processes.supervisor import ServiceGaveUp
 from tests.outbox.events import Hop, Step
 
 pytestmark = pytest.mark.django_db
@@ -93,7 +93,7 @@ def test_the_wait_for_idleness_names_the_stuck_row_and_then_gives_up(memory, stu
     assert f"is not idle. Row {stuck.id}," in caplog.text
     for _ in range(5):
         memory.drain()
-    with pytest.raises(Stopped, match=f"Row {stuck.id}, .* is stuck: No, "):
+    with pytest.raises(ServiceGaveUp, match=f"Row {stuck.id}, .* is stuck: No, "):
         relay.is_idle()
     publish(Step(walker="bob", number=2))
     assert not relay.is_idle()

@@ -22,7 +22,7 @@ class Hung:
     def stop(self):
         self.stopped.set()
 
-supervise([Hung()], patience=600)
+supervise([Hung()], stop_timeout=600)
 """
 
 

@@ -10,7 +10,7 @@ from eventbus import Record
 from eventbus.brokers.base import Outgoing
 from eventbus.scheduler.index import ScheduleIndex
 from eventbus.scheduler.records import (
-    Malformed,
+    MalformedScheduleError,
     read_due,
     read_record,
     write_cancellation,
@@ -189,13 +189,13 @@ def test_version_1_is_written():
     ],
 )
 def test_a_malformed_value_names_its_cause(change, cause):
-    with pytest.raises(Malformed, match=cause):
+    with pytest.raises(MalformedScheduleError, match=cause):
         read_due(json.dumps(SAMPLE | change).encode())
 
 
 @pytest.mark.parametrize("value", [b"", b"\xff", b"null", b'{"x":' + b"[" * 100_000])
 def test_junk_is_malformed(value):
-    with pytest.raises(Malformed):
+    with pytest.raises(MalformedScheduleError):
         read_due(value)
 
 

@@ -11,7 +11,7 @@ from eventbus.consumer.service import SubscriberService
 from eventbus.declare.registry import resolve_all
 from eventbus.declare.subscribers import declared
 from eventbus.models import DeadLetter
-from eventbus.processes.supervisor import Stopped
+from eventbus.processes.supervisor import ServiceGaveUp
 from tests.consumer.conftest import Tick
 from tests.store.test_dead_letters import command
 
@@ -127,7 +127,9 @@ def test_a_handler_that_has_moved_to_another_subscriber_is_refused_with_the_fix(
     shop.send(0)
     shop.deploy(after, subscriber="invoices", dedupe=True)
 
-    with pytest.raises(Stopped, match=rf'@Subscriber\("s"\).handler\("clock", name="{before}"\)'):
+    with pytest.raises(
+        ServiceGaveUp, match=rf'@Subscriber\("s"\).handler\("clock", name="{before}"\)'
+    ):
         SubscriberService(subscriber_configs()[0]).run()
     assert len(shop.done) == 1
 

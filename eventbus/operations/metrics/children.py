@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from eventbus.operations.metrics.catalogue import CATALOGUE, PROCESSES_UP, RESTARTS, MetricSample
 from eventbus.operations.metrics.inspector import PATIENCE, answers
-from eventbus.processes.child_supervisor import Child, ChildSupervisor
+from eventbus.processes.child_supervisor import ChildProcess, ChildSupervisor
 from eventbus.processes.parent_connection import Question
 
 _Series = tuple[str, tuple[str, ...]]
@@ -21,7 +21,7 @@ class ChildMetrics:
     def __init__(self, slots: Sequence[ChildSupervisor]) -> None:
         self._slots = slots
         self._scraping = threading.Lock()
-        self._counted: dict[Child, dict[_Series, MetricSample]] = defaultdict(dict)
+        self._counted: dict[ChildProcess, dict[_Series, MetricSample]] = defaultdict(dict)
         self._bequeathed: list[MetricSample] = []
 
     def why_not_live(self) -> list[str]:
@@ -55,10 +55,10 @@ class ChildMetrics:
                 *_combined([*self._bequeathed, *counters, *gauges]),
             ]
 
-    def _up(self) -> dict[ChildSupervisor, Child]:
+    def _up(self) -> dict[ChildSupervisor, ChildProcess]:
         return {slot: child for slot in self._slots if (child := slot.child) and child.is_up}
 
-    def _reasons(self, question: Question, up: dict[ChildSupervisor, Child]) -> list[str]:
+    def _reasons(self, question: Question, up: dict[ChildSupervisor, ChildProcess]) -> list[str]:
         found = answers(((slot, child.ask(question)) for slot, child in up.items()), _PATIENCE)
         reasons = []
         for slot, child in up.items():
