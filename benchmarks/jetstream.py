@@ -19,7 +19,7 @@ import nats
 from nats.js.api import ConsumerConfig
 
 from benchmarks.standalone import run
-from eventbus.brokers.base import Outgoing
+from eventbus.brokers.base import OutgoingRecord
 from eventbus.brokers.jetstream.wire import name_of, subjects_of
 from eventbus.core.records import Checkpoint, Partition
 from tests.brokers.world import World, unique
@@ -177,7 +177,7 @@ def _stream(server: Nats, count: int) -> Partition:
     for first in range(0, count, BUFFER):
         keys = (b"o-%d" % (number % 500) for number in range(first, first + BUFFER))
         assert not any(
-            world.send(*(Outgoing(partition.topic, k, b"x" * 100, HEADERS) for k in keys))
+            world.send(*(OutgoingRecord(partition.topic, k, b"x" * 100, HEADERS) for k in keys))
         )
     return partition
 

@@ -174,7 +174,7 @@ def schedules(bench: Bench) -> Iterator[Figure]:
         return sum(schedules_by_day(scheduler_states(settings, 30)).values())
 
     def fired() -> int:
-        return sum(span.end for span in admin.spans([reminders], 30).values())
+        return sum(span.end for span in admin.offset_ranges([reminders], 30).values())
 
     began = time.monotonic()
     with bench.start("-m", "django", "eventbus", "scheduler") as scheduler:
@@ -189,7 +189,7 @@ def schedules(bench: Bench) -> Iterator[Figure]:
         wait_until(lambda: fired() >= DUE_SCHEDULES, 120, scheduler.describe, interval=0.5)
         peak = _peak_megabytes(scheduler.pid)
         scheduler.stop()
-    records = admin.read(admin.spans([reminders], 30), 30)
+    records = admin.read(admin.offset_ranges([reminders], 30), 30)
     late = [r.timestamp - round(json.loads(r.value or b"")["due"] * 1000) for r in records]
     yield Figure(f"start and replay of {count:,} schedules", f"{replay:.1f} s")
     yield Figure("scheduler's peak memory", f"{peak:.0f} MB", "< 200 MB", peak < 200)

@@ -86,7 +86,7 @@ class Assignment:
     """Tells this log from an earlier one of the same name: Kafka's topic id. Empty if unknown."""
 
 
-class Fetched(msgspec.Struct, frozen=True):
+class FetchResult(msgspec.Struct, frozen=True):
     """The next records of one partition. Offsets rise, unless the log was reset."""
 
     partition: Partition
@@ -95,7 +95,7 @@ class Fetched(msgspec.Struct, frozen=True):
     """Given when the consumer has caught up: no more records exist below this offset."""
 
 
-class Listener(Protocol):
+class RebalanceListener(Protocol):
     """Called inside `Consumer.poll` and `close`, on their thread. It may call the consumer."""
 
     def assigned(self, assignments: Sequence[Assignment]) -> None:
@@ -112,7 +112,7 @@ class Consumer(Protocol):
     and retried: `poll` raises only if this consumer can never work again.
     """
 
-    def poll(self, timeout: float) -> list[Fetched]:
+    def poll(self, timeout: float) -> list[FetchResult]:
         """Returns as soon as there is anything, and only from the present assignment."""
 
     def commit(self, checkpoints: Mapping[Partition, Checkpoint]) -> dict[Partition, BrokerError]:
@@ -143,7 +143,7 @@ class Consumer(Protocol):
 # Producing
 
 
-class Outgoing(msgspec.Struct, frozen=True):
+class OutgoingRecord(msgspec.Struct, frozen=True):
     topic: str
     key: bytes | None
     value: bytes | None
@@ -157,7 +157,7 @@ class Outgoing(msgspec.Struct, frozen=True):
 class Producer(Protocol):
     """Idempotent and thread-safe. Accepted records keep their order within a partition."""
 
-    def send(self, record: Outgoing, report: Callable[[BrokerError | None], None]) -> None:
+    def send(self, record: OutgoingRecord, report: Callable[[BrokerError | None], None]) -> None:
         """`report` is called once: here for a refusal at sight, else in `poll` or `flush`."""
 
     def poll(self, timeout: float) -> None:
@@ -174,7 +174,7 @@ class Producer(Protocol):
 
 
 @dataclass(frozen=True)
-class Span:
+class OffsetRange:
     """The offsets that a consumer can read: from `start`, up to but not including `end`."""
 
     start: int
@@ -182,10 +182,10 @@ class Span:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Position:
+class GroupPosition:
     group: str
     partition: Partition
-    span: Span
+    offset_range: OffsetRange
     committed: int | None
     lag: int
     """Offsets from the commit to the end; from the log's start if that is later.
@@ -206,12 +206,12 @@ class PartialAnswer(BrokerUnavailable):
         message: str,
         *,
         missing: Iterable[Partition] = (),
-        spans: Mapping[Partition, Span] | None = None,
-        positions: Iterable[Position] = (),
+        offset_ranges: Mapping[Partition, OffsetRange] | None = None,
+        positions: Iterable[GroupPosition] = (),
     ) -> None:
         super().__init__(message)
         self.missing = sorted(missing)
-        self.spans = dict(spans or {})
+        self.offset_ranges = dict(offset_ranges or {})
         self.positions = list(positions)
 
 
@@ -230,9 +230,11 @@ class Admin(Protocol):
     `positions` raise `PartialAnswer` if they have an answer for only some of the others.
     """
 
-    def spans(self, topics: Sequence[str], timeout: float) -> dict[Partition, Span]: ...
+    def offset_ranges(
+        self, topics: Sequence[str], timeout: float
+    ) -> dict[Partition, OffsetRange]: ...
 
-    def positions(self, groups: Mapping[str, Sequence[str]], timeout: float) -> list[Position]:
+    def positions(self, groups: Mapping[str, Sequence[str]], timeout: float) -> list[GroupPosition]:
         """Each group's place in its topics, in a number of calls that ignores partition counts."""
 
     def offsets_at(
@@ -240,7 +242,7 @@ class Admin(Protocol):
     ) -> dict[Partition, int]:
         """The first offset written at or after `time`, or the end."""
 
-    def read(self, ranges: Mapping[Partition, Span], timeout: float) -> list[Record]:
+    def read(self, ranges: Mapping[Partition, OffsetRange], timeout: float) -> list[Record]:
         """The records in `ranges`, without joining or moving a group."""
 
     def set_offsets(self, group: str, offsets: Mapping[Partition, int], timeout: float) -> None:
@@ -261,7 +263,7 @@ class Broker(Protocol):
     @property
     def capabilities(self) -> Capabilities: ...
 
-    def consumer(self, membership: Membership, listener: Listener) -> Consumer:
+    def consumer(self, membership: Membership, listener: RebalanceListener) -> Consumer:
         """A topic new to the group has `start` resolved and committed before it is assigned."""
 
     def producer(self) -> Producer:

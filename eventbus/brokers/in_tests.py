@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from django.conf import settings
 
-from eventbus.brokers.base import Broker, Listener, Membership
+from eventbus.brokers.base import Broker, Membership, RebalanceListener
 from eventbus.conf import Connection
 
 stand_ins: list[Callable[[Connection], Broker]] = []
@@ -36,7 +36,7 @@ class _OutOfReach:
         self.capabilities = real.capabilities
         self._connection = connection
 
-    def consumer(self, membership: Membership, listener: Listener) -> NoReturn:
+    def consumer(self, membership: Membership, listener: RebalanceListener) -> NoReturn:
         self._refuse()
 
     def producer(self) -> NoReturn:

@@ -2,17 +2,17 @@
 
 import logging
 
-from eventbus.brokers.base import Admin, PartialAnswer, Position, SavedCommit, Span
+from eventbus.brokers.base import Admin, GroupPosition, OffsetRange, PartialAnswer, SavedCommit
 from eventbus.core.records import Partition
 
 
-def resume_at(committed: int | None, span: Span) -> int:
+def resume_at(committed: int | None, span: OffsetRange) -> int:
     """A commit outside the log says nothing about the records in it, so none is skipped."""
     inside = committed is not None and span.start <= committed <= span.end
     return committed if committed is not None and inside else span.start
 
 
-def restored_offset(saved: SavedCommit, log_id: str, span: Span) -> int:
+def restored_offset(saved: SavedCommit, log_id: str, span: OffsetRange) -> int:
     """Where a group goes on whose commit the broker has lost. `start` applies only once."""
     return resume_at(saved.offset if _is_same_log(saved, log_id) else None, span)
 
@@ -21,19 +21,23 @@ def _is_same_log(saved: SavedCommit, log_id: str) -> bool:
     return bool(log_id) and saved.log_id == log_id
 
 
-def known_spans(admin: Admin, topic: str, timeout: float) -> dict[Partition, Span]:
+def known_offset_ranges(admin: Admin, topic: str, timeout: float) -> dict[Partition, OffsetRange]:
     """Without the partitions that cannot answer, unless none can."""
     try:
-        return admin.spans([topic], timeout)
+        return admin.offset_ranges([topic], timeout)
     except PartialAnswer as partial:
-        if not partial.spans:
+        if not partial.offset_ranges:
             raise
-        return partial.spans
+        return partial.offset_ranges
 
 
-def position(group: str, partition: Partition, span: Span, committed: int | None) -> Position:
+def position(
+    group: str, partition: Partition, span: OffsetRange, committed: int | None
+) -> GroupPosition:
     lag = span.end - resume_at(committed, span)
-    return Position(group=group, partition=partition, span=span, committed=committed, lag=lag)
+    return GroupPosition(
+        group=group, partition=partition, offset_range=span, committed=committed, lag=lag
+    )
 
 
 def report_restored(
@@ -42,7 +46,7 @@ def report_restored(
     partition: Partition,
     saved: SavedCommit,
     log_id: str,
-    span: Span,
+    span: OffsetRange,
 ) -> None:
     """Says why a group goes on at `restored_offset`."""
     offset = restored_offset(saved, log_id, span)

@@ -17,12 +17,12 @@ from eventbus.brokers.base import (
     Broker,
     BrokerError,
     Consumer,
-    Fetched,
+    FetchResult,
     Membership,
     MetadataTooLarge,
     SavedCommit,
 )
-from eventbus.brokers.offsets import known_spans
+from eventbus.brokers.offsets import known_offset_ranges
 from eventbus.clock import uptime
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.consumer.store_thread import StoreThread
@@ -119,7 +119,7 @@ class BrokerListener(Protocol):
     def post(self, action: BrokerRequest) -> None: ...
     def assigned(self, assignments: Mapping[int, Assignment]) -> None: ...
     def confirmed(self, proofs: Mapping[Partition, float]) -> None: ...
-    def fetched(self, batches: Sequence[Fetched]) -> None: ...
+    def fetched(self, batches: Sequence[FetchResult]) -> None: ...
     def let_go(
         self, partitions: Sequence[Partition], patience: float, then: Callable[[Checkpoints], None]
     ) -> None: ...
@@ -286,7 +286,7 @@ class BrokerThread:
         try:
             if self._epochs.get(partition) != epoch:
                 raise BrokerError(f"{partition} has been assigned anew.")
-            span = known_spans(self._broker.admin(), partition.topic, 5).get(partition)
+            span = known_offset_ranges(self._broker.admin(), partition.topic, 5).get(partition)
             at = self.committer.committed[partition]
             # Only the owner may commit, so a process that the group has dropped gets no further.
             if span is None or self._consumer.commit({partition: at}):

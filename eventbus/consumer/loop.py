@@ -11,7 +11,7 @@ from functools import partial
 from random import Random
 
 from eventbus.brokers import broker_for
-from eventbus.brokers.base import Assignment, Fetched
+from eventbus.brokers.base import Assignment, FetchResult
 from eventbus.clock import uptime
 from eventbus.consumer.broker_thread import IDLE_POLL, RELEASE_GRACE, BrokerThread, Checkpoints
 from eventbus.consumer.claimed_partition import ClaimedPartition
@@ -200,7 +200,7 @@ class EngineLoop:
             if self._fencing is not None:
                 self._fencing.add(claimable)
 
-    def fetched(self, batches: Sequence[Fetched]) -> None:
+    def fetched(self, batches: Sequence[FetchResult]) -> None:
         for batch in batches:
             self.engine.fetched(batch.partition, batch.records, batch.end)
         self._owes_more = True

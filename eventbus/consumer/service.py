@@ -8,7 +8,7 @@ from typing import TypeVar
 from django.db import DatabaseError, InterfaceError
 
 from eventbus.brokers import broker_for
-from eventbus.brokers.base import BrokerError, Position
+from eventbus.brokers.base import BrokerError, GroupPosition
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.consumer.loop import EngineLoop
 from eventbus.core.engine import Engine
@@ -68,7 +68,7 @@ class SubscriberService:
         self.loop.post(respond)
         return answer
 
-    def positions(self) -> list[Position]:
+    def positions(self) -> list[GroupPosition]:
         config = self.config
         admin = broker_for(config.connection).admin()
         return admin.positions({config.group: list(config.topics)}, _TIMEOUT)

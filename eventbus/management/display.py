@@ -86,7 +86,7 @@ def progress_bars(services: Sequence[SubscriberService]) -> Iterator[None]:
             with contextlib.suppress(BrokerError):
                 if positions := service.positions():
                     lag = sum(each.lag for each in positions)
-                    reached = sum(each.span.end for each in positions) - lag
+                    reached = sum(each.offset_range.end for each in positions) - lag
                     done = reached - began.setdefault(service, reached)
                     progress.update(bar, completed=done, total=done + lag)
 

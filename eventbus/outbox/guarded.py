@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from eventbus.brokers.base import BrokerError, Outgoing, Producer
+from eventbus.brokers.base import BrokerError, OutgoingRecord, Producer
 from eventbus.clock import uptime
 
 # A wait does not count the time that the machine sleeps, so the guard looks at least this often.
@@ -29,7 +29,7 @@ class GuardedProducer:
         name = f"{owner}'s guard"
         threading.Thread(target=self._guard, args=[on_expiry], name=name, daemon=True).start()
 
-    def send(self, record: Outgoing, report: Callable[[BrokerError | None], None]) -> bool:
+    def send(self, record: OutgoingRecord, report: Callable[[BrokerError | None], None]) -> bool:
         """False if the time is up. Then nothing is sent, and no report is made."""
         if uptime() >= self._valid_until():
             return False

@@ -6,7 +6,7 @@ from datetime import datetime
 
 import msgspec
 
-from eventbus.brokers.base import Outgoing
+from eventbus.brokers.base import OutgoingRecord
 from eventbus.conf import Connection
 from eventbus.declare.events import Event, aggregate_id_of, validate_event
 from eventbus.formats import format_for
@@ -26,7 +26,7 @@ _HEADER_FRAMING = 6
 class PreparedRecord(msgspec.Struct, frozen=True, kw_only=True):
     """A record that is known to fit its topic."""
 
-    record: Outgoing
+    record: OutgoingRecord
     event_id: str
     event_type: str
     schedule_id: bytes | None = None
@@ -39,12 +39,12 @@ def prepare_record(
     draft = traced_draft(_draft(event, connection, headers or {}, time), connection)
     value, written = format_for(connection, draft.aggregate_type).write(draft)
     key = None if draft.aggregate_id is None else draft.aggregate_id.encode()
-    record = Outgoing(draft.topic, key, value, written, draft.id)
+    record = OutgoingRecord(draft.topic, key, value, written, draft.id)
     require_fit(record, draft.type, connection)
     return PreparedRecord(record=record, event_id=draft.id, event_type=draft.type)
 
 
-def require_fit(record: Outgoing, event_type: str, connection: Connection) -> None:
+def require_fit(record: OutgoingRecord, event_type: str, connection: Connection) -> None:
     size = _RECORD_FRAMING + len(record.key or b"") + len(record.value or b"")
     for name, value in record.headers:
         size += _HEADER_FRAMING + len(name.encode()) + len(value or b"")

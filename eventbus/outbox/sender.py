@@ -13,7 +13,7 @@ from eventbus.brokers.base import (
     BrokerError,
     BrokerUnavailable,
     FencingBroker,
-    Outgoing,
+    OutgoingRecord,
     Producer,
 )
 from eventbus.brokers.partitioning import partition_for
@@ -134,7 +134,7 @@ class OutboxSender:
         fencing = cast(FencingBroker, broker)
         return fencing.fenced_producer(connection.prefixed(name), lambda: self._lease.valid)
 
-    def _record_of(self, row: UnsentRow) -> Outgoing:
+    def _record_of(self, row: UnsentRow) -> OutgoingRecord:
         if row.version != OutboxRow.VERSION:
             raise BrokerError(f"The row has version {row.version}, which needs a newer relay.")
         try:
@@ -144,7 +144,7 @@ class OutboxSender:
         partition = None
         if row.schedule_id is not None:
             partition = self._placement.partition_of(row.topic, row.schedule_id)
-        return Outgoing(row.topic, row.key, row.value, headers, row.event_id, partition)
+        return OutgoingRecord(row.topic, row.key, row.value, headers, row.event_id, partition)
 
     def _report(self, row: UnsentRow, error: BrokerError | None) -> None:
         self._reports.append((row, error))

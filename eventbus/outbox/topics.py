@@ -170,9 +170,9 @@ def _config(topic: Topic) -> Mapping[str, str]:
 def count_partitions(admin: Admin, topic: str, timeout: float) -> int:
     """0 if the topic does not exist. Partitions without a leader count too."""
     try:
-        return len(admin.spans([topic], timeout))
+        return len(admin.offset_ranges([topic], timeout))
     except PartialAnswer as partial:
-        return len(partial.spans) + len(partial.missing)
+        return len(partial.offset_ranges) + len(partial.missing)
 
 
 def create_topic(admin: Admin, spec: TopicSpec, tuning: Mapping[str, str], timeout: float) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 
 from eventbus import clock
-from eventbus.brokers.base import Outgoing
+from eventbus.brokers.base import OutgoingRecord
 from eventbus.conf import Connection, get_connection
 from eventbus.declare.events import Event
 from eventbus.outbox.api import store
@@ -81,7 +81,7 @@ def _store(
     if not 0 < len(id) <= MAX_ID:
         raise ValueError(f"A schedule's id must have 1 to {MAX_ID} characters, not {len(id):,}.")
     key = write_key(id.encode(), revision.encode())
-    record = Outgoing(schedule_topic(connection, topic).name, key, value)
+    record = OutgoingRecord(schedule_topic(connection, topic).name, key, value)
     require_fit(record, event_type, connection)
     parcel = PreparedRecord(
         record=record, event_id=revision, event_type=event_type, schedule_id=id.encode()

@@ -17,9 +17,9 @@ from eventbus.brokers.base import (
     Assignment,
     BrokerError,
     BrokerUnavailable,
-    Fetched,
+    FetchResult,
     Membership,
-    Outgoing,
+    OutgoingRecord,
     PartialAnswer,
 )
 from eventbus.clock import uptime
@@ -179,7 +179,7 @@ class SchedulerConsumer:
         finally:
             self._producer.close()
 
-    def _take(self, fetched: Fetched) -> None:
+    def _take(self, fetched: FetchResult) -> None:
         owned = self._owned.get(fetched.partition)
         if owned is None or (timetable := owned.timetable) is None:
             return
@@ -214,9 +214,9 @@ class SchedulerConsumer:
             return
         asked_at = microseconds(clock.now())
         try:
-            spans = self._broker.admin().spans([self._topic.name], TIMEOUT)
+            spans = self._broker.admin().offset_ranges([self._topic.name], TIMEOUT)
         except PartialAnswer as partial:
-            spans = partial.spans
+            spans = partial.offset_ranges
             for partition in unsure.keys() - spans.keys():
                 unsure[partition].look_up_at = time.monotonic() + _ASK_LEADERLESS_EVERY
                 self._troubles.begin(
@@ -242,7 +242,7 @@ class SchedulerConsumer:
 
     def _send(self, partition: Partition, timetable: ScheduleIndex, order: SendCommand) -> None:
         if order.record is None:
-            record = Outgoing(partition.topic, order.key, None, partition=partition.number)
+            record = OutgoingRecord(partition.topic, order.key, None, partition=partition.number)
         else:
             repeat_id = hashlib.blake2b(order.key, digest_size=16).hexdigest()
             record = msgspec.structs.replace(order.record, id=repeat_id)

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from eventbus.brokers.base import Outgoing
+from eventbus.brokers.base import OutgoingRecord
 from eventbus.core.records import Record
 from eventbus.core.retry import backoff
 from eventbus.scheduler.records import (
@@ -80,7 +80,7 @@ class SendCommand(msgspec.Struct, frozen=True):
     seq: int
     key: bytes
     tries: int
-    record: Outgoing | None = None
+    record: OutgoingRecord | None = None
 
 
 class ScheduleIndex:

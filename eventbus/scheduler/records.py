@@ -6,7 +6,7 @@ from typing import Annotated
 
 import msgspec
 
-from eventbus.brokers.base import Outgoing
+from eventbus.brokers.base import OutgoingRecord
 
 VERSION = 1
 MAX_KEY = 1000
@@ -72,7 +72,7 @@ def read_key(key: bytes | None) -> tuple[bytes, bytes]:
     return schedule_id, revision
 
 
-def write_schedule(at: datetime, record: Outgoing) -> bytes:
+def write_schedule(at: datetime, record: OutgoingRecord) -> bytes:
     headers = [(name, _as_text(value)) for name, value in record.headers]
     payload = _Payload(
         topic=record.topic, key=_as_text(record.key), headers=headers, value=_as_text(record.value)
@@ -105,7 +105,7 @@ def read_due(value: bytes) -> int | None:
     )
 
 
-def read_record(value: bytes) -> Outgoing:
+def read_record(value: bytes) -> OutgoingRecord:
     """What to send for a value that `read_due` has accepted as a schedule."""
     return _outgoing(msgspec.json.decode(value, type=_Schedule).record)
 
@@ -117,9 +117,9 @@ def _version_of(value: bytes) -> int:
         return VERSION
 
 
-def _outgoing(payload: _Payload) -> Outgoing:
+def _outgoing(payload: _Payload) -> OutgoingRecord:
     headers = [(name, _as_bytes(value)) for name, value in payload.headers]
-    return Outgoing(payload.topic, _as_bytes(payload.key), _as_bytes(payload.value), headers)
+    return OutgoingRecord(payload.topic, _as_bytes(payload.key), _as_bytes(payload.value), headers)
 
 
 def _as_text(data: bytes | None) -> _Bytes:

@@ -202,7 +202,7 @@ class Scheduler:
     def _is_at_end(self, positions: dict[Partition, int] | None) -> bool:
         if positions is None:
             return False
-        spans = broker_for(self._connection).admin().spans([self._topic.name], TIMEOUT)
+        spans = broker_for(self._connection).admin().offset_ranges([self._topic.name], TIMEOUT)
         return all(p in spans and spans[p].end <= read for p, read in positions.items())
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from eventbus.brokers import broker_for
-from eventbus.brokers.base import Outgoing, Span
+from eventbus.brokers.base import OffsetRange, OutgoingRecord
 from eventbus.conf import Connection
 from eventbus.core.records import Partition
 from eventbus.outbox.topics import ScheduleTopic, schedule_topics
@@ -28,9 +28,9 @@ class SchedulerState(msgspec.Struct, frozen=True, kw_only=True):
     """Schedules that have yet to fire, by their day in UTC. Empty while loading."""
 
 
-def write_state(state: SchedulerState, topic: ScheduleTopic) -> Outgoing:
+def write_state(state: SchedulerState, topic: ScheduleTopic) -> OutgoingRecord:
     value = zlib.compress(msgspec.json.encode(state))
-    return Outgoing(topic.states, b"%d" % state.partition, value, partition=state.partition)
+    return OutgoingRecord(topic.states, b"%d" % state.partition, value, partition=state.partition)
 
 
 def read_state(value: bytes | None) -> SchedulerState | None:
@@ -45,9 +45,11 @@ def read_state(value: bytes | None) -> SchedulerState | None:
 def scheduler_states(connection: Connection, timeout: float = 3.0) -> list[SchedulerState]:
     """The last report of each partition of each schedule topic. Raises `BrokerError`."""
     admin = broker_for(connection).admin()
-    spans = admin.spans([topic.states for topic in schedule_topics(connection).values()], timeout)
-    last: dict[Partition, Span] = {
-        partition: Span(span.end - 1, span.end)
+    spans = admin.offset_ranges(
+        [topic.states for topic in schedule_topics(connection).values()], timeout
+    )
+    last: dict[Partition, OffsetRange] = {
+        partition: OffsetRange(span.end - 1, span.end)
         for partition, span in spans.items()
         if span.end > span.start
     }

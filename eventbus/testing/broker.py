@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
-from eventbus.brokers.base import BrokerError, Outgoing, TopicSpec
+from eventbus.brokers.base import BrokerError, OutgoingRecord, TopicSpec
 from eventbus.brokers.memory import MemoryBroker
 from eventbus.brokers.memory.cluster import MemoryCluster
 from eventbus.brokers.memory.producer import MemoryProducer
@@ -30,7 +30,7 @@ class RecordingBroker(MemoryBroker):
     def producer(self) -> MemoryProducer:
         return _Recorder(self)
 
-    def inject(self, record: Outgoing) -> None:
+    def inject(self, record: OutgoingRecord) -> None:
         """Writes it as another service would: unnoted."""
         MemoryProducer(self.cluster).send(record, _raise_refusal)
 
@@ -43,7 +43,7 @@ class _Recorder(MemoryProducer):
         super().__init__(broker.cluster)
         self._broker = broker
 
-    def send(self, record: Outgoing, report: Callable[[BrokerError | None], None]) -> None:
+    def send(self, record: OutgoingRecord, report: Callable[[BrokerError | None], None]) -> None:
         broker = self._broker
         if record.id in broker.seen:
             report(None)

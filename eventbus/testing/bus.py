@@ -10,7 +10,7 @@ from typing import Any, Self
 from django.conf import settings
 from django.test import override_settings
 
-from eventbus.brokers.base import Outgoing
+from eventbus.brokers.base import OutgoingRecord
 from eventbus.brokers.in_tests import stand_ins
 from eventbus.conf import Connection, aliases, get_connection
 from eventbus.consumer.config import subscriber_configs
@@ -122,7 +122,7 @@ class Bus:
         on = get_connection(connection)
         pairs = [(name, _as_bytes(text)) for name, text in (headers or {}).items()]
         self._arrive(
-            [Outgoing(on.topic_of(aggregate), _as_bytes(key), _as_bytes(value), pairs)], on
+            [OutgoingRecord(on.topic_of(aggregate), _as_bytes(key), _as_bytes(value), pairs)], on
         )
 
     def drain(self) -> None:
@@ -169,7 +169,7 @@ class Bus:
     def _broker(self, connection: Connection) -> RecordingBroker:
         return self._brokers[connection.url]
 
-    def _arrive(self, records: list[Outgoing], connection: Connection) -> None:
+    def _arrive(self, records: list[OutgoingRecord], connection: Connection) -> None:
         __tracebackhide__ = True
         self._send()
         for record in records:

@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from eventbus.brokers.base import Outgoing
+from eventbus.brokers.base import OutgoingRecord
 from eventbus.core.records import Partition
 from tests.acceptance.site import Site, assert_at_least_once_in_order, in_sequence, interleaved
 from tests.acceptance.test_celery import GATED, story
@@ -46,7 +46,7 @@ class NatsSite(Site):
             self.world.topic(name=self.topic)
 
     def produce_raw(self, records, *, partition=-1):
-        assert not any(self.world.send(*(Outgoing(self.topic, *each) for each in records)))
+        assert not any(self.world.send(*(OutgoingRecord(self.topic, *each) for each in records)))
 
     def place(self):
         """(committed, lag)"""

@@ -8,7 +8,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 from eventbus.brokers import broker_for
-from eventbus.brokers.base import Membership, Outgoing, TopicSpec
+from eventbus.brokers.base import Membership, OutgoingRecord, TopicSpec
 from eventbus.clock import uptime
 from eventbus.conf import Connection
 from eventbus.core.records import Checkpoint, Partition
@@ -156,7 +156,7 @@ class World:
         return [reports[index] for index in range(len(records))]
 
     def write(self, partition, count):
-        record = Outgoing(partition.topic, b"key", b"value", partition=partition.number)
+        record = OutgoingRecord(partition.topic, b"key", b"value", partition=partition.number)
         reports = self.send(*[record] * count)
         assert reports == [None] * count, set(map(str, reports))
 

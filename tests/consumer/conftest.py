@@ -7,7 +7,7 @@ import pytest
 
 from eventbus import Event, Subscriber
 from eventbus.brokers import broker_for
-from eventbus.brokers.base import Outgoing, TopicSpec
+from eventbus.brokers.base import OutgoingRecord, TopicSpec
 from eventbus.conf import get_connection
 from eventbus.consumer.config import subscriber_configs
 from eventbus.consumer.service import SubscriberService
@@ -50,7 +50,7 @@ class Rig:
         value = f'{{"clock": "{clock}", "number": {number}}}'.encode()
         pairs = [(f"ce_{name}", text.encode()) for name, text in attributes.items()]
         producer = self.broker.producer()
-        record = Outgoing("clock", clock.encode(), value, pairs, partition=partition)
+        record = OutgoingRecord("clock", clock.encode(), value, pairs, partition=partition)
         producer.send(record, lambda error: None)
         producer.flush(5)
 

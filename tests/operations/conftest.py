@@ -14,7 +14,7 @@ from django.test import Client
 
 from eventbus import Envelope, Subscriber
 from eventbus.brokers import broker_for
-from eventbus.brokers.base import Outgoing, TopicSpec
+from eventbus.brokers.base import OutgoingRecord, TopicSpec
 from eventbus.conf import get_connection
 from eventbus.consumer.service import SubscriberService
 from eventbus.operations.health.lag import subscriber_snapshots
@@ -68,7 +68,9 @@ class Shop:
 
     def send_raw(self, key, value, headers=(), partition=0):
         errors, producer = [], broker_for(get_connection()).producer()
-        producer.send(Outgoing(self.topic, key, value, headers, partition=partition), errors.append)
+        producer.send(
+            OutgoingRecord(self.topic, key, value, headers, partition=partition), errors.append
+        )
         producer.flush(60)
         producer.close()
         assert errors == [None]

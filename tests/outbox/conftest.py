@@ -10,7 +10,7 @@ from django.db import connections
 
 from eventbus import clock
 from eventbus.brokers import broker_for
-from eventbus.brokers.base import Outgoing
+from eventbus.brokers.base import OutgoingRecord
 from eventbus.conf import get_connection
 from eventbus.outbox.relay import Relay
 from tests.conftest import TEST_DATABASE
@@ -46,7 +46,7 @@ class Site:
         return Relay(self.connection, database).drain()
 
     def records(self, topic="walk"):
-        return self.admin.read(self.admin.spans([self.topic(topic)], 30), 30)
+        return self.admin.read(self.admin.offset_ranges([self.topic(topic)], 30), 30)
 
     def numbers(self, topic="walk"):
         """{walker: the numbers of its events, in the topic's order}"""
@@ -67,7 +67,7 @@ class Site:
         """Writes (key, value) pairs as another program would."""
         producer, reports = broker_for(self.connection).producer(), []
         for key, value in pairs:
-            record = Outgoing(self.topic(topic), key, value, partition=partition)
+            record = OutgoingRecord(self.topic(topic), key, value, partition=partition)
             producer.send(record, reports.append)
         producer.flush(30)
         producer.close()

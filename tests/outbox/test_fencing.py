@@ -7,7 +7,7 @@ from confluent_kafka import KafkaError, KafkaException
 
 from eventbus import cancel, publish, publish_many, schedule
 from eventbus.brokers import broker_for
-from eventbus.brokers.base import BrokerUnavailable, Outgoing
+from eventbus.brokers.base import BrokerUnavailable, OutgoingRecord
 from eventbus.brokers.kafka import fenced
 from eventbus.outbox.relay import Relay
 from eventbus.outbox.status import stuck_rows
@@ -37,7 +37,9 @@ def test_a_record_handed_over_before_a_takeover_cannot_follow_the_successors(sit
         produce(*arguments)
 
     monkeypatch.setattr(fenced, "produce", freeze_once)
-    old.send(Outgoing(site.topic("walk"), b"ann", b'{"walker":"ann","number":1}'), reports.append)
+    old.send(
+        OutgoingRecord(site.topic("walk"), b"ann", b'{"walker":"ann","number":1}'), reports.append
+    )
     old.flush(0)
     wait_until(lambda: frozen)
     publish_many([Step(walker="ann", number=1), Step(walker="ann", number=2)])
@@ -80,7 +82,9 @@ def test_a_relay_that_was_shut_out_but_holds_the_lease_goes_on(site, serve, monk
     woken = broker_for(site.connection).fenced_producer(
         site.topic("shop.relay.default.default"), lambda: answers.pop(0)
     )
-    woken.send(Outgoing(site.topic("walk"), b"ann", b'{"walker":"ann","number":0}'), lambda _: None)
+    woken.send(
+        OutgoingRecord(site.topic("walk"), b"ann", b'{"walker":"ann","number":0}'), lambda _: None
+    )
     assert woken.flush(60) == 0
     woken.close()
     publish(Step(walker="ann", number=2))

@@ -34,7 +34,7 @@ from eventbus import schedule
 from eventbus.brokers import broker_for
 from eventbus.conf import get_connection
 from eventbus.models import MalformedSchedule
-from eventbus.brokers.base import Outgoing
+from eventbus.brokers.base import OutgoingRecord
 from eventbus.outbox.relay import Relay
 from eventbus.scheduler.service import Scheduler
 from tests.acceptance.probe import Stepped
@@ -48,7 +48,7 @@ for service in (relay, scheduler):
     threading.Thread(target=service.run, daemon=True).start()
 wait_until(relay.is_idle, 30)
 producer = broker.producer()
-producer.send(Outgoing(settings.prefixed("site.schedules"), b"a/1", b"?"), print)
+producer.send(OutgoingRecord(settings.prefixed("site.schedules"), b"a/1", b"?"), print)
 producer.flush(30)
 wait_until(scheduler.is_idle, 30)
 assert connection.connection is None, "asking whether it is idle took the pool's connection"

@@ -184,7 +184,7 @@ def test_a_project_that_schedules_nothing_gets_no_topic_and_no_client(memory, mo
     assert scheduler.step() == 0
     assert scheduler.is_idle()
     names = [memory.topic("shop.schedules"), memory.topic("shop.schedules_states")]
-    assert memory.admin.spans(names, 1) == {}
+    assert memory.admin.offset_ranges(names, 1) == {}
 
 
 @pytest.mark.parametrize("policy", ["delete", "compact,delete"])

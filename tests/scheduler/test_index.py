@@ -7,7 +7,7 @@ from datetime import UTC, date, datetime, timedelta
 import pytest
 
 from eventbus import Record
-from eventbus.brokers.base import Outgoing
+from eventbus.brokers.base import OutgoingRecord
 from eventbus.scheduler.index import ScheduleIndex
 from eventbus.scheduler.records import (
     MalformedScheduleError,
@@ -23,7 +23,7 @@ CANCEL = write_cancellation()
 
 def at(seconds, value=b"event"):
     due = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(seconds=seconds)
-    return write_schedule(due, Outgoing("walk", None, value))
+    return write_schedule(due, OutgoingRecord("walk", None, value))
 
 
 def read(timetable, *pairs):
@@ -161,7 +161,7 @@ SAMPLE = {
 def test_the_stored_sample_of_version_1_is_read():
     value = json.dumps(SAMPLE).encode()
     assert read_due(value) == 1_500_000
-    record = Outgoing("order", b"o-17", b"\0\xff", [("ce_id", b"e1"), ("empty", None)])
+    record = OutgoingRecord("order", b"o-17", b"\0\xff", [("ce_id", b"e1"), ("empty", None)])
     assert read_record(value) == record
     assert read_due(b'{"version": 1, "action": "cancel"}') is None
 

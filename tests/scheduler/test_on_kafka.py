@@ -7,7 +7,7 @@ import pytest
 from confluent_kafka import Producer
 
 from eventbus import cancel, schedule
-from eventbus.brokers.base import Outgoing
+from eventbus.brokers.base import OutgoingRecord
 from eventbus.brokers.partitioning import partition_for
 from eventbus.outbox.relay import Relay
 from eventbus.scheduler.records import write_cancellation, write_schedule
@@ -24,7 +24,7 @@ QUICK_GROUP = {"session.timeout.ms": 3000, "heartbeat.interval.ms": 200}
 
 def foreign(site, at, walker):
     event = b'{"walker": "%s", "number": 1}' % walker.encode()
-    return write_schedule(at, Outgoing(site.topic("walk"), walker.encode(), event))
+    return write_schedule(at, OutgoingRecord(site.topic("walk"), walker.encode(), event))
 
 
 def pending(site):
@@ -73,7 +73,7 @@ def test_kill_9_of_the_scheduler_loses_nothing(site, kafka):
     site.write("shop.schedules", *((f"{w}/1".encode(), foreign(site, PAST, w)) for w in walkers))
 
     def fired():
-        return sum(span.end for span in site.admin.spans([site.topic("walk")], 30).values())
+        return sum(span.end for span in site.admin.offset_ranges([site.topic("walk")], 30).values())
 
     scheduler = site.command("scheduler")
     scheduler.wait_until(fired)

@@ -7,7 +7,7 @@ from django.db import connection
 from django.db.models.signals import post_delete, post_save, pre_delete, pre_save
 
 from eventbus import GiveUp
-from eventbus.brokers.base import Outgoing, TopicSpec
+from eventbus.brokers.base import OutgoingRecord, TopicSpec
 from eventbus.models import DeadLetter, Ownership
 from tests.consumer.conftest import Tick
 from tests.store.test_dead_letters import broken, command  # noqa: F401
@@ -61,7 +61,7 @@ def test_large_events_are_stored_in_statements_that_the_server_takes(rig):
     value = b'{"clock": "a", "padding": "%b"}' % (b"x" * 400_000)
     headers = [("ce_specversion", b"1.0"), ("ce_type", b"clock.ticked"), ("ce_source", b"/")]
     for number in range(60):
-        record = Outgoing("clock", b"a", value, [*headers, ("ce_id", b"%d" % number)])
+        record = OutgoingRecord("clock", b"a", value, [*headers, ("ce_id", b"%d" % number)])
         rig.broker.producer().send(record, lambda error: None)
     rig.settle()
 

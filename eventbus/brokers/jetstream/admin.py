@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import TypeVar
 
-from eventbus.brokers.base import BrokerError, Position, Span, TopicSpec
+from eventbus.brokers.base import BrokerError, GroupPosition, OffsetRange, TopicSpec
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.jetstream import api, streams
 from eventbus.brokers.jetstream.connection import NatsConnection, Session
@@ -25,12 +25,12 @@ class JetStreamAdmin:
         self._settings = settings
         self._link = PerProcess(lambda: NatsConnection(settings))
 
-    def spans(self, topics: Sequence[str], timeout: float) -> dict[Partition, Span]:
+    def offset_ranges(self, topics: Sequence[str], timeout: float) -> dict[Partition, OffsetRange]:
         found = self._run(lambda session: _streams(session, topics), timeout)
         return {Partition(topic, 0): stream.span for topic, stream in found.items()}
 
-    def positions(self, groups: Mapping[str, Sequence[str]], timeout: float) -> list[Position]:
-        async def ask(session: Session) -> list[Position]:
+    def positions(self, groups: Mapping[str, Sequence[str]], timeout: float) -> list[GroupPosition]:
+        async def ask(session: Session) -> list[GroupPosition]:
             pairs = [(topic, group) for group, topics in groups.items() for topic in topics]
             durables = await asyncio.gather(*(api.durable(session, *pair) for pair in pairs))
             found = await _streams(session, [topic for topic, _ in pairs])
@@ -53,7 +53,7 @@ class JetStreamAdmin:
 
         return self._run(ask, timeout)
 
-    def read(self, ranges: Mapping[Partition, Span], timeout: float) -> list[Record]:
+    def read(self, ranges: Mapping[Partition, OffsetRange], timeout: float) -> list[Record]:
         async def ask(session: Session) -> list[Record]:
             return [
                 record
@@ -126,8 +126,8 @@ async def _streams(session: Session, topics: Sequence[str]) -> dict[str, api.Str
 
 
 def _position(
-    group: str, partition: Partition, span: Span, durable: api.Durable | None
-) -> Position:
+    group: str, partition: Partition, span: OffsetRange, durable: api.Durable | None
+) -> GroupPosition:
     if durable is None:
         return position(group, partition, span, None)
     floor = durable.ack_floor if durable.num_ack_pending else durable.delivered
@@ -135,10 +135,14 @@ def _position(
     # Until its first ack, a durable that starts further in reports a floor of 0.
     start = durable.config.get("opt_start_seq", 1) - 1
     committed = max(floor.stream_seq, start) if lag else span.end
-    return Position(group=group, partition=partition, span=span, committed=committed, lag=lag)
+    return GroupPosition(
+        group=group, partition=partition, offset_range=span, committed=committed, lag=lag
+    )
 
 
-async def _read(session: Session, topic: str, stream: api.Stream, span: Span) -> list[Record]:
+async def _read(
+    session: Session, topic: str, stream: api.Stream, span: OffsetRange
+) -> list[Record]:
     step = fitting(_READS_AT_ONCE, stream.state.messages, stream.state.bytes)
     first, last = max(span.start, stream.span.start) + 1, min(span.end, stream.span.end)
     records: dict[int, Record] = {}

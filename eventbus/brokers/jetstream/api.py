@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from eventbus.brokers.base import BrokerError, BrokerUnavailable, Span
+from eventbus.brokers.base import BrokerError, BrokerUnavailable, OffsetRange
 from eventbus.brokers.jetstream.connection import Session
 from eventbus.brokers.jetstream.wire import decode, name_of
 from eventbus.core.records import Record
@@ -47,8 +47,8 @@ class Stream(msgspec.Struct):
     """It serves as the log's id."""
 
     @property
-    def span(self) -> Span:
-        return Span(max(self.state.first_seq - 1, 0), self.state.last_seq)
+    def span(self) -> OffsetRange:
+        return OffsetRange(max(self.state.first_seq - 1, 0), self.state.last_seq)
 
 
 class Mark(msgspec.Struct):
@@ -112,7 +112,7 @@ async def message_from(session: Session, topic: str, sequence: int) -> Stored | 
     return await message(session, topic, seq=sequence, next_by_subj=">")
 
 
-async def offset_at(session: Session, topic: str, span: Span, time: datetime) -> int:
+async def offset_at(session: Session, topic: str, span: OffsetRange, time: datetime) -> int:
     milliseconds, low, high = int(time.timestamp() * 1000), span.start, span.end
     while low < high:
         middle = (low + high) // 2

@@ -1,6 +1,6 @@
 """The JetStream adapter, and what it supports."""
 
-from eventbus.brokers.base import Capabilities, Listener, Membership
+from eventbus.brokers.base import Capabilities, Membership, RebalanceListener
 from eventbus.brokers.jetstream.admin import JetStreamAdmin
 from eventbus.brokers.jetstream.connection import logger
 from eventbus.brokers.jetstream.consumer import JetStreamConsumer
@@ -25,7 +25,7 @@ class JetStreamBroker:
         self._troubles = Troubles(logger)
         self._admin = JetStreamAdmin(self._settings)
 
-    def consumer(self, membership: Membership, listener: Listener) -> JetStreamConsumer:
+    def consumer(self, membership: Membership, listener: RebalanceListener) -> JetStreamConsumer:
         return JetStreamConsumer(self._settings, self._troubles, membership, listener)
 
     def producer(self) -> JetStreamProducer:

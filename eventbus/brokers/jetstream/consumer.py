@@ -11,9 +11,9 @@ from eventbus.brokers.base import (
     Assignment,
     BrokerError,
     BrokerUnavailable,
-    Fetched,
-    Listener,
+    FetchResult,
     Membership,
+    RebalanceListener,
 )
 from eventbus.brokers.jetstream.connection import Interrupted, NatsConnection, logger
 from eventbus.brokers.jetstream.ownership import TopicOwnership
@@ -27,7 +27,11 @@ _PATIENCE = 5.0
 
 class JetStreamConsumer:
     def __init__(
-        self, settings: Settings, troubles: Troubles, membership: Membership, listener: Listener
+        self,
+        settings: Settings,
+        troubles: Troubles,
+        membership: Membership,
+        listener: RebalanceListener,
     ) -> None:
         self._group = membership.group
         self._address = settings.address
@@ -46,7 +50,7 @@ class JetStreamConsumer:
         self._announced = False
         self._open_in: int | None = os.getpid()
 
-    def poll(self, timeout: float) -> list[Fetched]:
+    def poll(self, timeout: float) -> list[FetchResult]:
         if self._open_in != os.getpid():
             raise BrokerError(f"This consumer of {self._group} is closed, or is another process's.")
         with self._changed:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 from nats.aio.msg import Msg
 
-from eventbus.brokers.base import BrokerError, BrokerUnavailable, Outgoing
+from eventbus.brokers.base import BrokerError, BrokerUnavailable, OutgoingRecord
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.jetstream import api
 from eventbus.brokers.jetstream.connection import LONGEST_SILENCE, NatsConnection, Session, doze
@@ -43,7 +43,7 @@ class JetStreamProducer:
         self._pipeline = PerProcess(lambda: _Pipeline(settings, troubles))
         self._closed = False
 
-    def send(self, record: Outgoing, report: Report) -> None:
+    def send(self, record: OutgoingRecord, report: Report) -> None:
         topic = record.topic
         if self._closed:
             report(BrokerUnavailable("The producer is closed."))
@@ -87,7 +87,7 @@ class _Pipeline:
         self._work = asyncio.Event()
         asyncio.run_coroutine_threadsafe(self._run(), self._link.loop)
 
-    def accept(self, record: Outgoing, report: Report) -> bool:
+    def accept(self, record: OutgoingRecord, report: Report) -> bool:
         deadline = time.monotonic() + self._timeout
         parcel = _Parcel(record.topic, *encode(record), record.value or b"", report, deadline)
         with self._changed:

@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from nats.aio.msg import Msg
 
-from eventbus.brokers.base import Assignment, Fetched, Span
+from eventbus.brokers.base import Assignment, FetchResult, OffsetRange
 from eventbus.brokers.jetstream import api
 from eventbus.brokers.jetstream.connection import (
     Interrupted,
@@ -137,7 +137,7 @@ class PullConsumer:
     def has_news(self) -> bool:
         return bool(self._order.ready) or self._end() not in (None, self._told_end)
 
-    def take(self) -> Fetched:
+    def take(self) -> FetchResult:
         items, self._told_end = self._buffer.take(), self._end()
         records = [record for record, _ in items]
         if records:
@@ -146,7 +146,7 @@ class PullConsumer:
             self._buffer.size = fitting(self._largest, len(records), sum(r.size for r in records))
             if self._buffer.is_low or self._order.next <= self._order.delivered:
                 self._loop.call_soon_threadsafe(self._send_due.set)
-        return Fetched(self._partition, records, self._told_end)
+        return FetchResult(self._partition, records, self._told_end)
 
     def finish(self, checkpoint: Checkpoint) -> None:
         if self.ledger.is_settled:
@@ -173,7 +173,7 @@ class PullConsumer:
         async with session.inbox(self._receive, self._send_due.set) as inbox:
             await race(self._send(session, inbox), self._repair(session), self._confirm(session))
 
-    async def _require_same_log(self, session: Session, span: Span, delivered: int) -> None:
+    async def _require_same_log(self, session: Session, span: OffsetRange, delivered: int) -> None:
         intact = await rolled_back_to(session, self._topic, span, delivered, self._newest)
         if intact is not None:
             with self._changed:
@@ -311,7 +311,7 @@ class PullConsumer:
             elif sequence == self._order.next:
                 self._skip_to(min(found.seq, end) if found else end)
 
-    async def _audit(self, session: Session) -> Span:
+    async def _audit(self, session: Session) -> OffsetRange:
         self._audit_due, hole = False, self._hole
         stream, durable = await asyncio.gather(
             api.stream(session, self._topic), api.durable(session, self._topic, self._group)

@@ -5,7 +5,7 @@ They would pass for repeats, and be acked without being handled.
 
 from datetime import UTC, datetime, timedelta
 
-from eventbus.brokers.base import Span
+from eventbus.brokers.base import OffsetRange
 from eventbus.brokers.jetstream import api
 from eventbus.brokers.jetstream.connection import Session
 from eventbus.core.records import Record
@@ -14,7 +14,7 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 async def rolled_back_to(
-    session: Session, topic: str, span: Span, delivered: int, newest: Record | None
+    session: Session, topic: str, span: OffsetRange, delivered: int, newest: Record | None
 ) -> int | None:
     """An offset below which the stream is as it was, or None if all of it is.
 

@@ -8,7 +8,7 @@ from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 import msgspec
 
-from eventbus.brokers.base import Outgoing
+from eventbus.brokers.base import OutgoingRecord
 from eventbus.core.records import Record
 
 EXTRA = "Eventbus-Extra"
@@ -39,7 +39,7 @@ def subjects_of(topic: str) -> str:
     return f"{topic}.*"
 
 
-def encode(record: Outgoing) -> tuple[str, dict[str, str]]:
+def encode(record: OutgoingRecord) -> tuple[str, dict[str, str]]:
     extra = _Extra(1, tombstone=record.value is None)
     token = quote_from_bytes(record.key or b"", safe=":/@=").replace(".", "%2E")
     if not 0 < len(token) <= _LONGEST_TOKEN:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from eventbus.brokers.base import Capabilities, Listener, Membership
+from eventbus.brokers.base import Capabilities, Membership, RebalanceListener
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.kafka.admin import KafkaAdmin
 from eventbus.brokers.kafka.consumer import KafkaConsumer
@@ -38,7 +38,7 @@ class KafkaBroker:
         self._admin = KafkaAdmin(self._settings, self.capabilities)
         self._watch = PerProcess(lambda: TopicWatcher(self._admin, self._settings, self._troubles))
 
-    def consumer(self, membership: Membership, listener: Listener) -> KafkaConsumer:
+    def consumer(self, membership: Membership, listener: RebalanceListener) -> KafkaConsumer:
         return KafkaConsumer(self._settings, self._admin, self._watch.get(), membership, listener)
 
     def producer(self) -> KafkaProducer:

@@ -23,9 +23,9 @@ from confluent_kafka.cimpl import NewPartitions, NewTopic
 from eventbus.brokers.base import (
     BrokerError,
     Capabilities,
+    GroupPosition,
+    OffsetRange,
     PartialAnswer,
-    Position,
-    Span,
     TopicSpec,
 )
 from eventbus.brokers.kafka.calls import Call, Calls
@@ -101,17 +101,17 @@ class KafkaAdmin:
 
     # The port
 
-    def spans(self, topics: Sequence[str], timeout: float) -> dict[Partition, Span]:
+    def offset_ranges(self, topics: Sequence[str], timeout: float) -> dict[Partition, OffsetRange]:
         with self._calls.to(f"list the offsets of {_quoted(topics)}", timeout) as call:
             listed = list_topics(call, topics)
             logs = list_logs(call, listed.leaders, timeout)
         errors = [*listed.refused.values(), *logs.failures.values()]
         if errors and listed.found:
-            raise PartialAnswer(str(errors[0]), missing=logs.failures, spans=logs.spans)
+            raise PartialAnswer(str(errors[0]), missing=logs.failures, offset_ranges=logs.spans)
         listed.complete()
         return logs.spans
 
-    def positions(self, groups: Mapping[str, Sequence[str]], timeout: float) -> list[Position]:
+    def positions(self, groups: Mapping[str, Sequence[str]], timeout: float) -> list[GroupPosition]:
         with self._calls.to(f"measure the lag of {_quoted(groups)}", timeout) as call:
             listed = list_topics(call, [topic for each in groups.values() for topic in each])
             leaders = listed.leaders
@@ -146,7 +146,7 @@ class KafkaAdmin:
         with self._calls.to("find offsets by time", timeout) as call:
             return offsets_at(call, _leaders_of(call, partitions), time)
 
-    def read(self, ranges: Mapping[Partition, Span], timeout: float) -> list[Record]:
+    def read(self, ranges: Mapping[Partition, OffsetRange], timeout: float) -> list[Record]:
         with self._calls.to("read records", timeout) as call:
             logs = list_logs(call, _leaders_of(call, list(ranges)), timeout)
             for error in logs.failures.values():
@@ -155,7 +155,7 @@ class KafkaAdmin:
             for each, span in logs.spans.items():
                 start, end = max(span.start, ranges[each].start), min(span.end, ranges[each].end)
                 if start < end:
-                    wanted[each] = Span(start, end)
+                    wanted[each] = OffsetRange(start, end)
             return self._read(call, wanted) if wanted else []
 
     def set_offsets(self, group: str, offsets: Mapping[Partition, int], timeout: float) -> None:
@@ -244,7 +244,7 @@ class KafkaAdmin:
         note = self._calls.diagnosis.note
         return sort_into_runs(reader.consume(2000, 0.01), lambda message: note(message.error()))
 
-    def _read(self, call: Call, wanted: dict[Partition, Span]) -> list[Record]:
+    def _read(self, call: Call, wanted: dict[Partition, OffsetRange]) -> list[Record]:
         records: list[Record] = []
         with self._reader([TopicPartition(*p, span.start) for p, span in wanted.items()]) as reader:
             while wanted:

@@ -12,9 +12,9 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 from eventbus.brokers.base import (
     Assignment,
     BrokerError,
-    Fetched,
-    Listener,
+    FetchResult,
     Membership,
+    RebalanceListener,
     SavedCommit,
 )
 from eventbus.brokers.forks import PerProcess
@@ -59,7 +59,7 @@ class KafkaConsumer:
         admin: KafkaAdmin,
         watch: TopicWatcher,
         membership: Membership,
-        listener: Listener,
+        listener: RebalanceListener,
     ) -> None:
         self._group = group = membership.group
         self._topics = list(membership.topics)
@@ -100,7 +100,7 @@ class KafkaConsumer:
             raise BrokerError(f"This consumer of {self._group} is closed, or is another process's.")
         return client
 
-    def poll(self, timeout: float) -> list[Fetched]:
+    def poll(self, timeout: float) -> list[FetchResult]:
         client = self._client
         if not self._sender.wait_for_client(timeout):
             return []
@@ -133,7 +133,7 @@ class KafkaConsumer:
         except KafkaException as error:
             raise self._diagnosis.explain(error.args[0], f"serve {self._group}") from None
         messages.insert(0, first)
-        fetched: list[Fetched] = []
+        fetched: list[FetchResult] = []
         for partition, run in sort_into_runs(messages, self._on_fetch_error).items():
             if partition in self._positions and partition not in self._adrift:
                 fetched += self._accept(partition, run)
@@ -200,7 +200,7 @@ class KafkaConsumer:
         if allowed := [each for each in self._topics if each not in self._forbidden]:
             self._subscribe(allowed)
 
-    def _accept(self, partition: Partition, run: PartitionBatch) -> list[Fetched]:
+    def _accept(self, partition: Partition, run: PartitionBatch) -> list[FetchResult]:
         position = self._positions[partition]
         expected, records = position.next, run.records
         is_suspect = records and position.may_skip_new_records(records[0].offset, run.epoch)
@@ -220,7 +220,7 @@ class KafkaConsumer:
                 if record.offset != expected:
                     self._note_jump(partition, expected, record.offset, log_start)
                     if record.offset < expected and index:
-                        pieces.append(Fetched(partition, records[first:index]))
+                        pieces.append(FetchResult(partition, records[first:index]))
                         first = index
                 expected = record.offset + 1
             records = records[first:]
@@ -230,7 +230,7 @@ class KafkaConsumer:
         if run.end is not None and run.end != expected:
             self._note_jump(partition, expected, run.end, self._log_start(partition))
             position.advance(run.end, None)
-        return [*pieces, Fetched(partition, records, run.end)]
+        return [*pieces, FetchResult(partition, records, run.end)]
 
     def _look_up_again(self, partitions: list[Partition]) -> None:
         """For partitions whose log is no longer the one that their assignment described."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
-from eventbus.brokers.base import BrokerError, BrokerUnavailable, Outgoing
+from eventbus.brokers.base import BrokerError, BrokerUnavailable, OutgoingRecord
 from eventbus.brokers.kafka.errors import Diagnosis
 from eventbus.brokers.kafka.producer import (
     CLIENT_FAILURES,
@@ -25,7 +25,7 @@ _TIMEOUT = 10.0
 _BYSTANDER = {KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT, KafkaError._STATE}
 _CLOSED = "The producer was closed before Kafka confirmed the record."
 
-Batch = dict[int, Outgoing]
+Batch = dict[int, OutgoingRecord]
 
 
 class FencedProducer:
@@ -49,7 +49,7 @@ class FencedProducer:
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
         self._thread.start()
 
-    def send(self, record: Outgoing, report: Report) -> None:
+    def send(self, record: OutgoingRecord, report: Report) -> None:
         with self._changed:
             if not self._closed:
                 self._count += 1

@@ -19,7 +19,7 @@ from confluent_kafka import (
 )
 from confluent_kafka.admin import OffsetSpec, TopicMetadata  # type: ignore[attr-defined]
 
-from eventbus.brokers.base import BrokerError, BrokerUnavailable, Span
+from eventbus.brokers.base import BrokerError, BrokerUnavailable, OffsetRange
 from eventbus.brokers.kafka.calls import Call
 from eventbus.brokers.kafka.errors import KafkaUnreachable
 from eventbus.core.records import Partition
@@ -64,7 +64,7 @@ class Topics:
 class Logs:
     """A partition that has been deleted meanwhile is in no field."""
 
-    spans: dict[Partition, Span]
+    spans: dict[Partition, OffsetRange]
     epochs: dict[Partition, int]
     """The epoch of each partition's leader, where the broker tells it."""
     failures: dict[Partition, BrokerError]
@@ -131,7 +131,7 @@ def list_logs(
             ends[partition] = level
     return Logs(
         spans={
-            each: Span(starts[each].offset, max(starts[each].offset, ends[each]))
+            each: OffsetRange(starts[each].offset, max(starts[each].offset, ends[each]))
             for each in leaders
             if each in ends
         },

@@ -10,7 +10,7 @@ from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
-from eventbus.brokers.base import BrokerError, BrokerUnavailable, Outgoing
+from eventbus.brokers.base import BrokerError, BrokerUnavailable, OutgoingRecord
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.kafka.errors import (
     CONNECTION,
@@ -52,7 +52,7 @@ class _TrackedClient:
         self._notes: deque[tuple[int, KafkaError | None]] = deque()
         self._is_dropped = False
 
-    def send(self, record: Outgoing, on_delivery: _OnDelivery) -> bool:
+    def send(self, record: OutgoingRecord, on_delivery: _OnDelivery) -> bool:
         """False if this client has failed or been dropped, and did not take the record."""
         with self._lock:
             if self._is_dropped:
@@ -109,7 +109,7 @@ class KafkaProducer:
         )
         self._closed = False
 
-    def send(self, record: Outgoing, report: Report) -> None:
+    def send(self, record: OutgoingRecord, report: Report) -> None:
         try:
             self._send(record, partial(self._on_delivery, record.topic, report))
         except BufferError:
@@ -134,7 +134,7 @@ class KafkaProducer:
         if (client := self._client.current) is not None:
             self._drop(client)
 
-    def _send(self, record: Outgoing, on_delivery: _OnDelivery) -> None:
+    def _send(self, record: OutgoingRecord, on_delivery: _OnDelivery) -> None:
         # A client that has failed since the last poll refuses the record, and a new one takes it.
         for _ in range(2):
             if self._closed:
@@ -180,7 +180,7 @@ class KafkaProducer:
             report_outage(self._troubles, self._diagnosis.unreachable())
 
 
-def produce(client: Producer, record: Outgoing, on_delivery: Callable[..., None]) -> None:
+def produce(client: Producer, record: OutgoingRecord, on_delivery: Callable[..., None]) -> None:
     client.produce(
         record.topic,
         record.value,

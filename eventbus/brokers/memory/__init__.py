@@ -1,6 +1,6 @@
 """A broker in this process's memory, for tests. Connections with one URL share a cluster."""
 
-from eventbus.brokers.base import Capabilities, Listener, Membership
+from eventbus.brokers.base import Capabilities, Membership, RebalanceListener
 from eventbus.brokers.memory.admin import MemoryAdmin
 from eventbus.brokers.memory.cluster import MemoryCluster
 from eventbus.brokers.memory.consumer import MemoryConsumer
@@ -18,7 +18,7 @@ class MemoryBroker:
     def __init__(self, cluster: MemoryCluster) -> None:
         self._cluster = cluster
 
-    def consumer(self, membership: Membership, listener: Listener) -> MemoryConsumer:
+    def consumer(self, membership: Membership, listener: RebalanceListener) -> MemoryConsumer:
         return MemoryConsumer(self._cluster, membership, listener)
 
     def producer(self) -> MemoryProducer:

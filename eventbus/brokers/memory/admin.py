@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 
-from eventbus.brokers.base import BrokerError, Position, Span, TopicSpec
+from eventbus.brokers.base import BrokerError, GroupPosition, OffsetRange, TopicSpec
 from eventbus.brokers.memory.cluster import MemoryCluster
 from eventbus.brokers.offsets import position
 from eventbus.core.records import Checkpoint, Partition, Record
@@ -13,17 +13,19 @@ class MemoryAdmin:
     def __init__(self, cluster: MemoryCluster) -> None:
         self._cluster = cluster
 
-    def spans(self, topics: Sequence[str], timeout: float) -> dict[Partition, Span]:
+    def offset_ranges(self, topics: Sequence[str], timeout: float) -> dict[Partition, OffsetRange]:
         with self._cluster.changed:
             logs = self._cluster.logs
-            return {each: Span(0, len(logs[each])) for each in self._cluster.partitions(topics)}
+            return {
+                each: OffsetRange(0, len(logs[each])) for each in self._cluster.partitions(topics)
+            }
 
-    def positions(self, groups: Mapping[str, Sequence[str]], timeout: float) -> list[Position]:
+    def positions(self, groups: Mapping[str, Sequence[str]], timeout: float) -> list[GroupPosition]:
         with self._cluster.changed:
             return [
                 position(group, partition, span, point.level if point else None)
                 for group, topics in groups.items()
-                for partition, span in self.spans(topics, timeout).items()
+                for partition, span in self.offset_ranges(topics, timeout).items()
                 for point in [self._cluster.group(group).commits.get(partition)]
             ]
 
@@ -34,7 +36,7 @@ class MemoryAdmin:
             known = [each for each in partitions if each in self._cluster.logs]
             return {each: self._cluster.offset_at(each, time) for each in known}
 
-    def read(self, ranges: Mapping[Partition, Span], timeout: float) -> list[Record]:
+    def read(self, ranges: Mapping[Partition, OffsetRange], timeout: float) -> list[Record]:
         with self._cluster.changed:
             return [
                 record

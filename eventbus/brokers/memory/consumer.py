@@ -9,11 +9,11 @@ from eventbus.brokers.base import (
     Assignment,
     BrokerError,
     Capabilities,
-    Fetched,
-    Listener,
+    FetchResult,
     Membership,
     MetadataTooLarge,
-    Span,
+    OffsetRange,
+    RebalanceListener,
 )
 from eventbus.brokers.memory.cluster import Group, MemoryCluster
 from eventbus.brokers.offsets import report_jump, resume_at
@@ -27,7 +27,9 @@ _BATCH = 2000
 class MemoryConsumer:
     """The listener is never called with the cluster's lock held, since it may block."""
 
-    def __init__(self, cluster: MemoryCluster, membership: Membership, listener: Listener) -> None:
+    def __init__(
+        self, cluster: MemoryCluster, membership: Membership, listener: RebalanceListener
+    ) -> None:
         self._cluster = cluster
         self._membership = membership
         self._listener = listener
@@ -39,7 +41,7 @@ class MemoryConsumer:
         self._closed = False
         self._group = self._join()
 
-    def poll(self, timeout: float) -> list[Fetched]:
+    def poll(self, timeout: float) -> list[FetchResult]:
         if self._closed:
             raise BrokerError(f"This consumer of {self._membership.group} is closed.")
         if timeout > 0:
@@ -127,14 +129,14 @@ class MemoryConsumer:
             and self._told_end.get(partition) != len(self._cluster.logs[partition])
         ]
 
-    def _take(self, partition: Partition, count: int) -> Fetched:
+    def _take(self, partition: Partition, count: int) -> FetchResult:
         log, start = self._cluster.logs[partition], self._next[partition]
         records = log[start : start + count]
         self._next[partition] += len(records)
         if self._next[partition] < len(log):
-            return Fetched(partition, records)
+            return FetchResult(partition, records)
         self._told_end[partition] = len(log)
-        return Fetched(partition, records, len(log))
+        return FetchResult(partition, records, len(log))
 
     def _follow_the_plan(self) -> None:
         if self._lost:
@@ -179,7 +181,7 @@ class MemoryConsumer:
         return len(self._cluster.logs[partition]) if start == "latest" else 0
 
     def _inside(self, partition: Partition, wanted: int) -> int:
-        offset = resume_at(wanted, Span(0, len(self._cluster.logs[partition])))
+        offset = resume_at(wanted, OffsetRange(0, len(self._cluster.logs[partition])))
         report_jump(logger, self._membership.group, partition, wanted, offset)
         return offset
 

@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import Callable
 
-from eventbus.brokers.base import BrokerError, BrokerUnavailable, Outgoing
+from eventbus.brokers.base import BrokerError, BrokerUnavailable, OutgoingRecord
 from eventbus.brokers.memory.cluster import MemoryCluster
 from eventbus.brokers.partitioning import partition_for
 from eventbus.core.records import Partition, Record, packed
@@ -20,7 +20,7 @@ class MemoryProducer:
         self._owed: queue.SimpleQueue[Callable[[BrokerError | None], None]] = queue.SimpleQueue()
         self._closed = False
 
-    def send(self, record: Outgoing, report: Callable[[BrokerError | None], None]) -> None:
+    def send(self, record: OutgoingRecord, report: Callable[[BrokerError | None], None]) -> None:
         try:
             self._append(record)
         except BrokerError as error:
@@ -46,7 +46,7 @@ class MemoryProducer:
         self._closed = True
         self.poll(0)
 
-    def _append(self, record: Outgoing) -> None:
+    def _append(self, record: OutgoingRecord) -> None:
         if self._closed:
             raise BrokerUnavailable("The producer is closed.")
         topic, key, number = record.topic, record.key, record.partition

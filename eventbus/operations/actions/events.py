@@ -11,8 +11,8 @@ from itertools import islice
 import msgspec
 
 from eventbus.brokers import broker_for
-from eventbus.brokers.base import Span
-from eventbus.brokers.offsets import known_spans
+from eventbus.brokers.base import OffsetRange
+from eventbus.brokers.offsets import known_offset_ranges
 from eventbus.conf import Connection, aliases, get_connection
 from eventbus.core.records import Partition, Record
 from eventbus.declare.errors import suggest
@@ -161,14 +161,16 @@ def recent(source: Source, count: int, key: str | None, timeout: float) -> Findi
             break
         depth = max(1, _RECORDS_A_READ // len(wanted))
         depth = min(depth, count) if key is None else depth
-        ranges = {each: Span(max(s.start, s.end - depth), s.end) for each, s in wanted.items()}
+        ranges = {
+            each: OffsetRange(max(s.start, s.end - depth), s.end) for each, s in wanted.items()
+        }
         for record in reversed(admin.read(ranges, max(deadline - began, 0.1))):
             events = shown_events(source, record, deadline - time.monotonic())
             seen.update(filter(None, (each.aggregate_id for each in events)))
             found[record.partition] += [each for each in reversed(events) if _is_of(each, key)]
             reached[record.partition] = record.timestamp
         searched += sum(span.end - span.start for span in ranges.values())
-        left |= {each: Span(left[each].start, span.start) for each, span in ranges.items()}
+        left |= {each: OffsetRange(left[each].start, span.start) for each, span in ranges.items()}
         wanted = left = {each: span for each, span in left.items() if span.start < span.end}
         # Merged, not sorted: a partition keeps its order, whatever its producers' clocks said.
         newest = list(islice(heapq.merge(*found.values(), key=_time_of, reverse=True), count))
@@ -184,7 +186,7 @@ def recent(source: Source, count: int, key: str | None, timeout: float) -> Findi
 
 
 def at_offset(source: Source, number: int, offset: int, timeout: float) -> list[ShownEvent]:
-    wanted = {Partition(source.topic, number): Span(offset, offset + 1)}
+    wanted = {Partition(source.topic, number): OffsetRange(offset, offset + 1)}
     records = broker_for(source.connection).admin().read(wanted, timeout)
     return [event for record in records for event in shown_events(source, record, timeout / 2)]
 
@@ -205,7 +207,7 @@ class Follower:
         spans = _spans(self._source, self._timeout)
         depth = max(1, _RECORDS_A_READ // len(spans))
         ranges = {
-            each: Span(start, min(span.end, start + depth))
+            each: OffsetRange(start, min(span.end, start + depth))
             for each, span in spans.items()
             for start in [min(max(self._next.get(each, 0), span.start), span.end)]
         }
@@ -220,8 +222,10 @@ class Follower:
                     yield event
 
 
-def _spans(source: Source, timeout: float) -> dict[Partition, Span]:
-    if not (spans := known_spans(broker_for(source.connection).admin(), source.topic, timeout)):
+def _spans(source: Source, timeout: float) -> dict[Partition, OffsetRange]:
+    if not (
+        spans := known_offset_ranges(broker_for(source.connection).admin(), source.topic, timeout)
+    ):
         raise Refused(f'The topic "{source.topic}" does not exist.')
     return spans
 

@@ -62,7 +62,7 @@ def from_broker(
     for position in positions:
         labels = names[position.group], *position.partition
         yield metrics.LAG.sample(position.lag, *labels)
-        yield metrics.END.sample(position.span.end, *labels)
+        yield metrics.END.sample(position.offset_range.end, *labels)
         if position.committed is not None:
             yield metrics.COMMITTED.sample(position.committed, *labels)
 

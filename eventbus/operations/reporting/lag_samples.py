@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from eventbus.brokers.base import Position
+from eventbus.brokers.base import GroupPosition
 from eventbus.brokers.offsets import resume_at
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
@@ -87,7 +87,7 @@ class LagSample(msgspec.Struct, frozen=True, kw_only=True):
 def follow(
     before: LagSample | None,
     config: SubscriberConfig,
-    positions: Sequence[Position],
+    positions: Sequence[GroupPosition],
     holdings: Mapping[Partition, PartitionReport],
     now: float,
     steps: Iterable[int] = (),
@@ -137,9 +137,9 @@ def _growths(before: LagSample, places: Sequence[PartitionLag], now: float) -> l
 
 
 def _place(
-    was: PartitionLag | None, position: Position, holding: PartitionReport | None, now: float
+    was: PartitionLag | None, position: GroupPosition, holding: PartitionReport | None, now: float
 ) -> PartitionLag:
-    span, committed, lag = position.span, position.committed, position.lag
+    span, committed, lag = position.offset_range, position.committed, position.lag
     # A broker that acks each record leaves out of the lag what is finished above the commit.
     finished = span.end - lag
     level = finished if committed is None else resume_at(committed, span)

@@ -10,7 +10,7 @@ from datetime import datetime
 import msgspec
 
 from eventbus.brokers import broker_for
-from eventbus.brokers.base import BrokerError, PartialAnswer, Position, Span
+from eventbus.brokers.base import BrokerError, GroupPosition, OffsetRange, PartialAnswer
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
 from eventbus.operations.reporting.history import STEPS
@@ -31,7 +31,7 @@ def take_readings(
     """By group, for plans of one connection. Raises `BrokerError` within about `timeout`."""
     deadline = time.monotonic() + timeout
     admin = broker_for(configs[0].connection).admin()
-    positions: dict[str, list[Position]] = {config.group: [] for config in configs}
+    positions: dict[str, list[GroupPosition]] = {config.group: [] for config in configs}
     missing: list[Partition] = []
     try:
         found = admin.positions({config.group: list(config.topics) for config in configs}, timeout)
@@ -60,15 +60,22 @@ def holdings_of(reports: Sequence[Report]) -> dict[Partition, PartitionReport]:
 
 
 def _from_start(
-    config: SubscriberConfig, positions: list[Position], before: LagSample | None, deadline: float
-) -> list[Position]:
+    config: SubscriberConfig,
+    positions: list[GroupPosition],
+    before: LagSample | None,
+    deadline: float,
+) -> list[GroupPosition]:
     """In a topic that the subscriber has never joined, it owes nothing from before its `start`."""
     broker, start = broker_for(config.connection), config.subscriber.start
     begun = {each.partition.topic for each in positions if each.committed is not None}
     if before is not None:
         # Kafka forgets an idle group's commits, but the subscriber still owes what has come since.
         begun |= {each.topic for each in before.places if each.committed is not None or each.lag}
-    new = {each.partition: each.span.end for each in positions if each.partition.topic not in begun}
+    new = {
+        each.partition: each.offset_range.end
+        for each in positions
+        if each.partition.topic not in begun
+    }
     if start == "earliest" or not new:
         return positions
     if isinstance(start, datetime):
@@ -76,7 +83,7 @@ def _from_start(
             return positions
         new = broker.admin().offsets_at(list(new), start, max(deadline - time.monotonic(), 0.1))
     return [
-        dataclasses.replace(each, lag=max(0, each.span.end - new[each.partition]))
+        dataclasses.replace(each, lag=max(0, each.offset_range.end - new[each.partition]))
         if each.partition in new
         else each
         for each in positions
@@ -97,7 +104,7 @@ def _dated(
 
     worst = heapq.nlargest(_MOST_DATED, filter(is_unattended, reading.places), lambda p: p.lag)
     ranges = {
-        place.partition: Span(place.level, place.level + _LOOK_AHEAD)
+        place.partition: OffsetRange(place.level, place.level + _LOOK_AHEAD)
         for place in worst
         if place.oldest_written_at is None
     }

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from eventbus.brokers.base import BrokerError, Position, Span, TopicSpec
+from eventbus.brokers.base import BrokerError, GroupPosition, OffsetRange, TopicSpec
 from eventbus.core.records import Partition
 from tests.brokers.brokers import everywhere, in_every_kind_of_group, with_partitions
 from tests.brokers.contract.test_consuming import moment_between_writes
@@ -16,11 +16,11 @@ from tests.waiting import wait_until
 def test_a_missing_topic_is_left_out_and_not_created_by_asking(world):
     partition, missing = world.partition(3), Partition(unique("missing"), 0)
     admin, topics = world.admin, [missing.topic, partition.topic]
-    assert admin.read({missing: Span(0, 5)}, 60) == []
+    assert admin.read({missing: OffsetRange(0, 5)}, 60) == []
     assert admin.offsets_at([missing], datetime.now(UTC), 60) == {}
     assert [each.partition for each in admin.positions({world.group: topics}, 60)] == [partition]
     assert list(admin.describe_topics(topics, 60)) == [partition.topic]
-    assert admin.spans(topics, 60) == {partition: Span(0, 3)}
+    assert admin.offset_ranges(topics, 60) == {partition: OffsetRange(0, 3)}
 
 
 @everywhere
@@ -32,9 +32,19 @@ def test_lag_is_known_with_no_commit_and_with_no_member(world):
     world.leave(member)
     groups = {world.group: [partition.topic], "never-started": [partition.topic]}
     assert world.admin.positions(groups, 60) == [
-        Position(group=world.group, partition=partition, span=Span(0, 10), committed=4, lag=6),
-        Position(
-            group="never-started", partition=partition, span=Span(0, 10), committed=None, lag=10
+        GroupPosition(
+            group=world.group,
+            partition=partition,
+            offset_range=OffsetRange(0, 10),
+            committed=4,
+            lag=6,
+        ),
+        GroupPosition(
+            group="never-started",
+            partition=partition,
+            offset_range=OffsetRange(0, 10),
+            committed=None,
+            lag=10,
         ),
     ]
 
@@ -51,7 +61,9 @@ def test_offsets_are_found_by_time(world):
 @everywhere
 def test_read_returns_the_ranges_and_stops_at_the_end_of_the_log(world):
     one, two, empty = world.partition(700), world.partition(3), world.partition()
-    records = world.admin.read({one: Span(2, 650), two: Span(1, 99), empty: Span(0, 9)}, 60)
+    records = world.admin.read(
+        {one: OffsetRange(2, 650), two: OffsetRange(1, 99), empty: OffsetRange(0, 9)}, 60
+    )
     assert [each.offset for each in records if each.topic == one.topic] == list(range(2, 650))
     assert [each.offset for each in records if each.topic != one.topic] == [1, 2]
 
@@ -92,7 +104,7 @@ def test_partitions_are_added_and_never_removed(world):
     topic = world.topic(2)[0].topic
     for count in (3, 1):
         world.admin.alter_topic(TopicSpec(name=topic, partitions=count), 60)
-        assert len(world.admin.spans([topic], 60)) == 3
+        assert len(world.admin.offset_ranges([topic], 60)) == 3
 
 
 @everywhere

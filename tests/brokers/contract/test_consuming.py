@@ -211,7 +211,7 @@ def test_a_topic_that_is_created_later_is_consumed(world):
     partition = Partition(f"{world.group}-late", 0)
     member = world.join(partition)
     member.poll(0.2)
-    if not world.admin.spans([partition.topic], 60):
+    if not world.admin.offset_ranges([partition.topic], 60):
         world.topic(name=partition.topic)
     world.write(partition, 2)
     assert world.reaches(member, partition, 2) == [0, 1]

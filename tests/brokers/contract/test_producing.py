@@ -7,7 +7,7 @@ import time
 import pytest
 from confluent_kafka import KafkaException, Producer
 
-from eventbus.brokers.base import BrokerError, Outgoing, Span
+from eventbus.brokers.base import BrokerError, OffsetRange, OutgoingRecord
 from eventbus.core.records import Partition
 from tests.brokers.brokers import everywhere, on, with_partitions
 from tests.waiting import wait_until
@@ -41,7 +41,7 @@ AWKWARD = [
 def test_keys_values_and_headers_come_back_exactly(world):
     partition = world.partition()
     before = time.time()
-    reports = world.send(*(Outgoing(partition.topic, *each) for each in AWKWARD))
+    reports = world.send(*(OutgoingRecord(partition.topic, *each) for each in AWKWARD))
     assert reports == [None] * len(AWKWARD)
     member = world.join(partition)
     world.reaches(member, partition, len(AWKWARD))
@@ -49,14 +49,14 @@ def test_keys_values_and_headers_come_back_exactly(world):
     assert [(each.key, each.value, list(each.headers)) for each in records] == AWKWARD
     assert [each.size for each in records[:4]] == [6, 6, 0, 9]
     assert before - 1 < records[0].timestamp / 1000 <= time.time()
-    assert world.admin.read({partition: Span(0, 100)}, 60) == records
+    assert world.admin.read({partition: OffsetRange(0, 100)}, 60) == records
 
 
 @with_partitions
 def test_a_key_goes_where_the_java_client_sends_it(world):
     partitions = world.topic(12)
-    world.send(*(Outgoing(partitions[0].topic, key, b"v") for key in JAVA_PARTITIONS))
-    records = world.admin.read(dict.fromkeys(partitions, Span(0, 100)), 60)
+    world.send(*(OutgoingRecord(partitions[0].topic, key, b"v") for key in JAVA_PARTITIONS))
+    records = world.admin.read(dict.fromkeys(partitions, OffsetRange(0, 100)), 60)
     assert {each.key: each.partition for each in records} == JAVA_PARTITIONS
 
 
@@ -66,7 +66,7 @@ def test_threads_share_a_producer_and_each_keeps_its_order(world):
 
     def send(key):
         for number in range(200):
-            producer.send(Outgoing(partition.topic, key, b"%d" % number), reports.append)
+            producer.send(OutgoingRecord(partition.topic, key, b"%d" % number), reports.append)
             producer.poll(0)
 
     threads = [threading.Thread(target=send, args=[key]) for key in (b"a", b"b", b"c")]
@@ -76,7 +76,7 @@ def test_threads_share_a_producer_and_each_keeps_its_order(world):
         thread.join()
     assert producer.flush(60) == 0
     assert reports == [None] * 600
-    records = world.admin.read({partition: Span(0, 600)}, 60)
+    records = world.admin.read({partition: OffsetRange(0, 600)}, 60)
     for key in (b"a", b"b", b"c"):
         assert [int(each.value) for each in records if each.key == key] == list(range(200))
 
@@ -84,7 +84,7 @@ def test_threads_share_a_producer_and_each_keeps_its_order(world):
 @everywhere
 def test_a_record_that_is_too_large_fails_alone(world):
     topic = world.partition().topic
-    small, large = Outgoing(topic, b"k", b"v"), Outgoing(topic, b"k", b"x" * 2_000_000)
+    small, large = OutgoingRecord(topic, b"k", b"v"), OutgoingRecord(topic, b"k", b"x" * 2_000_000)
     before, refused, after = world.send(small, large, small)
     assert (before, after) == (None, None)
     assert "too large" in str(refused)
@@ -92,13 +92,13 @@ def test_a_record_that_is_too_large_fails_alone(world):
 
 @everywhere
 def test_a_partition_that_does_not_exist_is_an_error(world):
-    (error,) = world.send(Outgoing(world.partition().topic, b"k", b"v", partition=7))
+    (error,) = world.send(OutgoingRecord(world.partition().topic, b"k", b"v", partition=7))
     assert isinstance(error, BrokerError)
 
 
 @on("kafka", "nats")
 def test_a_topic_that_does_not_exist_is_named(world):
-    (error,) = world.send(Outgoing("no-such-topic", b"k", b"v"))
+    (error,) = world.send(OutgoingRecord("no-such-topic", b"k", b"v"))
     assert str(error) == 'The topic "no-such-topic" does not exist.'
 
 
@@ -106,10 +106,10 @@ def test_a_topic_that_does_not_exist_is_named(world):
 def test_a_closed_producer_has_reported_everything_once_and_refuses_more(world):
     partition, producer, reports = world.partition(), world.producer(), []
     for _ in range(50):
-        producer.send(Outgoing(partition.topic, b"k", b"v"), reports.append)
+        producer.send(OutgoingRecord(partition.topic, b"k", b"v"), reports.append)
     producer.close()
     assert len(reports) == 50
-    producer.send(Outgoing(partition.topic, b"k", b"v"), reports.append)
+    producer.send(OutgoingRecord(partition.topic, b"k", b"v"), reports.append)
     assert [str(error) for error in reports[50:]] == ["The producer is closed."]
 
 
@@ -133,8 +133,8 @@ def spoilt(kafka, open_world, monkeypatch):
     small, producer = world.partition(max_message_bytes=2000).topic, world.producer()
     monkeypatch.setattr("eventbus.brokers.kafka.producer.Producer", watched)
     for _ in range(20):
-        producer.send(Outgoing("no-such-topic", b"k", b"v"), reports.append)
-    producer.send(Outgoing(small, b"k", b"x" * 5000), reports.append)
+        producer.send(OutgoingRecord("no-such-topic", b"k", b"v"), reports.append)
+    producer.send(OutgoingRecord(small, b"k", b"x" * 5000), reports.append)
     wait_until(has_failed)
     return world, producer, reports
 
@@ -156,7 +156,7 @@ def test_the_next_record_after_a_fatal_error_is_sent(spoilt, flushed):
     (world, producer, reports), later = spoilt, []
     if flushed:
         assert producer.flush(60) == 0
-    producer.send(Outgoing(world.partition().topic, b"k", b"v"), later.append)
+    producer.send(OutgoingRecord(world.partition().topic, b"k", b"v"), later.append)
     assert producer.flush(60) == 0
     assert (len(reports), later) == (21, [None])
 
@@ -165,9 +165,9 @@ def test_the_next_record_after_a_fatal_error_is_sent(spoilt, flushed):
 def test_a_report_that_raises_costs_no_other_report(world):
     """F36"""
     topic, producer, reports = world.partition().topic, world.producer(), []
-    producer.send(Outgoing(topic, b"k", b"v"), lambda error: 1 / 0)
+    producer.send(OutgoingRecord(topic, b"k", b"v"), lambda error: 1 / 0)
     for _ in range(20):
-        producer.send(Outgoing(topic, b"k", b"v"), reports.append)
+        producer.send(OutgoingRecord(topic, b"k", b"v"), reports.append)
     with pytest.raises(ZeroDivisionError):
         producer.flush(60)
     assert (producer.flush(60), reports) == (0, [None] * 20)
@@ -175,7 +175,7 @@ def test_a_report_that_raises_costs_no_other_report(world):
 
 FORKING = """
 import gc, os, sys
-from eventbus.brokers.base import Membership, Outgoing
+from eventbus.brokers.base import Membership, OutgoingRecord
 from tests.brokers.world import Member, World
 
 world, topic = World(sys.argv[1]), sys.argv[2]
@@ -184,9 +184,9 @@ member = Member(world.broker, Membership(group=world.group, topics=[topic]))
 
 def send(value):
     reports = []
-    producer.send(Outgoing(topic, b"k", value), reports.append)
+    producer.send(OutgoingRecord(topic, b"k", value), reports.append)
     assert (producer.flush(60), reports) == (0, [None])
-    assert world.admin.spans([topic], 60)
+    assert world.admin.offset_ranges([topic], 60)
 
 send(b"before")
 if (child := os.fork()) == 0:
@@ -211,5 +211,5 @@ def test_a_forked_child_sends_and_exits_without_harming_its_parents_clients(
     world = open_world(url)
     topic = world.partition().topic
     assert spawn([sys.executable, "-c", FORKING, url, topic]).wait() == 0
-    records = world.admin.read({Partition(topic, 0): Span(0, 10)}, 60)
+    records = world.admin.read({Partition(topic, 0): OffsetRange(0, 10)}, 60)
     assert [each.value for each in records] == [b"before", b"child", b"after"]

@@ -11,7 +11,7 @@ from confluent_kafka import Consumer, Producer
 from django.core.management import CommandError, call_command
 
 from eventbus.brokers import broker_for
-from eventbus.brokers.base import BrokerError, Membership, Outgoing
+from eventbus.brokers.base import BrokerError, Membership, OutgoingRecord
 from eventbus.conf import Connection
 from eventbus.core.records import Checkpoint, Partition
 from tests.services import free_port
@@ -182,14 +182,14 @@ def send(broker, *values):
     reports = []
     with contextlib.closing(broker.producer()) as producer:
         for value in values:
-            producer.send(Outgoing("order", b"o-1", value, partition=0), reports.append)
+            producer.send(OutgoingRecord("order", b"o-1", value, partition=0), reports.append)
         producer.flush(PROMPTLY)
     assert reports == [None] * len(values)
 
 
 def test_the_adapter_commits_and_measures_lag_despite_production_options(server, port):
     broker = connect(port, **{"security.protocol": "SASL_SSL", "session.timeout.ms": 45_000})
-    assert broker.admin().spans(["order"], PROMPTLY) == {}
+    assert broker.admin().offset_ranges(["order"], PROMPTLY) == {}
     send(broker, b"a", b"b", b"c")
     with Billing(broker) as billing:
         assert wait_until(billing.values, PROMPTLY)[0] == b"a"

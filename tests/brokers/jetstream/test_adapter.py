@@ -11,7 +11,7 @@ import threading
 import nats as nats_py
 import pytest
 
-from eventbus.brokers.base import BrokerUnavailable, Outgoing
+from eventbus.brokers.base import BrokerUnavailable, OutgoingRecord
 from eventbus.brokers.jetstream.wire import name_of
 from eventbus.core.records import Checkpoint, Partition
 from tests.brokers.world import unique
@@ -165,7 +165,7 @@ def test_20_000_events_cross_a_slow_link_that_keeps_being_cut(proxied, open_worl
     (partition,) = direct.topic()
     member, producer, reports = world.join(partition, group=direct.group), world.producer(), []
     for number in range(20_000):
-        record = Outgoing(partition.topic, b"o-%d" % (number % 500), b"%d" % number)
+        record = OutgoingRecord(partition.topic, b"o-%d" % (number % 500), b"%d" % number)
         producer.send(record, reports.append)
     done = 0
 
@@ -181,7 +181,7 @@ def test_20_000_events_cross_a_slow_link_that_keeps_being_cut(proxied, open_worl
     assert [int(each.value) for each in member.records[partition]] == list(range(20_000))
     assert (producer.flush(60), reports) == (0, [None] * 20_000)
     wait_until(lambda: direct.position(partition).lag == 0)
-    assert direct.position(partition).span.end == 20_000
+    assert direct.position(partition).offset_range.end == 20_000
     assert member.revocations == []
     assert proxy.cuts >= 20
 
@@ -199,7 +199,7 @@ def test_a_server_that_is_killed_is_one_line_each_way_and_nothing_is_repeated(
     member.commit(partition, 2)
     world.until(said)
     with pytest.raises(BrokerUnavailable, match="is unreachable"):
-        world.admin.spans([partition.topic], 60)
+        world.admin.offset_ranges([partition.topic], 60)
     private_nats.start()
 
     world.write(partition, 2)
@@ -342,7 +342,7 @@ def test_retention_overtaking_a_stopped_group_is_counted(direct, said):
     first.commit(partition, 2)
     direct.leave(first)
     direct.write(partition, 50)
-    start = direct.position(partition).span.start
+    start = direct.position(partition).offset_range.start
     assert start > 2
     assert direct.reaches(direct.join(partition), partition, 52) == list(range(start, 52))
     (line,) = said()
@@ -380,9 +380,9 @@ def test_a_stream_recreated_under_a_member_is_read_from_its_beginning(direct, na
 
 def test_an_event_sent_twice_is_stored_once(direct):
     partition = direct.partition()
-    records = [Outgoing(partition.topic, b"k", b"v", id=id) for id in ("e 1", "e 1", "e 2")]
+    records = [OutgoingRecord(partition.topic, b"k", b"v", id=id) for id in ("e 1", "e 1", "e 2")]
     assert direct.send(*records) == [None, None, None]
-    assert direct.position(partition).span.end == 2
+    assert direct.position(partition).offset_range.end == 2
 
 
 def test_the_wire_format_is_what_other_clients_write_and_read(direct, nats):
@@ -390,7 +390,7 @@ def test_the_wire_format_is_what_other_clients_write_and_read(direct, nats):
     ask(nats, f"{partition.topic}.o-17", b"{}", {"ce_type": "order.placed"})
     extra = "hKd2ZXJzaW9uAaNrZXnEAKdoZWFkZXJzkZKhYcCpdG9tYnN0b25lww=="
     ask(nats, f"{partition.topic}.%", b"", {"Eventbus-Extra": extra})
-    direct.send(Outgoing(partition.topic, b"a.b c", b"v", [("ce_id", b"e-1")], id="e-1"))
+    direct.send(OutgoingRecord(partition.topic, b"a.b c", b"v", [("ce_id", b"e-1")], id="e-1"))
     member = direct.join(partition)
     direct.reaches(member, partition, 3)
     assert [(r.key, r.value, r.headers) for r in member.records[partition][:2]] == [
@@ -448,6 +448,6 @@ def test_a_login_comes_from_the_url_and_a_wrong_one_is_one_line(start_service, o
     wrong = open_world(f"nats://ada:hunter2@{server.address}", delivery_timeout=0.5)
     wrong.writer = wrong.producer()
     wrong.join(Partition(unique("topic"), 0))
-    (error,) = wrong.send(Outgoing(partition.topic, b"k", b"v"))
+    (error,) = wrong.send(OutgoingRecord(partition.topic, b"k", b"v"))
     assert str(error) == f"NATS at {server.address} refused the login: Authorization Violation."
     assert said() == [f"{error} Retrying."]

@@ -10,7 +10,7 @@ from confluent_kafka.admin import (
     ResourceType,
 )
 
-from eventbus.brokers.base import Outgoing, PartialAnswer
+from eventbus.brokers.base import OutgoingRecord, PartialAnswer
 from tests.brokers.kafka.test_cluster import PROTOCOLS, keeps_working
 from tests.services import Kafka
 from tests.waiting import wait_until
@@ -70,7 +70,7 @@ def test_a_forbidden_topic_waits_alone_until_it_is_allowed(world, guarded, said,
 
     keeps_working(world, member, [other], 3)
     rule.lift()
-    wait_until(lambda: world.send(Outgoing(forbidden.topic, b"k", b"v")) == [None])
+    wait_until(lambda: world.send(OutgoingRecord(forbidden.topic, b"k", b"v")) == [None])
     assert world.reaches(member, forbidden, 3) == [0, 1, 2]
 
 

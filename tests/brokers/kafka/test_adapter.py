@@ -5,7 +5,7 @@ import itertools
 import pytest
 from confluent_kafka import Producer, TopicPartition
 
-from eventbus.brokers.base import BrokerUnavailable, Outgoing, Span, TopicSpec
+from eventbus.brokers.base import BrokerUnavailable, OffsetRange, OutgoingRecord, TopicSpec
 from eventbus.brokers.kafka import admin as kafka_admin
 from eventbus.brokers.kafka import topic_watcher
 from eventbus.core.records import Partition
@@ -40,7 +40,7 @@ def delete_below(kafka, partition, offset):
 def delete_topic(world, kafka, topic):
     admin = kafka.admin()
     admin.delete_topics([topic])[topic].result(60)
-    wait_until(lambda: not world.admin.spans([topic], 60))
+    wait_until(lambda: not world.admin.offset_ranges([topic], 60))
 
 
 @on_kafka
@@ -56,7 +56,11 @@ def test_aborted_records_are_not_read_and_the_end_is_past_the_last_marker(world,
     assert world.reaches(member, partition, 7) == [0, 1, 5]
     member.commit(partition, 7)
     assert world.position(partition).lag == 0
-    assert [each.offset for each in world.admin.read({partition: Span(0, 7)}, 60)] == [0, 1, 5]
+    assert [each.offset for each in world.admin.read({partition: OffsetRange(0, 7)}, 60)] == [
+        0,
+        1,
+        5,
+    ]
     assert said() == []
 
 
@@ -64,7 +68,7 @@ def test_aborted_records_are_not_read_and_the_end_is_past_the_last_marker(world,
 def test_an_open_transaction_is_not_lag_and_a_commit_inside_it_is_no_reset(world, kafka):
     partition, producer = world.partition(2), transactional_producer(kafka)
     write_in_transaction(producer, partition, b"open", b"open")
-    assert world.admin.spans([partition.topic], 60) == {partition: Span(0, 2)}
+    assert world.admin.offset_ranges([partition.topic], 60) == {partition: OffsetRange(0, 2)}
     world.admin.set_offsets(world.group, {partition: 3}, 60)
     assert world.position(partition).lag == 0
     member = world.join(partition)
@@ -79,14 +83,14 @@ def test_a_compacted_log_is_read_to_its_end_without_alarm(world, said):
         cleanup_policy="compact", min_cleanable_dirty_ratio=0, max_compaction_lag_ms=100
     )
     keys = [b"a", b"b", b"c", b"c", b"c", b"c", b"d", b"d", b"d", b"d"]
-    world.send(*(Outgoing(partition.topic, key, b"v") for key in keys))
+    world.send(*(OutgoingRecord(partition.topic, key, b"v") for key in keys))
     written = itertools.count(11)
 
     def compacted():
         # Only a write closes the segment that is to be cleaned.
         world.write(partition, 1)
         end = next(written)
-        return len(world.admin.read({partition: Span(0, 10)}, 60)) == 4 and end
+        return len(world.admin.read({partition: OffsetRange(0, 10)}, 60)) == 4 and end
 
     end = wait_until(compacted, interval=0.3)
     assert world.reaches(world.join(partition), partition, end)[:4] == [0, 1, 5, 9]
@@ -165,7 +169,7 @@ def test_a_topic_recreated_and_filled_behind_a_members_back_is_read_from_its_beg
 
 
 @on_kafka
-@pytest.mark.parametrize("question", ["describe_topics", "spans"])
+@pytest.mark.parametrize("question", ["describe_topics", "offset_ranges"])
 def test_a_topic_deleted_between_two_requests_is_left_out(world, kafka, monkeypatch, question):
     doomed, kept = world.partition().topic, world.partition().topic
     list_topics = kafka_admin.list_topics
@@ -296,7 +300,7 @@ def test_the_java_producer_picks_the_partitions_that_the_contract_expects(world,
         *("--property", "parse.key=true"),
         input="".join(f"{key.decode()}\tv\n" for key in JAVA_PARTITIONS),
     )
-    records = world.admin.read(dict.fromkeys(partitions, Span(0, 100)), 60)
+    records = world.admin.read(dict.fromkeys(partitions, OffsetRange(0, 100)), 60)
     assert {each.key: each.partition for each in records} == JAVA_PARTITIONS
 
 

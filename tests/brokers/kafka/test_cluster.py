@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from eventbus.brokers.base import BrokerUnavailable, PartialAnswer, Span
+from eventbus.brokers.base import BrokerUnavailable, OffsetRange, PartialAnswer
 from eventbus.clock import uptime
 from eventbus.core import metadata
 from eventbus.core.records import Partition
@@ -84,9 +84,9 @@ def test_a_partition_that_loses_its_leader_later_waits_alone(world, kafka_cluste
     assert [(each.partition, each.committed) for each in partial.value.positions] == [(led, 2)]
     assert partial.value.missing == [leaderless]
     with pytest.raises(PartialAnswer) as partial:
-        world.admin.spans([led.topic], 4)
-    assert partial.value.spans == {led: Span(0, 2)}
-    assert len(world.admin.read({led: Span(0, 2)}, 60)) == 2
+        world.admin.offset_ranges([led.topic], 4)
+    assert partial.value.offset_ranges == {led: OffsetRange(0, 2)}
+    assert len(world.admin.read({led: OffsetRange(0, 2)}, 60)) == 2
     kafka_cluster.heal()
     write(world, [leaderless], 1)
     assert world.reaches(member, leaderless, 1) == [0]
@@ -104,7 +104,7 @@ def test_a_silent_broker_holds_up_only_its_own_partitions(
     cut_off = partitions.pop(silent - 1)
     if was_connected:
         proxied.admin.positions({proxied.group: [cut_off.topic]}, 60)
-        proxied.admin.read({cut_off: Span(0, 1)}, 60)
+        proxied.admin.read({cut_off: OffsetRange(0, 1)}, 60)
     kafka_cluster.proxies[silent].silent = True
 
     member = proxied.join(cut_off)

@@ -75,7 +75,7 @@ def test_a_token_callback_that_raises_is_the_reason_given():
     broker = connect(connection_to(url, oauth_cb=fetch_token, **options))
     reason = r'\["oauth_cb"\] gave no token. It raised TimeoutError: the provider is down'
     with pytest.raises(BrokerUnavailable, match=reason):
-        broker.admin().spans(["orders"], 1)
+        broker.admin().offset_ranges(["orders"], 1)
     with pytest.raises(BrokerUnavailable, match=reason):
         broker.consumer(Membership(group="shop", topics=["orders"]), None)
 
@@ -84,4 +84,4 @@ def test_a_missing_certificate_file_is_one_clear_error(tmp_path):
     options = {"security.protocol": "SSL", "ssl.ca.location": str(tmp_path / "absent.pem")}
     admin = connect(connection_to(f"kafka://127.0.0.1:{free_port()}", **options)).admin()
     with pytest.raises(BrokerError, match=r"No Kafka client can be made .* ssl\.ca\.location"):
-        admin.spans(["orders"], 1)
+        admin.offset_ranges(["orders"], 1)

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from eventbus.brokers.base import BrokerUnavailable, Outgoing, Span
+from eventbus.brokers.base import BrokerUnavailable, OffsetRange, OutgoingRecord
 from eventbus.core.records import Checkpoint, Partition
 from tests.services import Kafka
 from tests.services.service import find_program
@@ -88,7 +88,7 @@ def assert_every_client_works(world):
     assert world.reaches(member, partition, 2) == [0, 1]
     member.commit(partition, 1)
     assert world.position(partition).lag == 1
-    assert len(world.admin.read({partition: Span(0, 2)}, 60)) == 2
+    assert len(world.admin.read({partition: OffsetRange(0, 2)}, 60)) == 2
 
 
 @pytest.mark.parametrize("mechanism", ["PLAIN", "SCRAM-SHA-512"])
@@ -118,7 +118,7 @@ def test_a_token_that_cannot_be_renewed_is_one_line(sasl, said):
     tokens = [token(3)]
     world = sasl("OAUTHBEARER", oauth_cb=lambda _: tokens.pop())
     producer = world.producer()
-    producer.send(Outgoing("orders", b"k", b"v"), lambda error: None)
+    producer.send(OutgoingRecord("orders", b"k", b"v"), lambda error: None)
     (line,) = wait_until(lambda: producer.poll(0.1) or [each for each in said() if "oauth" in each])
     assert line.endswith("gave no token. It raised IndexError: pop from empty list. Retrying.")
 
@@ -134,7 +134,7 @@ def test_an_admin_client_that_has_idled_past_its_token_gets_another(sasl):
     world = sasl("OAUTHBEARER", oauth_cb=issue)
     (partition,) = world.topic()
     world.until(lambda: time.sleep(0.05) or time.time() > expiries[0] + 0.5)
-    assert world.admin.spans([partition.topic], 60) == {partition: Span(0, 0)}
+    assert world.admin.offset_ranges([partition.topic], 60) == {partition: OffsetRange(0, 0)}
     assert len(expiries) > 1
 
 
@@ -144,11 +144,11 @@ def test_a_wrong_password_is_one_clear_line_and_every_clients_error(sasl, secure
     world.writer = world.producer()
     for group in ("one", "two"):
         world.join(Partition("orders", 0), group=group)
-    (error,) = world.send(Outgoing("orders", b"k", b"v"))
+    (error,) = world.send(OutgoingRecord("orders", b"k", b"v"))
     world.until(said)
     refusal = f"Kafka at {secured.listener('SECURE')} refused the login: SASL authentication error"
     with pytest.raises(BrokerUnavailable, match=refusal):
-        world.admin.spans(["orders"], 2)
+        world.admin.offset_ranges(["orders"], 2)
     assert str(error).startswith(refusal)
     (line,) = said()
     assert line.startswith(refusal)
@@ -159,7 +159,7 @@ def test_a_wrong_password_is_one_clear_line_and_every_clients_error(sasl, secure
 def test_a_certificate_that_is_not_trusted_is_the_reason_given(open_world, secured):
     world = open_world(f"kafka://{secured.listener('MUTUAL')}", **{"security.protocol": "SSL"})
     with pytest.raises(BrokerUnavailable, match="certificate verify failed"):
-        world.admin.spans(["orders"], 2)
+        world.admin.offset_ranges(["orders"], 2)
 
 
 def test_an_outage_is_one_line_each_way_and_consuming_goes_on(open_world, secured, said, capfd):

@@ -5,7 +5,7 @@ import time
 import pytest
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, ResourceType
 
-from eventbus.brokers.base import BrokerUnavailable, Span
+from eventbus.brokers.base import BrokerUnavailable, OffsetRange
 from eventbus.brokers.kafka import commits
 from eventbus.clock import uptime
 from eventbus.core.records import Checkpoint
@@ -198,9 +198,9 @@ def test_every_call_returns_while_the_broker_is_silent(open_in_group, kafka, pro
         consumer.resume(partition)
         assert consumer.poll(0.01) == []
     for call in (
-        lambda: admin.spans([partition.topic], 0.2),
+        lambda: admin.offset_ranges([partition.topic], 0.2),
         lambda: admin.positions({world.group: [partition.topic]}, 0.2),
-        lambda: admin.read({partition: Span(0, 2)}, 0.2),
+        lambda: admin.read({partition: OffsetRange(0, 2)}, 0.2),
         lambda: admin.describe_topics([partition.topic], 0.2),
         lambda: admin.set_offsets(world.group, {partition: 0}, 0.2),
     ):

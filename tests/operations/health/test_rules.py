@@ -2,7 +2,7 @@
 
 import pytest
 
-from eventbus.brokers.base import Span
+from eventbus.brokers.base import OffsetRange
 from eventbus.brokers.offsets import position
 from eventbus.conf import get_connection
 from eventbus.consumer.config import SubscriberConfig
@@ -26,7 +26,9 @@ def after(*history, active_for=999, owned=True, blockers=(), handlers=(), **more
     )
     for place, (commit, end) in enumerate(history):
         now = 1000.0 + 10 * place
-        reading = follow(reading, config, [position("g", ORDER, Span(0, end), commit)], {}, now)
+        reading = follow(
+            reading, config, [position("g", ORDER, OffsetRange(0, end), commit)], {}, now
+        )
     holding = PartitionReport(*ORDER, commit, 0, commit, None, active_for, 0, False, False)
     report = Report(
         group="g",

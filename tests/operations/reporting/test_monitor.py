@@ -7,7 +7,7 @@ import msgspec
 
 from eventbus import Envelope, RetryAfter
 from eventbus.admin.charts import lag_chart, throughput_chart
-from eventbus.brokers.base import Position, Span
+from eventbus.brokers.base import GroupPosition, OffsetRange
 from eventbus.models import LastReading, Presence, Sample
 from eventbus.operations.health.subscribers import subscriber_named
 from eventbus.operations.reporting import history, lag_samples, reports
@@ -102,8 +102,13 @@ def test_history_reuses_its_rows_and_keeps_peaks(shop):
     config, reading = subscriber_named("shop"), None
     week = history.PERIODS["week"]
     for at, lag in [(0, 1), (week.seconds, 2), (week.seconds + 1, 90), (week.seconds + 2, 3)]:
-        place = {"partition": (shop.topic, 0), "span": Span(0, lag), "committed": 0, "lag": lag}
-        positions = [Position(group=config.group, **place)]
+        place = {
+            "partition": (shop.topic, 0),
+            "offset_range": OffsetRange(0, lag),
+            "committed": 0,
+            "lag": lag,
+        }
+        positions = [GroupPosition(group=config.group, **place)]
         reading = lag_samples.follow(reading, config, positions, {}, at, history.STEPS)
         history.record([reading], "default")
 
