@@ -49,18 +49,18 @@ def publish_many(
 ) -> list[str]:
     """Like `publish` for each, in order and in few queries. One bad event publishes none."""
     settings, now = get_connection(connection), clock.now()
-    parcels = [prepare_record(event, settings, headers, now) for event in events]
+    records = [prepare_record(event, settings, headers, now) for event in events]
     if outbox:
-        store(parcels, settings, using)
-    elif parcels:
+        write_rows(records, settings, using)
+    elif records:
         database = callers_database(settings, using)
         _require_autocommit(database)
         # Without a connection there is no transaction, and asking would connect.
         if connections[database].connection is None or transaction.get_autocommit(database):
-            send_now(parcels, settings)
+            send_now(records, settings)
         else:
-            transaction.on_commit(functools.partial(send_after_commit, parcels, settings), database)
-    return [parcel.event_id for parcel in parcels]
+            transaction.on_commit(functools.partial(send_after_commit, records, settings), database)
+    return [prepared.event_id for prepared in records]
 
 
 async def apublish(
@@ -87,7 +87,9 @@ def _require_autocommit(database: str) -> None:
         )
 
 
-def store(parcels: Sequence[PreparedRecord], connection: Connection, using: str | None) -> None:
+def write_rows(
+    records: Sequence[PreparedRecord], connection: Connection, using: str | None
+) -> None:
     """Writes all of them or none, in the transaction that is open on the caller's database."""
     database = callers_database(connection, using)
     if database != home_database(connection) and database not in outbox_databases(connection):
@@ -101,17 +103,17 @@ def store(parcels: Sequence[PreparedRecord], connection: Connection, using: str 
     rows = [
         OutboxRow(
             channel=channel,
-            lane=_lane(parcel, channel),
-            topic=parcel.record.topic,
-            key=parcel.record.key,
-            value=parcel.record.value,
-            headers=msgspec.msgpack.encode(parcel.record.headers),
-            schedule_id=parcel.schedule_id,
-            event_id=parcel.event_id,
-            event_type=parcel.event_type[:255],
+            lane=_lane_of(prepared, channel),
+            topic=prepared.record.topic,
+            key=prepared.record.key,
+            value=prepared.record.value,
+            headers=msgspec.msgpack.encode(prepared.record.headers),
+            schedule_id=prepared.schedule_id,
+            event_id=prepared.event_id,
+            event_type=prepared.event_type[:255],
             created_at=clock.for_database(now),
         )
-        for parcel in parcels
+        for prepared in records
     ]
     if len(rows) == 1:
         rows[0].save(using=database, force_insert=True)
@@ -121,10 +123,10 @@ def store(parcels: Sequence[PreparedRecord], connection: Connection, using: str 
         wakeups.notify(database)
 
 
-def _lane(parcel: PreparedRecord, channel: str) -> int:
-    key = parcel.schedule_id or parcel.record.key
+def _lane_of(prepared: PreparedRecord, channel: str) -> int:
+    key = prepared.schedule_id or prepared.record.key
     if key is None:
-        key = parcel.event_id.encode()
-    named = f"{channel}\0{parcel.record.topic}\0".encode() + key
+        key = prepared.event_id.encode()
+    named = f"{channel}\0{prepared.record.topic}\0".encode() + key
     digest = hashlib.blake2b(named, digest_size=8).digest()
     return int.from_bytes(digest, signed=True)

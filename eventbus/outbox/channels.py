@@ -59,9 +59,9 @@ def outbox_databases(connection: Connection) -> list[str]:
 def has_outbox(database: str) -> bool:
     """False for a database that was never migrated, and for a replica."""
     connection = connections[database]
-    if question := _IS_REPLICA.get(connection.vendor):
+    if query := _IS_REPLICA.get(connection.vendor):
         with connection.cursor() as cursor:
-            cursor.execute(question)
+            cursor.execute(query)
             if cursor.fetchone()[0]:
                 return False
     return OutboxRow._meta.db_table in connection.introspection.table_names()
@@ -78,12 +78,12 @@ M = TypeVar("M", bound=Model)
 
 
 def rows_of(channel: str, database: str) -> QuerySet[OutboxRow]:
-    return _named(OutboxRow.objects.using(database), [channel])
+    return _filter_by_channel(OutboxRow.objects.using(database), [channel])
 
 
 def lease_of(channel: str, database: str) -> QuerySet[RelayLease]:
     """At most one row."""
-    return _named(RelayLease.objects.using(database), lease_keys(channel))
+    return _filter_by_channel(RelayLease.objects.using(database), lease_keys(channel))
 
 
 def lease_keys(channel: str) -> list[str]:
@@ -99,7 +99,7 @@ def case_sensitive(column: str, database: str) -> str:
     return column
 
 
-def _named(table: QuerySet[M], names: list[str]) -> QuerySet[M]:
+def _filter_by_channel(table: QuerySet[M], names: list[str]) -> QuerySet[M]:
     template = case_sensitive("%(expressions)s", table.db)
     exact = Func("channel", template=template, output_field=CharField())
     # The plain comparison is the one that can use an index.

@@ -19,25 +19,29 @@ logger = logging.getLogger("eventbus.publishing")
 _producers: dict[tuple[int, Broker], Producer] = {}
 
 
-def send_now(parcels: Sequence[PreparedRecord], connection: Connection) -> None:
+def send_now(records: Sequence[PreparedRecord], connection: Connection) -> None:
     """Returns only if the broker has confirmed every one."""
     reports: dict[str, BrokerError | None] = {}
     try:
         producer = _producer(connection)
-        for parcel in parcels:
-            producer.send(parcel.record, functools.partial(reports.__setitem__, parcel.event_id))
+        for prepared in records:
+            producer.send(
+                prepared.record, functools.partial(reports.__setitem__, prepared.event_id)
+            )
         deadline = time.monotonic() + connection.publish_timeout
-        while len(reports) < len(parcels) and time.monotonic() < deadline:
+        while len(reports) < len(records) and time.monotonic() < deadline:
             # In slices, since a flush also waits for other threads' records.
             producer.flush(0.01)
-    except BrokerError as trouble:
-        reports = {parcel.event_id: reports.get(parcel.event_id, trouble) for parcel in parcels}
+    except BrokerError as failure:
+        reports = {
+            prepared.event_id: reports.get(prepared.event_id, failure) for prepared in records
+        }
 
-    silence = BrokerError(
+    no_answer = BrokerError(
         f"{connection.address} gave no answer within {connection.publish_timeout:g} s; the record "
         "may still arrive."
     )
-    failures = [(p, error) for p in parcels if (error := reports.get(p.event_id, silence))]
+    failures = [(p, error) for p in records if (error := reports.get(p.event_id, no_answer))]
     if failures:
         first, error = failures[0]
         others = f" and {len(failures) - 1:,} more" if len(failures) > 1 else ""
@@ -46,13 +50,13 @@ def send_now(parcels: Sequence[PreparedRecord], connection: Connection) -> None:
             f'"{first.record.topic}": {error}'
         )
         logger.error("%s", message)
-        raise PublishFailed(message, tuple(parcel.event_id for parcel, _ in failures))
+        raise PublishFailed(message, tuple(prepared.event_id for prepared, _ in failures))
 
 
-def send_after_commit(parcels: Sequence[PreparedRecord], connection: Connection) -> None:
+def send_after_commit(records: Sequence[PreparedRecord], connection: Connection) -> None:
     """Only logs a failure: an exception would make Django skip the later `on_commit` callbacks."""
     with contextlib.suppress(PublishFailed):
-        send_now(parcels, connection)
+        send_now(records, connection)
 
 
 def _producer(connection: Connection) -> Producer:

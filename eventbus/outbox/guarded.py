@@ -7,22 +7,24 @@ from eventbus.brokers.base import BrokerError, OutgoingRecord, Producer
 from eventbus.clock import uptime
 
 # A wait does not count the time that the machine sleeps, so the guard looks at least this often.
-_LOOK_EVERY = 0.25
+_CHECK_INTERVAL = 0.25
 
 
 class GuardedProducer:
-    """Sends only before `valid_until()`, by `uptime`. One thread sends; any may `cut_off`.
+    """Sends only before `valid_until()`, by `uptime`. One thread sends; any may `abort`.
 
     A producer retries for as long as its broker is unreachable, and could deliver a record after
     another process has taken over. So the guard, a thread, closes it when the time is up.
     """
 
-    def __init__(self, make: Callable[[], Producer], valid_until: Callable[[], float]) -> None:
-        self._make = make
+    def __init__(
+        self, new_producer: Callable[[], Producer], valid_until: Callable[[], float]
+    ) -> None:
+        self._new_producer = new_producer
         self._valid_until = valid_until
         self._producer: Producer | None = None
-        self._cutting = threading.Lock()
-        self._ended = threading.Event()
+        self._aborting = threading.Lock()
+        self._closed = threading.Event()
 
     def start_guard(self, owner: str, on_expiry: Callable[[], None]) -> None:
         """Guards until `close`, even while the sending thread is blocked in a query or a commit."""
@@ -35,7 +37,7 @@ class GuardedProducer:
             return False
         if (producer := self._producer) is None:
             try:
-                producer = self._producer = self._make()
+                producer = self._producer = self._new_producer()
             except BrokerError as error:
                 report(error)
                 return True
@@ -48,23 +50,23 @@ class GuardedProducer:
         if (producer := self._producer) is not None:
             producer.flush(timeout)
 
-    def cut_off(self) -> None:
+    def abort(self) -> None:
         """Takes back whatever has not left yet. The next `send` makes a new producer."""
         # When it returns, every report has been made, even if another thread began the closing.
-        with self._cutting:
+        with self._aborting:
             producer, self._producer = self._producer, None
             if producer is not None:
                 producer.close()
 
     def close(self) -> None:
-        self._ended.set()
-        self.cut_off()
+        self._closed.set()
+        self.abort()
 
     def _guard(self, on_expiry: Callable[[], None]) -> None:
         while True:
             left = self._valid_until() - uptime()
             if left <= 0 and self._producer is not None:
-                self.cut_off()
+                self.abort()
                 on_expiry()
-            if self._ended.wait(left if 0 < left < _LOOK_EVERY else _LOOK_EVERY):
+            if self._closed.wait(left if 0 < left < _CHECK_INTERVAL else _CHECK_INTERVAL):
                 return

@@ -18,9 +18,9 @@ from eventbus.models import RelayLease
 from eventbus.outbox.channels import lease_keys, lease_of
 
 # The holder stops trusting its lease this far into it, well before anyone else can take it.
-_TRUSTED_PART = 0.75
-_RENEWED_AT = 0.25
-_CLOCK_CHANGE = 600.0
+_VALID_SHARE = 0.75
+_RENEWAL_SHARE = 0.25
+_CLOCK_JUMP = 600.0
 """Seconds. An expiry that is this much further from now than a lease lasts is not believed."""
 
 
@@ -40,10 +40,10 @@ class RelayLeaseHolder:
         self._seconds = seconds
         self._token = uuid.uuid4()
         self._row = lease_of(channel, database)
-        self._renewed = -math.inf
+        self._renewed_at = -math.inf
         self._seen_expiry: datetime | None = None
         self._seen_since = 0.0
-        self.renew_every = seconds * _RENEWED_AT
+        self.renew_every = seconds * _RENEWAL_SHARE
 
     @property
     def valid(self) -> bool:
@@ -51,23 +51,23 @@ class RelayLeaseHolder:
 
     @property
     def valid_until(self) -> float:
-        return self._renewed + self._seconds * _TRUSTED_PART
+        return self._renewed_at + self._seconds * _VALID_SHARE
 
     def acquire(self) -> bool:
         # Reading first keeps a standby from taking SQLite's write lock every second.
         if (is_available := self._condition_for_taking()) is None:
             return False
-        asked, holder = uptime(), f"{socket.gethostname()[:200]}:{os.getpid()}"
+        asked_at, holder = uptime(), f"{socket.gethostname()[:200]}:{os.getpid()}"
         with self.transaction():
             available = self._row.filter(is_available)
             if not available.update(token=self._token, holder=holder, expires_at=self._expiry()):
                 return False
-        self._renewed = asked
+        self._renewed_at = asked_at
         return True
 
-    def keep(self) -> None:
+    def renew_if_due(self) -> None:
         """Renews it when that is due. Raises `LeaseLost`."""
-        if uptime() >= self._renewed + self.renew_every:
+        if uptime() >= self._renewed_at + self.renew_every:
             with self.fenced():
                 pass
 
@@ -78,20 +78,20 @@ class RelayLeaseHolder:
     @contextmanager
     def fenced(self) -> Iterator[None]:
         """A transaction that can commit only while the lease is ours. Raises `LeaseLost`."""
-        asked = uptime()
+        asked_at = uptime()
         with self.transaction():
             self.lock()
             yield
-        self._renewed = asked
+        self._renewed_at = asked_at
 
     def lock(self) -> None:
         """Keeps it ours until the open transaction ends. Raises `LeaseLost`."""
         if not self._row.filter(token=self._token).update(expires_at=self._expiry()):
-            self._renewed = -math.inf
+            self._renewed_at = -math.inf
             raise LeaseLost
 
     def release(self) -> None:
-        self._renewed = -math.inf
+        self._renewed_at = -math.inf
         with self.transaction():
             self._row.filter(token=self._token).update(token=None, expires_at=Now())
 
@@ -109,7 +109,7 @@ class RelayLeaseHolder:
             self._seen_expiry, self._seen_since = expiry, uptime()
         if token in (None, self._token):
             return is_free
-        if is_first_look or abs(left.total_seconds()) < self._seconds + _CLOCK_CHANGE:
+        if is_first_look or abs(left.total_seconds()) < self._seconds + _CLOCK_JUMP:
             return Q(expires_at__lte=Now()) if left <= timedelta() else None
         # The database's clock has jumped, as MySQL's local time does for daylight saving.
         return Q(expires_at=expiry) if uptime() >= self._seen_since + self._seconds else None

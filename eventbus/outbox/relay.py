@@ -15,7 +15,7 @@ from eventbus.outbox.lease import LeaseLost, RelayLeaseHolder
 from eventbus.outbox.sender import OutboxSender
 from eventbus.outbox.status import stuck_rows_in
 from eventbus.outbox.table import OutboxTable
-from eventbus.outbox.wakeups import Wakeups, can_notify
+from eventbus.outbox.wakeups import CommitListener, can_notify
 from eventbus.processes.supervisor import Service, ServiceGaveUp
 from eventbus.text import first_line
 from eventbus.troubles import REMINDER, Troubles
@@ -28,10 +28,10 @@ _POLL_WITHOUT = 0.1
 _STANDBY_POLL = 1.0
 _WAIT_AFTER_LOCK = 0.25
 _NO_OUTBOX_POLL = 10.0
-_LOOK_AT_FAILED_EVERY = 1.0
-_LOOK_AT_LOCKS_EVERY = 1.0
-_LOOK_FOR_ORPHANS_EVERY = 15.0
-_HOPELESS_AFTER_ATTEMPTS = 5
+_FAILED_CHECK_INTERVAL = 1.0
+_LOCK_CHECK_INTERVAL = 1.0
+_ORPHAN_CHECK_INTERVAL = 15.0
+_GIVE_UP_AFTER_ATTEMPTS = 5
 
 
 def relays() -> list[Service]:
@@ -49,17 +49,17 @@ class Relay:
     def __init__(self, connection: Connection, database: str | None = None) -> None:
         self._connection = connection
         self._database = database = database or home_database(connection)
-        self._optional = database != home_database(connection)
+        self._may_lack_outbox = database != home_database(connection)
         self._lease = RelayLeaseHolder(channel_of(connection), database, connection.relay_lease)
-        self._backlog = OutboxTable(channel_of(connection), database, self._lease)
-        self._courier = OutboxSender(connection, database, self._lease)
+        self._table = OutboxTable(channel_of(connection), database, self._lease)
+        self._sender = OutboxSender(connection, database, self._lease)
         self._stopping = threading.Event()
-        self._leading = False
+        self._has_lease = False
         self._is_failing = False
         """The last pass ended in an error of the database."""
-        self._made_way = False
+        self._may_have_more = False
         """The last pass set fresh rows aside as failed, and others may be waiting behind them."""
-        self._look_at_failed = self._look_for_orphans = self._look_at_locks = 0.0
+        self._next_failed_check = self._next_orphan_check = self._next_lock_check = 0.0
         self._troubles = Troubles(logger, repeat_after=REMINDER)
 
     @property
@@ -72,26 +72,26 @@ class Relay:
         use_own_connections()
         capabilities = broker_for(self._connection).capabilities
         if self._connection.relay_transactions and not capabilities.fencing:
-            self._complain("fence", "ignores RELAY_TRANSACTIONS: this broker has no transactions.")
+            self._warn("fence", "ignores RELAY_TRANSACTIONS: this broker has no transactions.")
         listen = self._connection.outbox_notify and can_notify(self._database)
-        wakeups = Wakeups(self._database, self._stopping, listen=listen)
-        self._courier.producer.start_guard(self.name, self._report_expiry)
+        listener = CommitListener(self._database, self._stopping, listen=listen)
+        self._sender.producer.start_guard(self.name, self._report_expiry)
         try:
             while not self._stopping.is_set():
                 try:
-                    self._turn(wakeups)
+                    self._run_once_and_wait(listener)
                 except LeaseLost:
                     logger.warning("%s was too slow, and another has taken over.", self.name)
-                    self._stand_down()
+                    self._stop_sending()
                 except Error as error:
                     self._back_off(error)
                 connections[self._database].queries_log.clear()
         finally:
             self._stopping.set()
-            wakeups.close()
+            listener.close()
             with contextlib.suppress(Error, LeaseLost):
                 self.close()
-            self._courier.producer.close()
+            self._sender.producer.close()
 
     def stop(self) -> None:
         self._stopping.set()
@@ -106,11 +106,13 @@ class Relay:
             if not connections[self._database].in_atomic_block:
                 stack.enter_context(own_connection(self._database))
             try:
-                if (self._optional and not has_outbox(self._database)) or self._backlog.is_empty():
+                if (
+                    self._may_lack_outbox and not has_outbox(self._database)
+                ) or self._table.is_empty():
                     return True
-                self._explain_wait()
+                self._explain_stuck_row()
             except Error as error:
-                self._complain("idle", f"cannot tell whether it is idle: {first_line(error)}")
+                self._warn("idle", f"cannot tell whether it is idle: {first_line(error)}")
             return False
 
     def run_once(self) -> int:
@@ -118,30 +120,30 @@ class Relay:
 
         It sends nothing while another relay holds the lease. `close()` gives the lease back.
         """
-        self._made_way = False
-        if not self._lead():
+        self._may_have_more = False
+        if not self._acquire_or_renew_lease():
             return 0
-        backlog, courier = self._backlog, self._courier
+        table, sender = self._table, self._sender
         if self._is_failing:
-            backlog.check_readable()
-        if (now := time.monotonic()) >= self._look_at_locks:
-            if backlog.look_at_locks():
+            table.check_readable()
+        if (now := time.monotonic()) >= self._next_lock_check:
+            if table.recheck_locks():
                 # What was to be written about their failed rows has been passed over.
-                self._look_for_orphans = 0
-            self._look_at_locks = time.monotonic() + _LOOK_AT_LOCKS_EVERY
-        courier.wait(0)
-        sent = self._settle()
+                self._next_orphan_check = 0
+            self._next_lock_check = time.monotonic() + _LOCK_CHECK_INTERVAL
+        sender.wait(0)
+        sent = self._record_reports()
         retries = []
-        if now >= self._look_for_orphans:
-            self._look_for_orphans = now + _LOOK_FOR_ORPHANS_EVERY
-            backlog.release_orphans()
-            backlog.retry_forgotten(courier.sending)
-        if now >= self._look_at_failed:
-            backlog.drop_discarded(courier.sending)
-            retries = backlog.due(courier.topics_on_trial())
-            self._look_at_failed = 0 if retries else now + _LOOK_AT_FAILED_EVERY
-        courier.send(retries + backlog.ready(courier.jammed_topics()))
-        return sent + self._settle()
+        if now >= self._next_orphan_check:
+            self._next_orphan_check = now + _ORPHAN_CHECK_INTERVAL
+            table.release_orphans()
+            table.retry_stranded(sender.in_flight)
+        if now >= self._next_failed_check:
+            table.drop_discarded(sender.in_flight)
+            retries = table.due(sender.topics_retrying_refused())
+            self._next_failed_check = 0 if retries else now + _FAILED_CHECK_INTERVAL
+        sender.send(retries + table.ready(sender.saturated_topics()))
+        return sent + self._record_reports()
 
     def drain(self) -> int:
         """Makes passes until one sends nothing, then closes. Returns how many rows were sent."""
@@ -149,8 +151,8 @@ class Relay:
         try:
             while True:
                 sent = self.run_once()
-                self._courier.wait(self._connection.publish_timeout)
-                if not (sent := sent + self._settle()):
+                self._sender.wait(self._connection.publish_timeout)
+                if not (sent := sent + self._record_reports()):
                     return total
                 total += sent
         finally:
@@ -158,30 +160,30 @@ class Relay:
 
     def close(self) -> None:
         """Records what has been sent, and lets another relay take over at once."""
-        if not self._leading:
+        if not self._has_lease:
             return
         try:
-            self._courier.wait(min(OVERDUE_AFTER, self._lease.renew_every))
-            self._settle()
+            self._sender.wait(min(OVERDUE_AFTER, self._lease.renew_every))
+            self._record_reports()
         finally:
-            self._stand_down()
+            self._stop_sending()
         self._lease.release()
 
-    def _explain_wait(self) -> None:
+    def _explain_stuck_row(self) -> None:
         for row in stuck_rows_in(self._connection, self._database, 1):
             cause = f'Row {row.id}, "{row.event_type}" for "{row.topic}", is stuck: {row.error}'
-            if self._backlog.is_all_refused(_HOPELESS_AFTER_ATTEMPTS):
+            if self._table.is_all_refused(_GIVE_UP_AFTER_ATTEMPTS):
                 raise ServiceGaveUp(
                     f"The outbox cannot be emptied. {cause} Remove the cause, or discard the row "
                     "in the admin."
                 )
-            self._complain("idle", f"is not idle. {cause}")
+            self._warn("idle", f"is not idle. {cause}")
 
     def _report_expiry(self) -> None:
-        self._complain("lease", "could not renew its lease in time, and has stopped sending.")
+        self._warn("lease", "could not renew its lease in time, and has stopped sending.")
 
-    def _turn(self, wakeups: Wakeups) -> None:
-        if not self._leading and self._optional and not has_outbox(self._database):
+    def _run_once_and_wait(self, listener: CommitListener) -> None:
+        if not self._has_lease and self._may_lack_outbox and not has_outbox(self._database):
             connections[self._database].close()
             self._stopping.wait(_NO_OUTBOX_POLL)
             return
@@ -189,76 +191,76 @@ class Relay:
         if self._is_failing:
             self._is_failing = False
             logger.info("%s can use its database again.", self.name)
-        if sent or self._made_way:
+        if sent or self._may_have_more:
             return
-        if not self._leading:
-            wakeups.close()
+        if not self._has_lease:
+            listener.close()
             self._stopping.wait(min(_STANDBY_POLL, self._lease.renew_every))
-        elif self._courier.expects_reports:
-            self._courier.wait(0.05)
+        elif self._sender.expects_reports:
+            self._sender.wait(0.05)
         else:
-            default = _POLL_WITH_NOTIFY if wakeups.is_listening else _POLL_WITHOUT
-            wakeups.wait(min(self._connection.relay_poll or default, self._lease.renew_every))
+            default = _POLL_WITH_NOTIFY if listener.is_listening else _POLL_WITHOUT
+            listener.wait(min(self._connection.relay_poll or default, self._lease.renew_every))
 
     def _back_off(self, error: Error) -> None:
         self._is_failing = True
         if is_lock_timeout(error):
             # The connection is sound, and the lease may be too.
-            self._complain(
+            self._warn(
                 "lock",
                 "is waiting for another transaction's lock on the outbox or on its lease, and "
                 f"will retry: {first_line(error)}",
             )
             self._stopping.wait(_WAIT_AFTER_LOCK)
             return
-        self._stand_down()
-        self._complain("database", f"cannot use its database, and will retry: {first_line(error)}")
+        self._stop_sending()
+        self._warn("database", f"cannot use its database, and will retry: {first_line(error)}")
         with contextlib.suppress(Error):
             connections[self._database].close()
         self._stopping.wait(_STANDBY_POLL)
 
-    def _lead(self) -> bool:
-        if self._leading and not self._lease.valid:
+    def _acquire_or_renew_lease(self) -> bool:
+        if self._has_lease and not self._lease.valid:
             # Before anything that may block: another relay may be sending by now.
-            self._stand_down()
-        if self._leading:
-            self._lease.keep()
+            self._stop_sending()
+        if self._has_lease:
+            self._lease.renew_if_due()
         elif self._lease.acquire():
-            self._courier.delivered = self._backlog.still_stored(self._courier.delivered)
-            self._leading = True
-            self._look_at_failed = self._look_for_orphans = 0
-            self._backlog.retry_all()
+            self._sender.delivered = self._table.still_stored(self._sender.delivered)
+            self._has_lease = True
+            self._next_failed_check = self._next_orphan_check = 0
+            self._table.retry_all()
             logger.debug("%s is now the one that sends.", self.name)
         else:
             # The new holder decides what happens to these.
-            self._courier.delivered.clear()
-        return self._leading
+            self._sender.delivered.clear()
+        return self._has_lease
 
-    def _stand_down(self) -> None:
-        self._leading = False
-        self._courier.abandon()
+    def _stop_sending(self) -> None:
+        self._has_lease = False
+        self._sender.abandon()
 
-    def _settle(self) -> int:
-        courier = self._courier
-        locked = self._backlog.remove(courier.delivered)
-        sent = len(courier.delivered) - len(locked)
-        courier.delivered = locked
-        if courier.failed:
-            self._made_way |= any(not row.stuck for row, _ in courier.failed)
-            self._backlog.fail(courier.failed)
-            self._look_at_failed = 0
-            for topic, error in {row.topic: error for row, error in courier.failed}.items():
-                self._complain(topic, f'could not send to "{topic}", and will retry: {error}')
-            courier.failed.clear()
-        if late := courier.overdue(OVERDUE_AFTER):
-            silence = (
+    def _record_reports(self) -> int:
+        sender = self._sender
+        locked = self._table.remove(sender.delivered)
+        sent = len(sender.delivered) - len(locked)
+        sender.delivered = locked
+        if sender.failed:
+            self._may_have_more |= any(not row.stuck for row, _ in sender.failed)
+            self._table.fail(sender.failed)
+            self._next_failed_check = 0
+            for topic, error in {row.topic: error for row, error in sender.failed}.items():
+                self._warn(topic, f'could not send to "{topic}", and will retry: {error}')
+            sender.failed.clear()
+        if late := sender.overdue(OVERDUE_AFTER):
+            no_answer = (
                 f"No answer from {self._connection.address} yet: it is unreachable, or the topic "
                 "does not exist."
             )
-            self._backlog.set_overdue(late, silence)
+            self._table.set_overdue(late, no_answer)
             for topic in {row.topic for row in late}:
-                self._complain(topic, f'is waiting to send to "{topic}". {silence}')
+                self._warn(topic, f'is waiting to send to "{topic}". {no_answer}')
         return sent
 
-    def _complain(self, subject: str, complaint: str) -> None:
-        self._troubles.begin(subject, f"{self.name} {complaint}")
+    def _warn(self, subject: str, predicate: str) -> None:
+        self._troubles.begin(subject, f"{self.name} {predicate}")

@@ -29,11 +29,11 @@ from eventbus.outbox.topics import (
     schedule_topics,
 )
 
-_TIMEOUT = 2.0
-_TRUST_COUNT_FOR = 60.0
-_TRUST_ERROR_FOR = 3.0
-_LONGEST_ROUND = 0.25
-_LONGEST_SILENCE = 0.05
+_ADMIN_TIMEOUT = 2.0
+_CACHE_COUNT_FOR = 60.0
+_CACHE_ERROR_FOR = 3.0
+_MAX_SEND_TIME = 0.25
+_MAX_WAIT_FOR_REPORT = 0.05
 _decode_headers = msgspec.msgpack.Decoder(list[tuple[str, bytes | None]]).decode
 
 
@@ -48,11 +48,11 @@ class OutboxSender:
         self._connection = connection
         self._database = database
         self._lease = lease
-        self._placement = SchedulePartitioner(connection)
+        self._partitioner = SchedulePartitioner(connection)
         self.producer = GuardedProducer(self._new_producer, lambda: lease.valid_until)
         self._reports: deque[tuple[UnsentRow, BrokerError | None]] = deque()
         self._sent_at: dict[int, float] = {}
-        self.sending: dict[int, UnsentRow] = {}
+        self.in_flight: dict[int, UnsentRow] = {}
         """By lane, the rows whose reports are awaited."""
         self.delivered: list[UnsentRow] = []
         self.failed: list[tuple[UnsentRow, BrokerError]] = []
@@ -63,21 +63,21 @@ class OutboxSender:
         # others refused again with its batch.
         queues: dict[int | str, deque[UnsentRow]] = {}
         for row in rows:
-            if row.lane not in self.sending:
+            if row.lane not in self.in_flight:
                 queues.setdefault(_queue_of(row), deque()).append(row)
         started: dict[int, deque[UnsentRow]] = {}
         for queue in queues.values():
             self._start(queue, started)
-        began = heard = time.monotonic()
+        began = last_report_at = time.monotonic()
         self._collect(0, started)
-        while started and (now := time.monotonic()) < heard + _LONGEST_SILENCE:
-            if now > began + _LONGEST_ROUND:
+        while started and (now := time.monotonic()) < last_report_at + _MAX_WAIT_FOR_REPORT:
+            if now > began + _MAX_SEND_TIME:
                 for queue in queues.values():
                     queue.clear()
             if self._collect(0.002, started):
-                heard = time.monotonic()
+                last_report_at = time.monotonic()
         now = time.monotonic()
-        self._sent_at.update((self.sending[lane].id, now) for lane in started)
+        self._sent_at.update((self.in_flight[lane].id, now) for lane in started)
 
     def wait(self, timeout: float) -> None:
         """For every report that is owed."""
@@ -86,7 +86,7 @@ class OutboxSender:
     def overdue(self, seconds: float) -> list[UnsentRow]:
         """Each row once, when its report is this late."""
         limit = time.monotonic() - seconds
-        late = [row for row in self.sending.values() if self._sent_at.get(row.id, limit) < limit]
+        late = [row for row in self.in_flight.values() if self._sent_at.get(row.id, limit) < limit]
         for row in late:
             del self._sent_at[row.id]
         return late
@@ -95,20 +95,20 @@ class OutboxSender:
     def expects_reports(self) -> bool:
         return bool(self._sent_at)
 
-    def jammed_topics(self) -> list[str]:
+    def saturated_topics(self) -> list[str]:
         """Those with so many unanswered rows that they get no more."""
-        counts = Counter(row.topic for row in self.sending.values())
+        counts = Counter(row.topic for row in self.in_flight.values())
         return [topic for topic, count in counts.items() if count >= WINDOW]
 
-    def topics_on_trial(self) -> set[str]:
-        return {row.topic for row in self.sending.values() if row.refused}
+    def topics_retrying_refused(self) -> set[str]:
+        return {row.topic for row in self.in_flight.values() if row.refused}
 
     def abandon(self) -> None:
         """Takes back whatever has not left yet, and remembers only the confirmed rows."""
-        self.producer.cut_off()
+        self.producer.abort()
         self.delivered += [row for row, error in self._reports if error is None]
         self._reports = deque()
-        self.sending.clear()
+        self.in_flight.clear()
         self._sent_at.clear()
         self.failed.clear()
 
@@ -123,7 +123,7 @@ class OutboxSender:
         else:
             if not self.producer.send(record, functools.partial(self._report, row)):
                 return
-        self.sending[row.lane] = row
+        self.in_flight[row.lane] = row
         started[row.lane] = queue
 
     def _new_producer(self) -> Producer:
@@ -143,18 +143,18 @@ class OutboxSender:
             raise BrokerError(f"The row's headers cannot be read: {error}") from None
         partition = None
         if row.schedule_id is not None:
-            partition = self._placement.partition_of(row.topic, row.schedule_id)
+            partition = self._partitioner.partition_of(row.topic, row.schedule_id)
         return OutgoingRecord(row.topic, row.key, row.value, headers, row.event_id, partition)
 
     def _report(self, row: UnsentRow, error: BrokerError | None) -> None:
         self._reports.append((row, error))
 
     def _collect(self, timeout: float, started: dict[int, deque[UnsentRow]]) -> int:
-        if self.sending:
+        if self.in_flight:
             self.producer.flush(0 if self._reports else timeout)
         for _ in range(count := len(self._reports)):
             row, error = self._reports.popleft()
-            del self.sending[row.lane]
+            del self.in_flight[row.lane]
             self._sent_at.pop(row.id, None)
             if error is None:
                 self.delivered.append(row)
@@ -181,13 +181,13 @@ class SchedulePartitioner:
 
     def partition_of(self, topic: str, schedule_id: bytes) -> int:
         """Raises `BrokerError`."""
-        count, trusted_until = self._counts.get(topic, (0, float("-inf")))
-        if time.monotonic() >= trusted_until:
+        count, expires_at = self._counts.get(topic, (0, float("-inf")))
+        if time.monotonic() >= expires_at:
             try:
-                count, trust = self._count(topic), _TRUST_COUNT_FOR
+                count, lifetime = self._count(topic), _CACHE_COUNT_FOR
             except BrokerError as error:
-                count, trust = error, _TRUST_ERROR_FOR
-            self._counts[topic] = count, time.monotonic() + trust
+                count, lifetime = error, _CACHE_ERROR_FOR
+            self._counts[topic] = count, time.monotonic() + lifetime
         if isinstance(count, BrokerError):
             raise count.with_traceback(None)
         return partition_for(schedule_id, count)
@@ -198,13 +198,13 @@ class SchedulePartitioner:
             # Its topics appear on first use, so there is nothing to count yet.
             return 1
         admin = broker.admin()
-        if count := count_partitions(admin, name, _TIMEOUT):
+        if count := count_partitions(admin, name, _ADMIN_TIMEOUT):
             return count
         for topic in schedule_topics(self._connection).values():
             if topic.name == name:
                 compaction = broker.capabilities.compaction
                 spec, _ = schedule_specs(self._connection, topic, compaction=compaction)
-                create_if_missing(broker, spec, _TIMEOUT)
-        if count := count_partitions(admin, name, _TIMEOUT):
+                create_if_missing(broker, spec, _ADMIN_TIMEOUT)
+        if count := count_partitions(admin, name, _ADMIN_TIMEOUT):
             return count
         raise BrokerUnavailable(f'The schedule topic "{name}" does not exist yet.')

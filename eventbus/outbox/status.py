@@ -69,7 +69,7 @@ def stuck_rows(connection: Connection, limit: int = 100) -> list[StuckRow]:
 def retry_row(connection: Connection, database: str, id: int) -> bool:
     """Ends a stuck row's wait. False if it is not stuck any more."""
     now = clock.for_database(clock.now())
-    return _ask(connection, database, id, retry_at=now)
+    return _update_failed_row(connection, database, id, retry_at=now)
 
 
 def discard_row(connection: Connection, database: str, id: int) -> bool:
@@ -77,10 +77,10 @@ def discard_row(connection: Connection, database: str, id: int) -> bool:
 
     If it is with the producer at that moment, it may still arrive.
     """
-    return _ask(connection, database, id, state=State.DISCARDED)
+    return _update_failed_row(connection, database, id, state=State.DISCARDED)
 
 
-def _ask(connection: Connection, database: str, id: int, **fields: object) -> bool:
+def _update_failed_row(connection: Connection, database: str, id: int, **fields: object) -> bool:
     if database not in outbox_databases(connection):
         return False
     row = _rows(connection, database).filter(id=id, state=State.FAILED)

@@ -33,8 +33,8 @@ WINDOW = 5000
 # Larger values are read in a second query, which stops at the budget.
 _SMALL_VALUE = 4096
 _LARGE_VALUES_BUDGET = 16 * 2**20
-_CROWDED = 100
-_READS_PAST_CROWDS = 4
+_LONG_LANE = 100
+_MAX_READS_PAST_LONG_LANES = 4
 _RETRIES_AT_ONCE = 1000
 _LONGEST_WAIT = 30
 _NOT_DISCARDED = [State.READY, State.FAILED, State.HELD]
@@ -90,16 +90,18 @@ class OutboxTable:
     def ready(self, skip_topics: Collection[str]) -> list[UnsentRow]:
         """The oldest rows that may be sent: for each lane, an unbroken run from its first."""
         rows: list[UnsentRow] = []
-        crowds: set[int] = set()
-        for _ in range(_READS_PAST_CROWDS):
-            window, full = self._read_unheld(skip_topics, crowds)
+        skip_lanes: set[int] = set()
+        for _ in range(_MAX_READS_PAST_LONG_LANES):
+            window, full = self._read_unheld(skip_topics, skip_lanes)
             # A lane sends one row at a time, so a few long ones must not fill the window.
             sizes = Counter(row.lane for row in window) if full else Counter()
-            crowded = {lane for lane, size in sizes.items() if size >= min(_CROWDED, len(window))}
-            if sum(sizes[lane] for lane in crowded) * 2 <= len(window):
+            long_lanes = {
+                lane for lane, size in sizes.items() if size >= min(_LONG_LANE, len(window))
+            }
+            if sum(sizes[lane] for lane in long_lanes) * 2 <= len(window):
                 return rows + window
-            rows += [row for row in window if row.lane in crowded]
-            crowds |= crowded
+            rows += [row for row in window if row.lane in long_lanes]
+            skip_lanes |= long_lanes
         return rows
 
     def due(self, skip_refused_of: Collection[str]) -> list[UnsentRow]:
@@ -120,7 +122,7 @@ class OutboxTable:
     def still_stored(self, rows: Sequence[UnsentRow]) -> list[UnsentRow]:
         """After a failover or a restore, an id that the relay remembers may be another event's."""
         stored: set[tuple[int, str]] = set()
-        for ids in slices([row.id for row in rows]):
+        for ids in _chunks([row.id for row in rows]):
             with short_read(self._database):
                 stored.update(self._rows.filter(id__in=ids).values_list("id", "event_id"))
         return [row for row in rows if (row.id, row.event_id) in stored]
@@ -134,29 +136,31 @@ class OutboxTable:
             # At once the first time: a broker refuses a whole batch for one bad record.
             wait = backoff(attempts + 1, 1, _LONGEST_WAIT + 1) - 1
             retry_at = clock.for_database(clock.now() + timedelta(seconds=wait))
-            self._mark(rows, error=text, refused=refused, attempts=attempts + 1, retry_at=retry_at)
+            self._mark_failed(
+                rows, error=text, refused=refused, attempts=attempts + 1, retry_at=retry_at
+            )
 
     def set_overdue(self, rows: Sequence[UnsentRow], error: str) -> None:
         """Shows rows as failed, and so frees the window, while their reports are still awaited."""
-        self._mark(rows, error=error, refused=False, retry_at=None)
+        self._mark_failed(rows, error=error, refused=False, retry_at=None)
 
     def retry_all(self) -> None:
-        self._retry_now(self._rows.filter(state=State.FAILED), sending=())
+        self._retry_now(self._rows.filter(state=State.FAILED), in_flight=())
 
-    def retry_forgotten(self, sending: Collection[int]) -> None:
+    def retry_stranded(self, in_flight: Collection[int]) -> None:
         """Failed rows whose report is no longer awaited, or whose clock has been set back."""
         latest = clock.for_database(clock.now()) + timedelta(seconds=_LONGEST_WAIT + 1)
-        is_forgotten = Q(retry_at=None) | Q(retry_at__gt=latest)
-        self._retry_now(self._rows.filter(is_forgotten, state=State.FAILED), sending)
+        is_stranded = Q(retry_at=None) | Q(retry_at__gt=latest)
+        self._retry_now(self._rows.filter(is_stranded, state=State.FAILED), in_flight)
 
-    def drop_discarded(self, sending: Collection[int]) -> None:
+    def drop_discarded(self, in_flight: Collection[int]) -> None:
         discarded = self._rows.filter(state=State.DISCARDED)
 
         def drop(lanes: list[int]) -> None:
             with self._lease.fenced():
-                self._delete_heads(_ids(discarded, "lane", lanes), lanes)
+                self._delete_and_release(_ids(discarded, "lane", lanes), lanes)
 
-        self._change(set(discarded.values_list("lane", flat=True)).difference(sending), drop)
+        self._change(set(discarded.values_list("lane", flat=True)).difference(in_flight), drop)
 
     def release_orphans(self) -> None:
         """Frees the rows that wait for one that somebody has deleted by hand."""
@@ -166,7 +170,7 @@ class OutboxTable:
         orphans = self._rows.filter(~Exists(heads), state=State.HELD)
         self._move(set(orphans.values_list("lane", flat=True).distinct()), State.HELD, State.READY)
 
-    def look_at_locks(self) -> bool:
+    def recheck_locks(self) -> bool:
         """Lets the lanes go on whose rows are not locked any more. Returns whether any does."""
         before, self._locked = self._locked, self._find_locked(self._locked)
         return before != self._locked
@@ -185,8 +189,8 @@ class OutboxTable:
     def _find_locked(self, lanes: set[int]) -> set[int]:
         locked: dict[int, int] = {}
         if lanes and connections[self._database].features.has_select_for_update_skip_locked:
-            for some in slices(list(lanes)):
-                rows = self._rows.filter(lane__in=some).values_list("id", "lane")
+            for chunk in _chunks(list(lanes)):
+                rows = self._rows.filter(lane__in=chunk).values_list("id", "lane")
                 with self._lease.transaction():
                     found = dict(rows)
                     free = dict(rows.select_for_update(skip_locked=True))
@@ -252,12 +256,12 @@ class OutboxTable:
                 if (budget := budget - row.size) < 0:
                     rows = rows[: index + 1]
                     break
-        for ids in slices(list(large)):
+        for ids in _chunks(list(large)):
             for id, value in self._rows.filter(id__in=ids).values_list("id", "value"):
                 large.pop(id).value = bytes(value or b"")
         return [row for row in rows if row.id not in large] if large else rows
 
-    def _mark(self, rows: Sequence[UnsentRow], **fields: Any) -> None:
+    def _mark_failed(self, rows: Sequence[UnsentRow], **fields: Any) -> None:
         def mark(lanes: list[int]) -> None:
             chosen = _in_lanes(rows, lanes)
             with self._lease.fenced():
@@ -269,7 +273,7 @@ class OutboxTable:
 
         self._change(_lanes(rows), mark)
 
-    def _retry_now(self, failed: QuerySet[OutboxRow], sending: Collection[int]) -> None:
+    def _retry_now(self, failed: QuerySet[OutboxRow], in_flight: Collection[int]) -> None:
         def retry(lanes: list[int]) -> None:
             now = clock.for_database(clock.now())
             with self._lease.fenced():
@@ -278,7 +282,7 @@ class OutboxTable:
 
         with short_read(self._database):
             lanes = set(failed.values_list("lane", flat=True))
-        self._change(lanes.difference(sending), retry)
+        self._change(lanes.difference(in_flight), retry)
 
     def _move(self, lanes: set[int], old: State, new: State) -> None:
         def move(lanes: list[int]) -> None:
@@ -298,12 +302,12 @@ class OutboxTable:
             # Right even without the lease: no row waits for one that is ready.
             if delete_rows(self._database, ids, [State.READY]) < len(ids):
                 self._lease.lock()
-                self._delete_heads(_ids(self._rows, "id", ids), lanes)
+                self._delete_and_release(_ids(self._rows, "id", ids), lanes)
 
-    def _delete_heads(self, ids: list[int], lanes: list[int]) -> None:
+    def _delete_and_release(self, ids: list[int], lanes: list[int]) -> None:
         """Deletes rows that others may be waiting for, and lets those go."""
         if (deleted := delete_rows(self._database, ids, list(State))) < len(ids):
-            raise NotWritten("deleted", deleted, len(ids))
+            raise RowsNotWritten("deleted", deleted, len(ids))
         self._set_state(lanes, State.HELD, State.READY)
 
 
@@ -323,8 +327,8 @@ def _except_lanes(lanes: Collection[int]) -> str:
 def _ids(rows: QuerySet[OutboxRow], column: str, values: Sequence[int]) -> list[int]:
     """Of the rows that have one of the values in that column."""
     ids: list[int] = []
-    for some in slices(values):
-        ids += rows.filter(**{f"{column}__in": some}).values_list("id", flat=True)
+    for chunk in _chunks(values):
+        ids += rows.filter(**{f"{column}__in": chunk}).values_list("id", flat=True)
     return ids
 
 
@@ -335,7 +339,7 @@ T = TypeVar("T")
 _VALUES_A_STATEMENT = 900
 
 
-class NotWritten(DatabaseError):
+class RowsNotWritten(DatabaseError):
     """A statement succeeded, but did not change all of its rows."""
 
     def __init__(self, verb: str, changed: int, expected: int) -> None:
@@ -352,7 +356,7 @@ def delete_rows(database: str, ids: Sequence[int], states: Sequence[State]) -> i
 
 
 def update_rows(database: str, ids: Sequence[int], states: Sequence[State], **fields: Any) -> None:
-    """Raises `NotWritten` unless every one of the rows was in one of `states`, and is changed."""
+    """Raises `RowsNotWritten` unless every row was in one of `states`, and is changed."""
     connection = connections[database]
     assignments = ", ".join(f"{connection.ops.quote_name(name)} = %s" for name in fields)
     values = []
@@ -361,10 +365,10 @@ def update_rows(database: str, ids: Sequence[int], states: Sequence[State], **fi
         values.append(field.get_db_prep_save(value, connection))
     statement = f"UPDATE {_table(database)} SET {assignments}"
     if (changed := _execute(database, statement, values, ids, states)) != len(ids):
-        raise NotWritten("updated", changed, len(ids))
+        raise RowsNotWritten("updated", changed, len(ids))
 
 
-def slices(values: Sequence[T]) -> Iterator[Sequence[T]]:
+def _chunks(values: Sequence[T]) -> Iterator[Sequence[T]]:
     """As many as one statement may name."""
     for first in range(0, len(values), _VALUES_A_STATEMENT):
         yield values[first : first + _VALUES_A_STATEMENT]
@@ -381,9 +385,9 @@ def _execute(
 ) -> int:
     changed, allowed = 0, ",".join(f"{state:d}" for state in states)
     with connections[database].cursor() as cursor:
-        for some in slices(ids):
+        for chunk in _chunks(ids):
             # "+ 0" keeps the planner from choosing an index on the state.
-            condition = f"id IN ({','.join(map(str, some))}) AND state + 0 IN ({allowed})"
+            condition = f"id IN ({','.join(map(str, chunk))}) AND state + 0 IN ({allowed})"
             cursor.execute(f"{statement} WHERE {condition}", values or None)
             changed += cursor.rowcount
     return changed

@@ -19,10 +19,10 @@ from eventbus.declare.errors import ConfigurationError, suggest
 logger = logging.getLogger("eventbus.relay")
 
 SCHEDULE_PARTITIONS = 5
-_SCHEDULES_NEED = {"cleanup.policy": "compact"}
+_SCHEDULE_CONFIG = {"cleanup.policy": "compact"}
 # These only keep a replay short, and managed Kafka services refuse some of them.
 _SCHEDULE_TUNING = {
-    **_SCHEDULES_NEED,
+    **_SCHEDULE_CONFIG,
     "min.cleanable.dirty.ratio": "0.1",
     "segment.ms": "3600000",
     "delete.retention.ms": "3600000",
@@ -90,7 +90,7 @@ def schedule_specs(
             f'"{topic.name}" has {partitions}.',
             'Leave out its "PARTITIONS": a states topic follows its schedule topic.',
         )
-    needed = _SCHEDULES_NEED if compaction else {}
+    needed = _SCHEDULE_CONFIG if compaction else {}
     return [
         TopicSpec(
             name=topic.name,

@@ -19,7 +19,7 @@ logger = logging.getLogger("eventbus.relay")
 _CHANNEL = "eventbus_outbox"
 _LISTEN_AGAIN_AFTER = 5.0
 _CONNECT_AGAIN_AFTER = 30.0
-_NOTICE_STOP_WITHIN = 0.5
+_STOP_CHECK_INTERVAL = 0.5
 
 
 def can_notify(database: str) -> bool:
@@ -33,7 +33,7 @@ def notify(database: str) -> None:
             cursor.execute(f"NOTIFY {_CHANNEL}")
 
 
-class Wakeups:
+class CommitListener:
     """Waits for a commit. It may miss one, so its user polls too. One thread uses it."""
 
     def __init__(self, database: str, stopping: threading.Event, *, listen: bool) -> None:
@@ -94,7 +94,7 @@ class Wakeups:
         driver, deadline = listener.connection, time.monotonic() + timeout
         with selectors.DefaultSelector() as selector:
             selector.register(driver.fileno(), selectors.EVENT_READ)
-            while not selector.select(min(deadline - time.monotonic(), _NOTICE_STOP_WITHIN)):
+            while not selector.select(min(deadline - time.monotonic(), _STOP_CHECK_INTERVAL)):
                 if self._stopping.is_set() or time.monotonic() >= deadline:
                     return
         with listener.wrap_database_errors:

@@ -14,7 +14,13 @@ import msgspec
 from django.utils.autoreload import get_child_arguments
 
 from eventbus.core.retry import backoff
-from eventbus.processes.parent_connection import GAVE_UP, STOP, VARIABLE, ChildAnswer, Question
+from eventbus.processes.parent_connection import (
+    CHILD_VARIABLE,
+    GAVE_UP,
+    STOP,
+    ChildAnswer,
+    Question,
+)
 from eventbus.processes.supervisor import ServiceGaveUp
 
 
@@ -22,39 +28,39 @@ class ChildProcess:
     """It runs our own command line afresh: a fork would inherit old code and broken clients."""
 
     def __init__(self, number: int) -> None:
-        self._channel, theirs = socket.socketpair()
-        with theirs:
+        self._socket, child_socket = socket.socketpair()
+        with child_socket:
             self._process = subprocess.Popen(
                 get_child_arguments(),
-                env={**os.environ, VARIABLE: f"{number}:{theirs.fileno()}"},
-                pass_fds=[theirs.fileno()],
+                env={**os.environ, CHILD_VARIABLE: f"{number}:{child_socket.fileno()}"},
+                pass_fds=[child_socket.fileno()],
             )
         self.pid = self._process.pid
         self._lock = threading.Lock()
-        self._asked: dict[Question, Future[ChildAnswer]] = {}
-        self._gone = False
+        self._pending: dict[Question, Future[ChildAnswer]] = {}
+        self._exited = False
         self._started = self.ask("started")
         threading.Thread(target=self._listen, daemon=True).start()
 
     @property
     def is_up(self) -> bool:
         """It has loaded Django, and not exited."""
-        return self._started.done() and not self._gone
+        return self._started.done() and not self._exited
 
     def ask(self, question: Question) -> Future[ChildAnswer]:
         """A question is open only once at a time, so the socket never fills."""
         with self._lock:
-            if self._gone:
+            if self._exited:
                 (refusal := Future[ChildAnswer]()).set_exception(ChildProcessError())
                 return refusal
-            if question not in self._asked:
-                self._asked[question] = Future()
-                self._say(question)
-            return self._asked[question]
+            if question not in self._pending:
+                self._pending[question] = Future()
+                self._send(question)
+            return self._pending[question]
 
     def stop(self) -> None:
         with self._lock:
-            self._say(STOP)
+            self._send(STOP)
 
     def kill(self) -> None:
         self._process.kill()
@@ -62,30 +68,33 @@ class ChildProcess:
     def wait(self) -> int:
         status = self._process.wait()
         with self._lock:
-            self._gone = True
+            self._exited = True
             # What a handler has forked may still hold the other end.
             with contextlib.suppress(OSError):
-                self._channel.shutdown(socket.SHUT_RDWR)
-            self._channel.close()
-            while self._asked:
-                self._asked.popitem()[1].set_exception(ChildProcessError())
+                self._socket.shutdown(socket.SHUT_RDWR)
+            self._socket.close()
+            while self._pending:
+                self._pending.popitem()[1].set_exception(ChildProcessError())
         return status
 
-    def _say(self, word: str) -> None:
+    def _send(self, word: str) -> None:
         with contextlib.suppress(OSError):
-            self._channel.sendall(f"{word}\n".encode())
+            self._socket.sendall(f"{word}\n".encode())
 
     def _listen(self) -> None:
         # A child that is killed may leave half a line.
-        with contextlib.suppress(OSError, msgspec.DecodeError), self._channel.makefile("rb") as up:
-            for line in up:
+        with (
+            contextlib.suppress(OSError, msgspec.DecodeError),
+            self._socket.makefile("rb") as lines,
+        ):
+            for line in lines:
                 answer = msgspec.json.decode(line, type=ChildAnswer)
                 with self._lock:
-                    if asked := self._asked.pop(answer.question, None):
+                    if asked := self._pending.pop(answer.question, None):
                         asked.set_result(answer)
 
 
-def describe_exit(status: int) -> str:
+def _describe_exit(status: int) -> str:
     if status < 0:
         return f"was ended by signal {-status} ({signal.strsignal(-status)})"
     return f"exited with status {status}"
@@ -95,9 +104,9 @@ logger = logging.getLogger("eventbus")
 
 _FIRST_WAIT = 0.5
 _LONGEST_WAIT = 30.0
-_STEADY_AFTER = 60.0
-_MOST_DEATHS_IN_A_JOB = 5
-_IDLE_ANSWER_WITHIN = 30.0
+_RESET_BACKOFF_AFTER = 60.0
+_MAX_EXITS_UNTIL_IDLE = 5
+_IDLE_ANSWER_TIMEOUT = 30.0
 # A child that is still loading Django has no handler for Ctrl-C, and nothing to finish.
 _CLEAN_EXITS = (0, -signal.SIGINT, -signal.SIGTERM)
 
@@ -123,11 +132,11 @@ class ChildSupervisor:
         self._stopping = self._outdated = False
 
     def run(self) -> None:
-        deaths = 0
+        exits = 0
         while child := self._start():
             began = time.monotonic()
             status = child.wait()
-            ending = describe_exit(status)
+            ending = _describe_exit(status)
             if self._stopping:
                 if status not in _CLEAN_EXITS:
                     raise ServiceGaveUp(f"it {ending}.")
@@ -136,36 +145,36 @@ class ChildSupervisor:
                 continue
             if self._reloading and status > 0:
                 logger.error("%s %s. It starts again when the code changes.", self.name, ending)
-                self._rest(None)
+                self._wait_to_restart(None)
                 continue
             if status == GAVE_UP:
                 raise ServiceGaveUp("it gave up, for the reason above.")
-            deaths = 1 if time.monotonic() - began > _STEADY_AFTER else deaths + 1
-            if self._until_idle and deaths == _MOST_DEATHS_IN_A_JOB:
-                raise ServiceGaveUp(f"it has died {deaths} times in a row, and last {ending}.")
-            wait = backoff(deaths, _FIRST_WAIT, _LONGEST_WAIT)
+            exits = 1 if time.monotonic() - began > _RESET_BACKOFF_AFTER else exits + 1
+            if self._until_idle and exits == _MAX_EXITS_UNTIL_IDLE:
+                raise ServiceGaveUp(f"it has died {exits} times in a row, and last {ending}.")
+            wait = backoff(exits, _FIRST_WAIT, _LONGEST_WAIT)
             logger.log(
                 logging.ERROR if status else logging.INFO,
                 "%s (pid %d) %s. It starts again in %g s.",
                 *(self.name, child.pid, ending, wait),
             )
-            self._rest(wait)
+            self._wait_to_restart(wait)
             self.restarts += 1
 
     def stop(self) -> None:
         with self._changed:
             self._stopping = True
-            self._dismiss()
+            self._stop_child()
 
     def reload(self) -> None:
         with self._changed:
             self._outdated = True
-            self._dismiss()
+            self._stop_child()
 
     def is_idle(self) -> bool:
         try:
             child = self.child
-            return child is not None and not child.ask("idle").result(_IDLE_ANSWER_WITHIN).reasons
+            return child is not None and not child.ask("idle").result(_IDLE_ANSWER_TIMEOUT).reasons
         except (ChildProcessError, TimeoutError):
             return False
 
@@ -178,7 +187,7 @@ class ChildSupervisor:
         logger.info("%s has started, with pid %d.", self.name, self.child.pid)
         return self.child
 
-    def _dismiss(self) -> None:
+    def _stop_child(self) -> None:
         self._changed.notify()
         if self.child is not None:
             self.child.stop()
@@ -186,6 +195,6 @@ class ChildSupervisor:
             deadline.daemon = True
             deadline.start()
 
-    def _rest(self, seconds: float | None) -> None:
+    def _wait_to_restart(self, seconds: float | None) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._stopping or self._outdated, seconds)

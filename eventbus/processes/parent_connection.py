@@ -13,7 +13,7 @@ import msgspec
 from eventbus.database.retrying import close_connections
 from eventbus.processes.supervisor import ServiceGaveUp
 
-VARIABLE = "EVENTBUS_CHILD"
+CHILD_VARIABLE = "EVENTBUS_CHILD"
 """In a child's environment: its number, a colon, and its end of the socket."""
 
 GAVE_UP = 3
@@ -41,15 +41,15 @@ class ParentConnection:
 
     def __init__(self, number: int, channel: socket.socket) -> None:
         self.number = number
-        self._channel = channel
+        self._socket = channel
         self._sending = threading.Lock()
-        self._released = threading.Event()
+        self._stopping = threading.Event()
         self.never_idle: ServiceGaveUp | None = None
 
     @classmethod
     def inherited(cls) -> Self | None:
         """None unless this process is a child. What a handler starts will not pass for one."""
-        if not (text := os.environ.pop(VARIABLE, None)):
+        if not (text := os.environ.pop(CHILD_VARIABLE, None)):
             return None
         number, descriptor = map(int, text.split(":"))
         os.set_inheritable(descriptor, False)
@@ -60,10 +60,10 @@ class ParentConnection:
         threading.Thread(target=self._listen, args=[answer], daemon=True).start()
 
     def run(self) -> None:
-        self._released.wait()
+        self._stopping.wait()
 
     def stop(self) -> None:
-        self._released.set()
+        self._stopping.set()
 
     def is_idle(self) -> bool:
         return True
@@ -71,7 +71,7 @@ class ParentConnection:
     def _listen(self, answer: Callable[[Question], ChildAnswer]) -> None:
         told_to_stop = False
         with contextlib.suppress(OSError):
-            for line in self._channel.makefile():
+            for line in self._socket.makefile():
                 if (word := line.strip()) == STOP:
                     told_to_stop = True
                     self.stop()
@@ -94,4 +94,4 @@ class ParentConnection:
         finally:
             close_connections()
         with self._sending, contextlib.suppress(OSError):
-            self._channel.sendall(line)
+            self._socket.sendall(line)

@@ -15,8 +15,8 @@ from eventbus.processes.child_supervisor import ChildSupervisor
 
 logger = logging.getLogger("eventbus")
 
-_LOOK_EVERY = 0.3
-_NOT_OURS = {"__pycache__", "node_modules"}
+_POLL_INTERVAL = 0.3
+_IGNORED_FOLDERS = {"__pycache__", "node_modules"}
 
 
 class Reloader:
@@ -24,24 +24,24 @@ class Reloader:
 
     name = "The watch on the code"
 
-    def __init__(self, slots: Sequence[ChildSupervisor]) -> None:
-        self._slots = slots
+    def __init__(self, children: Sequence[ChildSupervisor]) -> None:
+        self._children = children
         self._roots = _roots()
-        self._loaded = self._look()
+        self._loaded = self._modification_times()
         self._stopping = threading.Event()
 
     def run(self) -> None:
         logger.info("Watching the Python files in %s.", ", ".join(map(str, self._roots)))
         before = self._loaded
-        while not self._stopping.wait(_LOOK_EVERY):
-            now = self._look()
+        while not self._stopping.wait(_POLL_INTERVAL):
+            now = self._modification_times()
             # An editor or git may write several files: wait until they are still.
             if now == before and now != self._loaded:
                 path, _ = min(now.items() ^ self._loaded.items())
                 logger.info("%s has changed. Reloading.", path)
                 self._loaded = now
-                for slot in self._slots:
-                    slot.reload()
+                for child in self._children:
+                    child.reload()
             before = now
 
     def stop(self) -> None:
@@ -50,7 +50,7 @@ class Reloader:
     def is_idle(self) -> bool:
         return True
 
-    def _look(self) -> dict[str, int]:
+    def _modification_times(self) -> dict[str, int]:
         found = {}
         for path in (path for root in self._roots for path in _sources(root)):
             with contextlib.suppress(OSError):
@@ -79,7 +79,7 @@ def _is_reached_from(folders: set[Path], folder: Path) -> bool:
 
 
 def _may_hold_code(folder_name: str) -> bool:
-    return folder_name.isidentifier() and folder_name not in _NOT_OURS
+    return folder_name.isidentifier() and folder_name not in _IGNORED_FOLDERS
 
 
 def _sources(root: Path) -> Iterator[str]:

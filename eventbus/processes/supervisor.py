@@ -16,7 +16,7 @@ from eventbus.database.waits import use_own_connections
 
 logger = logging.getLogger("eventbus")
 
-_LOOK_EVERY = 0.2
+_POLL_INTERVAL = 0.2
 
 
 class Service(Protocol):
@@ -75,29 +75,29 @@ def supervise(
 
     def watch() -> None:
         use_own_connections()
-        while not ending.wait(_LOOK_EVERY) and not (until and until()):
+        while not ending.wait(_POLL_INTERVAL) and not (until and until()):
             pass
 
-    with _signals_setting(ending):
+    with _set_on_signal(ending):
         threads = [start(service.name, service.run) for service in services]
         if until is not None:
             start("The wait for idleness", watch)
         # Short waits: a signal that lands on another thread does not wake this one to handle it.
-        while not ending.wait(_LOOK_EVERY):
+        while not ending.wait(_POLL_INTERVAL):
             pass
         for service in services:
             service.stop()
         deadline = time.monotonic() + stop_timeout
         for thread in threads:
             while thread.is_alive() and time.monotonic() < deadline:
-                thread.join(_LOOK_EVERY)
+                thread.join(_POLL_INTERVAL)
             if thread.is_alive():
                 failures.append(f"{thread.name} did not stop within {stop_timeout:g} s.")
     return failures
 
 
 @contextmanager
-def _signals_setting(ending: threading.Event) -> Iterator[None]:
+def _set_on_signal(ending: threading.Event) -> Iterator[None]:
     received: list[int] = []
 
     def on_signal(number: int, frame: FrameType | None) -> None:

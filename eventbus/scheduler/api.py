@@ -8,12 +8,12 @@ from eventbus import clock
 from eventbus.brokers.base import OutgoingRecord
 from eventbus.conf import Connection, get_connection
 from eventbus.declare.events import Event
-from eventbus.outbox.api import store
+from eventbus.outbox.api import write_rows
 from eventbus.outbox.records import PreparedRecord, prepare_record, require_fit
 from eventbus.outbox.topics import schedule_topic
 from eventbus.scheduler.records import write_cancellation, write_key, write_schedule
 
-MAX_ID = 200
+_MAX_ID_LENGTH = 200
 
 
 def schedule(
@@ -36,7 +36,7 @@ def schedule(
     id = str(uuid.uuid4()) if id is None else id
     inner = prepare_record(event, settings, headers, max(due, now))
     value = write_schedule(due, inner.record)
-    _store(id, value, inner.event_id, inner.event_type, topic, settings, using)
+    _write_revision(id, value, inner.event_id, inner.event_type, topic, settings, using)
     return id
 
 
@@ -45,7 +45,9 @@ def cancel(
 ) -> None:
     """Has no effect on a schedule that never existed, or that fires before this reaches it."""
     settings = get_connection(connection)
-    _store(id, write_cancellation(), str(uuid.uuid4()), "cancellation", topic, settings, using)
+    _write_revision(
+        id, write_cancellation(), str(uuid.uuid4()), "cancellation", topic, settings, using
+    )
 
 
 def _due(at: datetime | None, delay: timedelta | None, now: datetime) -> datetime:
@@ -67,7 +69,7 @@ def _due(at: datetime | None, delay: timedelta | None, now: datetime) -> datetim
         raise ValueError("A schedule's time must lie in the years 1 to 9999, in UTC.") from None
 
 
-def _store(
+def _write_revision(
     id: str,
     value: bytes,
     revision: str,
@@ -78,12 +80,14 @@ def _store(
 ) -> None:
     if not isinstance(id, str):
         raise TypeError(f"A schedule's id must be a str, not {type(id).__name__}.")
-    if not 0 < len(id) <= MAX_ID:
-        raise ValueError(f"A schedule's id must have 1 to {MAX_ID} characters, not {len(id):,}.")
+    if not 0 < len(id) <= _MAX_ID_LENGTH:
+        raise ValueError(
+            f"A schedule's id must have 1 to {_MAX_ID_LENGTH} characters, not {len(id):,}."
+        )
     key = write_key(id.encode(), revision.encode())
     record = OutgoingRecord(schedule_topic(connection, topic).name, key, value)
     require_fit(record, event_type, connection)
-    parcel = PreparedRecord(
+    prepared = PreparedRecord(
         record=record, event_id=revision, event_type=event_type, schedule_id=id.encode()
     )
-    store([parcel], connection, using)
+    write_rows([prepared], connection, using)

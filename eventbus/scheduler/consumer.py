@@ -36,28 +36,28 @@ from eventbus.troubles import REMINDER, Troubles
 logger = logging.getLogger("eventbus.scheduler")
 
 TIMEOUT = 3.0
-_REPORT_CHANGES_EVERY = 1.0
-_COMMIT_EVERY = 5.0
-_ASK_LEADERLESS_EVERY = 5.0
+_REPORT_CHANGES_INTERVAL = 1.0
+_COMMIT_INTERVAL = 5.0
+_LEADERLESS_RETRY_INTERVAL = 5.0
 
 
 @dataclass(eq=False)
 class _SchedulePartition:
-    timetable: ScheduleIndex | None = None
+    index: ScheduleIndex | None = None
     """None until the log's bounds are known."""
-    unsure: bool = True
+    end_is_stale: bool = True
     """The log may have grown unseen, so its end must be looked up before anything fires."""
     look_up_at: float = 0.0
     """Later than now while it has no leader: each look-up then keeps the others waiting."""
     confirmed_until: float | None = None
     """By `uptime`. Until then, no other scheduler can be given the partition."""
-    unreported: int = 0
+    in_flight: int = 0
     """Its orders that are with the producer."""
     committed: int | None = None
     unacked: list[int] = field(default_factory=list)
     reported: SchedulerState | None = None
     reported_at: float = 0.0
-    touched: bool = True
+    may_have_changed: bool = True
 
     @property
     def is_confirmed(self) -> bool:
@@ -81,7 +81,7 @@ class SchedulerConsumer:
         self._reports: deque[tuple[Partition, ScheduleIndex, SendCommand, BrokerError | None]] = (
             deque()
         )
-        self._owed = 0
+        self._in_flight = 0
         self._joined = False
         self._next_commit = 0.0
         self._confirmed_until = math.inf
@@ -93,8 +93,8 @@ class SchedulerConsumer:
     @property
     def is_catching_up(self) -> bool:
         """Whether schedules that are due wait for the log's last records to be read."""
-        timetables = (owned.timetable for owned in self._owned.values() if not owned.unsure)
-        return any(each and each.loaded and not each.caught_up for each in timetables)
+        indexes = (owned.index for owned in self._owned.values() if not owned.end_is_stale)
+        return any(each and each.loaded and not each.caught_up for each in indexes)
 
     def start_guard(self, name: str) -> None:
         """Until `close`, takes back unsent records as soon as ownership is in doubt."""
@@ -110,31 +110,31 @@ class SchedulerConsumer:
         if not lost:
             # The tombstones of what has just fired spare the next owner a repeat.
             self._collect(TIMEOUT)
-            self._erase_fired(partitions)
+            self._send_tombstones(partitions)
             self._collect(TIMEOUT)
         gone = [self._owned.pop(each) for each in partitions if each in self._owned]
-        if any(owned.unreported for owned in gone):
+        if any(owned.in_flight for owned in gone):
             # The next owner may read a cancellation of what the producer is still trying to send.
-            self._producer.cut_off()
+            self._producer.abort()
         for owned in gone:
-            if owned.timetable:
-                owned.timetable.close()
+            if owned.index:
+                owned.index.close()
 
     def read(self, timeout: float) -> int:
         """Returns how many records it read."""
         count = 0
-        for fetched in self._consumer.poll(min(timeout, 0.01) if self._owed else timeout):
-            self._take(fetched)
+        for fetched in self._consumer.poll(min(timeout, 0.01) if self._in_flight else timeout):
+            self._apply(fetched)
             count += len(fetched.records)
         self._confirm_ownership()
         self._look_up_bounds()
         self._collect(0)
         return count
 
-    def doubt(self) -> None:
+    def mark_ends_stale(self) -> None:
         """After a pause: a cancellation may have been written meanwhile."""
         for owned in self._owned.values():
-            owned.unsure = True
+            owned.end_is_stale = True
 
     def fire(self) -> int:
         """Sends what is due. Returns how many records it sent, tombstones included."""
@@ -142,13 +142,13 @@ class SchedulerConsumer:
         for owned in self._owned.values():
             # Asking also shows that the broker answers. What is sent to a silent one may arrive
             # long afterwards, when another scheduler has seen it cancelled.
-            if owned.timetable and owned.timetable.needs_end(now):
-                owned.unsure = True
+            if owned.index and owned.index.needs_end(now):
+                owned.end_is_stale = True
         self._look_up_bounds()
         for partition, owned in self._owned.items():
-            if owned.timetable and owned.is_confirmed and not owned.unsure:
-                for order in owned.timetable.orders(now):
-                    self._send(partition, owned.timetable, order)
+            if owned.index and owned.is_confirmed and not owned.end_is_stale:
+                for command in owned.index.commands(now):
+                    self._send(partition, owned.index, command)
                     count += 1
         if count:
             self._collect(0.05)
@@ -160,16 +160,16 @@ class SchedulerConsumer:
         for partition, owned in self._owned.items():
             self._report_state(partition, owned, paused, now)
         if now >= self._next_commit or self._broker.capabilities.acks_each:
-            self._next_commit = now + _COMMIT_EVERY
+            self._next_commit = now + _COMMIT_INTERVAL
             self._commit()
 
     def finished(self) -> dict[Partition, int] | None:
         """How far each log has been read, if nothing in that much of it is due."""
         now, positions = microseconds(clock.now()), {}
         for partition, owned in self._owned.items():
-            if owned.unsure or not (owned.timetable and owned.timetable.is_done(now)):
+            if owned.end_is_stale or not (owned.index and owned.index.is_done(now)):
                 return None
-            positions[partition] = owned.timetable.position
+            positions[partition] = owned.index.position
         return positions if self._joined else None
 
     def close(self) -> None:
@@ -179,97 +179,99 @@ class SchedulerConsumer:
         finally:
             self._producer.close()
 
-    def _take(self, fetched: FetchResult) -> None:
+    def _apply(self, fetched: FetchResult) -> None:
         owned = self._owned.get(fetched.partition)
-        if owned is None or (timetable := owned.timetable) is None:
+        if owned is None or (index := owned.index) is None:
             return
         first = fetched.records[0].offset if fetched.records else fetched.end
-        if first is not None and first < timetable.position:
+        if first is not None and first < index.position:
             logger.warning("%s was reset, and is replayed from its start.", fetched.partition)
-            timetable.close()
+            index.close()
             self._owned[fetched.partition] = _SchedulePartition(
                 confirmed_until=owned.confirmed_until
             )
             return
-        if malformed := timetable.read(fetched.records, fetched.end):
+        if malformed := index.read(fetched.records, fetched.end):
             self._malformed.add(malformed)
         if self._broker.capabilities.acks_each:
             owned.unacked += [record.offset for record in fetched.records]
-        owned.touched = True
+        owned.may_have_changed = True
 
     def _confirm_ownership(self) -> None:
         confirmed = self._consumer.confirm_ownership()
         for partition, owned in self._owned.items():
             # Even if it is confirmed again now: nothing may have been read for a long time.
-            owned.unsure |= not owned.is_confirmed
+            owned.end_is_stale |= not owned.is_confirmed
             owned.confirmed_until = confirmed.get(partition, owned.confirmed_until)
         times = (owned.confirmed_until for owned in self._owned.values())
         self._confirmed_until = min((each for each in times if each is not None), default=math.inf)
 
     def _look_up_bounds(self) -> None:
-        unsure = {
-            p: owned for p, owned in self._owned.items() if owned.unsure and owned.is_confirmed
+        end_is_stale = {
+            p: owned
+            for p, owned in self._owned.items()
+            if owned.end_is_stale and owned.is_confirmed
         }
-        if all(time.monotonic() < owned.look_up_at for owned in unsure.values()):
+        if all(time.monotonic() < owned.look_up_at for owned in end_is_stale.values()):
             return
         asked_at = microseconds(clock.now())
         try:
             spans = self._broker.admin().offset_ranges([self._topic.name], TIMEOUT)
         except PartialAnswer as partial:
             spans = partial.offset_ranges
-            for partition in unsure.keys() - spans.keys():
-                unsure[partition].look_up_at = time.monotonic() + _ASK_LEADERLESS_EVERY
+            for partition in end_is_stale.keys() - spans.keys():
+                end_is_stale[partition].look_up_at = time.monotonic() + _LEADERLESS_RETRY_INTERVAL
                 self._troubles.begin(
                     str(partition), f"The schedules of {partition} wait: {partial}"
                 )
         except BrokerError as error:
             self._troubles.begin("bounds", f"The scheduler is waiting for the broker: {error}")
             return
-        for partition, owned in unsure.items():
+        for partition, owned in end_is_stale.items():
             if (span := spans.get(partition)) is None:
                 continue
-            if owned.timetable is None:
-                owned.timetable = ScheduleIndex(span.start, span.end)
+            if owned.index is None:
+                owned.index = ScheduleIndex(span.start, span.end)
                 self._consumer.seek(partition, span.start)
-            owned.timetable.catch_up_to(span.end, asked_at)
-            owned.unsure = False
+            owned.index.catch_up_to(span.end, asked_at)
+            owned.end_is_stale = False
 
-    def _erase_fired(self, partitions: Sequence[Partition]) -> None:
+    def _send_tombstones(self, partitions: Sequence[Partition]) -> None:
         for partition in partitions:
-            if (owned := self._owned.get(partition)) and owned.timetable:
-                for order in owned.timetable.erasures(microseconds(clock.now())):
-                    self._send(partition, owned.timetable, order)
+            if (owned := self._owned.get(partition)) and owned.index:
+                for command in owned.index.tombstones(microseconds(clock.now())):
+                    self._send(partition, owned.index, command)
 
-    def _send(self, partition: Partition, timetable: ScheduleIndex, order: SendCommand) -> None:
-        if order.record is None:
-            record = OutgoingRecord(partition.topic, order.key, None, partition=partition.number)
+    def _send(self, partition: Partition, index: ScheduleIndex, command: SendCommand) -> None:
+        if command.record is None:
+            record = OutgoingRecord(partition.topic, command.key, None, partition=partition.number)
         else:
-            repeat_id = hashlib.blake2b(order.key, digest_size=16).hexdigest()
-            record = msgspec.structs.replace(order.record, id=repeat_id)
-        self._owed += 1
-        self._owned[partition].unreported += 1
+            dedupe_id = hashlib.blake2b(command.key, digest_size=16).hexdigest()
+            record = msgspec.structs.replace(command.record, id=dedupe_id)
+        self._in_flight += 1
+        self._owned[partition].in_flight += 1
 
         def report(error: BrokerError | None) -> None:
-            self._reports.append((partition, timetable, order, error))
+            self._reports.append((partition, index, command, error))
 
         if not self._producer.send(record, report):
             report(BrokerUnavailable("It cannot confirm that it still owns the schedule."))
 
     def _collect(self, timeout: float) -> None:
-        self._producer.flush(timeout if self._owed else 0)
+        self._producer.flush(timeout if self._in_flight else 0)
         while self._reports:
-            partition, timetable, order, error = self._reports.popleft()
-            self._owed -= 1
+            partition, index, command, error = self._reports.popleft()
+            self._in_flight -= 1
             owned = self._owned.get(partition)
-            if owned is None or owned.timetable is not timetable:
+            if owned is None or owned.index is not index:
                 continue
-            owned.unreported -= 1
-            owned.touched = True
+            owned.in_flight -= 1
+            owned.may_have_changed = True
             if error is None:
-                timetable.succeeded(order)
+                index.succeeded(command)
             else:
-                timetable.failed(order, microseconds(clock.now()))
-                target = order.record.topic if order.record else partition.topic
+                index.failed(command, microseconds(clock.now()))
+                target = command.record.topic if command.record else partition.topic
                 self._troubles.begin(
                     target, f'The scheduler could not send to "{target}", and will retry: {error}'
                 )
@@ -277,21 +279,27 @@ class SchedulerConsumer:
     def _report_state(
         self, partition: Partition, owned: _SchedulePartition, paused: bool, now: float
     ) -> None:
-        if (timetable := owned.timetable) is None or not owned.is_confirmed:
+        if (index := owned.index) is None or not owned.is_confirmed:
             return
         last, age = owned.reported, now - owned.reported_at
-        turned = last is None or (last.state == "loaded", last.paused) != (timetable.loaded, paused)
-        if not (turned or age >= (_REPORT_CHANGES_EVERY if owned.touched else REPORT_EVERY)):
+        status_changed = last is None or (last.state == "loaded", last.paused) != (
+            index.loaded,
+            paused,
+        )
+        if not (
+            status_changed
+            or age >= (_REPORT_CHANGES_INTERVAL if owned.may_have_changed else REPORT_EVERY)
+        ):
             return
-        owned.touched = False
-        daily = timetable.days() if timetable.loaded else {}
-        if last and not turned and daily == last.daily and age < REPORT_EVERY:
+        owned.may_have_changed = False
+        daily = index.days() if index.loaded else {}
+        if last and not status_changed and daily == last.daily and age < REPORT_EVERY:
             return
         owned.reported_at = now
         owned.reported = SchedulerState(
             topic=partition.topic,
             partition=partition.number,
-            state="loaded" if timetable.loaded else "loading",
+            state="loaded" if index.loaded else "loading",
             paused=paused,
             reported_at=clock.now(),
             daily=daily,
@@ -307,9 +315,9 @@ class SchedulerConsumer:
 
     def _commit(self) -> None:
         points = {
-            partition: Checkpoint(owned.timetable.position, finished=owned.unacked)
+            partition: Checkpoint(owned.index.position, finished=owned.unacked)
             for partition, owned in self._owned.items()
-            if owned.timetable and owned.timetable.position != owned.committed
+            if owned.index and owned.index.position != owned.committed
         }
         refused = self._consumer.commit(points) if points else {}
         for partition in points.keys() - refused.keys():

@@ -40,7 +40,7 @@ PRAGMA journal_mode = OFF;
 PRAGMA cache_size = -4096;
 CREATE TABLE revisions (
     seq INTEGER PRIMARY KEY, id BLOB, revision BLOB, state INT, due INT, day INT,
-    tries INT DEFAULT 0, value BLOB, UNIQUE (id, revision)
+    attempts INT DEFAULT 0, value BLOB, UNIQUE (id, revision)
 );
 CREATE INDEX agenda ON revisions (state, due);
 CREATE TABLE erased (id BLOB, revision BLOB, seq INT, PRIMARY KEY (id, revision)) WITHOUT ROWID;
@@ -58,7 +58,7 @@ END;
 BEGIN;
 """
 # A revision that follows its own tombstone is a late repeat: it replaces nothing, and is erased.
-_DISMISS_REPEATS = f"""
+_SUPERSEDE_REPEATS = f"""
 UPDATE revisions NOT INDEXED SET state = {_SUPERSEDED}, due = 0 WHERE seq >= ? AND EXISTS (
     SELECT 1 FROM erased WHERE erased.id = revisions.id AND erased.revision = revisions.revision
 )"""
@@ -70,7 +70,7 @@ UPDATE revisions SET state = {_SUPERSEDED}, due = 0 WHERE seq IN (
     ) AS new CROSS JOIN revisions AS old ON old.id = new.id AND old.seq < new.seq
     WHERE +old.state NOT IN ({_SUPERSEDED}, {_ERASING})
 )"""
-_DUE = "SELECT seq, id, revision, tries, {} FROM revisions AS r WHERE state = ? AND due <= ? {}"
+_DUE = "SELECT seq, id, revision, attempts, {} FROM revisions AS r WHERE state = ? AND due <= ? {}"
 _IS_OLDEST = "AND NOT EXISTS (SELECT 1 FROM revisions WHERE id = r.id AND +seq < r.seq)"
 
 
@@ -79,7 +79,7 @@ class SendCommand(msgspec.Struct, frozen=True):
 
     seq: int
     key: bytes
-    tries: int
+    attempts: int
     record: OutgoingRecord | None = None
 
 
@@ -95,7 +95,7 @@ class ScheduleIndex:
         """Every record below this offset has been read."""
         self._loaded_at = self._end = end
         self._end_seen_at = math.inf
-        self._unsettled_from: int | None = None
+        self._unresolved_from: int | None = None
         self._in_flight = 0
         self._forget_at = self._forget_below = 0
         self._db = sqlite3.connect("", isolation_level=None, check_same_thread=False)
@@ -122,7 +122,7 @@ class ScheduleIndex:
         """Whether the next schedule is due, but waits for a newer `catch_up_to`."""
         if not self.caught_up:
             return False
-        self._settle()
+        self._resolve_revisions()
         query = f"SELECT min(due) FROM revisions WHERE state = {_WAITING}"
         (due,) = self._db.execute(query).fetchone()
         return due is not None and self._end_seen_at < due <= now
@@ -143,63 +143,66 @@ class ScheduleIndex:
                     rows,
                 )
         if records:
-            if self._unsettled_from is None:
-                self._unsettled_from = records[0].offset
+            if self._unresolved_from is None:
+                self._unresolved_from = records[0].offset
             self.position = records[-1].offset + 1
         self.position = max(self.position, end or 0)
         return malformed
 
-    def orders(self, now: int) -> list[SendCommand]:
+    def commands(self, now: int) -> list[SendCommand]:
         """What is due at `now`, in microseconds since the epoch; each order is given once."""
         if not self.caught_up:
-            return self.erasures(now)
-        self._settle()
-        orders: list[SendCommand] = []
+            return self.tombstones(now)
+        self._resolve_revisions()
+        commands: list[SendCommand] = []
         size, due_by = 0, int(min(now, self._end_seen_at))
-        for seq, id, revision, tries, value in self._due(_WAITING, due_by, MAX_IN_FLIGHT, "value"):
-            orders.append(SendCommand(seq, write_key(id, revision), tries, read_record(value)))
+        for seq, id, revision, attempts, value in self._due(
+            _WAITING, due_by, MAX_IN_FLIGHT, "value"
+        ):
+            commands.append(SendCommand(seq, write_key(id, revision), attempts, read_record(value)))
             if (size := size + len(value)) > _BYTES_A_STEP:
                 break
-        self._give(orders, _FIRING)
-        return orders + self.erasures(now)
+        self._mark_in_flight(commands, _FIRING)
+        return commands + self.tombstones(now)
 
-    def erasures(self, now: int) -> list[SendCommand]:
+    def tombstones(self, now: int) -> list[SendCommand]:
         """Only the tombstones among the orders."""
         if not self.loaded:
             return []
-        self._settle()
+        self._resolve_revisions()
         if now >= self._forget_at:
             self._db.execute("DELETE FROM erased WHERE seq < ?", (self._forget_below,))
             self._forget_at, self._forget_below = now + _REMEMBER_ERASED, self.position
-        orders: list[SendCommand] = []
+        commands: list[SendCommand] = []
         for state, condition in ((_SUPERSEDED, ""), (_FINISHED, _IS_OLDEST)):
             # With room of their own, so that events which cannot be sent do not stop the cleaning.
             found = self._due(state, now, 2 * MAX_IN_FLIGHT, "NULL", condition)
-            erasures = [
-                SendCommand(seq, write_key(id, rev), tries) for seq, id, rev, tries, _ in found
+            tombstones = [
+                SendCommand(seq, write_key(id, rev), attempts)
+                for seq, id, rev, attempts, _ in found
             ]
-            self._give(erasures, _ERASING)
-            orders += erasures
-        return orders
+            self._mark_in_flight(tombstones, _ERASING)
+            commands += tombstones
+        return commands
 
-    def succeeded(self, order: SendCommand) -> None:
+    def succeeded(self, command: SendCommand) -> None:
         """An erased revision is forgotten only when its tombstone is read back."""
         self._in_flight -= 1
-        if order.record is not None:
-            self._move(order, _FIRING, _FINISHED, due=0, tries=0)
+        if command.record is not None:
+            self._move(command, _FIRING, _FINISHED, due=0, attempts=0)
 
-    def failed(self, order: SendCommand, now: int) -> None:
+    def failed(self, command: SendCommand, now: int) -> None:
         self._in_flight -= 1
-        wait = int(backoff(order.tries + 1, 1, _LONGEST_WAIT)) * _SECOND
+        wait = int(backoff(command.attempts + 1, 1, _LONGEST_WAIT)) * _SECOND
         # Spread out, because a broker refuses a whole batch for one bad record.
-        due = now + wait * (512 + zlib.crc32(order.key, order.tries) % 512) // 1024
-        was, state = (_ERASING, _FINISHED) if order.record is None else (_FIRING, _WAITING)
-        self._move(order, was, state, due=due, tries=order.tries + 1)
+        due = now + wait * (512 + zlib.crc32(command.key, command.attempts) % 512) // 1024
+        was, state = (_ERASING, _FINISHED) if command.record is None else (_FIRING, _WAITING)
+        self._move(command, was, state, due=due, attempts=command.attempts + 1)
 
     def days(self) -> dict[date, int]:
         """How many schedules have yet to fire, by their day in UTC."""
         if self.loaded:
-            self._settle()
+            self._resolve_revisions()
         counts = self._db.execute("SELECT day, count FROM days WHERE count > 0 ORDER BY day")
         return {date(1970, 1, 1) + timedelta(days=day): count for day, count in counts}
 
@@ -207,11 +210,11 @@ class ScheduleIndex:
         """Whether all that remains is schedules whose time is after `now`."""
         if not self.caught_up or self._in_flight:
             return False
-        self._settle()
+        self._resolve_revisions()
         left = self._db.execute(
             f"SELECT 1 FROM revisions WHERE state BETWEEN {_FIRING} AND {_ERASING} UNION ALL "
             f"SELECT 1 FROM revisions WHERE state = {_WAITING} AND due <= ? + ? "
-            "AND (due <= ? OR tries > 0) LIMIT 1",
+            "AND (due <= ? OR attempts > 0) LIMIT 1",
             (now, _LONGEST_WAIT * _SECOND, now),
         )
         return left.fetchone() is None
@@ -219,25 +222,25 @@ class ScheduleIndex:
     def close(self) -> None:
         self._db.close()
 
-    def _settle(self) -> None:
-        if self._unsettled_from is not None:
-            self._db.execute(_DISMISS_REPEATS, (self._unsettled_from,))
-            self._db.execute(_SUPERSEDE, (self._unsettled_from,))
-            self._unsettled_from = None
+    def _resolve_revisions(self) -> None:
+        if self._unresolved_from is not None:
+            self._db.execute(_SUPERSEDE_REPEATS, (self._unresolved_from,))
+            self._db.execute(_SUPERSEDE, (self._unresolved_from,))
+            self._unresolved_from = None
 
     def _due(self, state: int, now: int, most: int, column: str, condition: str = "") -> Any:
         query = _DUE.format(column, condition) + " ORDER BY due, seq LIMIT ?"
         return self._db.execute(query, (state, now, max(0, most - self._in_flight)))
 
-    def _give(self, orders: list[SendCommand], state: int) -> None:
-        self._in_flight += len(orders)
-        moves = [(state, order.seq) for order in orders]
+    def _mark_in_flight(self, commands: list[SendCommand], state: int) -> None:
+        self._in_flight += len(commands)
+        moves = [(state, command.seq) for command in commands]
         self._db.executemany("UPDATE revisions SET state = ? WHERE seq = ?", moves)
 
-    def _move(self, order: SendCommand, was: int, state: int, *, due: int, tries: int) -> None:
+    def _move(self, command: SendCommand, was: int, state: int, *, due: int, attempts: int) -> None:
         self._db.execute(
-            "UPDATE revisions SET state = ?, due = ?, tries = ? WHERE seq = ? AND state = ?",
-            (state, due, tries, order.seq, was),
+            "UPDATE revisions SET state = ?, due = ?, attempts = ? WHERE seq = ? AND state = ?",
+            (state, due, attempts, command.seq, was),
         )
 
 

@@ -9,7 +9,7 @@ import msgspec
 from eventbus.brokers.base import OutgoingRecord
 
 VERSION = 1
-MAX_KEY = 1000
+_MAX_KEY_LENGTH = 1000
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -19,38 +19,38 @@ class MalformedScheduleError(Exception):
     """Says what is wrong with a record."""
 
 
-class _Binary(msgspec.Struct, frozen=True):
+class _Base64Bytes(msgspec.Struct, frozen=True):
     base64: str
 
 
-_Bytes = str | _Binary | None
+_Bytes = str | _Base64Bytes | None
 
 
-class _Payload(msgspec.Struct, frozen=True, kw_only=True):
+class _ScheduledRecord(msgspec.Struct, frozen=True, kw_only=True):
     topic: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9._-]{1,249}\Z")]
     key: _Bytes = None
     headers: list[tuple[Annotated[str, msgspec.Meta(pattern=r"^[^\x00]+\Z")], _Bytes]] = []
     value: _Bytes
 
 
-class _Versioned(msgspec.Struct, frozen=True, tag_field="action"):
+class _ScheduleAction(msgspec.Struct, frozen=True, tag_field="action"):
     version: int
 
 
-class _Schedule(_Versioned, frozen=True, tag="schedule"):
+class _ScheduleValue(_ScheduleAction, frozen=True, tag="schedule"):
     at: Annotated[datetime, msgspec.Meta(tz=True)]
-    record: _Payload
+    record: _ScheduledRecord
 
 
-class _Cancel(_Versioned, frozen=True, tag="cancel"):
+class _CancelValue(_ScheduleAction, frozen=True, tag="cancel"):
     pass
 
 
-class _Probe(msgspec.Struct):
+class _VersionOnly(msgspec.Struct):
     version: int
 
 
-_decode = msgspec.json.Decoder(_Schedule | _Cancel).decode
+_decode = msgspec.json.Decoder(_ScheduleValue | _CancelValue).decode
 _UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError, OverflowError)
 
 
@@ -67,21 +67,21 @@ def read_key(key: bytes | None) -> tuple[bytes, bytes]:
     schedule_id, _, revision = (key or b"").rpartition(b"/")
     if not (schedule_id and revision):
         raise MalformedScheduleError('Its key is not of the form "<id>/<revision>".')
-    if len(schedule_id) + len(revision) >= MAX_KEY:
-        raise MalformedScheduleError(f"Its key is longer than {MAX_KEY:,} bytes.")
+    if len(schedule_id) + len(revision) >= _MAX_KEY_LENGTH:
+        raise MalformedScheduleError(f"Its key is longer than {_MAX_KEY_LENGTH:,} bytes.")
     return schedule_id, revision
 
 
 def write_schedule(at: datetime, record: OutgoingRecord) -> bytes:
     headers = [(name, _as_text(value)) for name, value in record.headers]
-    payload = _Payload(
+    payload = _ScheduledRecord(
         topic=record.topic, key=_as_text(record.key), headers=headers, value=_as_text(record.value)
     )
-    return msgspec.json.encode(_Schedule(VERSION, at.astimezone(UTC), payload))
+    return msgspec.json.encode(_ScheduleValue(VERSION, at.astimezone(UTC), payload))
 
 
 def write_cancellation() -> bytes:
-    return msgspec.json.encode(_Cancel(VERSION))
+    return msgspec.json.encode(_CancelValue(VERSION))
 
 
 def read_due(value: bytes) -> int | None:
@@ -92,7 +92,7 @@ def read_due(value: bytes) -> int | None:
     try:
         entry = _decode(value)
         if entry.version == VERSION:
-            if isinstance(entry, _Cancel):
+            if isinstance(entry, _CancelValue):
                 return None
             _outgoing(entry.record)
             return microseconds(entry.at.astimezone(UTC))
@@ -107,17 +107,17 @@ def read_due(value: bytes) -> int | None:
 
 def read_record(value: bytes) -> OutgoingRecord:
     """What to send for a value that `read_due` has accepted as a schedule."""
-    return _outgoing(msgspec.json.decode(value, type=_Schedule).record)
+    return _outgoing(msgspec.json.decode(value, type=_ScheduleValue).record)
 
 
 def _version_of(value: bytes) -> int:
     try:
-        return msgspec.json.decode(value, type=_Probe).version
+        return msgspec.json.decode(value, type=_VersionOnly).version
     except _UNREADABLE:
         return VERSION
 
 
-def _outgoing(payload: _Payload) -> OutgoingRecord:
+def _outgoing(payload: _ScheduledRecord) -> OutgoingRecord:
     headers = [(name, _as_bytes(value)) for name, value in payload.headers]
     return OutgoingRecord(payload.topic, _as_bytes(payload.key), _as_bytes(payload.value), headers)
 
@@ -126,10 +126,10 @@ def _as_text(data: bytes | None) -> _Bytes:
     try:
         return None if data is None else data.decode()
     except UnicodeDecodeError:
-        return _Binary(base64.b64encode(data or b"").decode())
+        return _Base64Bytes(base64.b64encode(data or b"").decode())
 
 
 def _as_bytes(text: _Bytes) -> bytes | None:
-    if isinstance(text, _Binary):
+    if isinstance(text, _Base64Bytes):
         return base64.b64decode(text.base64, validate=True)
     return None if text is None else text.encode()

@@ -30,8 +30,8 @@ from eventbus.troubles import REMINDER, Troubles
 
 logger = logging.getLogger("eventbus.scheduler")
 
-_LOOK_FOR_TOPIC_EVERY = 5.0
-_NOTICE_STOP_WITHIN = 0.25
+_TOPIC_CHECK_INTERVAL = 5.0
+_STOP_CHECK_INTERVAL = 0.25
 _CATCHING_UP_POLL = 0.01
 _USE_DATABASE_EVERY = 1.0
 _LAST_WRITE_TIMEOUT = 3.0
@@ -52,15 +52,15 @@ class Scheduler:
     def __init__(self, connection: Connection, topic: str | None = None) -> None:
         self._connection = connection
         self._topic = schedule_topic(connection, topic)
-        self._member: SchedulerConsumer | None = None
+        self._consumer: SchedulerConsumer | None = None
         self._troubles = Troubles(logger, repeat_after=REMINDER)
         self._malformed = MalformedRecords(connection.database)
         self._stopping = False
         self._paused = self._was_paused = False
-        self._nudge = threading.Event()
+        self._wake = threading.Event()
         self._finished: dict[Partition, int] | None = None
         self._finished_asked = threading.Event()
-        self._finished_told = threading.Event()
+        self._finished_answered = threading.Event()
 
     @property
     def name(self) -> str:
@@ -69,19 +69,19 @@ class Scheduler:
     def run(self) -> None:
         try:
             while not self._stopping:
-                if member := self._join():
-                    member.start_guard(self.name)
+                if consumer := self._join():
+                    consumer.start_guard(self.name)
                     with self._database_thread():
-                        self._serve(member)
+                        self._serve(consumer)
                 else:
-                    self._nudge.wait(_LOOK_FOR_TOPIC_EVERY)
-                    self._nudge.clear()
+                    self._wake.wait(_TOPIC_CHECK_INTERVAL)
+                    self._wake.clear()
         finally:
             self.close()
 
     def stop(self) -> None:
         self._stopping = True
-        self._nudge.set()
+        self._wake.set()
 
     def set_paused(self, paused: bool) -> None:
         """Paused, it only reads; it fires again once it has caught up. Any thread may call it."""
@@ -90,14 +90,14 @@ class Scheduler:
     def is_idle(self) -> bool:
         """Whether its partitions are read to their ends, and hold only future schedules."""
         try:
-            if self._member is None:
+            if self._consumer is None:
                 if not partition_count(self._connection, self._topic):
                     return True
-                self._nudge.set()
+                self._wake.set()
                 return False
-            self._finished_told.clear()
+            self._finished_answered.clear()
             self._finished_asked.set()
-            if not self._finished_told.wait(TIMEOUT):
+            if not self._finished_answered.wait(TIMEOUT):
                 return False
             return self._is_at_end(self._finished)
         except BrokerError:
@@ -108,35 +108,35 @@ class Scheduler:
 
         Returns how many records it read and sent. Call `close()` after the last step.
         """
-        if (member := self._join()) is None:
+        if (consumer := self._join()) is None:
             return 0
-        paused = self._notice_pause(member)
-        count = member.read(0)
-        member.report(paused=paused)
-        while more := member.read(0):
+        paused = self._notice_pause(consumer)
+        count = consumer.read(0)
+        consumer.report(paused=paused)
+        while more := consumer.read(0):
             count += more
         if not paused:
-            count += member.fire()
-        member.report(paused=paused)
+            count += consumer.fire()
+        consumer.report(paused=paused)
         self._malformed.store()
         return count
 
     def close(self) -> None:
-        member, self._member = self._member, None
-        if member is not None:
-            member.close()
+        consumer, self._consumer = self._consumer, None
+        if consumer is not None:
+            consumer.close()
 
     def _join(self) -> SchedulerConsumer | None:
-        if self._member is not None:
-            return self._member
+        if self._consumer is not None:
+            return self._consumer
         try:
             if partitions := partition_count(self._connection, self._topic):
                 prepare(self._connection, self._topic, partitions)
-                self._member = SchedulerConsumer(self._connection, self._topic, self._malformed)
+                self._consumer = SchedulerConsumer(self._connection, self._topic, self._malformed)
         except BrokerError as error:
             if self._topic.configured:
                 self._troubles.begin("topic", f"{self.name} is waiting for the broker: {error}")
-        return self._member
+        return self._consumer
 
     @contextlib.contextmanager
     def _database_thread(self) -> Iterator[None]:
@@ -150,7 +150,7 @@ class Scheduler:
         )
         thread.start()
         try:
-            while not (looked.wait(_NOTICE_STOP_WITHIN) or self._stopping):
+            while not (looked.wait(_STOP_CHECK_INTERVAL) or self._stopping):
                 pass
             yield
         finally:
@@ -176,26 +176,26 @@ class Scheduler:
         with contextlib.suppress(Error):
             database.close()
 
-    def _serve(self, member: SchedulerConsumer) -> None:
+    def _serve(self, consumer: SchedulerConsumer) -> None:
         next_tick = uptime()
         while not self._stopping:
-            shortest = _CATCHING_UP_POLL if member.is_catching_up else 0
-            member.read(max(shortest, min(next_tick - uptime(), _NOTICE_STOP_WITHIN)))
+            shortest = _CATCHING_UP_POLL if consumer.is_catching_up else 0
+            consumer.read(max(shortest, min(next_tick - uptime(), _STOP_CHECK_INTERVAL)))
             now = uptime()
-            paused = self._notice_pause(member)
+            paused = self._notice_pause(consumer)
             # A tick that found work is followed at once by another, until none is left.
-            if now >= next_tick and (paused or not (member.fire() or member.is_catching_up)):
+            if now >= next_tick and (paused or not (consumer.fire() or consumer.is_catching_up)):
                 next_tick = now + self._topic.tick
-            member.report(paused=paused)
+            consumer.report(paused=paused)
             if self._finished_asked.is_set():
                 self._finished_asked.clear()
-                self._finished = member.finished()
-                self._finished_told.set()
+                self._finished = consumer.finished()
+                self._finished_answered.set()
 
-    def _notice_pause(self, member: SchedulerConsumer) -> bool:
+    def _notice_pause(self, consumer: SchedulerConsumer) -> bool:
         paused = self._paused
         if self._was_paused and not paused:
-            member.doubt()
+            consumer.mark_ends_stale()
         self._was_paused = paused
         return paused
 

@@ -104,7 +104,7 @@ def test_a_rows_age_is_elapsed_time_with_naive_times(memory, naive_berlin, fake_
 
 def test_a_retry_does_not_wait_out_the_repeated_hour(memory, naive_berlin, fake_clock, monkeypatch):
     """F58"""
-    for name in ("_LOOK_AT_FAILED_EVERY", "_LOOK_FOR_ORPHANS_EVERY"):
+    for name in ("_FAILED_CHECK_INTERVAL", "_ORPHAN_CHECK_INTERVAL"):
         monkeypatch.setattr(relay_module, name, 0)
     fake_clock.time = datetime(2030, 10, 27, 0, 59, 58, tzinfo=UTC)
     publish(Step(walker="ann"))

@@ -112,7 +112,7 @@ def test_deleting_it_by_hand_strands_nothing(memory, stuck):
 
 
 def test_retries_back_off_until_an_operator_asks(memory, faults, fake_clock, monkeypatch):
-    monkeypatch.setattr(relay_module, "_LOOK_AT_FAILED_EVERY", 0)
+    monkeypatch.setattr(relay_module, "_FAILED_CHECK_INTERVAL", 0)
     publish(Step(walker="ann", padding="poison"))
     relay = Relay(memory.connection)
     for _ in range(5):

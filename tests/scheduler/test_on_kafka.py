@@ -128,7 +128,7 @@ def test_a_partition_without_a_leader_holds_only_its_own_schedules(
         service.stop()
     serve(Relay(site.connection))
     serve(Scheduler(site.connection))
-    wait_until(lambda: running[1]._member is None)
+    wait_until(lambda: running[1]._consumer is None)
     fires(2)
     kafka_cluster.heal()
     fires(3, partition=1)

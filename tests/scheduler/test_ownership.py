@@ -129,7 +129,7 @@ def test_an_old_owner_does_not_fire_what_its_successor_has_seen_cancelled(
 
     old.signal(signal.SIGCONT)
     proxy.silent = False
-    wait_until(lambda: successor._member is None)
+    wait_until(lambda: successor._consumer is None)
     schedule(Step(walker="third", number=1), delay=timedelta(0))
     site.drain()
     old.wait_until(lambda: "third" in site.numbers())
