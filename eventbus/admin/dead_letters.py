@@ -20,6 +20,7 @@ from eventbus.admin.pages import (
 )
 from eventbus.conf import aliases, get_connection
 from eventbus.models import DeadLetter
+from eventbus.operations.actions import dead_letters as actions
 from eventbus.operations.actions.events import shown_events, source_of
 from eventbus.operations.health import dead_letters
 from eventbus.text import counted
@@ -144,7 +145,7 @@ def _act(request: HttpRequest, verb: str, text: str) -> HttpResponse:
     if request.method == "POST":
         seconds = cleaned(_Confirmation(request.POST))["shown_at"]
         shown_at = clock.for_database(datetime.fromtimestamp(seconds, UTC))
-        act = dead_letters.discard if verb == "Discard" else dead_letters.replay
+        act = actions.discard if verb == "Discard" else actions.replay
         count = act(chosen.failed.filter(failed_at__lte=shown_at))
     else:
         shown_at = clock.now()

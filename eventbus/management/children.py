@@ -8,8 +8,7 @@ from django.core.management.base import CommandError
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.consumer.service import SubscriberService
 from eventbus.database.retrying import close_connections
-from eventbus.management.http import serving
-from eventbus.management.services import are_idle, patience, run_until_stopped
+from eventbus.management.services import are_idle, patience, run_until_stopped, serve_http
 from eventbus.operations.metrics.children import ChildMetrics
 from eventbus.operations.metrics.inspector import Inspector
 from eventbus.processes.child_supervisor import ChildSupervisor
@@ -43,7 +42,7 @@ def run_children(
     ]
     services: list[Service] = [*slots, Reloader(slots)] if reload else [*slots]
     close_connections()
-    with serving(http, ChildMetrics(slots)):
+    with serve_http(http, ChildMetrics(slots)):
         run_until_stopped(services, until_idle=until_idle, extra_patience=2 * _TIME_TO_EXIT)
 
 

@@ -1,8 +1,10 @@
 """What the commands that run services have in common."""
 
+import contextlib
 import logging
+import re
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -10,6 +12,7 @@ from functools import partial
 from django.core.management.base import BaseCommand, CommandError
 
 from eventbus.conf import aliases, get_connection
+from eventbus.operations.metrics.inspector import Inspected
 from eventbus.processes.supervisor import Service, stop_timeout_for, supervise
 
 
@@ -63,3 +66,42 @@ def default_logging(verbosity: int) -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+_ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9._-]+)):([0-9]{1,5})")
+
+
+def http_address(text: str) -> str:
+    try:
+        _split(text)
+    except CommandError as error:
+        raise ArgumentTypeError(error) from None
+    return text
+
+
+def serve_http(at: str | None, inspected: Inspected) -> contextlib.AbstractContextManager[None]:
+    """Takes the port at once, so that nothing starts if it cannot be had."""
+    if at is None:
+        return contextlib.nullcontext()
+    try:
+        from eventbus.operations.metrics.server import Server
+    except ImportError as error:
+        raise CommandError(
+            '--http needs prometheus-client. Install eventbus with its "metrics" extra.'
+        ) from error
+    try:
+        return Server(*_split(at), inspected).serving()
+    except OSError as error:
+        raise CommandError(
+            f"--http cannot listen on {at}: {error.strerror}. Give it another address."
+        ) from error
+
+
+def _split(text: str) -> tuple[str, int]:
+    match = _ADDRESS.fullmatch(text)
+    if match is None or int(match[3]) > 65535:
+        raise CommandError(
+            f"{text!r} is not HOST:PORT. Write 127.0.0.1:9100, or 0.0.0.0:9100 to let other "
+            "machines in."
+        )
+    return match[1] or match[2], int(match[3])

@@ -17,6 +17,7 @@ from eventbus.consumer.config import subscriber_configs
 from eventbus.core.records import Record
 from eventbus.declare.events import Event
 from eventbus.models import DeadLetter
+from eventbus.operations.actions import dead_letters as actions
 from eventbus.operations.health import dead_letters
 from eventbus.outbox.records import prepare_record
 from eventbus.outbox.topics import schedule_topics
@@ -163,7 +164,7 @@ class Bus:
         """Replays every dead letter, as an operator would, and drains."""
         __tracebackhide__ = True
         for alias in aliases():
-            dead_letters.replay(dead_letters.stored(alias))
+            actions.replay(dead_letters.stored(alias))
         self.drain()
 
     def _broker(self, connection: Connection) -> RecordingBroker:

@@ -10,6 +10,7 @@ from eventbus import GiveUp, Record
 from eventbus.core.records import Partition
 from eventbus.core.work import Delivery
 from eventbus.models import DeadLetter, Ownership
+from eventbus.operations.actions import dead_letters as actions
 from eventbus.operations.health import dead_letters
 from eventbus.store import identity
 from tests.consumer.conftest import Tick
@@ -44,7 +45,7 @@ def test_a_hundred_replays_do_not_grow_the_row(rig, broken, monkeypatch):
     before = DeadLetter.objects.get()
 
     for _ in range(100):
-        wait_until(lambda: dead_letters.replay(dead_letters.stored()), interval=0.002)
+        wait_until(lambda: actions.replay(dead_letters.stored()), interval=0.002)
     rig.settle()
 
     after = DeadLetter.objects.get()

@@ -8,8 +8,9 @@ from django.utils import timezone
 from eventbus import Envelope
 from eventbus.core.records import Record
 from eventbus.models import Control, DeadLetter, InboxEntry
+from eventbus.models.console import group_id
+from eventbus.operations.actions import dead_letters as actions
 from eventbus.operations.health import dead_letters
-from eventbus.operations.reporting.tables import group_id
 from eventbus.store.identity import storable
 from tests.consumer.conftest import Tick
 
@@ -55,7 +56,7 @@ def test_a_stored_dead_letter_holds_its_lane_and_is_replayed(rig):
     rig.settle()
     assert [each.event for each in seen] == [Tick(clock="b")]
 
-    dead_letters.replay(dead_letters.stored())
+    actions.replay(dead_letters.stored())
     rig.settle()
 
     assert [each.event.number for each in seen[1:]] == [1, 2]

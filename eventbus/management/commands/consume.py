@@ -15,10 +15,15 @@ from eventbus.consumer.config import SubscriberConfig, subscriber_configs
 from eventbus.consumer.service import SubscriberService
 from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.subscribers import SubscriberOptions
-from eventbus.management import http
 from eventbus.management.children import run_as_child, run_children
 from eventbus.management.display import print_handlers, progress_bars
-from eventbus.management.services import add_service_arguments, default_logging, run_until_stopped
+from eventbus.management.services import (
+    add_service_arguments,
+    default_logging,
+    http_address,
+    run_until_stopped,
+    serve_http,
+)
 from eventbus.operations.metrics.inspector import Inspector
 from eventbus.operations.reporting.monitor import Monitor
 from eventbus.outbox.relay import relays
@@ -64,7 +69,7 @@ class Command(BaseCommand):
         )
         parser.add_argument(
             "--http",
-            type=http.address,
+            type=http_address,
             metavar="HOST:PORT",
             help="serve /metrics, /live and /ready",
         )
@@ -139,7 +144,7 @@ class Command(BaseCommand):
             return
         shows_bars = options["until_idle"] and options["verbosity"] and sys.stderr.isatty()
         with (
-            http.serving(options["http"], Inspector(subscribers)),
+            serve_http(options["http"], Inspector(subscribers)),
             progress_bars(subscribers) if shows_bars else contextlib.nullcontext(),
         ):
             run_until_stopped(services, until_idle=options["until_idle"])

@@ -12,6 +12,7 @@ from django.db.models import BigIntegerField, QuerySet
 
 from eventbus.management.display import print_table
 from eventbus.models import DeadLetter
+from eventbus.operations.actions import dead_letters as actions
 from eventbus.operations.health import dead_letters
 from eventbus.text import counted
 
@@ -66,12 +67,12 @@ def run(command: BaseCommand, options: Namespace) -> None:
         raise CommandError(f"Say what to {options.action}: ids, --subscriber, --key or --all.")
     _check_ids(options.ids, rows)
     replaying = options.action == "replay"
-    for subscriber, handler in dead_letters.without_handler(rows) if replaying else ():
+    for subscriber, handler in actions.without_handler(rows) if replaying else ():
         command.stderr.write(
             f'"{subscriber}" has no handler named "{handler}", so its dead letters will stay. If '
             f'it was renamed, give the new handler renamed_from="{handler}".'
         )
-    count = (dead_letters.replay if replaying else dead_letters.discard)(rows)
+    count = (actions.replay if replaying else actions.discard)(rows)
     if narrowed and not count:
         raise CommandError("No dead letter matches. `eventbus dead-letters list` shows them.")
     noun = "dead letter" if count == 1 else "dead letters"

@@ -15,11 +15,11 @@ from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
 from eventbus.declare.errors import suggest
 from eventbus.models import Control
+from eventbus.models.console import group_id
 from eventbus.operations.health.lag import subscriber_snapshots
 from eventbus.operations.health.subscribers import Refused
 from eventbus.operations.reporting import controls, reports
 from eventbus.operations.reporting.lag_samples import PartitionLag
-from eventbus.operations.reporting.tables import group_id
 from eventbus.store import commits
 from eventbus.text import counted
 

@@ -8,11 +8,8 @@ from uuid import UUID
 from django.db.models import Count, Min, Q, QuerySet
 
 from eventbus.conf import get_connection
-from eventbus.consumer.config import subscriber_configs
-from eventbus.consumer.router import UNREADABLE
 from eventbus.models import DeadLetter
 from eventbus.operations.health.subscribers import known_subscribers
-from eventbus.operations.reporting import reports
 from eventbus.text import printable
 
 State = DeadLetter.State
@@ -171,34 +168,6 @@ def _table(rows: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
     return DeadLetter.objects.using(rows.db)
 
 
-def without_handler(rows: QuerySet[DeadLetter]) -> list[tuple[str, str]]:
-    """The subscriber and handler of the failed ones among `rows` that this code cannot run."""
-    names = {
-        config.name: {n for each in config.handlers for n in each.names}
-        for config in subscriber_configs()
-    }
-    wanted = rows.filter(state=State.FAILED, subscriber__in=names).exclude(handler=UNREADABLE)
-    pairs = set(wanted.values_list("subscriber", "handler").distinct())
-    return sorted((name, handler) for name, handler in pairs if handler not in names.get(name, ()))
-
-
 def shown_state(row: DeadLetter) -> str:
     """A replayed one is waiting for its turn, like the rest of its lane."""
     return State.FAILED.value if row.state == State.FAILED else State.HELD.value
-
-
-def replay(rows: QuerySet[DeadLetter]) -> int:
-    """Has the failed ones among `rows` run again, each followed by its lane. Returns how many."""
-    return rows.filter(state=State.FAILED).update(state=State.REPLAYED)
-
-
-def discard(rows: QuerySet[DeadLetter]) -> int:
-    """Drops the failed ones among `rows`, and releases their lanes. Returns how many.
-
-    Of a subscriber that is gone, it deletes all of `rows`, since no consumer will.
-    """
-    groups = set(rows.values_list("group", flat=True).distinct())
-    groups -= {config.group for config in known_subscribers()}
-    gone = [group for group, running in reports.live(groups, rows.db).items() if not running]
-    deleted = rows.filter(group__in=gone).delete()[0]
-    return deleted + rows.filter(state=State.FAILED).update(state=State.DISCARDED)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from eventbus.core.records import Partition
 from eventbus.models import Control
-from eventbus.operations.reporting.tables import group_id
+from eventbus.models.console import group_id
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from eventbus.database.inserts import upsert
 from eventbus.models import Sample
+from eventbus.models.console import group_id
 from eventbus.operations.reporting.lag_samples import LagSample, Point
-from eventbus.operations.reporting.tables import group_id
 
 
 class Period(NamedTuple):

@@ -11,8 +11,8 @@ from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
 from eventbus.database.inserts import upsert
 from eventbus.models import LastReading
+from eventbus.models.console import decode, group_id
 from eventbus.operations.reporting.reports import PartitionReport
-from eventbus.operations.reporting.tables import decode, group_id
 
 TREND_SECONDS = 65.0
 _TREND_GAP = 4.0

@@ -11,7 +11,7 @@ from django.db.models.functions import Now
 from eventbus.core.records import Partition
 from eventbus.database.inserts import upsert
 from eventbus.models import Presence
-from eventbus.operations.reporting.tables import decode, group_id
+from eventbus.models.console import decode, group_id
 
 REPORT_EVERY = 3.0
 LIFETIME = timedelta(seconds=15)

@@ -8,7 +8,7 @@ from django.core.management import CommandError, call_command
 from eventbus.conf import get_connection
 from eventbus.core.records import Record
 from eventbus.core.work import Delivery
-from eventbus.management import http
+from eventbus.management import services
 from eventbus.operations.metrics.catalogue import CATALOGUE
 from eventbus.tracing.context import handling
 from eventbus.tracing.spans import traced_call, traced_draft
@@ -69,7 +69,7 @@ def test_records_outside_a_handler_are_left_alone():
 @pytest.mark.parametrize("text", ["9100", ":9100", "localhost", "localhost:65536", "::1:9100"])
 def test_an_address_needs_a_host_and_a_port(text):
     with pytest.raises(ArgumentTypeError, match="is not HOST:PORT"):
-        http.address(text)
+        services.http_address(text)
 
 
 def test_call_command_cannot_start_processes():

@@ -9,12 +9,12 @@ from eventbus import Envelope, RetryAfter
 from eventbus.admin.charts import lag_chart, throughput_chart
 from eventbus.brokers.base import GroupPosition, OffsetRange
 from eventbus.models import LastReading, Presence, Sample
+from eventbus.models.console import decode, group_id
 from eventbus.operations.health.subscribers import subscriber_named
 from eventbus.operations.reporting import history, lag_samples, reports
 from eventbus.operations.reporting import monitor as monitoring
 from eventbus.operations.reporting.lag_samples import LagSample, Point
 from eventbus.operations.reporting.reports import Report
-from eventbus.operations.reporting.tables import decode, group_id
 from tests.waiting import wait_until
 
 STORED_REPORT = (

@@ -3,15 +3,18 @@
 import inspect
 import re
 from collections.abc import Collection, Sequence
+from typing import Any
 
-from eventbus.conf import Connection
+import msgspec
+
+from eventbus.conf import Aggregate, Connection
 from eventbus.consumer.config import SubscriberConfig, subscriber_configs
 from eventbus.declare.errors import ConfigurationError, suggest
-from eventbus.declare.events import Event
+from eventbus.declare.events import Event, Tombstone
 from eventbus.declare.handlers import Handler, function_of
 from eventbus.declare.registry import declared_events
-from eventbus.operations.asyncapi.messages import message_of
-from eventbus.operations.asyncapi.schemas import Json, schemas_of
+
+Json = dict[str, Any]
 
 _PROTOCOLS = {"kafka": "kafka", "embedded": "kafka", "nats": "nats"}
 
@@ -129,3 +132,82 @@ def _servers(connection: Connection) -> Json:
         name = _unused_key(f"{connection.alias}-{number}", servers)
         servers[name] = {"host": host.strip(), "protocol": protocol}
     return servers
+
+
+_TEXT = {"type": "string"}
+
+
+def message_of(cls: type[Event], data: Json, aggregate: Aggregate, *, kafka: bool) -> Json:
+    """`data` is the schema of the event's fields."""
+    if cls is Tombstone:
+        return {"title": "Tombstone", "description": cls.__doc__, "payload": {"type": "null"}}
+    wire = cls.__wire__
+    message: Json = {"name": cls.__name__ if wire.builtin else wire.name, "title": cls.__name__}
+    if cls.__doc__:
+        message["description"] = inspect.cleandoc(cls.__doc__)
+    format = aggregate.format or "cloudevents"
+    message |= {"payload": data, **_framing(format, {**_TEXT, "enum": [*wire.names]}, data)}
+    message["x-format"] = format
+    if kafka and wire.key:
+        key = {**_TEXT, "description": f"The aggregate's id: the field {wire.key}."}
+        message["bindings"] = {"kafka": {"key": key}}
+    return message
+
+
+def _framing(format: str, names: Json, data: Json) -> Json:
+    if format == "cloudevents":
+        required = {
+            "ce_specversion": {**_TEXT, "const": "1.0"},
+            "ce_id": _TEXT,
+            "ce_source": _TEXT,
+            "ce_type": names,
+        }
+        optional = {
+            "ce_time": {**_TEXT, "format": "date-time"},
+            "ce_correlationid": _TEXT,
+            "ce_causationid": _TEXT,
+        }
+        return {
+            "headers": _object(required, optional),
+            "correlationId": {"location": "$message.header#/ce_correlationid"},
+        }
+    if format == "spring":
+        return {"headers": _object({"__TypeId__": names}, {})}
+    if format == "eventuate":
+        inner = {**_TEXT, "contentMediaType": "application/json", "contentSchema": data}
+        headers = _object({"ID": _TEXT, "event-type": names}, {"event-aggregate-id": _TEXT})
+        return {"payload": _object({"payload": inner, "headers": headers}, {})}
+    return {}
+
+
+def _object(required: Json, optional: Json) -> Json:
+    return {"type": "object", "required": [*required], "properties": required | optional}
+
+
+def schemas_of(classes: Sequence[type[Event]]) -> tuple[dict[type[Event], Json], dict[str, Json]]:
+    """A reference for each class, and the components that they lead to."""
+    references, components = msgspec.json.schema_components(
+        classes, schema_hook=lambda kind: {}, ref_template="#/components/schemas/{name}"
+    )
+    return (
+        dict(zip(classes, references, strict=True)),
+        {name: _in_draft_7(schema) for name, schema in components.items()},
+    )
+
+
+def _in_draft_7(schema: Any) -> Any:
+    """msgspec writes the draft of 2020, with OpenAPI's discriminator."""
+    if isinstance(schema, list):
+        return [_in_draft_7(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    schema = {name: value for name, value in schema.items() if name != "discriminator"}
+    if "prefixItems" in schema:
+        if "items" in schema:
+            schema["additionalItems"] = schema["items"]
+        schema["items"] = schema.pop("prefixItems")
+    for keyword in schema.keys() & {"items", "anyOf", "additionalProperties", "propertyNames"}:
+        schema[keyword] = _in_draft_7(schema[keyword])
+    if "properties" in schema:
+        schema["properties"] = {k: _in_draft_7(v) for k, v in schema["properties"].items()}
+    return schema
