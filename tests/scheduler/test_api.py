@@ -78,7 +78,7 @@ def test_an_id_can_be_used_again_and_each_call_has_its_own_event_id(memory):
 def test_a_repeat_after_a_crash_has_the_same_event_id(memory, monkeypatch):
     schedule(Step(walker="ann"), delay=timedelta(0))
     with monkeypatch.context() as dies_before_its_tombstone:
-        dies_before_its_tombstone.setattr(ScheduleIndex, "erasures", lambda self, now: [])
+        dies_before_its_tombstone.setattr(ScheduleIndex, "tombstones", lambda self, now: [])
         settle(memory)
     settle(memory)
     first, second = memory.records()
