@@ -14,7 +14,6 @@ from eventbus.declare.errors import ConfigurationError
 
 _MODULES = [
     "connections",
-    "capabilities",
     "events",
     "subscribers",
 ]

@@ -1,18 +1,22 @@
 """Mistakes in `settings.EVENTBUS`."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import ParamSpec
 
 from eventbus import conf
 from eventbus.brokers import broker_for
-from eventbus.checks.probing import raised_by, sound_connections
-from eventbus.conf import Connection
-from eventbus.declare.errors import ConfigurationError, nearest
+from eventbus.brokers.base import Capabilities
+from eventbus.conf import Connection, Topic, aliases, get_connection
+from eventbus.declare.errors import ConfigurationError, nearest, suggest
 from eventbus.declare.registry import declared_events
 from eventbus.declare.subscribers import declared
 from eventbus.executors.middleware import load_middleware
 from eventbus.formats import format_for
 from eventbus.outbox.channels import outbox_databases
 from eventbus.outbox.topics import event_specs, schedule_specs, schedule_topics
+
+P = ParamSpec("P")
 
 _FORGETFUL = {
     "embedded": "The embedded broker forgets every event when it stops.",
@@ -32,6 +36,7 @@ def mistakes() -> Iterator[ConfigurationError]:
             yield from raised_by(format_for, connection, aggregate)
         yield from _misspelt_aggregates(connection)
         yield from _mixed_formats(connection)
+    yield from _unsupported_topics()
 
 
 def deploy_mistakes() -> Iterator[ConfigurationError]:
@@ -81,3 +86,60 @@ def _mixed_formats(connection: Connection) -> Iterator[ConfigurationError]:
 
 def _reading(aggregate: conf.Aggregate) -> tuple[str | None, ...]:
     return aggregate.format or "cloudevents", aggregate.type, aggregate.type_from, aggregate.id_from
+
+
+def _unsupported_topics() -> Iterator[ConfigurationError]:
+    for connection in sound_connections():
+        # A broker that cannot be made is reported with its connection.
+        with contextlib.suppress(ConfigurationError):
+            capabilities = broker_for(connection).capabilities
+            # Otherwise it ignores declarations, so that one settings file serves development too.
+            if capabilities.manages_topics:
+                for name, topic in connection.topics.items():
+                    yield from _beyond(capabilities, connection, name, topic)
+
+
+def _beyond(
+    capabilities: Capabilities, connection: Connection, name: str, topic: Topic
+) -> Iterator[ConfigurationError]:
+    path, broker = f'EVENTBUS["{connection.alias}"]["TOPICS"]["{name}"]', f"{connection.scheme}://"
+    most, known = capabilities.max_partitions, capabilities.topic_settings
+    if most is not None and (topic.partitions or 0) > most:
+        yield ConfigurationError(
+            "E040",
+            f"{path} has {topic.partitions} partitions, "
+            f"but a topic on {broker} has at most {most}.",
+            f'Set "PARTITIONS" to {most}. Aggregates run in parallel within a partition too.',
+        )
+    if not capabilities.compaction and "compact" in str(topic.config.get("cleanup.policy")):
+        yield ConfigurationError(
+            "E041",
+            f"{path} is compacted, which a topic on {broker} cannot be.",
+            'Remove "cleanup.policy", and bound the topic with "retention.ms".',
+        )
+    for setting in topic.config:
+        if known is not None and setting not in known:
+            yield ConfigurationError(
+                "E042",
+                f'{path} has the setting "{setting}", which a topic on {broker} cannot have.',
+                suggest(setting, known),
+            )
+
+
+def raised_by(
+    action: Callable[P, object], *args: P.args, **kwargs: P.kwargs
+) -> Iterator[ConfigurationError]:
+    try:
+        action(*args, **kwargs)
+    except ConfigurationError as mistake:
+        yield mistake
+
+
+def sound_connections() -> list[Connection]:
+    """Those whose settings can be read. `connections.mistakes` reports the others."""
+    found = []
+    with contextlib.suppress(ConfigurationError):
+        for alias in aliases():
+            with contextlib.suppress(ConfigurationError):
+                found.append(get_connection(alias))
+    return found

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from eventbus.checks.probing import raised_by, sound_connections
+from eventbus.checks.connections import raised_by, sound_connections
 from eventbus.conf import Connection
 from eventbus.declare.annotations import same_wire_name
 from eventbus.declare.errors import ConfigurationError

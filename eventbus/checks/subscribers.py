@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from eventbus.brokers import broker_for
-from eventbus.checks.probing import raised_by, sound_connections
+from eventbus.checks.connections import raised_by, sound_connections
 from eventbus.conf import aliases
 from eventbus.consumer.config import SubscriberConfig, config_of, shared_groups
 from eventbus.declare.errors import ConfigurationError, suggest

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from django.core.management.base import BaseCommand
+from django.core.management.base import OutputWrapper
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
@@ -21,7 +21,9 @@ _PIPE_WIDTH = 240
 _MOST_EVENTS_NAMED = 3
 
 
-def print_table(command: BaseCommand, titles: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def print_table(
+    stdout: OutputWrapper, titles: Sequence[str], rows: Iterable[Sequence[Any]]
+) -> None:
     """Cells are shown as text: neither markup nor terminal escapes in them take effect."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     rows = list(rows)
@@ -30,12 +32,12 @@ def print_table(command: BaseCommand, titles: Sequence[str], rows: Iterable[Sequ
         table.add_column(title, justify="right" if numeric else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(_cell, row))
-    on_terminal = command.stdout.isatty()
+    on_terminal = stdout.isatty()
     console = Console(force_terminal=on_terminal, width=None if on_terminal else _PIPE_WIDTH)
     with console.capture() as capture:
         console.print(table)
-    command.stdout.write("\n".join(line.rstrip() for line in capture.get().splitlines()))
-    command.stdout.flush()
+    stdout.write("\n".join(line.rstrip() for line in capture.get().splitlines()))
+    stdout.flush()
 
 
 def _cell(value: Any) -> Text:
@@ -48,14 +50,14 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def print_handlers(command: BaseCommand, configs: Sequence[SubscriberConfig]) -> None:
+def print_handlers(stdout: OutputWrapper, configs: Sequence[SubscriberConfig]) -> None:
     rows = [
         (config.name, topic, handler.name, _events(handler), _manner(handler))
         for config in configs
         for topic, handlers in config.topics.items()
         for handler in handlers
     ]
-    print_table(command, ("Subscriber", "Topic", "Handler", "Events", "Runs as"), rows)
+    print_table(stdout, ("Subscriber", "Topic", "Handler", "Events", "Runs as"), rows)
 
 
 def _events(handler: Handler) -> str:

@@ -4,28 +4,20 @@ import contextlib
 import logging
 import re
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from django.core.management.base import BaseCommand, CommandError
+from django.core.management.base import CommandError
 
 from eventbus.conf import aliases, get_connection
 from eventbus.operations.metrics.inspector import Inspected
 from eventbus.processes.supervisor import Service, stop_timeout_for, supervise
 
 
-def add_service_arguments(parser: ArgumentParser, *, idle: str) -> None:
-    parser.add_argument("--until-idle", action="store_true", help=f"exit 0 once {idle}")
-
-
-def run_services(command: BaseCommand, services: Sequence[Service], options: Namespace) -> None:
-    for service in services:
-        command.stdout.write(f"{service.name} is running.")
-    command.stdout.flush()
-    with default_logging(options.verbosity):
-        run_until_stopped(services, until_idle=options.until_idle)
+def add_until_idle(parser: ArgumentParser, meaning: str) -> None:
+    parser.add_argument("--until-idle", action="store_true", help=f"exit 0 once {meaning}")
 
 
 def run_until_stopped(

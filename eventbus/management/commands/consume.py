@@ -18,7 +18,7 @@ from eventbus.declare.subscribers import SubscriberOptions
 from eventbus.management.children import run_as_child, run_children
 from eventbus.management.display import print_handlers, progress_bars
 from eventbus.management.services import (
-    add_service_arguments,
+    add_until_idle,
     default_logging,
     http_address,
     run_until_stopped,
@@ -50,7 +50,7 @@ class Command(BaseCommand):
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("subscribers", nargs="*", metavar="subscriber", help="default: all")
-        add_service_arguments(parser, idle="everything is caught up and committed")
+        add_until_idle(parser, "everything is caught up and committed")
         parser.add_argument(
             "--concurrency",
             type=_count,
@@ -156,7 +156,7 @@ class Command(BaseCommand):
                 "app's handlers.py."
             )
         elif verbosity:
-            print_handlers(self, chosen)
+            print_handlers(self.stdout, chosen)
 
 
 def _with_concurrency(config: SubscriberConfig, concurrency: int | None) -> SubscriberConfig:

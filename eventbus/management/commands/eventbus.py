@@ -1,10 +1,9 @@
 """`manage.py eventbus <subcommand>`."""
 
 import copy
+import inspect
 from argparse import SUPPRESS, Action, ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Sequence
-from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
@@ -13,9 +12,35 @@ from django.db import Error
 from eventbus.brokers.base import BrokerError
 from eventbus.database.retrying import explain
 from eventbus.declare.errors import ConfigurationError
-from eventbus.management import subcommands
+from eventbus.management.subcommands import (
+    Subcommand,
+    controls,
+    dead_letters,
+    declarations,
+    lag,
+    maintenance,
+    services,
+    tail,
+    topics,
+)
 from eventbus.operations.health.subscribers import Refused
 
+_SUBCOMMANDS: dict[str, type[Subcommand]] = {
+    "asyncapi": declarations.AsyncApiCommand,
+    "broker": services.BrokerCommand,
+    "dead-letters": dead_letters.DeadLettersCommand,
+    "forget": maintenance.ForgetCommand,
+    "handlers": declarations.HandlersCommand,
+    "lag": lag.LagCommand,
+    "pause": controls.PauseCommand,
+    "prune": maintenance.PruneCommand,
+    "relay": services.RelayCommand,
+    "resume": controls.ResumeCommand,
+    "scheduler": services.SchedulerCommand,
+    "seek": controls.SeekCommand,
+    "tail": tail.TailCommand,
+    "topics": topics.TopicsCommand,
+}
 _EXIT_STATUS = (
     "Unless its help says otherwise, a subcommand exits with 0 when it has done what was asked, 1 "
     "when it could not, and 2 for a wrong command line."
@@ -27,24 +52,22 @@ class Command(BaseCommand):
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.epilog = _EXIT_STATUS
-        djangos = [action for action in parser._actions if action.dest != "help"]
+        django_options = [action for action in parser._actions if action.dest != "help"]
         parsers = parser.add_subparsers(dest="subcommand", required=True, metavar="SUBCOMMAND")
-        for name in sorted(subcommands.NAMES):
-            module = _module(name)
-            text = module.__doc__ or ""
-            module.add_arguments(
-                parsers.add_parser(
-                    name,
-                    help=text.partition("\n")[0],
-                    description=text,
-                    formatter_class=RawDescriptionHelpFormatter,
-                )
+        for name, subcommand in _SUBCOMMANDS.items():
+            text = inspect.getdoc(subcommand) or ""
+            child = parsers.add_parser(
+                name,
+                help=text.partition("\n")[0],
+                description=text,
+                formatter_class=RawDescriptionHelpFormatter,
             )
-        _accept_after_subcommands(parser, djangos)
+            subcommand(self).add_arguments(child)
+        _accept_after_subcommands(parser, django_options)
 
     def handle(self, *args: Any, **options: Any) -> None:
         try:
-            _module(options["subcommand"]).run(self, Namespace(**options))
+            _SUBCOMMANDS[options["subcommand"]](self).handle(Namespace(**options))
         except (BrokerError, ConfigurationError, Refused) as error:
             raise CommandError(str(error)) from error
         except Error as error:
@@ -60,7 +83,3 @@ def _accept_after_subcommands(parser: ArgumentParser, options: Sequence[Action])
                 option.default = option.help = SUPPRESS
                 child._add_action(option)
             _accept_after_subcommands(child, options)
-
-
-def _module(name: str) -> ModuleType:
-    return import_module(f"{subcommands.__name__}.{name.replace('-', '_')}")

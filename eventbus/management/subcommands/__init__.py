@@ -1,22 +1,24 @@
-"""The subcommands of `manage.py eventbus`.
+"""The subcommands of `manage.py eventbus`, grouped by subject.
 
-Each is a module here with a docstring (its help), `add_arguments(parser)` and
-`run(command, options)`. It writes to `command.stdout`, and fails by raising `CommandError`.
+To add one, subclass `Subcommand` and list it in `commands/eventbus.py`.
 """
 
-NAMES = [
-    "asyncapi",
-    "broker",
-    "dead-letters",
-    "forget",
-    "handlers",
-    "lag",
-    "pause",
-    "prune",
-    "relay",
-    "resume",
-    "scheduler",
-    "seek",
-    "tail",
-    "topics",
-]
+from abc import ABC, abstractmethod
+from argparse import ArgumentParser, Namespace
+
+from django.core.management.base import BaseCommand
+
+
+class Subcommand(ABC):
+    """Written like a Django command, except that its docstring is its help."""
+
+    def __init__(self, command: BaseCommand) -> None:
+        self.stdout = command.stdout
+        self.stderr = command.stderr
+
+    @abstractmethod
+    def add_arguments(self, parser: ArgumentParser) -> None: ...
+
+    @abstractmethod
+    def handle(self, options: Namespace) -> None:
+        """Fails by raising `CommandError`, or an error of the broker, database or settings."""

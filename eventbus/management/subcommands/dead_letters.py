@@ -1,16 +1,14 @@
-"""List, replay or discard deliveries that failed for good.
-
-Replays and discards take effect in a running consumer within seconds, or in the next one started.
-"""
+"""`dead-letters list`, `replay` and `discard`."""
 
 import json
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from django.core.management.base import BaseCommand, CommandError, OutputWrapper
+from django.core.management.base import CommandError, OutputWrapper
 from django.db.models import BigIntegerField, QuerySet
 
 from eventbus.management.display import print_table
+from eventbus.management.subcommands import Subcommand
 from eventbus.models import DeadLetter
 from eventbus.operations.actions import dead_letters as actions
 from eventbus.operations.health import dead_letters
@@ -28,57 +26,89 @@ _FIELDS = (
 )
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
-    for name, text in _ACTIONS.items():
-        action = actions.add_parser(name, help=text, description=f"{text.capitalize()}.")
-        action.add_argument("ids", nargs="*", type=int, metavar="id", help="as `list` shows it")
-        action.add_argument("--subscriber", metavar="NAME", help="only this subscriber's")
-        action.add_argument("--key", metavar="ID", help="only this aggregate's")
-        action.add_argument("--all", action="store_true", help="every one")
-        action.add_argument("--connection", default="default", help="an alias in EVENTBUS")
-        if name == "list":
-            action.add_argument("--json", action="store_true", help="print a JSON list")
+class DeadLettersCommand(Subcommand):
+    """List, replay or discard deliveries that failed for good.
 
+    Replays and discards take effect in a running consumer within seconds, or in the next one
+    started.
+    """
 
-def run(command: BaseCommand, options: Namespace) -> None:
-    for wanted in options.ids:
-        if abs(wanted) > BigIntegerField.MAX_BIGINT:
-            raise _unknown(wanted)
-    narrowed = bool(options.ids) or options.subscriber is not None or options.key is not None
-    rows = dead_letters.stored(
-        options.connection, ids=options.ids, subscriber=options.subscriber, key=options.key
-    )
-    if options.action == "list":
-        rows = rows.only(*_FIELDS, "state", "failed_at").order_by(
-            "subscriber", "topic", "partition", "aggregate_id", "offset", "index", "step"
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+        for name, text in _ACTIONS.items():
+            action = actions.add_parser(name, help=text, description=f"{text.capitalize()}.")
+            action.add_argument("ids", nargs="*", type=int, metavar="id", help="as `list` shows it")
+            action.add_argument("--subscriber", metavar="NAME", help="only this subscriber's")
+            action.add_argument("--key", metavar="ID", help="only this aggregate's")
+            action.add_argument("--all", action="store_true", help="every one")
+            action.add_argument("--connection", default="default", help="an alias in EVENTBUS")
+            if name == "list":
+                action.add_argument("--json", action="store_true", help="print a JSON list")
+
+    def handle(self, options: Namespace) -> None:
+        for wanted in options.ids:
+            if abs(wanted) > BigIntegerField.MAX_BIGINT:
+                raise _unknown(wanted)
+        narrowed = bool(options.ids) or options.subscriber is not None or options.key is not None
+        rows = dead_letters.stored(
+            options.connection, ids=options.ids, subscriber=options.subscriber, key=options.key
         )
-        if options.json:
-            _print_json(command, rows)
-        elif rows.exists():
-            _print_table(command, rows)
-        else:
-            text = "No dead letter matches." if narrowed else "There are no dead letters."
-            command.stdout.write(text)
+        if options.action == "list":
+            rows = rows.only(*_FIELDS, "state", "failed_at").order_by(
+                "subscriber", "topic", "partition", "aggregate_id", "offset", "index", "step"
+            )
+            if options.json:
+                self._print_json(rows)
+            elif rows.exists():
+                self._print_table(rows)
+            else:
+                text = "No dead letter matches." if narrowed else "There are no dead letters."
+                self.stdout.write(text)
+            if not narrowed:
+                _print_orphans(self.stderr if options.json else self.stdout, options.connection)
+            return
+        if not (narrowed or options.all):
+            raise CommandError(f"Say what to {options.action}: ids, --subscriber, --key or --all.")
+        _check_ids(options.ids, rows)
+        replaying = options.action == "replay"
+        for subscriber, handler in actions.without_handler(rows) if replaying else ():
+            self.stderr.write(
+                f'"{subscriber}" has no handler named "{handler}", so its dead letters will stay. '
+                f'If it was renamed, give the new handler renamed_from="{handler}".'
+            )
+        count = (actions.replay if replaying else actions.discard)(rows)
+        if narrowed and not count:
+            raise CommandError("No dead letter matches. `eventbus dead-letters list` shows them.")
+        noun = "dead letter" if count == 1 else "dead letters"
+        self.stdout.write(f"{count:,} {noun} will be {options.action}ed.")
         if not narrowed:
-            _print_orphans(command.stderr if options.json else command.stdout, options.connection)
-        return
-    if not (narrowed or options.all):
-        raise CommandError(f"Say what to {options.action}: ids, --subscriber, --key or --all.")
-    _check_ids(options.ids, rows)
-    replaying = options.action == "replay"
-    for subscriber, handler in actions.without_handler(rows) if replaying else ():
-        command.stderr.write(
-            f'"{subscriber}" has no handler named "{handler}", so its dead letters will stay. If '
-            f'it was renamed, give the new handler renamed_from="{handler}".'
+            _print_orphans(self.stdout, options.connection)
+
+    def _print_json(self, rows: QuerySet[DeadLetter]) -> None:
+        # Row by row, since there may be millions.
+        self.stdout.write("[", ending="")
+        for place, row in enumerate(rows.iterator()):
+            entry: dict[str, Any] = {name: getattr(row, name) for name in _FIELDS}
+            entry["state"] = dead_letters.shown_state(row)
+            entry["failed_at"] = row.failed_at and row.failed_at.isoformat()
+            self.stdout.write(f"{',' if place else ''}\n  {json.dumps(entry)}", ending="")
+        self.stdout.write("\n]")
+
+    def _print_table(self, rows: QuerySet[DeadLetter]) -> None:
+        total = rows.count()
+        print_table(
+            self.stdout,
+            ("Id", "State", "Subscriber", "Handler", "Aggregate", "Event", "Error"),
+            [
+                (
+                    *(str(row.pk), dead_letters.shown_state(row), row.subscriber, row.handler),
+                    *(row.aggregate_id, row.event_type, row.error[:200]),
+                )
+                for row in rows[:_MOST_SHOWN]
+            ],
         )
-    count = (actions.replay if replaying else actions.discard)(rows)
-    if narrowed and not count:
-        raise CommandError("No dead letter matches. `eventbus dead-letters list` shows them.")
-    noun = "dead letter" if count == 1 else "dead letters"
-    command.stdout.write(f"{count:,} {noun} will be {options.action}ed.")
-    if not narrowed:
-        _print_orphans(command.stdout, options.connection)
+        if total > _MOST_SHOWN:
+            self.stdout.write(f"And {total - _MOST_SHOWN:,} more. --json lists them all.")
 
 
 def _print_orphans(output: OutputWrapper, connection: str) -> None:
@@ -103,31 +133,3 @@ def _check_ids(ids: list[int], rows: QuerySet[DeadLetter]) -> None:
             f"{ids[0]} has not failed: it is waiting for its turn. Name the failed dead letter "
             "that holds it, or its aggregate with --key."
         )
-
-
-def _print_json(command: BaseCommand, rows: QuerySet[DeadLetter]) -> None:
-    # Row by row, since there may be millions.
-    command.stdout.write("[", ending="")
-    for place, row in enumerate(rows.iterator()):
-        entry: dict[str, Any] = {name: getattr(row, name) for name in _FIELDS}
-        entry["state"] = dead_letters.shown_state(row)
-        entry["failed_at"] = row.failed_at and row.failed_at.isoformat()
-        command.stdout.write(f"{',' if place else ''}\n  {json.dumps(entry)}", ending="")
-    command.stdout.write("\n]")
-
-
-def _print_table(command: BaseCommand, rows: QuerySet[DeadLetter]) -> None:
-    total = rows.count()
-    print_table(
-        command,
-        ("Id", "State", "Subscriber", "Handler", "Aggregate", "Event", "Error"),
-        [
-            (
-                *(str(row.pk), dead_letters.shown_state(row), row.subscriber, row.handler),
-                *(row.aggregate_id, row.event_type, row.error[:200]),
-            )
-            for row in rows[:_MOST_SHOWN]
-        ],
-    )
-    if total > _MOST_SHOWN:
-        command.stdout.write(f"And {total - _MOST_SHOWN:,} more. --json lists them all.")

@@ -1,15 +1,13 @@
-"""Show how far each subscriber is behind, as the broker sees it, and why.
-
-It exits non-zero only if the broker does not answer.
-"""
+"""`lag`: the console's overview, for a terminal or a script."""
 
 import json
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from django.core.management.base import BaseCommand, CommandError
+from django.core.management.base import CommandError
 
 from eventbus.management.display import plain, print_table
+from eventbus.management.subcommands import Subcommand
 from eventbus.operations.health.lag import subscriber_snapshots
 from eventbus.operations.health.rules import Health, Status, judge, judge_partitions
 from eventbus.operations.health.snapshot import SubscriberSnapshot
@@ -19,36 +17,52 @@ from eventbus.text import duration
 _TIMEOUT = 10.0
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("subscribers", nargs="*", metavar="subscriber", help="default: all")
-    parser.add_argument("--json", action="store_true", help="print a JSON list of partitions")
+class LagCommand(Subcommand):
+    """Show how far each subscriber is behind, as the broker sees it, and why.
 
+    It exits non-zero only if the broker does not answer.
+    """
 
-def run(command: BaseCommand, options: Namespace) -> None:
-    configs = [
-        subscriber_named(name) for name in dict.fromkeys(options.subscribers)
-    ] or known_subscribers()
-    found = subscriber_snapshots(configs, _TIMEOUT)
-    for snapshot in found:
-        if snapshot.broker_error:
-            raise CommandError(snapshot.broker_error)
-    judged = [(snapshot, judge(snapshot)) for snapshot in found]
-    rows = [row for snapshot, verdict in judged for row in _rows(snapshot, verdict)]
-    if options.json:
-        command.stdout.write(json.dumps(rows, indent=2))
-        for each in found:
-            for topic in each.missing_topics:
-                command.stderr.write(f'{each.config.name} reads "{topic}", which does not exist.')
-        return
-    if not configs:
-        command.stdout.write("There are no subscribers.")
-    if rows:
-        titles = ("Subscriber", "Topic", "Partition", "Committed", "End", "Lag", "Oldest", "Status")
-        print_table(command, titles, map(_cells, rows))
-        command.stdout.write("")
-    for snapshot, verdict in judged:
-        line = f"{snapshot.config.name}: {verdict.status.label}. {verdict.reason} {verdict.advice}"
-        command.stdout.write(plain(line.strip()))
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("subscribers", nargs="*", metavar="subscriber", help="default: all")
+        parser.add_argument("--json", action="store_true", help="print a JSON list of partitions")
+
+    def handle(self, options: Namespace) -> None:
+        configs = [
+            subscriber_named(name) for name in dict.fromkeys(options.subscribers)
+        ] or known_subscribers()
+        found = subscriber_snapshots(configs, _TIMEOUT)
+        for snapshot in found:
+            if snapshot.broker_error:
+                raise CommandError(snapshot.broker_error)
+        judged = [(snapshot, judge(snapshot)) for snapshot in found]
+        rows = [row for snapshot, verdict in judged for row in _rows(snapshot, verdict)]
+        if options.json:
+            self.stdout.write(json.dumps(rows, indent=2))
+            for each in found:
+                for topic in each.missing_topics:
+                    self.stderr.write(f'{each.config.name} reads "{topic}", which does not exist.')
+            return
+        if not configs:
+            self.stdout.write("There are no subscribers.")
+        if rows:
+            titles = (
+                "Subscriber",
+                "Topic",
+                "Partition",
+                "Committed",
+                "End",
+                "Lag",
+                "Oldest",
+                "Status",
+            )
+            print_table(self.stdout, titles, map(_cells, rows))
+            self.stdout.write("")
+        for snapshot, verdict in judged:
+            line = (
+                f"{snapshot.config.name}: {verdict.status.label}. {verdict.reason} {verdict.advice}"
+            )
+            self.stdout.write(plain(line.strip()))
 
 
 def _rows(snapshot: SubscriberSnapshot, verdict: Health) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Print a topic's latest events, decoded. No subscriber is moved."""
+"""`tail`: a topic's events, as lines of text or of JSON."""
 
 import contextlib
 import json
@@ -8,11 +8,12 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import Any
 
-from django.core.management.base import BaseCommand, CommandError
+from django.core.management.base import CommandError
 from django.utils import timezone
 
 from eventbus.brokers.base import BrokerUnavailable
 from eventbus.management.display import plain
+from eventbus.management.subcommands import Subcommand
 from eventbus.operations.actions import events
 from eventbus.operations.actions.events import ShownEvent
 
@@ -20,63 +21,63 @@ _TIMEOUT = 15.0
 _LOOK_EVERY = 0.5
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("topic", help="a topic or an aggregate type")
-    parser.add_argument("-n", "--count", type=int, default=10, metavar="N", help="default: 10")
-    parser.add_argument("--key", metavar="ID", help="only this aggregate's events")
-    parser.add_argument("-f", "--follow", action="store_true", help="go on until Ctrl-C")
-    parser.add_argument("--json", action="store_true", help="print a JSON object for each event")
-    parser.add_argument("--connection", help="an alias in EVENTBUS")
+class TailCommand(Subcommand):
+    """Print a topic's latest events, decoded. No subscriber is moved."""
 
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("topic", help="a topic or an aggregate type")
+        parser.add_argument("-n", "--count", type=int, default=10, metavar="N", help="default: 10")
+        parser.add_argument("--key", metavar="ID", help="only this aggregate's events")
+        parser.add_argument("-f", "--follow", action="store_true", help="go on until Ctrl-C")
+        parser.add_argument(
+            "--json", action="store_true", help="print a JSON object for each event"
+        )
+        parser.add_argument("--connection", help="an alias in EVENTBUS")
 
-def run(command: BaseCommand, options: Namespace) -> None:
-    if not 0 <= options.count <= events.MOST_SEARCHED:
-        raise CommandError(f"--count is {options.count}. Give 0 to {events.MOST_SEARCHED}.")
-    try:
-        _print_events(command, options)
-    except BrokenPipeError:
-        # As after `| head`. What is still buffered would fail again when Python exits.
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), command.stdout.fileno())
-
-
-def _print_events(command: BaseCommand, options: Namespace) -> None:
-    def show(event: ShownEvent) -> None:
-        command.stdout.write(_as_json(event) if options.json else _as_line(event))
-        command.stdout.flush()
-
-    source = events.source_named(options.topic, options.connection)
-    follower = events.Follower(source, options.key, _TIMEOUT) if options.follow else None
-    if options.count:
-        findings = events.recent(source, options.count, options.key, _TIMEOUT)
-        for event in reversed(findings.events):
-            if not (follower and follower.is_new(event)):
-                show(event)
-        if len(findings.events) < options.count and not findings.complete:
-            command.stderr.write(f"Only the last {findings.searched:,} records were searched.")
-        elif not (findings.events or follower):
-            state = "is empty" if options.key is None else f"has no event of {options.key}"
-            command.stderr.write(plain(f"{source.topic} {state}."))
-    if follower is not None:
-        with contextlib.suppress(KeyboardInterrupt):
-            _follow(command, follower, show)
-
-
-def _follow(
-    command: BaseCommand, follower: events.Follower, show: Callable[[ShownEvent], None]
-) -> None:
-    complained = False
-    while True:
+    def handle(self, options: Namespace) -> None:
+        if not 0 <= options.count <= events.MOST_SEARCHED:
+            raise CommandError(f"--count is {options.count}. Give 0 to {events.MOST_SEARCHED}.")
         try:
-            for event in follower.poll():
-                show(event)
-            complained = False
-        except BrokerUnavailable as error:
-            if not complained:
-                command.stderr.write(f"{error} Still trying.")
-            complained = True
-        if follower.has_caught_up or complained:
-            time.sleep(_LOOK_EVERY)
+            self._print_events(options)
+        except BrokenPipeError:
+            # As after `| head`. What is still buffered would fail again when Python exits.
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self.stdout.fileno())
+
+    def _print_events(self, options: Namespace) -> None:
+        def show(event: ShownEvent) -> None:
+            self.stdout.write(_as_json(event) if options.json else _as_line(event))
+            self.stdout.flush()
+
+        source = events.source_named(options.topic, options.connection)
+        follower = events.Follower(source, options.key, _TIMEOUT) if options.follow else None
+        if options.count:
+            findings = events.recent(source, options.count, options.key, _TIMEOUT)
+            for event in reversed(findings.events):
+                if not (follower and follower.is_new(event)):
+                    show(event)
+            if len(findings.events) < options.count and not findings.complete:
+                self.stderr.write(f"Only the last {findings.searched:,} records were searched.")
+            elif not (findings.events or follower):
+                state = "is empty" if options.key is None else f"has no event of {options.key}"
+                self.stderr.write(plain(f"{source.topic} {state}."))
+        if follower is not None:
+            with contextlib.suppress(KeyboardInterrupt):
+                self._follow(follower, show)
+
+    def _follow(self, follower: events.Follower, show: Callable[[ShownEvent], None]) -> None:
+        complained = False
+        while True:
+            try:
+                for event in follower.poll():
+                    show(event)
+                complained = False
+            except BrokerUnavailable as error:
+                if not complained:
+                    self.stderr.write(f"{error} Still trying.")
+                complained = True
+            if follower.has_caught_up or complained:
+                time.sleep(_LOOK_EVERY)
 
 
 def _as_line(event: ShownEvent) -> str:

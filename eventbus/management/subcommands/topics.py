@@ -1,79 +1,84 @@
-"""Compare the declared topics with the broker's, or make them match.
-
-plan changes nothing. apply creates topics and changes their settings; it never deletes.
-Exit status: 0 if the broker matches the declarations (after apply), 2 if it differs, 1 on an error.
-"""
+"""`topics plan` and `topics apply`."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 
-from django.core.management.base import BaseCommand, CommandError
+from django.core.management.base import CommandError
 
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import BrokerError
 from eventbus.conf import Connection, aliases, get_connection
+from eventbus.management.subcommands import Subcommand
 from eventbus.operations.actions.topics import TopicPlan, apply_plan, plan_topics
 
 DIFFERS = 2
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("action", choices=["plan", "apply"])
-    parser.add_argument("--connection", help="a key of EVENTBUS; by default, all of them")
-    parser.add_argument(
-        "--add-partitions",
-        action="store_true",
-        help="let apply add partitions, which moves keys and can reorder their events",
-    )
+class TopicsCommand(Subcommand):
+    """Compare the declared topics with the broker's, or make them match.
 
+    plan changes nothing. apply creates topics and changes their settings; it never deletes.
+    Exit status: 0 if the broker matches the declarations (after apply), 2 if it differs, 1 on an
+    error.
+    """
 
-def run(command: BaseCommand, options: Namespace) -> None:
-    differing = failed = 0
-    for connection in map(
-        get_connection, [options.connection] if options.connection else aliases()
-    ):
-        for plan in _plans(command, connection):
-            for line in _describe(plan):
-                command.stdout.write(line)
-            if plan.danger:
-                command.stderr.write(plan.danger)
-            if options.action == "plan" or not plan.differs:
-                differing += plan.differs
-                continue
-            try:
-                differing += not _apply(command, connection, plan, options.add_partitions)
-            except BrokerError as error:
-                command.stderr.write(f"    Failed. {error}")
-                failed += 1
-    if failed:
-        raise CommandError(f"{_topics(failed)} could not be changed.")
-    if differing:
-        verb = "differs" if differing == 1 else "differ"
-        raise CommandError(f"{_topics(differing)} {verb} from the settings.", returncode=DIFFERS)
-
-
-def _plans(command: BaseCommand, connection: Connection) -> list[TopicPlan]:
-    if not broker_for(connection).capabilities.manages_topics:
-        command.stdout.write(
-            f'The broker of "{connection.alias}" makes topics on first use: there is nothing to do.'
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("action", choices=["plan", "apply"])
+        parser.add_argument("--connection", help="a key of EVENTBUS; by default, all of them")
+        parser.add_argument(
+            "--add-partitions",
+            action="store_true",
+            help="let apply add partitions, which moves keys and can reorder their events",
         )
-        return []
-    if not (plans := plan_topics(connection)):
-        command.stdout.write(f'EVENTBUS["{connection.alias}"]["TOPICS"] declares no topics.')
-    return plans
 
+    def handle(self, options: Namespace) -> None:
+        differing = failed = 0
+        for connection in map(
+            get_connection, [options.connection] if options.connection else aliases()
+        ):
+            for plan in self._plans(connection):
+                for line in _describe(plan):
+                    self.stdout.write(line)
+                if plan.danger:
+                    self.stderr.write(plan.danger)
+                if options.action == "plan" or not plan.differs:
+                    differing += plan.differs
+                    continue
+                try:
+                    differing += not self._apply(connection, plan, options.add_partitions)
+                except BrokerError as error:
+                    self.stderr.write(f"    Failed. {error}")
+                    failed += 1
+        if failed:
+            raise CommandError(f"{_topics(failed)} could not be changed.")
+        if differing:
+            verb = "differs" if differing == 1 else "differ"
+            raise CommandError(
+                f"{_topics(differing)} {verb} from the settings.", returncode=DIFFERS
+            )
 
-def _apply(command: BaseCommand, connection: Connection, plan: TopicPlan, grow: bool) -> bool:
-    """Whether the topic matches now."""
-    apply_plan(connection, plan, add_partitions=grow)
-    held_back = plan.adds_partitions and not grow
-    if plan.found is None:
-        command.stdout.write("    Created.")
-    elif plan.settings or (plan.adds_partitions and grow):
-        command.stdout.write("    Changed its settings." if held_back else "    Changed.")
-    if held_back:
-        command.stdout.write("    No partitions were added: that needs --add-partitions.")
-    return not (held_back or plan.obstacles)
+    def _plans(self, connection: Connection) -> list[TopicPlan]:
+        if not broker_for(connection).capabilities.manages_topics:
+            self.stdout.write(
+                f'The broker of "{connection.alias}" makes topics on first use: '
+                "there is nothing to do."
+            )
+            return []
+        if not (plans := plan_topics(connection)):
+            self.stdout.write(f'EVENTBUS["{connection.alias}"]["TOPICS"] declares no topics.')
+        return plans
+
+    def _apply(self, connection: Connection, plan: TopicPlan, grow: bool) -> bool:
+        """Whether the topic matches now."""
+        apply_plan(connection, plan, add_partitions=grow)
+        held_back = plan.adds_partitions and not grow
+        if plan.found is None:
+            self.stdout.write("    Created.")
+        elif plan.settings or (plan.adds_partitions and grow):
+            self.stdout.write("    Changed its settings." if held_back else "    Changed.")
+        if held_back:
+            self.stdout.write("    No partitions were added: that needs --add-partitions.")
+        return not (held_back or plan.obstacles)
 
 
 def _describe(plan: TopicPlan) -> Iterator[str]:

@@ -1,0 +1,53 @@
+"""`prune` and `forget`, which clear what consumers have recorded in the database."""
+
+from argparse import ArgumentParser, Namespace
+from datetime import timedelta
+
+from django.core.management.base import CommandError
+from django.utils import timezone
+
+from eventbus.conf import aliases, get_connection
+from eventbus.management.subcommands import Subcommand
+from eventbus.store import inbox, known_handlers
+
+_MOST_DAYS = 36_500
+
+
+class PruneCommand(Subcommand):
+    """Delete old inbox rows, in small batches.
+
+    An event that comes again after its row is gone is handled again, so keep rows for longer than
+    any rewind or replay that you may want. Run this daily.
+    """
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("--days", type=float, default=30, help="keep this many (default: 30)")
+
+    def handle(self, options: Namespace) -> None:
+        if not 0 <= options.days <= _MOST_DAYS:
+            raise CommandError(f"--days is {options.days:g}. Give a number from 0 to {_MOST_DAYS}.")
+        before = timezone.now() - timedelta(days=options.days)
+        databases = {get_connection(alias).database for alias in aliases()}
+        deleted = sum(count for database in databases for count in inbox.prune(before, database))
+        self.stdout.write(f"Deleted {deleted:,} inbox rows older than {options.days:g} days.")
+
+
+class ForgetCommand(Subcommand):
+    """Let a subscriber's former handlers start afresh in another subscriber.
+
+    `consume` refuses a handler that has moved, since it would repeat or miss events. Run this if
+    that is what you want. It deletes no dead letter, inbox row or offset.
+    """
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("subscriber", help="the one that had the handlers")
+        parser.add_argument("--handler", metavar="NAME", help="only this one")
+
+    def handle(self, options: Namespace) -> None:
+        names: set[str] = set()
+        for connection in map(get_connection, aliases()):
+            names.update(known_handlers.forget(connection, options.subscriber, options.handler))
+        if not names:
+            which = f'a handler named "{options.handler}"' if options.handler else "any handler"
+            raise CommandError(f'No subscriber named "{options.subscriber}" has run {which}.')
+        self.stdout.write(f"These may now start afresh elsewhere: {', '.join(sorted(names))}.")
