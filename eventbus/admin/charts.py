@@ -9,8 +9,8 @@ from itertools import pairwise
 from django.utils import timezone
 from django.utils.dateformat import format as format_date
 
-from eventbus.operations.reporting.history import Period
-from eventbus.operations.reporting.lag_samples import Point
+from eventbus.operations.reporting.history import ChartPeriod
+from eventbus.operations.reporting.lag_samples import LagPoint
 from eventbus.text import per_second
 
 Series = list[tuple[float, float]]
@@ -19,18 +19,18 @@ _WIDTH, _HEIGHT = 1000, 100
 _SHORTEST = 6
 """Steps. A young history is stretched across the chart, but no further than this."""
 _MISSED_STEPS = 3.5
-_MOST_HINTS = 90
+_MOST_TOOLTIPS = 90
 
 
 @dataclass(frozen=True)
-class Trace:
+class ChartLine:
     name: str
     line: str
     area: str
 
 
 @dataclass(frozen=True)
-class Hint:
+class ChartTooltip:
     x: str
     width: str
     text: str
@@ -38,27 +38,29 @@ class Hint:
 
 @dataclass(frozen=True)
 class Chart:
-    traces: list[Trace]
+    lines: list[ChartLine]
     levels: list[str]
     """From the top down."""
     times: list[str]
-    hints: list[Hint]
+    tooltips: list[ChartTooltip]
 
 
-def lag_chart(points: Sequence[Point], period: Period, now: float, noise: float) -> Chart | None:
+def lag_chart(
+    points: Sequence[LagPoint], period: ChartPeriod, now: float, noise: float
+) -> Chart | None:
     """A lag of no more than `noise` stays low in the chart, rather than being blown up."""
     lags: Series = [(point.at, point.lag) for point in points]
     return _chart({"waiting": lags}, period, now, lambda value: f"{value:,.0f}", 4 * noise)
 
 
-def throughput_chart(points: Sequence[Point], period: Period, now: float) -> Chart | None:
+def throughput_chart(points: Sequence[LagPoint], period: ChartPeriod, now: float) -> Chart | None:
     # Two points can fall either side of a step's edge, too close together to give a rate.
     spaced = list(points[:1])
     for point in points[1:]:
         if point.at - spaced[-1].at >= period.step / 2:
             spaced.append(point)
 
-    def rates(total: Callable[[Point], int]) -> Series:
+    def rates(total: Callable[[LagPoint], int]) -> Series:
         return [(b.at, max(0, total(b) - total(a)) / (b.at - a.at)) for a, b in pairwise(spaced)]
 
     series = {"handled": rates(lambda p: p.handled), "arriving": rates(lambda p: p.arrived)}
@@ -67,7 +69,7 @@ def throughput_chart(points: Sequence[Point], period: Period, now: float) -> Cha
 
 def _chart(
     series: dict[str, Series],
-    period: Period,
+    period: ChartPeriod,
     now: float,
     show: Callable[[float], str],
     least: float,
@@ -81,29 +83,29 @@ def _chart(
     def x(at: float) -> float:
         return _WIDTH * (at - start) / (end - start)
 
-    def trace(name: str, values: Series) -> Trace:
+    def chart_line(name: str, values: Series) -> ChartLine:
         line = area = ""
         for run in _unbroken(values, period.step):
             path = " ".join(f"{x(at):.1f},{_HEIGHT * (1 - value / top):.1f}" for at, value in run)
             line += f"M{path}h0"
             area += f"M{x(run[0][0]):.1f},{_HEIGHT} {path} {x(run[-1][0]):.1f},{_HEIGHT}Z"
-        return Trace(name, line, area)
+        return ChartLine(name, line, area)
 
     pattern = "D H:i" if end - start > 12 * 3600 else "H:i" if end - start > 300 else "H:i:s"
-    stride = math.ceil(len(first) / _MOST_HINTS)
+    stride = math.ceil(len(first) / _MOST_TOOLTIPS)
     width = _WIDTH * stride * period.step / (end - start)
     return Chart(
-        traces=[trace(name, values) for name, values in series.items()],
+        lines=[chart_line(name, values) for name, values in series.items()],
         levels=[show(top).replace(".0", ""), show(top / 2).replace(".0", ""), "0"],
         times=[_clock(at, pattern) for at in (start, (start + end) / 2, end)],
-        hints=[
-            Hint(
-                f"{x(first[place][0]) - width / 2:.1f}",
+        tooltips=[
+            ChartTooltip(
+                f"{x(first[index][0]) - width / 2:.1f}",
                 f"{width:.1f}",
-                f"{_clock(first[place][0], pattern)}: "
-                + ", ".join(f"{show(values[place][1])} {name}" for name, values in series.items()),
+                f"{_clock(first[index][0], pattern)}: "
+                + ", ".join(f"{show(values[index][1])} {name}" for name, values in series.items()),
             )
-            for place in range(0, len(first), stride)
+            for index in range(0, len(first), stride)
         ],
     )
 

@@ -7,14 +7,14 @@ from django.contrib import messages
 from django.core import signing
 from django.http import HttpRequest, HttpResponse
 
-from eventbus.admin.pages import cleaned, go, log, page, subscriber_or_404, url
+from eventbus.admin.pages import cleaned, log_action, page, redirect, subscriber_or_404, url
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import BrokerError
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
 from eventbus.operations.actions import controls
-from eventbus.operations.actions.controls import Move
-from eventbus.operations.health.subscribers import Refused
+from eventbus.operations.actions.controls import PartitionMove
+from eventbus.operations.health.subscribers import OperationRefused
 from eventbus.operations.reporting.controls import subject
 
 _PREVIEW_LASTS = 600
@@ -66,11 +66,11 @@ def pause(request: HttpRequest, name: str) -> HttpResponse:
                 "broker for as long as it keeps them. The pause lasts through restarts.",
             )
         if not controls.pause(config, partition, request.user.get_username()):
-            return go(request, back, f"{what} was paused already.", messages.WARNING)
-    except Refused as refusal:
-        return go(request, back, str(refusal), messages.ERROR)
-    log(request, f"Paused {what}", subscriber=name)
-    return go(request, back, f"{what} is paused.")
+            return redirect(request, back, f"{what} was paused already.", messages.WARNING)
+    except OperationRefused as refusal:
+        return redirect(request, back, str(refusal), messages.ERROR)
+    log_action(request, f"Paused {what}", subscriber=name)
+    return redirect(request, back, f"{what} is paused.")
 
 
 def resume(request: HttpRequest, name: str) -> HttpResponse:
@@ -81,11 +81,11 @@ def resume(request: HttpRequest, name: str) -> HttpResponse:
             text = "It will go on from where it stopped, within seconds."
             return _confirm(request, config, "Resume", f"Resume {what}?", text)
         if not controls.resume(config, partition):
-            return go(request, back, f"{what} was not paused.", messages.WARNING)
-    except Refused as refusal:
-        return go(request, back, str(refusal), messages.ERROR)
-    log(request, f"Resumed {what}", subscriber=name)
-    return go(request, back, f"{what} is resumed.")
+            return redirect(request, back, f"{what} was not paused.", messages.WARNING)
+    except OperationRefused as refusal:
+        return redirect(request, back, str(refusal), messages.ERROR)
+    log_action(request, f"Resumed {what}", subscriber=name)
+    return redirect(request, back, f"{what} is resumed.")
 
 
 def seek(request: HttpRequest, name: str) -> HttpResponse:
@@ -100,7 +100,7 @@ def seek(request: HttpRequest, name: str) -> HttpResponse:
             moves = controls.preview_seek(
                 config, data["target"], data["topic"] or None, data["partition"]
             )
-        except (BrokerError, Refused) as error:
+        except (BrokerError, OperationRefused) as error:
             form.add_error(None, str(error))
     rows = [(*move.partition, move.now, move.to, move.end, move.ahead) for move in moves]
     return page(
@@ -124,9 +124,9 @@ def cancel_seek(request: HttpRequest, name: str) -> HttpResponse:
         text = "Partitions that have not moved yet will stay where they are."
         return _confirm(request, config, "Drop the seek", f"Drop the waiting seek of {name}?", text)
     if not controls.cancel_seeks(config):
-        return go(request, back, "No seek was waiting any more.", messages.WARNING)
-    log(request, f"Dropped the waiting seek of {name}", subscriber=name)
-    return go(request, back, "The seek is dropped.")
+        return redirect(request, back, "No seek was waiting any more.", messages.WARNING)
+    log_action(request, f"Dropped the waiting seek of {name}", subscriber=name)
+    return redirect(request, back, "The seek is dropped.")
 
 
 def _seek(request: HttpRequest, config: SubscriberConfig) -> HttpResponse:
@@ -135,14 +135,16 @@ def _seek(request: HttpRequest, config: SubscriberConfig) -> HttpResponse:
         rows = signing.loads(token, salt=_salt(config), max_age=_PREVIEW_LASTS)
     except signing.BadSignature:
         text = "That preview has expired, so nothing was moved. Make another."
-        return go(request, request.get_full_path(), text, messages.ERROR)
-    moves = [Move(Partition(topic, number), *offsets) for topic, number, *offsets in rows]
+        return redirect(request, request.get_full_path(), text, messages.ERROR)
+    moves = [PartitionMove(Partition(topic, number), *offsets) for topic, number, *offsets in rows]
     offsets = {move.partition: move.to for move in moves}
     done = controls.seek(config, offsets, request.user.get_username())
     details = "; ".join(f"{move.partition} from {move.now} to {move.to}" for move in moves)
-    log(request, f"Moved {config.name}", f"{controls.effect_of(moves)} {details}.", config.name)
+    log_action(
+        request, f"Moved {config.name}", f"{controls.effect_of(moves)} {details}.", config.name
+    )
     outcome = controls.outcome_of_seek(config, done=done)
-    return go(request, url(request, "subscriber", config.name), outcome)
+    return redirect(request, url(request, "subscriber", config.name), outcome)
 
 
 def _salt(config: SubscriberConfig) -> str:

@@ -13,9 +13,9 @@ from eventbus.admin.pages import (
     BROKER_TIMEOUT,
     PAYLOADS,
     cleaned,
-    go,
-    log,
+    log_action,
     page,
+    redirect,
     url,
 )
 from eventbus.conf import aliases, get_connection
@@ -32,7 +32,7 @@ _MOST_SHOWN = 20
 _FILTERS = ("connection", "subscriber", "handler", "error_type", "q")
 
 
-class _Selection(forms.Form):
+class _DeadLetterFilterForm(forms.Form):
     connection = forms.ChoiceField(choices=lambda: [(a, a) for a in aliases()], required=False)
     subscriber = forms.CharField(required=False)
     handler = forms.CharField(required=False)
@@ -42,15 +42,15 @@ class _Selection(forms.Form):
     all = forms.BooleanField(required=False)
 
 
-class _Confirmation(forms.Form):
+class _ConfirmationForm(forms.Form):
     shown_at = forms.FloatField(min_value=0, max_value=2**35)
 
 
-class _Chosen:
+class _DeadLetterSelection:
     """The rows that a request's parameters name."""
 
     def __init__(self, request: HttpRequest) -> None:
-        self.data = data = cleaned(_Selection(request.GET))
+        self.data = data = cleaned(_DeadLetterFilterForm(request.GET))
         self.filters = {name: data[name] for name in _FILTERS if data[name]}
         self.is_narrowed = bool(self.filters.keys() - {"connection"})
         self.alias: str = data["connection"] or aliases()[0]
@@ -70,47 +70,54 @@ class _Chosen:
 
 
 def listing(request: HttpRequest) -> HttpResponse:
-    chosen = _Chosen(request)
-    causes, rows = dead_letters.causes(chosen.failed), chosen.failed
-    if (below := chosen.data["below"]) is not None:
+    selection = _DeadLetterSelection(request)
+    causes, rows = dead_letters.causes(selection.failed), selection.failed
+    if (below := selection.data["below"]) is not None:
         rows = rows.filter(pk__lt=below)
     letters = list(dead_letters.without_payloads(rows).order_by("-pk")[: _ROWS_A_PAGE + 1])
     shown = letters[:_ROWS_A_PAGE]
-    held = dead_letters.held_behind(shown, chosen.alias)
+    held = dead_letters.held_behind(shown, selection.alias)
     return page(
         request,
         "dead_letters",
         "Dead letters",
-        chosen=chosen,
+        selection=selection,
         connections=aliases(),
         total=sum(cause.failed for cause in causes),
         causes=[
-            (c, chosen.query(subscriber=c.subscriber, handler=c.handler, error_type=c.error_type))
+            (
+                c,
+                selection.query(
+                    subscriber=c.subscriber, handler=c.handler, error_type=c.error_type
+                ),
+            )
             for c in causes[:_MOST_SHOWN]
         ],
         more_causes=max(0, len(causes) - _MOST_SHOWN),
         letters=[(each, held.get(each.lane_id, 0) if each.holds_lane else None) for each in shown],
-        older=chosen.query(below=shown[-1].pk) if len(letters) > _ROWS_A_PAGE else None,
-        backlogs=dead_letters.backlogs(chosen.in_scope, _MOST_SHOWN),
-        orphans=[] if chosen.is_narrowed else dead_letters.orphans(chosen.alias),
+        older=selection.query(below=shown[-1].pk) if len(letters) > _ROWS_A_PAGE else None,
+        backlogs=dead_letters.backlogs(selection.in_scope, _MOST_SHOWN),
+        orphans=[] if selection.is_narrowed else dead_letters.orphans(selection.alias),
     )
 
 
 def detail(request: HttpRequest, pk: int) -> HttpResponse:
-    chosen = _Chosen(request)
-    if (letter := dead_letters.stored(chosen.alias, ids=[min(pk, BIGGEST_NUMBER)]).first()) is None:
+    selection = _DeadLetterSelection(request)
+    if (
+        letter := dead_letters.stored(selection.alias, ids=[min(pk, BIGGEST_NUMBER)]).first()
+    ) is None:
         text = f"Dead letter {pk} is gone: it has been handled or discarded."
-        return go(request, _list_url(request, chosen), text, messages.WARNING)
+        return redirect(request, _list_url(request, selection), text, messages.WARNING)
     events = []
     if request.user.has_perm(PAYLOADS):
-        source = source_of(get_connection(chosen.alias), letter.topic)
+        source = source_of(get_connection(selection.alias), letter.topic)
         events = shown_events(source, letter.record, BROKER_TIMEOUT)
-    lane = dead_letters.without_payloads(dead_letters.lane_of(letter, chosen.alias))
+    lane = dead_letters.without_payloads(dead_letters.lane_of(letter, selection.alias))
     return page(
         request,
         "dead_letter",
         f"{letter.event_type or 'An event'} of {letter.aggregate_id or 'no aggregate'}",
-        chosen=chosen,
+        selection=selection,
         letter=letter,
         event=events[min(letter.index, len(events) - 1)] if events else None,
         lane=lane[:_MOST_SHOWN],
@@ -138,19 +145,19 @@ def discard(request: HttpRequest) -> HttpResponse:
 
 def _act(request: HttpRequest, verb: str, text: str) -> HttpResponse:
     """What has failed since the confirmation was shown is left alone."""
-    chosen = _Chosen(request)
-    back = _list_url(request, chosen)
-    if not (chosen.ids or chosen.data["all"]):
-        return go(request, back, "Select the dead letters first.", messages.WARNING)
+    selection = _DeadLetterSelection(request)
+    back = _list_url(request, selection)
+    if not (selection.ids or selection.data["all"]):
+        return redirect(request, back, "Select the dead letters first.", messages.WARNING)
     if request.method == "POST":
-        seconds = cleaned(_Confirmation(request.POST))["shown_at"]
+        seconds = cleaned(_ConfirmationForm(request.POST))["shown_at"]
         shown_at = clock.for_database(datetime.fromtimestamp(seconds, UTC))
         act = actions.discard if verb == "Discard" else actions.replay
-        count = act(chosen.failed.filter(failed_at__lte=shown_at))
+        count = act(selection.failed.filter(failed_at__lte=shown_at))
     else:
         shown_at = clock.now()
-        if count := chosen.failed.count():
-            rows = dead_letters.without_payloads(chosen.failed).order_by("-pk")[:_MOST_SHOWN]
+        if count := selection.failed.count():
+            rows = dead_letters.without_payloads(selection.failed).order_by("-pk")[:_MOST_SHOWN]
             return page(
                 request,
                 "confirm",
@@ -165,12 +172,16 @@ def _act(request: HttpRequest, verb: str, text: str) -> HttpResponse:
                 unshown=max(0, count - _MOST_SHOWN),
             )
     if not count:
-        return go(request, back, "Those dead letters have been dealt with.", messages.WARNING)
-    which = f"Ids: {', '.join(map(str, chosen.ids))}" if chosen.ids else f"Filter: {chosen.filters}"
+        return redirect(request, back, "Those dead letters have been dealt with.", messages.WARNING)
+    which = (
+        f"Ids: {', '.join(map(str, selection.ids))}"
+        if selection.ids
+        else f"Filter: {selection.filters}"
+    )
     letters = counted(count, "dead letter")
-    log(request, f"{verb}ed {letters}", f"{which}.", chosen.data["subscriber"])
-    return go(request, back, f"{letters} will be {verb.lower()}ed.")
+    log_action(request, f"{verb}ed {letters}", f"{which}.", selection.data["subscriber"])
+    return redirect(request, back, f"{letters} will be {verb.lower()}ed.")
 
 
-def _list_url(request: HttpRequest, chosen: _Chosen) -> str:
-    return f"{url(request, 'dead_letters')}?{chosen.query()}".rstrip("?")
+def _list_url(request: HttpRequest, selection: _DeadLetterSelection) -> str:
+    return f"{url(request, 'dead_letters')}?{selection.query()}".rstrip("?")

@@ -5,14 +5,20 @@ from django.http import HttpRequest, HttpResponse
 
 from eventbus.admin.pages import BIGGEST_NUMBER, cleaned, page
 from eventbus.brokers.base import BrokerError
-from eventbus.operations.actions.events import Findings, at_offset, recent, source_named, sources
-from eventbus.operations.health.subscribers import Refused
+from eventbus.operations.actions.events import (
+    SearchResult,
+    at_offset,
+    recent,
+    source_named,
+    sources,
+)
+from eventbus.operations.health.subscribers import OperationRefused
 
 _MOST_SHOWN = 50
 _TIMEOUT = 2.2
 
 
-class _Search(forms.Form):
+class _EventSearchForm(forms.Form):
     source = forms.CharField(required=False)
     """A topic, after its connection's alias and a colon."""
     q = forms.CharField(required=False)
@@ -21,19 +27,19 @@ class _Search(forms.Form):
 
 
 def events(request: HttpRequest) -> HttpResponse:
-    data, known = cleaned(_Search(request.GET)), sources()
+    data, known = cleaned(_EventSearchForm(request.GET)), sources()
     alias, _, topic = data["source"].rpartition(":")
     is_lookup = data["partition"] is not None and data["offset"] is not None
-    source = findings = error = None
+    source = result = error = None
     try:
         source = source_named(topic, alias or None) if topic else next(iter(known), None)
         if source and is_lookup:
             found = at_offset(source, data["partition"], data["offset"], _TIMEOUT)
-            findings = Findings(found[:_MOST_SHOWN], 1, True, [])
+            result = SearchResult(found[:_MOST_SHOWN], 1, True, [])
         elif source:
-            findings = recent(source, _MOST_SHOWN, data["q"] or None, _TIMEOUT)
-    except (BrokerError, Refused) as trouble:
-        error = str(trouble)
+            result = recent(source, _MOST_SHOWN, data["q"] or None, _TIMEOUT)
+    except (BrokerError, OperationRefused) as failure:
+        error = str(failure)
     return page(
         request,
         "events",
@@ -43,6 +49,6 @@ def events(request: HttpRequest) -> HttpResponse:
         source=source,
         q=data["q"],
         is_lookup=is_lookup,
-        findings=findings,
+        result=result,
         error=error,
     )

@@ -8,12 +8,12 @@ from django.contrib import messages
 from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponse
 
-from eventbus.admin.pages import cleaned, go, log, page, url
+from eventbus.admin.pages import cleaned, log_action, page, redirect, url
 from eventbus.conf import Connection, aliases, get_connection
 from eventbus.outbox import status
 
 
-class _Row(forms.Form):
+class _OutboxRowForm(forms.Form):
     connection = forms.ChoiceField(choices=lambda: [(alias, alias) for alias in aliases()])
     database = forms.CharField()
     id = forms.IntegerField()
@@ -52,7 +52,7 @@ def _act(
     past: str,
     text: str,
 ) -> HttpResponse:
-    data, back = cleaned(_Row(request.GET)), url(request, "outbox")
+    data, back = cleaned(_OutboxRowForm(request.GET)), url(request, "outbox")
     connection, wanted = get_connection(data["connection"]), (data["database"], data["id"])
     row = next((r for r in status.stuck_rows(connection) if (r.database, r.id) == wanted), None)
     if row is not None and request.method != "POST":
@@ -68,7 +68,7 @@ def _act(
             items=[(row.aggregate_id, row.topic, row.error)],
         )
     if row is None or not act(connection, *wanted):
-        return go(request, back, "That event is not stuck any more.", messages.WARNING)
+        return redirect(request, back, "That event is not stuck any more.", messages.WARNING)
     summary = f"{past} the outbox event {row.event_id}"
-    log(request, summary, f"It is {row.event_type} of {row.aggregate_id}, for {row.topic}.")
-    return go(request, back, f"{summary}.")
+    log_action(request, summary, f"It is {row.event_type} of {row.aggregate_id}, for {row.topic}.")
+    return redirect(request, back, f"{summary}.")

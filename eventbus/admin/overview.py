@@ -12,49 +12,49 @@ from eventbus.admin.outbox import outbox_figures
 from eventbus.admin.pages import BROKER_TIMEOUT, page
 from eventbus.conf import aliases, get_connection
 from eventbus.models import MalformedSchedule
-from eventbus.operations.health.lag import subscriber_snapshots
-from eventbus.operations.health.rules import Status, judge
-from eventbus.operations.health.schedules import UpcomingInquiry
+from eventbus.operations.health.gathering import subscriber_snapshots
+from eventbus.operations.health.rules import HealthStatus, health_of
+from eventbus.operations.health.schedules import ScheduleSummaryQuery
 from eventbus.operations.health.snapshot import SubscriberSnapshot
 from eventbus.operations.health.subscribers import known_subscribers
 from eventbus.operations.reporting import history
-from eventbus.operations.reporting.lag_samples import Point
+from eventbus.operations.reporting.lag_samples import LagPoint
 from eventbus.outbox.topics import schedule_topics
 
-_SPARKLINE = history.Period(15 * 60, history.PERIODS["hour"].step)
+_SPARKLINE = history.ChartPeriod(15 * 60, history.PERIODS["hour"].step)
 _MOST_DAYS = 60
 _MOST_MALFORMED = 20
 
 
 def overview(request: HttpRequest) -> HttpResponse:
     connections = [get_connection(alias) for alias in aliases()]
-    inquiries = [UpcomingInquiry(each, BROKER_TIMEOUT) for each in connections]
+    queries = [ScheduleSummaryQuery(each, BROKER_TIMEOUT) for each in connections]
     found = subscriber_snapshots(known_subscribers(), BROKER_TIMEOUT)
     pasts = _pasts(found)
     rows: list[dict[str, Any]] = [
         {
             "snapshot": each,
-            "verdict": judge(each),
+            "health": health_of(each),
             "sparkline": lag_chart(pasts[each.config.group], _SPARKLINE, each.now, each.jitter),
         }
         for each in found
     ]
-    rows.sort(key=lambda row: row["verdict"].status.rank)
+    rows.sort(key=lambda row: row["health"].status.rank)
     return page(
         request,
         "overview",
         "Event bus",
         rows=rows,
-        unwell=sum(row["verdict"].status is not Status.OK for row in rows),
+        unwell=sum(row["health"].status is not HealthStatus.OK for row in rows),
         silent=list({each.broker_error: each for each in found if each.broker_error}.values()),
         **outbox_figures(),
-        upcoming=[inquiry.answer() for inquiry in inquiries],
+        upcoming=[query.answer() for query in queries],
         several_connections=len(connections) > 1,
     )
 
 
-def _pasts(found: Sequence[SubscriberSnapshot]) -> dict[str, list[Point]]:
-    pasts: dict[str, list[Point]] = {}
+def _pasts(found: Sequence[SubscriberSnapshot]) -> dict[str, list[LagPoint]]:
+    pasts: dict[str, list[LagPoint]] = {}
     for database in {each.config.connection.database for each in found}:
         groups = [
             each.config.group for each in found if each.config.connection.database == database
@@ -64,9 +64,9 @@ def _pasts(found: Sequence[SubscriberSnapshot]) -> dict[str, list[Point]]:
 
 
 def schedules(request: HttpRequest) -> HttpResponse:
-    inquiries = [UpcomingInquiry(get_connection(alias), BROKER_TIMEOUT) for alias in aliases()]
+    queries = [ScheduleSummaryQuery(get_connection(alias), BROKER_TIMEOUT) for alias in aliases()]
     sections = []
-    for upcoming in (inquiry.answer() for inquiry in inquiries):
+    for upcoming in (query.answer() for query in queries):
         days = list(upcoming.days.items())
         shown, later = days[:_MOST_DAYS], days[_MOST_DAYS:]
         most = max((count for _, count in shown), default=1)

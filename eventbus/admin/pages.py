@@ -13,7 +13,7 @@ from django.urls import reverse
 
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.models import Console
-from eventbus.operations.health.subscribers import Refused, subscriber_named
+from eventbus.operations.health.subscribers import OperationRefused, subscriber_named
 
 VIEW = "eventbus.view_console"
 PAYLOADS = "eventbus.view_payloads"
@@ -41,13 +41,15 @@ def url(request: HttpRequest, name: str, *arguments: object) -> str:
     )
 
 
-def go(request: HttpRequest, to: str, message: str, level: int = messages.SUCCESS) -> HttpResponse:
+def redirect(
+    request: HttpRequest, to: str, message: str, level: int = messages.SUCCESS
+) -> HttpResponse:
     # The admin capitalises a message, which would change a name at its start.
     messages.add_message(request, level, f"\N{WORD JOINER}{message}")
     return HttpResponseRedirect(to)
 
 
-def log(request: HttpRequest, summary: str, details: str = "", subscriber: str = "") -> None:
+def log_action(request: HttpRequest, summary: str, details: str = "", subscriber: str = "") -> None:
     LogEntry.objects.create(
         user_id=request.user.pk,  # type: ignore[misc]
         content_type=ContentType.objects.get_for_model(Console, for_concrete_model=False),
@@ -68,5 +70,5 @@ def cleaned(form: forms.Form) -> dict[str, Any]:
 def subscriber_or_404(name: str) -> SubscriberConfig:
     try:
         return subscriber_named(name)
-    except Refused as refusal:
+    except OperationRefused as refusal:
         raise Http404(str(refusal)) from None

@@ -8,8 +8,8 @@ from django.http import HttpRequest, HttpResponse
 
 from eventbus.admin.charts import lag_chart, throughput_chart
 from eventbus.admin.pages import BROKER_TIMEOUT, page, subscriber_or_404
-from eventbus.operations.health.lag import subscriber_snapshots
-from eventbus.operations.health.rules import Status, judge, judge_partitions, warnings
+from eventbus.operations.health.gathering import subscriber_snapshots
+from eventbus.operations.health.rules import HealthStatus, health_of, partition_statuses, warnings
 from eventbus.operations.health.snapshot import SubscriberSnapshot
 from eventbus.operations.reporting import history
 
@@ -21,7 +21,7 @@ _MOST_BUSY = 8
 def subscriber(request: HttpRequest, name: str) -> HttpResponse:
     config = subscriber_or_404(name)
     (snapshot,) = subscriber_snapshots([config], BROKER_TIMEOUT)
-    verdict = judge(snapshot)
+    health = health_of(snapshot)
     chosen = request.GET.get("period", "")
     period = history.PERIODS[chosen := chosen if chosen in history.PERIODS else "hour"]
     points = history.load([config.group], period, snapshot.now, config.connection.database)[
@@ -30,14 +30,14 @@ def subscriber(request: HttpRequest, name: str) -> HttpResponse:
     busiest: Counter[str] = Counter()
     for report in snapshot.reports:
         busiest.update(report.busiest)
-    partitions = Paginator(_partitions(snapshot, verdict.status), _PARTITIONS_A_PAGE)
+    partitions = Paginator(_partitions(snapshot, health.status), _PARTITIONS_A_PAGE)
     return page(
         request,
         "subscriber",
         config.name,
         config=config,
         snapshot=snapshot,
-        verdict=verdict,
+        health=health,
         warnings=warnings(snapshot),
         silent=[snapshot] if snapshot.broker_error else [],
         blockers=snapshot.blockers[:_MOST_BLOCKERS],
@@ -56,13 +56,13 @@ def subscriber(request: HttpRequest, name: str) -> HttpResponse:
     )
 
 
-def _partitions(snapshot: SubscriberSnapshot, overall: Status) -> list[dict[str, Any]]:
+def _partitions(snapshot: SubscriberSnapshot, overall: HealthStatus) -> list[dict[str, Any]]:
     """In their own order while they fit on a page, and otherwise worst first."""
-    statuses = judge_partitions(snapshot, overall)
+    statuses = partition_statuses(snapshot, overall)
     places = list(snapshot.places)
     if len(places) > _PARTITIONS_A_PAGE:
         places.sort(key=lambda place: (statuses[place.partition].rank, -place.lag))
-    shared = (Status.DEAD_LETTERS, Status.DRAINING)
+    shared = (HealthStatus.DEAD_LETTERS, HealthStatus.DRAINING)
     return [
         {
             "place": place,

@@ -1,7 +1,7 @@
 """System checks. docs/checks.md lists their ids. None of them touches the network.
 
 Each module in `_MODULES` has `mistakes()`, which yields every `ConfigurationError` it finds. It may
-also have `deploy_mistakes()`, for `check --deploy`. They are imported late, to spare a web process.
+also have `deploy_errors()`, for `check --deploy`. They are imported late, to spare a web process.
 """
 
 from collections.abc import Iterator
@@ -25,11 +25,11 @@ def register() -> None:
 
 
 def _check(**kwargs: Any) -> list[checks.CheckMessage]:
-    return _messages("mistakes")
+    return _messages("errors")
 
 
 def _check_deployment(**kwargs: Any) -> list[checks.CheckMessage]:
-    return _messages("deploy_mistakes")
+    return _messages("deploy_errors")
 
 
 def _messages(finder: str) -> list[checks.CheckMessage]:
@@ -37,12 +37,12 @@ def _messages(finder: str) -> list[checks.CheckMessage]:
     distinct = {(each.code, each.problem): each for each in _found(finder)}
     return [
         checks.CheckMessage(
-            checks.WARNING if mistake.code.startswith("W") else checks.ERROR,
-            mistake.problem,
-            hint=mistake.fix,
-            id=f"eventbus.{mistake.code}",
+            checks.WARNING if error.code.startswith("W") else checks.ERROR,
+            error.problem,
+            hint=error.fix,
+            id=f"eventbus.{error.code}",
         )
-        for mistake in distinct.values()
+        for error in distinct.values()
     ]
 
 

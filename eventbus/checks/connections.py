@@ -24,9 +24,9 @@ _FORGETFUL = {
 }
 
 
-def mistakes() -> Iterator[ConfigurationError]:
+def errors() -> Iterator[ConfigurationError]:
     yield from conf.mistakes()
-    for connection in sound_connections():
+    for connection in valid_connections():
         for load in (broker_for, load_middleware, outbox_databases, event_specs):
             yield from raised_by(load, connection)
         for topic in schedule_topics(connection).values():
@@ -39,8 +39,8 @@ def mistakes() -> Iterator[ConfigurationError]:
     yield from _unsupported_topics()
 
 
-def deploy_mistakes() -> Iterator[ConfigurationError]:
-    for connection in sound_connections():
+def deploy_errors() -> Iterator[ConfigurationError]:
+    for connection in valid_connections():
         if danger := _FORGETFUL.get(connection.scheme):
             yield ConfigurationError(
                 "E010",
@@ -89,7 +89,7 @@ def _reading(aggregate: conf.Aggregate) -> tuple[str | None, ...]:
 
 
 def _unsupported_topics() -> Iterator[ConfigurationError]:
-    for connection in sound_connections():
+    for connection in valid_connections():
         # A broker that cannot be made is reported with its connection.
         with contextlib.suppress(ConfigurationError):
             capabilities = broker_for(connection).capabilities
@@ -131,11 +131,11 @@ def raised_by(
 ) -> Iterator[ConfigurationError]:
     try:
         action(*args, **kwargs)
-    except ConfigurationError as mistake:
-        yield mistake
+    except ConfigurationError as error:
+        yield error
 
 
-def sound_connections() -> list[Connection]:
+def valid_connections() -> list[Connection]:
     """Those whose settings can be read. `connections.mistakes` reports the others."""
     found = []
     with contextlib.suppress(ConfigurationError):

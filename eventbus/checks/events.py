@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from eventbus.checks.connections import raised_by, sound_connections
+from eventbus.checks.connections import raised_by, valid_connections
 from eventbus.conf import Connection
 from eventbus.declare.annotations import same_wire_name
 from eventbus.declare.errors import ConfigurationError
@@ -13,13 +13,13 @@ from eventbus.declare.events import Event, dotted_name, validate_event
 from eventbus.declare.registry import declared_events
 
 
-def mistakes() -> Iterator[ConfigurationError]:
+def errors() -> Iterator[ConfigurationError]:
     events = declared_events()
     for cls in events:
         yield from raised_by(validate_event, cls)
         yield from _unreadable_fields(cls)
     yield from _shared_names(events, None)
-    for connection in sound_connections():
+    for connection in valid_connections():
         yield from _shared_names(events, connection)
 
 

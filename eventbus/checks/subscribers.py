@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from eventbus.brokers import broker_for
-from eventbus.checks.connections import raised_by, sound_connections
+from eventbus.checks.connections import raised_by, valid_connections
 from eventbus.conf import aliases
 from eventbus.consumer.config import SubscriberConfig, config_of, shared_groups
 from eventbus.declare.errors import ConfigurationError, suggest
@@ -14,13 +14,13 @@ from eventbus.declare.subscribers import SubscriberOptions, declared
 from eventbus.executors import celery
 
 
-def mistakes() -> Iterator[ConfigurationError]:
+def errors() -> Iterator[ConfigurationError]:
     found = resolve_all()
-    yield from found.mistakes
+    yield from found.errors
     for subscriber in declared.subscribers:
         if subscriber.name not in found.handlers:
             yield _unused(subscriber)
-    connections = {connection.alias: connection for connection in sound_connections()}
+    connections = {connection.alias: connection for connection in valid_connections()}
     configs = []
     for handlers in filter(None, found.handlers.values()):
         subscriber = handlers[0].subscriber

@@ -14,7 +14,7 @@ from eventbus.declare.annotations import HandlerSignature
 from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.handlers import resolve
 from eventbus.declare.options import NAME
-from eventbus.declare.subscribers import Declaration, SubscriberOptions
+from eventbus.declare.subscribers import HandlerDeclaration, SubscriberOptions
 from eventbus.processes.supervisor import Service, stop_timeout_for
 
 logger = logging.getLogger("eventbus")
@@ -77,7 +77,7 @@ def subscription_config(
     handlers = {
         settings.prefixed(name): [
             resolve(
-                Declaration(None, name, handler, {"name": name}),
+                HandlerDeclaration(None, name, handler, {"name": name}),
                 subscriber,
                 HandlerSignature("record"),
             )

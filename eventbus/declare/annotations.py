@@ -127,14 +127,14 @@ def _alternatives(hint: Any) -> list[Any]:
 def _events(who: str, aggregate: str, roots: Sequence[Any]) -> dict[str, type[Event]]:
     classes: dict[str, type[Event]] = {}
     for root in roots:
-        for cls in _family(who, aggregate, root):
+        for cls in _selected_classes(who, aggregate, root):
             for name in cls.__wire__.names:
                 if (other := classes.setdefault(name, cls)) is not cls:
                     raise same_wire_name(name, other, cls)
     return classes
 
 
-def _family(who: str, aggregate: str, root: Any) -> list[type[Event]]:
+def _selected_classes(who: str, aggregate: str, root: Any) -> list[type[Event]]:
     if root is Tombstone:
         return [Tombstone]
     if Change in (root, typing.get_origin(root)):
@@ -155,17 +155,17 @@ def _family(who: str, aggregate: str, root: Any) -> list[type[Event]]:
             f'an event of "{actual}".',
             f'Change the decorator to @handler("{actual}"), or annotate an event of "{aggregate}".',
         )
-    family = [cls for cls in named_events(root) if cls.__wire__.aggregate == aggregate]
-    if not family:
+    classes = [cls for cls in named_events(root) if cls.__wire__.aggregate == aggregate]
+    if not classes:
         raise ConfigurationError(
             "E115",
             f"{who} would never run: neither {root.__name__} nor a subclass of it is an event of "
             f'"{aggregate}" with a wire name.',
             f'Declare one, as in class {root.__name__}(..., aggregate="{aggregate}", name="...").',
         )
-    for cls in family:
+    for cls in classes:
         validate_event(cls)
-    return family
+    return classes
 
 
 def same_wire_name(name: str, first: type[Event], second: type[Event]) -> ConfigurationError:

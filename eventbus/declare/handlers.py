@@ -13,8 +13,8 @@ from eventbus.core.work import HandlerPolicy
 from eventbus.declare.annotations import HandlerSignature, read_signature, returned_type
 from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.events import dotted_name
-from eventbus.declare.options import per_second
-from eventbus.declare.subscribers import Declaration, SubscriberOptions
+from eventbus.declare.options import parse_rate
+from eventbus.declare.subscribers import HandlerDeclaration, SubscriberOptions
 
 Kind = Literal["thread", "async", "celery"]
 
@@ -78,7 +78,7 @@ def _wraps(outer: Any, inner: Any) -> bool:
 
 
 def resolve(
-    declaration: Declaration,
+    declaration: HandlerDeclaration,
     subscriber: SubscriberOptions,
     signature: HandlerSignature | None = None,
 ) -> Handler:
@@ -97,7 +97,7 @@ def resolve(
             batch=batch,
             retry=options.get("retry", subscriber.retry),
             on_failure=options.get("on_failure", subscriber.on_failure),
-            rate=per_second(options.get("rate")),
+            rate=parse_rate(options.get("rate")),
         ),
         dedupe=options.get("dedupe", subscriber.dedupe),
         timeout=options.get("timeout"),

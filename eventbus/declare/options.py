@@ -28,7 +28,7 @@ class HandlerOptions(TypedDict, total=False):
     renamed_from: str | Sequence[str]
 
 
-def per_second(rate: object) -> float | None:
+def parse_rate(rate: object) -> float | None:
     match = _RATE.fullmatch(rate) if isinstance(rate, str) else None
     return float(match[1]) / _SECONDS[match[2]] if match else None
 
@@ -60,7 +60,7 @@ _RULES: dict[str, _Rule] = {
     "dedupe": (lambda v: isinstance(v, bool), "True or False"),
     "batch": _optional(_COUNT),
     "timeout": _optional(_DURATION),
-    "rate": _optional((per_second, 'a count and a unit, such as "100/s", "30/m" or "500/h"')),
+    "rate": _optional((parse_rate, 'a count and a unit, such as "100/s", "30/m" or "500/h"')),
     "name": _NAME,
     "renamed_from": (
         lambda v: all(map(_NAME[0], v if isinstance(v, list | tuple) else [v])),

@@ -10,7 +10,7 @@ from django.utils.module_loading import autodiscover_modules
 from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.events import Event, dotted_name, named_events
 from eventbus.declare.handlers import Handler, function_of, require_outermost, resolve
-from eventbus.declare.subscribers import Declaration, SubscriberOptions, declared
+from eventbus.declare.subscribers import HandlerDeclaration, SubscriberOptions, declared
 
 
 @dataclass
@@ -18,7 +18,7 @@ class ResolvedHandlers:
     """Each subscriber's sound handlers, in the order declared, and every mistake found."""
 
     handlers: dict[str, list[Handler]] = field(default_factory=dict)
-    mistakes: list[ConfigurationError] = field(default_factory=list)
+    errors: list[ConfigurationError] = field(default_factory=list)
 
 
 def discover() -> None:
@@ -36,7 +36,7 @@ def resolve_all() -> ResolvedHandlers:
     subscribers: dict[str, SubscriberOptions] = {}
     for subscriber in declared.subscribers:
         if subscribers.setdefault(subscriber.name, subscriber) is not subscriber:
-            found.mistakes.append(
+            found.errors.append(
                 ConfigurationError(
                     "E121",
                     f'Subscriber("{subscriber.name}") is declared twice.',
@@ -50,16 +50,16 @@ def resolve_all() -> ResolvedHandlers:
             require_outermost(declaration.target)
             subscriber = subscribers.setdefault(name, SubscriberOptions(name))
             _add(handlers, resolve(declaration, subscriber))
-        except ConfigurationError as mistake:
-            found.mistakes.append(mistake)
+        except ConfigurationError as error:
+            found.errors.append(error)
     return found
 
 
 def subscribed_handlers() -> dict[str, list[Handler]]:
     """Handlers by subscriber name. Raises the first mistake, so that nothing runs half declared."""
     found = resolve_all()
-    if found.mistakes:
-        raise found.mistakes[0]
+    if found.errors:
+        raise found.errors[0]
     return found.handlers
 
 
@@ -74,7 +74,7 @@ def isolated() -> Iterator[None]:
         declared.subscribers, declared.handlers = saved
 
 
-def _app_label(declaration: Declaration) -> str:
+def _app_label(declaration: HandlerDeclaration) -> str:
     function = function_of(declaration.target)
     app = apps.get_containing_app_config(dotted_name(function))
     if app is None:

@@ -64,7 +64,7 @@ def handler(aggregate: str, **options: Unpack[HandlerOptions]) -> Callable[[F], 
 
 
 @dataclass(frozen=True)
-class Declaration:
+class HandlerDeclaration:
     subscriber: str | None
     aggregate: str
     target: Any
@@ -74,7 +74,7 @@ class Declaration:
 @dataclass
 class Declarations:
     subscribers: list[SubscriberOptions] = field(default_factory=list)
-    handlers: list[Declaration] = field(default_factory=list)
+    handlers: list[HandlerDeclaration] = field(default_factory=list)
 
 
 declared = Declarations()
@@ -97,7 +97,7 @@ def _decorator(subscriber: str | None, aggregate: str, options: HandlerOptions) 
                 "Put it on a function, a coroutine function or a Celery task.",
             )
         # Touching a shared task here would finalize the Celery app in the middle of imports.
-        declared.handlers.append(Declaration(subscriber, aggregate, target, options))
+        declared.handlers.append(HandlerDeclaration(subscriber, aggregate, target, options))
         return target
 
     return declare

@@ -8,7 +8,7 @@ from django.core.management.base import CommandError
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.consumer.service import SubscriberService
 from eventbus.database.retrying import close_connections
-from eventbus.management.services import are_idle, patience, run_until_stopped, serve_http
+from eventbus.management.services import are_idle, run_until_stopped, serve_http, stop_timeout
 from eventbus.operations.metrics.children import ChildMetrics
 from eventbus.operations.metrics.inspector import Inspector
 from eventbus.processes.child_supervisor import ChildSupervisor
@@ -34,16 +34,19 @@ def run_children(
                 f'EVENTBUS["{connection.alias}"]["OPTIONS"] has "group.instance.id", which names '
                 "one member, so the processes would push each other out. Remove it, or --processes."
             )
-    slots = [
+    supervisors = [
         ChildSupervisor(
-            number, reloading=reload, until_idle=until_idle, stop_timeout=patience() + _TIME_TO_EXIT
+            number,
+            reloading=reload,
+            until_idle=until_idle,
+            stop_timeout=stop_timeout() + _TIME_TO_EXIT,
         )
         for number in range(1, count + 1)
     ]
-    services: list[Service] = [*slots, Reloader(slots)] if reload else [*slots]
+    services: list[Service] = [*supervisors, Reloader(supervisors)] if reload else [*supervisors]
     close_connections()
-    with serve_http(http, ChildMetrics(slots)):
-        run_until_stopped(services, until_idle=until_idle, extra_patience=2 * _TIME_TO_EXIT)
+    with serve_http(http, ChildMetrics(supervisors)):
+        run_until_stopped(services, until_idle=until_idle, extra_timeout=2 * _TIME_TO_EXIT)
 
 
 def run_as_child(

@@ -52,7 +52,7 @@ def plain(text: str) -> str:
 
 def print_handlers(stdout: OutputWrapper, configs: Sequence[SubscriberConfig]) -> None:
     rows = [
-        (config.name, topic, handler.name, _events(handler), _manner(handler))
+        (config.name, topic, handler.name, _events(handler), _runs_as(handler))
         for config in configs
         for topic, handlers in config.topics.items()
         for handler in handlers
@@ -68,7 +68,7 @@ def _events(handler: Handler) -> str:
     return ", ".join(names[:_MOST_EVENTS_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
-def _manner(handler: Handler) -> str:
+def _runs_as(handler: Handler) -> str:
     batch = handler.policy.batch
     traits = [handler.policy.pool, batch and f"batch of {batch}", handler.dedupe and "dedupe"]
     return ", ".join(trait for trait in traits if isinstance(trait, str))

@@ -21,10 +21,10 @@ def add_until_idle(parser: ArgumentParser, meaning: str) -> None:
 
 
 def run_until_stopped(
-    services: Sequence[Service], *, until_idle: bool, extra_patience: float = 0
+    services: Sequence[Service], *, until_idle: bool, extra_timeout: float = 0
 ) -> None:
     until = partial(are_idle, services) if until_idle else None
-    if failures := supervise(services, until=until, stop_timeout=patience() + extra_patience):
+    if failures := supervise(services, until=until, stop_timeout=stop_timeout() + extra_timeout):
         raise CommandError("\n".join(failures))
 
 
@@ -33,11 +33,11 @@ def are_idle(services: Sequence[Service]) -> bool:
     return all(service.is_idle() for service in [*services, *services])
 
 
-def patience() -> float:
+def stop_timeout() -> float:
     return stop_timeout_for(map(get_connection, aliases()))
 
 
-class _Stderr(logging.StreamHandler):  # type: ignore[type-arg]
+class _StderrHandler(logging.StreamHandler):  # type: ignore[type-arg]
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, because a progress bar stands in for it while it is shown.
         self.stream = sys.stderr
@@ -47,7 +47,7 @@ class _Stderr(logging.StreamHandler):  # type: ignore[type-arg]
 @contextmanager
 def default_logging(verbosity: int) -> Iterator[None]:
     """Shows our log on stderr, unless the project's LOGGING already sends it somewhere."""
-    logger, handler = logging.getLogger("eventbus"), _Stderr()
+    logger, handler = logging.getLogger("eventbus"), _StderrHandler()
     level = logger.level
     if not logger.hasHandlers():
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
@@ -76,13 +76,13 @@ def serve_http(at: str | None, inspected: Inspected) -> contextlib.AbstractConte
     if at is None:
         return contextlib.nullcontext()
     try:
-        from eventbus.operations.metrics.server import Server
+        from eventbus.operations.metrics.server import MetricsServer
     except ImportError as error:
         raise CommandError(
             '--http needs prometheus-client. Install eventbus with its "metrics" extra.'
         ) from error
     try:
-        return Server(*_split(at), inspected).serving()
+        return MetricsServer(*_split(at), inspected).serving()
     except OSError as error:
         raise CommandError(
             f"--http cannot listen on {at}: {error.strerror}. Give it another address."

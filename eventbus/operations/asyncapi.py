@@ -38,7 +38,7 @@ def document(connection: Connection, *, version: str, sends: Sequence[str] = ())
         known = events.setdefault(handler.aggregate, [])
         known += [cls for cls in _taken_by(handler) if cls not in known]
 
-    builder = _Builder(connection, events)
+    builder = _DocumentBuilder(connection, events)
     for name in dict.fromkeys(sends):
         builder.add_operation(f"publish.{name}", "send", name, owned[name], {})
     for config in here:
@@ -55,7 +55,7 @@ def document(connection: Connection, *, version: str, sends: Sequence[str] = ())
     }
 
 
-class _Builder:
+class _DocumentBuilder:
     def __init__(self, connection: Connection, events: dict[str, list[type[Event]]]) -> None:
         self.channels: Json = {}
         self.messages: Json = {}

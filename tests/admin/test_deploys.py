@@ -102,9 +102,9 @@ def test_a_wait_for_a_lock_is_a_stall_with_its_cause(shop):
 
     with frozen_peer(lambda: Ownership.objects.update(deaths=0)):
         shop.send("o-1", 0)
-        verdict = shop.wait_for_status("stalled")
+        health = shop.wait_for_status("stalled")
 
-    assert f"cannot store dead letters of {shop.topic}[0]" in verdict.reason
+    assert f"cannot store dead letters of {shop.topic}[0]" in health.reason
     shop.wait_for_status("dead_letters")
 
 
@@ -121,5 +121,5 @@ def test_a_partition_without_a_leader_hides_only_its_own_lag(shop, monkeypatch):
     assert shop.snapshot.lag == 2
     shop.start()
 
-    verdict = shop.wait_for_status("stalled")
-    assert f"cannot answer for {shop.topic}[1]" in verdict.reason
+    health = shop.wait_for_status("stalled")
+    assert f"cannot answer for {shop.topic}[1]" in health.reason

@@ -174,7 +174,9 @@ def test_rows_behind_no_failed_one_are_draining(store, operator):
     store("o-4", "held")
     store("o-5", group="another.namespace")
 
-    assert dead_letters.tallies() == {"shop": DeadLetterCounts(failed=2, held=1, draining=4)}
+    assert dead_letters.counts_by_subscriber() == {
+        "shop": DeadLetterCounts(failed=2, held=1, draining=4)
+    }
     draining = text_of(operator.get(LETTERS)).partition("Draining")[2]
     assert re.findall(r"(o-\d) work shop (\d)", draining) == [
         ("o-2", "2"),

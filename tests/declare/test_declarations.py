@@ -160,8 +160,8 @@ def test_a_subclass_that_is_imported_after_the_handler_still_reaches_it(declare)
 )
 def test_a_wrong_handler_is_explained(declare, options, definition, code, words, postponed):
     declare(f"{IMPORTS}@billing.handler('order', {options})\n{definition}", postponed=postponed)
-    (mistake,) = resolve_all().mistakes
-    assert (mistake.code, words in str(mistake)) == (code, True), mistake
+    (error,) = resolve_all().errors
+    assert (error.code, words in str(error)) == (code, True), error
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ from eventbus.brokers import broker_for
 from eventbus.brokers.base import OutgoingRecord, TopicSpec
 from eventbus.conf import get_connection
 from eventbus.consumer.service import SubscriberService
-from eventbus.operations.health.lag import subscriber_snapshots
-from eventbus.operations.health.rules import judge
+from eventbus.operations.health.gathering import subscriber_snapshots
+from eventbus.operations.health.rules import health_of
 from eventbus.operations.health.subscribers import subscriber_named
 from eventbus.operations.reporting import monitor as monitoring
 from eventbus.operations.reporting import reports
@@ -105,7 +105,7 @@ class Shop:
         return wait_until(look, message=lambda: repr(self.snapshot), interval=0.1)
 
     def wait_for_status(self, status):
-        return judge(self.wait(lambda snapshot: judge(snapshot).status == status))
+        return health_of(self.wait(lambda snapshot: health_of(snapshot).status == status))
 
     def wait_until_paused(self, *numbers):
         self.wait(
@@ -123,7 +123,7 @@ class Shop:
 
 @pytest.fixture
 def shop(settings, transactional_db, only_own_declarations, monkeypatch):
-    monkeypatch.setattr(monitoring, "_OBEY_EVERY", 0.1)
+    monkeypatch.setattr(monitoring, "_POLL_EVERY", 0.1)
     monkeypatch.setattr(reports, "REPORT_EVERY", 0.2)
     yield (shop := Shop(settings))
     shop.stop()

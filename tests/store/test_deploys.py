@@ -159,7 +159,7 @@ def test_two_handlers_cannot_claim_one_name(shop):
     shop.deploy("charge")
     declared.subscribers[0].handler("clock", name="b", renamed_from=["a", "charge"])(shop._work)
 
-    assert [each.code for each in resolve_all().mistakes] == ["E123"]
+    assert [each.code for each in resolve_all().errors] == ["E123"]
 
 
 def test_a_row_edited_by_hand_is_run_once_and_deleted(shop):

@@ -47,7 +47,7 @@ def equip(app: Any, *, retrace: bool) -> None:
     if retrace and _served:
         return
     found = resolve_all()
-    for mistake in found.mistakes:
+    for mistake in found.errors:
         logger.error("%s", mistake)
     handlers = [h for each in found.handlers.values() for h in each if h.policy.pool == "celery"]
     if handlers:

@@ -107,8 +107,8 @@ class Command(BaseCommand):
                     self._supervise(chosen, options)
                 else:
                     self._consume(chosen, options, parent)
-        except ConfigurationError as mistake:
-            raise CommandError(str(mistake), returncode=GAVE_UP if parent else 1) from mistake
+        except ConfigurationError as error:
+            raise CommandError(str(error), returncode=GAVE_UP if parent else 1) from error
 
     def _supervise(self, chosen: list[SubscriberConfig], options: dict[str, Any]) -> None:
         if not self._owns_process:

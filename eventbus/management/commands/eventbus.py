@@ -23,7 +23,7 @@ from eventbus.management.subcommands import (
     tail,
     topics,
 )
-from eventbus.operations.health.subscribers import Refused
+from eventbus.operations.health.subscribers import OperationRefused
 
 _SUBCOMMANDS: dict[str, type[Subcommand]] = {
     "asyncapi": declarations.AsyncApiCommand,
@@ -68,7 +68,7 @@ class Command(BaseCommand):
     def handle(self, *args: Any, **options: Any) -> None:
         try:
             _SUBCOMMANDS[options["subcommand"]](self).handle(Namespace(**options))
-        except (BrokerError, ConfigurationError, Refused) as error:
+        except (BrokerError, ConfigurationError, OperationRefused) as error:
             raise CommandError(str(error)) from error
         except Error as error:
             raise CommandError(f"The database cannot be used. {explain(error)}") from error

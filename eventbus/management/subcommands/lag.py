@@ -8,8 +8,8 @@ from django.core.management.base import CommandError
 
 from eventbus.management.display import plain, print_table
 from eventbus.management.subcommands import Subcommand
-from eventbus.operations.health.lag import subscriber_snapshots
-from eventbus.operations.health.rules import Health, Status, judge, judge_partitions
+from eventbus.operations.health.gathering import subscriber_snapshots
+from eventbus.operations.health.rules import Health, HealthStatus, health_of, partition_statuses
 from eventbus.operations.health.snapshot import SubscriberSnapshot
 from eventbus.operations.health.subscribers import known_subscribers, subscriber_named
 from eventbus.text import duration
@@ -35,8 +35,8 @@ class LagCommand(Subcommand):
         for snapshot in found:
             if snapshot.broker_error:
                 raise CommandError(snapshot.broker_error)
-        judged = [(snapshot, judge(snapshot)) for snapshot in found]
-        rows = [row for snapshot, verdict in judged for row in _rows(snapshot, verdict)]
+        judged = [(snapshot, health_of(snapshot)) for snapshot in found]
+        rows = [row for snapshot, health in judged for row in _rows(snapshot, health)]
         if options.json:
             self.stdout.write(json.dumps(rows, indent=2))
             for each in found:
@@ -58,15 +58,13 @@ class LagCommand(Subcommand):
             )
             print_table(self.stdout, titles, map(_cells, rows))
             self.stdout.write("")
-        for snapshot, verdict in judged:
-            line = (
-                f"{snapshot.config.name}: {verdict.status.label}. {verdict.reason} {verdict.advice}"
-            )
+        for snapshot, health in judged:
+            line = f"{snapshot.config.name}: {health.status.label}. {health.reason} {health.advice}"
             self.stdout.write(plain(line.strip()))
 
 
-def _rows(snapshot: SubscriberSnapshot, verdict: Health) -> list[dict[str, Any]]:
-    statuses = judge_partitions(snapshot, verdict.status)
+def _rows(snapshot: SubscriberSnapshot, health: Health) -> list[dict[str, Any]]:
+    statuses = partition_statuses(snapshot, health.status)
     return [
         {
             "subscriber": snapshot.config.name,
@@ -79,8 +77,8 @@ def _rows(snapshot: SubscriberSnapshot, verdict: Health) -> list[dict[str, Any]]
             "status": statuses[place.partition],
             "owner": owner.process if owner else None,
             "group": snapshot.config.group,
-            "subscriber_status": verdict.status,
-            "reason": verdict.reason,
+            "subscriber_status": health.status,
+            "reason": health.reason,
         }
         for place in snapshot.places
         for owner in [snapshot.owners.get(place.partition)]
@@ -90,4 +88,4 @@ def _rows(snapshot: SubscriberSnapshot, verdict: Health) -> list[dict[str, Any]]
 def _cells(row: dict[str, Any]) -> list[Any]:
     figures = [row[name] for name in ("partition", "committed", "end", "lag")]
     oldest = duration(row["lag_seconds"]) if row["lag"] else None
-    return [row["subscriber"], row["topic"], *figures, oldest, Status(row["status"]).label]
+    return [row["subscriber"], row["topic"], *figures, oldest, HealthStatus(row["status"]).label]

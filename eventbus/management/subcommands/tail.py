@@ -50,22 +50,22 @@ class TailCommand(Subcommand):
             self.stdout.flush()
 
         source = events.source_named(options.topic, options.connection)
-        follower = events.Follower(source, options.key, _TIMEOUT) if options.follow else None
+        follower = events.TopicFollower(source, options.key, _TIMEOUT) if options.follow else None
         if options.count:
-            findings = events.recent(source, options.count, options.key, _TIMEOUT)
-            for event in reversed(findings.events):
+            result = events.recent(source, options.count, options.key, _TIMEOUT)
+            for event in reversed(result.events):
                 if not (follower and follower.is_new(event)):
                     show(event)
-            if len(findings.events) < options.count and not findings.complete:
-                self.stderr.write(f"Only the last {findings.searched:,} records were searched.")
-            elif not (findings.events or follower):
+            if len(result.events) < options.count and not result.complete:
+                self.stderr.write(f"Only the last {result.searched:,} records were searched.")
+            elif not (result.events or follower):
                 state = "is empty" if options.key is None else f"has no event of {options.key}"
                 self.stderr.write(plain(f"{source.topic} {state}."))
         if follower is not None:
             with contextlib.suppress(KeyboardInterrupt):
                 self._follow(follower, show)
 
-    def _follow(self, follower: events.Follower, show: Callable[[ShownEvent], None]) -> None:
+    def _follow(self, follower: events.TopicFollower, show: Callable[[ShownEvent], None]) -> None:
         complained = False
         while True:
             try:

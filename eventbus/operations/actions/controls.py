@@ -16,8 +16,8 @@ from eventbus.core.records import Partition
 from eventbus.declare.errors import suggest
 from eventbus.models import Control
 from eventbus.models.console import group_id
-from eventbus.operations.health.lag import subscriber_snapshots
-from eventbus.operations.health.subscribers import Refused
+from eventbus.operations.health.gathering import subscriber_snapshots
+from eventbus.operations.health.subscribers import OperationRefused
 from eventbus.operations.reporting import controls, reports
 from eventbus.operations.reporting.lag_samples import PartitionLag
 from eventbus.store import commits
@@ -33,24 +33,26 @@ def topic_named(config: SubscriberConfig, name: str | None) -> str:
     """With or without its namespace. A subscriber's only topic needs no naming."""
     if name is None:
         if len(config.topics) > 1:
-            raise Refused(
+            raise OperationRefused(
                 f"{config.name} reads several topics. Name one: {', '.join(config.topics)}."
             )
         return next(iter(config.topics))
     for candidate in (name, config.connection.prefixed(name)):
         if candidate in config.topics:
             return candidate
-    raise Refused(f'{config.name} does not read "{name}". {suggest(name, config.topics)}')
+    raise OperationRefused(f'{config.name} does not read "{name}". {suggest(name, config.topics)}')
 
 
 def pause(config: SubscriberConfig, partition: Partition | None, by: str) -> bool:
     """False if it was paused already. It works with the broker down."""
     if partition is not None:
         (snapshot,) = subscriber_snapshots([config], _QUICK_TIMEOUT)
-        if snapshot.reading is not None:
+        if snapshot.sample is not None:
             _selected(config, snapshot.places, *partition)
         elif not 0 <= partition.number <= HIGHEST_PARTITION:
-            raise Refused(f'"{partition.topic}" cannot have a partition {partition.number}.')
+            raise OperationRefused(
+                f'"{partition.topic}" cannot have a partition {partition.number}.'
+            )
     if _controls(config).pause_of(partition):
         return False
     _row(config, Kind.PAUSE, partition, by).save(using=config.connection.database)
@@ -62,13 +64,13 @@ def resume(config: SubscriberConfig, partition: Partition | None) -> bool:
     pauses = _rows(config, Kind.PAUSE)
     if partition is not None:
         if _controls(config).pause_of(None):
-            raise Refused(f"All of {config.name} is paused, so resume all of it.")
+            raise OperationRefused(f"All of {config.name} is paused, so resume all of it.")
         pauses = pauses.filter(topic=partition.topic, partition=partition.number)
     return pauses.delete()[0] > 0
 
 
 @dataclass(frozen=True)
-class Move:
+class PartitionMove:
     partition: Partition
     now: int
     to: int
@@ -94,8 +96,8 @@ def preview_seek(
     target: Start | int,
     topic: str | None = None,
     number: int | None = None,
-) -> list[Move]:
-    """Where each chosen partition is and would go. Raises `Refused` or `BrokerError`."""
+) -> list[PartitionMove]:
+    """Where each chosen partition is and would go. Raises `OperationRefused` or `BrokerError`."""
     (snapshot,) = subscriber_snapshots([config], _TIMEOUT)
     if snapshot.broker_error:
         raise BrokerError(snapshot.broker_error)
@@ -104,13 +106,15 @@ def preview_seek(
     places = _selected(config, snapshot.places, topic, number)
     targets = _targets(config, places, target)
     return [
-        Move(each.partition, now, to, max(each.end, to), min(each.finished, each.end) - now)
+        PartitionMove(
+            each.partition, now, to, max(each.end, to), min(each.finished, each.end) - now
+        )
         for each in places
         for now, to in [(each.level, targets[each.partition])]
     ]
 
 
-def effect_of(moves: Sequence[Move]) -> str:
+def effect_of(moves: Sequence[PartitionMove]) -> str:
     repeats, skips = sum(move.repeats for move in moves), sum(move.skips for move in moves)
     effects = [
         *([f"{counted(repeats, 'event')} will be handled again"] if repeats else []),
@@ -158,10 +162,10 @@ def _selected(
     config: SubscriberConfig, places: Sequence[PartitionLag], topic: str | None, number: int | None
 ) -> list[PartitionLag]:
     if not (in_topic := [place for place in places if topic in (None, place.topic)]):
-        raise Refused(f'The topic "{topic or next(iter(config.topics))}" does not exist.')
+        raise OperationRefused(f'The topic "{topic or next(iter(config.topics))}" does not exist.')
     if not (chosen := [place for place in in_topic if number in (None, place.number)]):
         last = len(in_topic) - 1
-        raise Refused(f'"{topic}" has no partition {number}. Give one from 0 to {last}.')
+        raise OperationRefused(f'"{topic}" has no partition {number}. Give one from 0 to {last}.')
     return chosen
 
 
@@ -171,15 +175,15 @@ def _targets(
     if isinstance(target, datetime):
         broker = broker_for(config.connection)
         if not broker.capabilities.seek_by_time:
-            raise Refused("This broker cannot find events by time. Seek to an offset.")
+            raise OperationRefused("This broker cannot find events by time. Seek to an offset.")
         return broker.admin().offsets_at([place.partition for place in places], target, _TIMEOUT)
     if isinstance(target, str):
         return {p.partition: p.start if target == "earliest" else p.end for p in places}
     if len(places) > 1:
-        raise Refused("An offset belongs to one partition. Name the partition.")
+        raise OperationRefused("An offset belongs to one partition. Name the partition.")
     (place,) = places
     if not place.start <= target <= place.end:
-        raise Refused(
+        raise OperationRefused(
             f"{place.partition} has no offset {target}. Give one from {place.start} to {place.end}."
         )
     return {place.partition: target}

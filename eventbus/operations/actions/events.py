@@ -20,7 +20,7 @@ from eventbus.declare.registry import declared_events
 from eventbus.formats import format_for
 from eventbus.formats.base import FormatUnavailable, Message
 from eventbus.formats.context import event_id, key_text, text_headers
-from eventbus.operations.health.subscribers import Refused, known_subscribers
+from eventbus.operations.health.subscribers import OperationRefused, known_subscribers
 from eventbus.text import printable
 
 MOST_SEARCHED = 20_000
@@ -30,7 +30,7 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 @dataclass(frozen=True)
-class Source:
+class EventSource:
     """A topic, and what decides its format."""
 
     connection: Connection
@@ -79,7 +79,7 @@ class ShownEvent:
 
 
 @dataclass(frozen=True)
-class Findings:
+class SearchResult:
     events: list[ShownEvent]
     """Newest first."""
     searched: int
@@ -88,12 +88,12 @@ class Findings:
     busiest: list[tuple[str, int]]
 
 
-def sources() -> list[Source]:
+def sources() -> list[EventSource]:
     """Every topic that the project reads, writes or configures."""
-    found: dict[tuple[str, str], Source] = {}
+    found: dict[tuple[str, str], EventSource] = {}
 
     def add(connection: Connection, topic: str, aggregate: str) -> None:
-        found.setdefault((topic, connection.alias), Source(connection, topic, aggregate))
+        found.setdefault((topic, connection.alias), EventSource(connection, topic, aggregate))
 
     for config in known_subscribers():
         for topic, handlers in config.topics.items():
@@ -106,7 +106,7 @@ def sources() -> list[Source]:
     return [found[key] for key in sorted(found)]
 
 
-def source_named(name: str, alias: str | None = None) -> Source:
+def source_named(name: str, alias: str | None = None) -> EventSource:
     """By its topic or its aggregate type."""
     wanted = None if alias is None else get_connection(alias)
     known = [each for each in sources() if wanted in (None, each.connection)]
@@ -114,21 +114,21 @@ def source_named(name: str, alias: str | None = None) -> Source:
         if name == source.aggregate or source.topic in (name, source.connection.prefixed(name)):
             return source
     fix = suggest(name, [each.topic for each in known])
-    raise Refused(f'This project has no topic or aggregate type "{name}". {fix}')
+    raise OperationRefused(f'This project has no topic or aggregate type "{name}". {fix}')
 
 
-def source_of(connection: Connection, topic: str) -> Source:
+def source_of(connection: Connection, topic: str) -> EventSource:
     """For a record in hand, whose topic the project may no longer read."""
     try:
         return source_named(topic, connection.alias)
-    except Refused:
-        return Source(connection, topic, topic)
+    except OperationRefused:
+        return EventSource(connection, topic, topic)
 
 
-def shown_events(source: Source, record: Record, patience: float = 0) -> list[ShownEvent]:
-    """It never raises for the record's sake. `patience` is for a schema that is being fetched."""
+def shown_events(source: EventSource, record: Record, timeout: float = 0) -> list[ShownEvent]:
+    """It never raises for the record's sake. `timeout` is for a schema that is being fetched."""
     try:
-        messages = _read(source, record, time.monotonic() + patience)
+        messages = _read(source, record, time.monotonic() + timeout)
     except Exception as error:
         return [_undecoded(record, str(error) or type(error).__name__)]
     return [
@@ -145,7 +145,7 @@ def shown_events(source: Source, record: Record, patience: float = 0) -> list[Sh
     ] or [_undecoded(record, "The record holds no event.")]
 
 
-def recent(source: Source, count: int, key: str | None, timeout: float) -> Findings:
+def recent(source: EventSource, count: int, key: str | None, timeout: float) -> SearchResult:
     """Reads backwards until it has the newest `count`, or runs out of time or `MOST_SEARCHED`."""
     deadline = time.monotonic() + timeout
     admin = broker_for(source.connection).admin()
@@ -182,19 +182,19 @@ def recent(source: Source, count: int, key: str | None, timeout: float) -> Findi
                 if len(found[each.number]) < count and reached.get(each.number, last + 1) > last
             }
         took = time.monotonic() - began
-    return Findings(newest, searched, not left, seen.most_common(5))
+    return SearchResult(newest, searched, not left, seen.most_common(5))
 
 
-def at_offset(source: Source, number: int, offset: int, timeout: float) -> list[ShownEvent]:
+def at_offset(source: EventSource, number: int, offset: int, timeout: float) -> list[ShownEvent]:
     wanted = {Partition(source.topic, number): OffsetRange(offset, offset + 1)}
     records = broker_for(source.connection).admin().read(wanted, timeout)
     return [event for record in records for event in shown_events(source, record, timeout / 2)]
 
 
-class Follower:
+class TopicFollower:
     """Gives each record that is written after it was made, once."""
 
-    def __init__(self, source: Source, key: str | None, timeout: float) -> None:
+    def __init__(self, source: EventSource, key: str | None, timeout: float) -> None:
         self._source, self._key, self._timeout = source, key, timeout
         self.has_caught_up = True
         self._next = {each: span.end for each, span in _spans(source, timeout).items()}
@@ -222,11 +222,11 @@ class Follower:
                     yield event
 
 
-def _spans(source: Source, timeout: float) -> dict[Partition, OffsetRange]:
+def _spans(source: EventSource, timeout: float) -> dict[Partition, OffsetRange]:
     if not (
         spans := known_offset_ranges(broker_for(source.connection).admin(), source.topic, timeout)
     ):
-        raise Refused(f'The topic "{source.topic}" does not exist.')
+        raise OperationRefused(f'The topic "{source.topic}" does not exist.')
     return spans
 
 
@@ -238,7 +238,7 @@ def _time_of(event: ShownEvent) -> int:
     return event.record.timestamp
 
 
-def _read(source: Source, record: Record, deadline: float) -> list[Message]:
+def _read(source: EventSource, record: Record, deadline: float) -> list[Message]:
     while True:
         try:
             return list(format_for(source.connection, source.aggregate).read(record))

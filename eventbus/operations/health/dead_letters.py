@@ -25,20 +25,20 @@ class DeadLetterCounts(NamedTuple):
     """Waiting only for their turn: replayed, or the backlog of a slow lane."""
 
 
-class Cause(NamedTuple):
+class FailureCause(NamedTuple):
     subscriber: str
     handler: str
     error_type: str
     failed: int
 
 
-class Orphans(NamedTuple):
+class OrphanedRows(NamedTuple):
     subscriber: str
     group: str
     size: int
 
 
-class Backlog(NamedTuple):
+class LaneBacklog(NamedTuple):
     """A lane whose rows wait behind no failed one."""
 
     first: DeadLetter
@@ -71,12 +71,12 @@ def stored(
     return rows
 
 
-def orphans(connection: str = "default") -> list[Orphans]:
+def orphans(connection: str = "default") -> list[OrphanedRows]:
     """What is stored for subscribers that this code does not have: removed, or another's."""
     own, others = _groups(connection)
     rows = _in_namespace(connection).exclude(group__in=own | others)
     counts = rows.values_list("subscriber", "group").annotate(count=Count("*"))
-    return sorted(Orphans(*each) for each in counts)
+    return sorted(OrphanedRows(*each) for each in counts)
 
 
 def _same_text(field: str, text: str) -> Q:
@@ -99,7 +99,7 @@ def _in_namespace(connection: str) -> QuerySet[DeadLetter]:
     return rows.filter(group__startswith=settings.prefixed("")) if settings.namespace else rows
 
 
-def tallies(connection: str = "default") -> dict[str, DeadLetterCounts]:
+def counts_by_subscriber(connection: str = "default") -> dict[str, DeadLetterCounts]:
     """By subscriber."""
     rows = stored(connection)
     grouped = rows.values_list("subscriber", "state").annotate(count=Count("*"))
@@ -120,10 +120,10 @@ def tallies(connection: str = "default") -> dict[str, DeadLetterCounts]:
     }
 
 
-def causes(rows: QuerySet[DeadLetter]) -> list[Cause]:
+def causes(rows: QuerySet[DeadLetter]) -> list[FailureCause]:
     """Of the failed ones among `rows`, commonest first."""
     grouped = rows.filter(state=State.FAILED).values_list("subscriber", "handler", "error_type")
-    found = [Cause(*each) for each in grouped.annotate(count=Count("*"))]
+    found = [FailureCause(*each) for each in grouped.annotate(count=Count("*"))]
     return sorted(found, key=lambda cause: (-cause.failed, cause))
 
 
@@ -140,7 +140,7 @@ def lane_of(letter: DeadLetter, connection: str = "default") -> QuerySet[DeadLet
     return rows.order_by("offset", "index", "step")
 
 
-def backlogs(rows: QuerySet[DeadLetter], most: int) -> list[Backlog]:
+def backlogs(rows: QuerySet[DeadLetter], most: int) -> list[LaneBacklog]:
     """The longest of the lanes that are being worked off from the database."""
     lanes = {
         *_free_lanes(rows.filter(state=State.HELD)),
@@ -150,7 +150,7 @@ def backlogs(rows: QuerySet[DeadLetter], most: int) -> list[Backlog]:
     longest = waiting.values("lane_id").annotate(first=Min("pk"), size=Count("*"))
     sizes = dict(longest.order_by("-size", "first").values_list("first", "size")[:most])
     firsts = without_payloads(_table(rows)).in_bulk(sizes)
-    return [Backlog(firsts[pk], size) for pk, size in sizes.items() if pk in firsts]
+    return [LaneBacklog(firsts[pk], size) for pk, size in sizes.items() if pk in firsts]
 
 
 def without_payloads(rows: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:

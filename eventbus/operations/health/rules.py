@@ -17,7 +17,7 @@ _MOST_UNKNOWN_TYPES = 5
 _RISING_OVER = 25.0
 
 
-class Status(StrEnum):
+class HealthStatus(StrEnum):
     """Worst first."""
 
     STOPPED = "stopped"
@@ -33,45 +33,47 @@ class Status(StrEnum):
 
     @property
     def label(self) -> str:
-        return "OK" if self is Status.OK else self.value.replace("_", " ").capitalize()
+        return "OK" if self is HealthStatus.OK else self.value.replace("_", " ").capitalize()
 
     @property
     def rank(self) -> int:
-        return list(Status).index(self)
+        return list(HealthStatus).index(self)
 
 
 class Health(NamedTuple):
-    status: Status
+    status: HealthStatus
     reason: str
     advice: str = ""
 
 
-def judge(snapshot: SubscriberSnapshot) -> Health:
-    return next(filter(None, (rule(snapshot) for rule in _RULES)), None) or _well(snapshot)
+def health_of(snapshot: SubscriberSnapshot) -> Health:
+    return next(filter(None, (rule(snapshot) for rule in _RULES)), None) or _healthy(snapshot)
 
 
-def judge_partitions(snapshot: SubscriberSnapshot, overall: Status) -> dict[Partition, Status]:
+def partition_statuses(
+    snapshot: SubscriberSnapshot, overall: HealthStatus
+) -> dict[Partition, HealthStatus]:
     """A partition with no trouble of its own shares what concerns the whole subscriber."""
     retrying = {Partition(b.topic, b.partition) for b in snapshot.blockers if _is_retrying(b)}
-    otherwise = verdict.status if (verdict := _set_aside(snapshot)) else Status.OK
+    otherwise = health.status if (health := _parked(snapshot)) else HealthStatus.OK
     outage = _outage(snapshot) is not None
 
-    def of(place: PartitionLag) -> Status:
-        if overall is Status.UNKNOWN:
+    def of(place: PartitionLag) -> HealthStatus:
+        if overall is HealthStatus.UNKNOWN:
             return overall
         if snapshot.controls.pause_of(place.partition):
-            return Status.PAUSED
+            return HealthStatus.PAUSED
         if place.partition in retrying or (outage and place.lag):
-            return Status.BACKING_OFF
+            return HealthStatus.BACKING_OFF
         if not place.lag:
             return otherwise
-        if overall is Status.STOPPED:
+        if overall is HealthStatus.STOPPED:
             return overall
         if _stalled_for(snapshot, place):
-            return Status.STALLED
+            return HealthStatus.STALLED
         if place.rewound_from is not None:
-            return Status.REWOUND
-        return overall if overall is Status.FALLING_BEHIND else otherwise
+            return HealthStatus.REWOUND
+        return overall if overall is HealthStatus.FALLING_BEHIND else otherwise
 
     return {place.partition: of(place) for place in snapshot.places}
 
@@ -86,7 +88,7 @@ def warnings(snapshot: SubscriberSnapshot) -> list[str]:
         "class declares."
         for (topic, type), count in unknown.most_common(_MOST_UNKNOWN_TYPES)
     ]
-    for growth in snapshot.reading.growths if snapshot.reading else ():
+    for growth in snapshot.sample.growths if snapshot.sample else ():
         lines.append(
             f'"{growth.topic}" went from {growth.before} to {growth.after} partitions '
             f"{duration(snapshot.now - growth.at)} ago. That moved keys, so an aggregate's newer "
@@ -97,12 +99,16 @@ def warnings(snapshot: SubscriberSnapshot) -> list[str]:
 
 def _unknown(snapshot: SubscriberSnapshot) -> Health | None:
     if snapshot.database_error:
-        return Health(Status.UNKNOWN, f"The database cannot be read: {snapshot.database_error}")
+        return Health(
+            HealthStatus.UNKNOWN, f"The database cannot be read: {snapshot.database_error}"
+        )
     if snapshot.age is None:
-        return Health(Status.UNKNOWN, "The broker does not answer, and no figures are stored.")
+        return Health(
+            HealthStatus.UNKNOWN, "The broker does not answer, and no figures are stored."
+        )
     if snapshot.broker_error and snapshot.age > _STALE_AFTER:
         reason = f"The broker does not answer. These figures are {duration(snapshot.age)} old."
-        return Health(Status.UNKNOWN, reason)
+        return Health(HealthStatus.UNKNOWN, reason)
     return None
 
 
@@ -111,7 +117,9 @@ def _paused(snapshot: SubscriberSnapshot) -> Health | None:
         return None
     ago = duration(snapshot.now - pause.asked_at)
     reason = f"Paused by {pause.asked_by} {ago} ago, with {_events(snapshot.lag)} waiting now."
-    return Health(Status.PAUSED, reason, "It stays paused, through restarts, until it is resumed.")
+    return Health(
+        HealthStatus.PAUSED, reason, "It stays paused, through restarts, until it is resumed."
+    )
 
 
 def _stopped(snapshot: SubscriberSnapshot) -> Health | None:
@@ -119,7 +127,7 @@ def _stopped(snapshot: SubscriberSnapshot) -> Health | None:
     if snapshot.reports or not waiting:
         return None
     return Health(
-        Status.STOPPED,
+        HealthStatus.STOPPED,
         f"No consumer is running, with {_events(waiting)} waiting.",
         f"Start one with manage.py consume {snapshot.config.name}."
         if snapshot.config.handlers
@@ -131,7 +139,7 @@ def _waiting(snapshot: SubscriberSnapshot) -> Health | None:
     for report in snapshot.reports:
         for trouble in report.troubles:
             return Health(
-                Status.STALLED,
+                HealthStatus.STALLED,
                 f"The process {report.process} {trouble}",
                 "It goes on by itself once that has passed. A lock may be a frozen process's.",
             )
@@ -142,7 +150,7 @@ def _outage(snapshot: SubscriberSnapshot) -> Health | None:
     for handler in (handler for report in snapshot.reports for handler in report.handlers):
         if handler.outage is not None:
             return Health(
-                Status.BACKING_OFF,
+                HealthStatus.BACKING_OFF,
                 f"{handler.name} fails for every aggregate. {handler.outage}".strip(),
                 "Something that it depends on is probably down. It is probing, spends no "
                 "attempts meanwhile, and will go on by itself.",
@@ -161,15 +169,17 @@ def _stalled(snapshot: SubscriberSnapshot) -> Health | None:
     reason = f"The {commit} has not moved for {seconds}"
     if (holding := snapshot.holdings.get(place.partition)) is None:
         advice = "The consumer's log will say why it has not been given the partition."
-        return Health(Status.STALLED, f"{reason}, and no process owns it.{others}", advice)
+        return Health(HealthStatus.STALLED, f"{reason}, and no process owns it.{others}", advice)
     for blocker in snapshot.blockers:
         if blocker.pins_commit and (blocker.topic, blocker.partition) == place.partition:
             advice = "The partition is full, so nothing more is fetched. " if holding.full else ""
             advice += _ADVICE[blocker.activity if blocker.task_id is None else "task"]
             reason = f"{_name(blocker)} has blocked the {commit} for {seconds}"
-            return Health(Status.STALLED, f"{reason}: {_activity(blocker)}.{others}", advice)
+            return Health(HealthStatus.STALLED, f"{reason}: {_activity(blocker)}.{others}", advice)
     advice = "The consumer's log will say whether it can fetch, decode and commit."
-    return Health(Status.STALLED, f"{reason}, though no handler is holding it.{others}", advice)
+    return Health(
+        HealthStatus.STALLED, f"{reason}, though no handler is holding it.{others}", advice
+    )
 
 
 _ADVICE = {
@@ -204,7 +214,7 @@ def _retrying(snapshot: SubscriberSnapshot) -> Health | None:
     first = failing[0]
     when = f"is due in {duration(first.retry_in)}" if first.retry_in else "is under way"
     return Health(
-        Status.BACKING_OFF,
+        HealthStatus.BACKING_OFF,
         f"{_name(first)}{', among others,' if len(failing) > 1 else ''} has failed in "
         f"{first.handler}. Attempt {first.attempt} of {first.attempts} {when}. {first.error}",
         _ADVICE["retrying"],
@@ -212,11 +222,11 @@ def _retrying(snapshot: SubscriberSnapshot) -> Health | None:
 
 
 def _partly_unknown(snapshot: SubscriberSnapshot) -> Health | None:
-    if not (snapshot.reading and (unknown := snapshot.reading.unknown)):
+    if not (snapshot.sample and (unknown := snapshot.sample.unknown)):
         return None
     others = f" and {counted(len(unknown) - 1, 'other')}" if len(unknown) > 1 else ""
     reason = f"The broker cannot answer for {unknown[0]}{others}, which the lag leaves out."
-    return Health(Status.STALLED, reason, "Check that each partition has a leader.")
+    return Health(HealthStatus.STALLED, reason, "Check that each partition has a leader.")
 
 
 def _partly_paused(snapshot: SubscriberSnapshot) -> Health | None:
@@ -224,7 +234,9 @@ def _partly_paused(snapshot: SubscriberSnapshot) -> Health | None:
         return None
     others = f" and {counted(len(paused) - 1, 'other')} are" if len(paused) > 1 else " is"
     waiting = sum(p.lag for p in snapshot.places if p.partition in snapshot.controls.pauses)
-    return Health(Status.PAUSED, f"{paused[0]}{others} paused, with {_events(waiting)} waiting.")
+    return Health(
+        HealthStatus.PAUSED, f"{paused[0]}{others} paused, with {_events(waiting)} waiting."
+    )
 
 
 def _rewound(snapshot: SubscriberSnapshot) -> Health | None:
@@ -236,11 +248,13 @@ def _rewound(snapshot: SubscriberSnapshot) -> Health | None:
     if not again:
         return None
     reason = f"Its commit was moved back, and it has {_events(again)} left to handle again."
-    return Health(Status.REWOUND, reason, "If nobody did that, a topic may have been recreated.")
+    return Health(
+        HealthStatus.REWOUND, reason, "If nobody did that, a topic may have been recreated."
+    )
 
 
 def _falling_behind(snapshot: SubscriberSnapshot) -> Health | None:
-    trend = snapshot.reading.trend if snapshot.reading else []
+    trend = snapshot.sample.trend if snapshot.sample else []
     if len(trend) < 4 or (seconds := trend[-1].at - trend[0].at) < _RISING_OVER:
         return None
     lags = [point.lag for point in trend]
@@ -248,7 +262,7 @@ def _falling_behind(snapshot: SubscriberSnapshot) -> Health | None:
     if min(later) <= max(earlier) or lags[-1] <= later[0] or lags[-1] - lags[0] <= snapshot.jitter:
         return None
     return Health(
-        Status.FALLING_BEHIND,
+        HealthStatus.FALLING_BEHIND,
         f"The lag has grown from {lags[0]:,} to {lags[-1]:,} in {duration(seconds)}: events "
         f"arrive at {per_second(snapshot.arrival_rate or 0)} and are handled at "
         f"{per_second(snapshot.rate or 0)}.",
@@ -256,37 +270,39 @@ def _falling_behind(snapshot: SubscriberSnapshot) -> Health | None:
     )
 
 
-def _set_aside(snapshot: SubscriberSnapshot) -> Health | None:
+def _parked(snapshot: SubscriberSnapshot) -> Health | None:
     letters = snapshot.letters
     if letters.failed:
         held = f", with {letters.held:,} more held behind" if letters.held else ""
         return Health(
-            Status.DEAD_LETTERS,
+            HealthStatus.DEAD_LETTERS,
             f"{_events(letters.failed)} failed for good{held}. The lag does not count "
             f"{'them' if letters.failed + letters.held > 1 else 'it'}.",
             "Mend the cause, then replay; or discard.",
         )
     if letters.draining:
         reason = f"It is working off {_events(letters.draining)} from the database"
-        return Health(Status.DRAINING, f"{reason}, which the lag does not count.")
+        return Health(HealthStatus.DRAINING, f"{reason}, which the lag does not count.")
     return None
 
 
-def _well(snapshot: SubscriberSnapshot) -> Health:
+def _healthy(snapshot: SubscriberSnapshot) -> Health:
     if missing := snapshot.missing_topics:
         advice = "Check its name, or create it with manage.py eventbus topics apply."
-        return Health(Status.UNKNOWN, f'The topic "{missing[0]}" does not exist.', advice)
+        return Health(HealthStatus.UNKNOWN, f'The topic "{missing[0]}" does not exist.', advice)
     if not snapshot.reports:
-        return Health(Status.OK, "Nothing is waiting, though no consumer is running.")
+        return Health(HealthStatus.OK, "Nothing is waiting, though no consumer is running.")
     if not snapshot.lag:
-        return Health(Status.OK, "Everything is handled and committed.")
+        return Health(HealthStatus.OK, "Everything is handled and committed.")
     if snapshot.catch_up:
-        return Health(Status.OK, f"Catching up, in about {duration(snapshot.catch_up)}.")
+        return Health(HealthStatus.OK, f"Catching up, in about {duration(snapshot.catch_up)}.")
     if (slow := next(iter(snapshot.blockers), None)) and slow.activity != "queued":
-        return Health(Status.OK, f"{_name(slow)} is taking a while: {_activity(slow)}.")
+        return Health(HealthStatus.OK, f"{_name(slow)} is taking a while: {_activity(slow)}.")
     if not snapshot.rate:
-        return Health(Status.OK, "Events are waiting, but not for long enough to show a trend.")
-    return Health(Status.OK, "Keeping up with what arrives.")
+        return Health(
+            HealthStatus.OK, "Events are waiting, but not for long enough to show a trend."
+        )
+    return Health(HealthStatus.OK, "Keeping up with what arrives.")
 
 
 def _is_retrying(blocker: Blocker) -> bool:
@@ -296,9 +312,9 @@ def _is_retrying(blocker: Blocker) -> bool:
 
 def _stalled_for(snapshot: SubscriberSnapshot, place: PartitionLag) -> float:
     """Seconds, or 0. Time spent paused or without a consumer does not count."""
-    if not (place.lag and snapshot.reading) or snapshot.controls.pause_of(place.partition):
+    if not (place.lag and snapshot.sample) or snapshot.controls.pause_of(place.partition):
         return 0.0
-    seconds = snapshot.reading.now.at - place.unmoved_since
+    seconds = snapshot.sample.now.at - place.unmoved_since
     if holding := snapshot.holdings.get(place.partition):
         since = max(0.0, snapshot.now - snapshot.owners[place.partition].at)
         if holding.pending and holding.level == place.committed:
@@ -306,8 +322,8 @@ def _stalled_for(snapshot: SubscriberSnapshot, place: PartitionLag) -> float:
         seconds = min(seconds, holding.active_for + since)
     else:
         seconds = min(seconds, max((report.uptime for report in snapshot.reports), default=0.0))
-    patience = max(STALLED_AFTER, 3 * snapshot.config.connection.commit_interval)
-    return seconds if seconds >= patience else 0.0
+    threshold = max(STALLED_AFTER, 3 * snapshot.config.connection.commit_interval)
+    return seconds if seconds >= threshold else 0.0
 
 
 def _events(count: int | None) -> str:
@@ -326,5 +342,5 @@ _RULES: list[Callable[[SubscriberSnapshot], Health | None]] = [
     _partly_paused,
     _rewound,
     _falling_behind,
-    _set_aside,
+    _parked,
 ]

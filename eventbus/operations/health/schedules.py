@@ -7,7 +7,7 @@ from functools import partial
 
 from eventbus.brokers.base import BrokerError
 from eventbus.conf import Connection
-from eventbus.operations.health.lag import Inquiry
+from eventbus.operations.health.gathering import BrokerQuery
 from eventbus.scheduler.states import (
     REPORT_EVERY,
     SchedulerState,
@@ -15,11 +15,11 @@ from eventbus.scheduler.states import (
     schedules_by_day,
 )
 
-_GOOD_FOR = 10.0
+_CACHED_FOR = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Upcoming:
+class ScheduleSummary:
     connection: Connection
     states: list[SchedulerState] = field(default_factory=list)
     asked_at: float = 0.0
@@ -50,23 +50,23 @@ class Upcoming:
         return any(state.state == "loading" for state in self.states)
 
 
-_last: dict[Connection, Upcoming] = {}
+_last: dict[Connection, ScheduleSummary] = {}
 
 
-class UpcomingInquiry:
+class ScheduleSummaryQuery:
     """Reading the states takes a new client, so an answer serves this process for a while."""
 
     def __init__(self, connection: Connection, timeout: float) -> None:
-        self._last = _last.get(connection) or Upcoming(connection=connection)
-        is_due = time.time() - self._last.asked_at > _GOOD_FOR
+        self._last = _last.get(connection) or ScheduleSummary(connection=connection)
+        is_due = time.time() - self._last.asked_at > _CACHED_FOR
         ask = partial(scheduler_states, connection)
-        self._inquiry = Inquiry(connection, ask, timeout) if is_due else None
+        self._query = BrokerQuery(connection, ask, timeout) if is_due else None
 
-    def answer(self) -> Upcoming:
-        if self._inquiry is None:
+    def answer(self) -> ScheduleSummary:
+        if self._query is None:
             return self._last
         try:
-            upcoming = replace(self._last, states=self._inquiry.answer(), asked_at=time.time())
+            upcoming = replace(self._last, states=self._query.answer(), asked_at=time.time())
         except BrokerError as error:
             return replace(self._last, error=str(error))
         _last[upcoming.connection] = upcoming

@@ -10,9 +10,9 @@ from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
 from eventbus.operations.health.dead_letters import DeadLetterCounts
 from eventbus.operations.reporting.controls import Controls
-from eventbus.operations.reporting.lag_samples import LagSample, PartitionLag, Point
+from eventbus.operations.reporting.lag_samples import LagPoint, LagSample, PartitionLag
 from eventbus.operations.reporting.reports import Blocker, PartitionReport, Report
-from eventbus.operations.reporting.sampling import holdings_of
+from eventbus.operations.reporting.sampling import partition_reports
 
 _SHORTEST_TREND = 4.0
 _RATES_OVER = 35.0
@@ -23,7 +23,7 @@ _WORTH_NAMING = 2.0
 class SubscriberSnapshot:
     config: SubscriberConfig
     now: float
-    reading: LagSample | None
+    sample: LagSample | None
     """The last known one, if the broker did not answer."""
     reports: Sequence[Report] = ()
     controls: Controls = field(default_factory=Controls)
@@ -33,7 +33,7 @@ class SubscriberSnapshot:
 
     @property
     def places(self) -> Sequence[PartitionLag]:
-        return self.reading.places if self.reading else ()
+        return self.sample.places if self.sample else ()
 
     @property
     def missing_topics(self) -> list[str]:
@@ -42,16 +42,16 @@ class SubscriberSnapshot:
 
     @property
     def lag(self) -> int | None:
-        return self.reading.now.lag if self.reading else None
+        return self.sample.now.lag if self.sample else None
 
     @property
     def age(self) -> float | None:
         """Of the broker's figures, in seconds."""
-        return max(0.0, self.now - self.reading.now.at) if self.reading else None
+        return max(0.0, self.now - self.sample.now.at) if self.sample else None
 
     @cached_property
     def holdings(self) -> Mapping[Partition, PartitionReport]:
-        return holdings_of(self.reports)
+        return partition_reports(self.reports)
 
     @cached_property
     def owners(self) -> Mapping[Partition, Report]:
@@ -84,9 +84,9 @@ class SubscriberSnapshot:
 
     def waited(self, place: PartitionLag) -> float:
         """The age of the partition's oldest uncommitted event, or the least that it can be."""
-        if not place.lag or self.reading is None:
+        if not place.lag or self.sample is None:
             return 0.0
-        at, written_at = self.reading.now.at, place.oldest_written_at
+        at, written_at = self.sample.now.at, place.oldest_written_at
         holding = self.holdings.get(place.partition)
         if holding is not None and holding.oldest_written_at is not None:
             written_at = holding.oldest_written_at
@@ -117,15 +117,15 @@ class SubscriberSnapshot:
         return 2 * (self.arrival_rate or 0) * self.config.connection.commit_interval
 
     @cached_property
-    def _change(self) -> Point | None:
-        if self.reading is None:
+    def _change(self) -> LagPoint | None:
+        if self.sample is None:
             return None
-        last = self.reading.now
-        usable = [each for each in self.reading.past if last.at - each.at >= _SHORTEST_TREND]
+        last = self.sample.now
+        usable = [each for each in self.sample.past if last.at - each.at >= _SHORTEST_TREND]
         if not usable:
             return None
         first = next((each for each in usable if last.at - each.at <= _RATES_OVER), usable[-1])
-        return Point(
+        return LagPoint(
             last.at - first.at,
             last.lag - first.lag,
             last.arrived - first.arrived,

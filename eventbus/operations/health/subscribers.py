@@ -11,10 +11,10 @@ from eventbus.declare.errors import suggest
 from eventbus.declare.subscribers import SubscriberOptions
 from eventbus.operations.reporting import lag_samples
 
-_SUBSCRIPTIONS_LINGER = 24 * 3600
+_SUBSCRIPTIONS_SHOWN_FOR = 24 * 3600
 
 
-class Refused(Exception):
+class OperationRefused(Exception):
     """What an operator asked for cannot be done. It says why, and nothing has changed."""
 
 
@@ -23,7 +23,7 @@ def known_subscribers() -> list[SubscriberConfig]:
     found = {config.name: config for config in subscriber_configs()}
     for connection in map(get_connection, aliases()):
         with contextlib.suppress(DatabaseError):
-            since = time.time() - _SUBSCRIPTIONS_LINGER
+            since = time.time() - _SUBSCRIPTIONS_SHOWN_FOR
             for each in lag_samples.of_subscriptions(connection.database, since):
                 options = SubscriberOptions(each.subscriber, connection=connection.alias)
                 config = SubscriberConfig(options, connection, dict.fromkeys(each.topics, ()))
@@ -35,5 +35,5 @@ def known_subscribers() -> list[SubscriberConfig]:
 def subscriber_named(name: str) -> SubscriberConfig:
     found = {config.name: config for config in known_subscribers()}
     if name not in found:
-        raise Refused(f'No subscriber is named "{name}". {suggest(name, found)}')
+        raise OperationRefused(f'No subscriber is named "{name}". {suggest(name, found)}')
     return found[name]

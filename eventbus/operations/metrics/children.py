@@ -12,17 +12,17 @@ from eventbus.processes.parent_connection import Question
 _Series = tuple[str, tuple[str, ...]]
 
 # A child may itself wait twice: for its loops, and for the broker.
-_PATIENCE = 2 * PATIENCE + 0.5
+_CHILD_TIMEOUT = 2 * PATIENCE + 0.5
 
 
 class ChildMetrics:
     """A counter never falls: what a dead or silent child last reported stays in the sum."""
 
-    def __init__(self, slots: Sequence[ChildSupervisor]) -> None:
-        self._slots = slots
+    def __init__(self, supervisors: Sequence[ChildSupervisor]) -> None:
+        self._supervisors = supervisors
         self._scraping = threading.Lock()
-        self._counted: dict[ChildProcess, dict[_Series, MetricSample]] = defaultdict(dict)
-        self._bequeathed: list[MetricSample] = []
+        self._counters: dict[ChildProcess, dict[_Series, MetricSample]] = defaultdict(dict)
+        self._of_dead_children: list[MetricSample] = []
 
     def why_not_live(self) -> list[str]:
         """A child that is down is no reason, because it is being replaced."""
@@ -30,7 +30,11 @@ class ChildMetrics:
 
     def why_not_ready(self) -> list[str]:
         up = self._up()
-        down = [f"{slot.name} is not running." for slot in self._slots if slot not in up]
+        down = [
+            f"{supervisor.name} is not running."
+            for supervisor in self._supervisors
+            if supervisor not in up
+        ]
         return down + self._reasons("ready", up)
 
     def samples(self) -> list[MetricSample]:
@@ -39,33 +43,39 @@ class ChildMetrics:
             asked = [((child, "own"), child.ask("own")) for child in children]
             asked += [((child, "shared"), child.ask("shared")) for child in children[:1]]
             gauges = []
-            for (child, _), answer in answers(asked, _PATIENCE).items():
+            for (child, _), answer in answers(asked, _CHILD_TIMEOUT).items():
                 for sample in map(MetricSample._make, answer.samples):
                     if CATALOGUE[sample.name].is_counter:
-                        self._counted[child][sample.name, sample.labels] = sample
+                        self._counters[child][sample.name, sample.labels] = sample
                     else:
                         gauges.append(sample)
-            for dead in self._counted.keys() - children:
-                last = self._counted.pop(dead).values()
-                self._bequeathed = _combined([*self._bequeathed, *last])
-            counters = [sample for each in self._counted.values() for sample in each.values()]
+            for dead in self._counters.keys() - children:
+                last = self._counters.pop(dead).values()
+                self._of_dead_children = _combined([*self._of_dead_children, *last])
+            counters = [sample for each in self._counters.values() for sample in each.values()]
             return [
                 PROCESSES_UP.sample(len(children)),
-                RESTARTS.sample(sum(slot.restarts for slot in self._slots)),
-                *_combined([*self._bequeathed, *counters, *gauges]),
+                RESTARTS.sample(sum(supervisor.restarts for supervisor in self._supervisors)),
+                *_combined([*self._of_dead_children, *counters, *gauges]),
             ]
 
     def _up(self) -> dict[ChildSupervisor, ChildProcess]:
-        return {slot: child for slot in self._slots if (child := slot.child) and child.is_up}
+        return {
+            supervisor: child
+            for supervisor in self._supervisors
+            if (child := supervisor.child) and child.is_up
+        }
 
     def _reasons(self, question: Question, up: dict[ChildSupervisor, ChildProcess]) -> list[str]:
-        found = answers(((slot, child.ask(question)) for slot, child in up.items()), _PATIENCE)
+        found = answers(
+            ((supervisor, child.ask(question)) for supervisor, child in up.items()), _CHILD_TIMEOUT
+        )
         reasons = []
-        for slot, child in up.items():
-            if slot in found:
-                reasons += [f"{slot.name}: {reason}" for reason in found[slot].reasons]
+        for supervisor, child in up.items():
+            if supervisor in found:
+                reasons += [f"{supervisor.name}: {reason}" for reason in found[supervisor].reasons]
             elif child.is_up:
-                reasons.append(f"{slot.name} does not answer.")
+                reasons.append(f"{supervisor.name} does not answer.")
         return reasons
 
 

@@ -22,7 +22,7 @@ _TEXT = "text/plain; charset=utf-8"
 _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 
 
-class Server(socketserver.ThreadingTCPServer):
+class MetricsServer(socketserver.ThreadingTCPServer):
     """Making one takes the port, or raises `OSError`."""
 
     allow_reuse_address = daemon_threads = True
@@ -31,7 +31,7 @@ class Server(socketserver.ThreadingTCPServer):
     def __init__(self, host: str, port: int, inspected: Inspected) -> None:
         self.inspected = inspected
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        super().__init__((host, port), _Request)
+        super().__init__((host, port), _MetricsRequestHandler)
 
     @contextmanager
     def serving(self) -> Iterator[None]:
@@ -59,8 +59,8 @@ class Server(socketserver.ThreadingTCPServer):
         logger.debug("A request for metrics or a probe failed.", exc_info=True)
 
 
-class _Request(BaseHTTPRequestHandler):
-    server: Server
+class _MetricsRequestHandler(BaseHTTPRequestHandler):
+    server: MetricsServer
     server_version, sys_version = "eventbus", ""
     timeout = 10
 

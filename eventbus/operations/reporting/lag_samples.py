@@ -44,7 +44,7 @@ class PartitionLag(msgspec.Struct, frozen=True, array_like=True):
         return Partition(self.topic, self.number)
 
 
-class Point(msgspec.Struct, frozen=True, array_like=True):
+class LagPoint(msgspec.Struct, frozen=True, array_like=True):
     """`arrived` and `handled` are running totals."""
 
     at: float
@@ -53,7 +53,7 @@ class Point(msgspec.Struct, frozen=True, array_like=True):
     handled: int
 
 
-class Growth(msgspec.Struct, frozen=True):
+class PartitionGrowth(msgspec.Struct, frozen=True):
     """Partitions were added to a topic that the group was reading."""
 
     topic: str
@@ -69,22 +69,22 @@ class LagSample(msgspec.Struct, frozen=True, kw_only=True):
     group: str
     topics: list[str]
     places: list[PartitionLag]
-    now: Point
-    past: list[Point] = []
+    now: LagPoint
+    past: list[LagPoint] = []
     """The last minute's points, oldest first."""
     peaks: dict[int, int] = {}
     """By a chart's step, the highest lag within the step that `now` falls in."""
-    growths: list[Growth] = []
+    growths: list[PartitionGrowth] = []
     """Those of the last day."""
     unknown: list[str] = []
     """Partitions that are not in `places`, because the broker could not answer for them."""
 
     @property
-    def trend(self) -> list[Point]:
+    def trend(self) -> list[LagPoint]:
         return [*self.past, self.now]
 
 
-def follow(
+def next_sample(
     before: LagSample | None,
     config: SubscriberConfig,
     positions: Sequence[GroupPosition],
@@ -97,7 +97,7 @@ def follow(
     places = []
     for position in positions:
         was = earlier.get(position.partition)
-        places.append(place := _place(was, position, holdings.get(position.partition), now))
+        places.append(place := _partition_lag(was, position, holdings.get(position.partition), now))
         if was is not None:
             arrived += max(0, place.end - was.end)
             handled += max(0, place.finished - was.finished)
@@ -112,7 +112,7 @@ def follow(
         group=config.group,
         topics=list(config.topics),
         places=places,
-        now=Point(now, lag, arrived, handled),
+        now=LagPoint(now, lag, arrived, handled),
         past=past,
         peaks={
             step: max(lag, before.peaks.get(step, 0))
@@ -124,19 +124,21 @@ def follow(
     )
 
 
-def _growths(before: LagSample, places: Sequence[PartitionLag], now: float) -> list[Growth]:
+def _growths(
+    before: LagSample, places: Sequence[PartitionLag], now: float
+) -> list[PartitionGrowth]:
     def counts(among: Iterable[PartitionLag]) -> dict[str, int]:
         return {each.topic: each.number + 1 for each in sorted(among, key=lambda p: p.number)}
 
     earlier, begun = counts(before.places), {p.topic for p in before.places if p.committed}
     return [each for each in before.growths if now - each.at < _GROWTH_SHOWN_FOR] + [
-        Growth(topic, earlier[topic], count, now)
+        PartitionGrowth(topic, earlier[topic], count, now)
         for topic, count in counts(places).items()
         if topic in begun and count > earlier[topic] and not before.unknown
     ]
 
 
-def _place(
+def _partition_lag(
     was: PartitionLag | None, position: GroupPosition, holding: PartitionReport | None, now: float
 ) -> PartitionLag:
     span, committed, lag = position.offset_range, position.committed, position.lag
@@ -174,22 +176,22 @@ def _place(
 
 
 def load(groups: Iterable[str], database: str) -> dict[str, LagSample]:
-    return _found(database, group_id__in=[group_id(group) for group in groups])
+    return _load_where(database, group_id__in=[group_id(group) for group in groups])
 
 
 def of_subscriptions(database: str, since: float) -> list[LagSample]:
-    return list(_found(database, subscription=True, taken_at__gt=since).values())
+    return list(_load_where(database, subscription=True, taken_at__gt=since).values())
 
 
-def save(readings: Iterable[LagSample], database: str, *, subscription: bool) -> None:
+def save(samples: Iterable[LagSample], database: str, *, subscription: bool) -> None:
     rows = [
         LastReading(
-            group_id=group_id(reading.group),
-            taken_at=reading.now.at,
+            group_id=group_id(sample.group),
+            taken_at=sample.now.at,
             subscription=subscription,
-            document=msgspec.json.encode(reading),
+            document=msgspec.json.encode(sample),
         )
-        for reading in readings
+        for sample in samples
     ]
     upsert(LastReading, rows, database)
 
@@ -198,7 +200,7 @@ def prune(database: str, before: float) -> None:
     LastReading.objects.using(database).filter(taken_at__lt=before).delete()
 
 
-def _found(database: str, **conditions: object) -> dict[str, LagSample]:
+def _load_where(database: str, **conditions: object) -> dict[str, LagSample]:
     rows = LastReading.objects.using(database).filter(**conditions)
-    readings = (decode(document, LagSample) for document in rows.values_list("document", flat=True))
-    return {reading.group: reading for reading in readings if reading}
+    samples = (decode(document, LagSample) for document in rows.values_list("document", flat=True))
+    return {sample.group: sample for sample in samples if sample}

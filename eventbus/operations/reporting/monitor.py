@@ -23,24 +23,24 @@ from eventbus.database.waits import short_transaction, use_own_connections
 from eventbus.operations.reporting import controls, history, lag_samples, reports
 from eventbus.operations.reporting.applier import ControlApplier
 from eventbus.operations.reporting.builder import ReportBuilder
-from eventbus.operations.reporting.sampling import take_readings
+from eventbus.operations.reporting.sampling import take_samples
 
 logger = logging.getLogger("eventbus")
 
 SAMPLE_EVERY = history.PERIODS["hour"].step
-_OBEY_EVERY = 1.0
+_POLL_EVERY = 1.0
 _PRUNE_EVERY = 3600.0
 _BROKER_TIMEOUT = 8.0
-_FAREWELL = 3.0
+_STOP_TIMEOUT = 3.0
 
 
-class _Watched:
+class _MonitoredSubscriber:
     def __init__(self, service: SubscriberService, changed: Callable[[], None]) -> None:
         self.service = service
         self.group = service.config.group
         self.key = uuid.uuid4()
-        self.observer = ReportBuilder()
-        self.steering = ControlApplier(service, changed)
+        self.builder = ReportBuilder()
+        self.applier = ControlApplier(service, changed)
 
 
 class Monitor:
@@ -62,29 +62,33 @@ class Monitor:
         self._stopping = threading.Event()
         self._subscription = subscription
         self._report_at: dict[Connection, float] = {}
-        self._watched: dict[Connection, list[_Watched]] = {}
+        self._subscribers: dict[Connection, list[_MonitoredSubscriber]] = {}
         for service in services:
             connection = service.config.connection
             changed = partial(self._report_at.__setitem__, connection, 0.0)
-            self._watched.setdefault(connection, []).append(_Watched(service, changed))
+            self._subscribers.setdefault(connection, []).append(
+                _MonitoredSubscriber(service, changed)
+            )
         names = {service.name for service in services}
         self._elsewhere = [config for config in elsewhere if config.name not in names]
 
     def run(self) -> None:
-        attendants = [self._start(self._attend, each) for each in self._watched]
-        for connection in self._watched:
+        pollers = [self._start(self._poll, each) for each in self._subscribers]
+        for connection in self._subscribers:
             self._start(self._keep_history, connection)
         self._stopping.wait()
         # Reports lapse by themselves, so a silent database need not hold up the exit.
-        deadline = time.monotonic() + _FAREWELL
-        for thread in attendants:
+        deadline = time.monotonic() + _STOP_TIMEOUT
+        for thread in pollers:
             thread.join(max(0.0, deadline - time.monotonic()))
 
     def stop(self) -> None:
         self._stopping.set()
 
     def is_idle(self) -> bool:
-        return all(each.steering.is_settled for group in self._watched.values() for each in group)
+        return all(
+            each.applier.is_settled for group in self._subscribers.values() for each in group
+        )
 
     def _start(self, work: Callable[[Connection], None], on: Connection) -> threading.Thread:
         def run() -> None:
@@ -97,34 +101,34 @@ class Monitor:
         thread.start()
         return thread
 
-    def _attend(self, connection: Connection) -> None:
-        watched, database = self._watched[connection], connection.database
+    def _poll(self, connection: Connection) -> None:
+        subscribers, database = self._subscribers[connection], connection.database
 
-        def turn() -> None:
-            found = controls.load([each.group for each in watched], database)
-            for each in watched:
-                each.steering.obey(found[each.group])
+        def poll_once() -> None:
+            found = controls.load([each.group for each in subscribers], database)
+            for each in subscribers:
+                each.applier.obey(found[each.group])
             if (now := time.monotonic()) >= self._report_at.get(connection, 0.0):
-                self._report_at[connection] = now + reports.REPORT_EVERY - _OBEY_EVERY / 2
-                self._report(watched, database)
+                self._report_at[connection] = now + reports.REPORT_EVERY - _POLL_EVERY / 2
+                self._report(subscribers, database)
 
         while not self._stopping.is_set():
-            retry_forever(self.name, "read pauses and write reports", turn, self._stopping)
-            self._stopping.wait(_OBEY_EVERY)
+            retry_forever(self.name, "read pauses and write reports", poll_once, self._stopping)
+            self._stopping.wait(_POLL_EVERY)
         with contextlib.suppress(Error):
-            reports.withdraw([each.key for each in watched], database)
+            reports.withdraw([each.key for each in subscribers], database)
 
-    def _report(self, watched: Sequence[_Watched], database: str) -> None:
+    def _report(self, subscribers: Sequence[_MonitoredSubscriber], database: str) -> None:
         """A loop that does not answer has its report lapse, and so is shown as stopped."""
-        asked = {each.key: each.service.ask(each.observer.report) for each in watched}
-        wait(asked.values(), _OBEY_EVERY)
+        asked = {each.key: each.service.ask(each.builder.report) for each in subscribers}
+        wait(asked.values(), _POLL_EVERY)
         answers = {key: answer.result() for key, answer in asked.items() if answer.done()}
         with short_transaction(database):
             reports.save(answers, database)
 
     def _keep_history(self, connection: Connection) -> None:
         database, prune_at = connection.database, 0.0
-        own = [each.service.config for each in self._watched[connection]]
+        own = [each.service.config for each in self._subscribers[connection]]
         others = [config for config in self._elsewhere if config.connection is connection]
         pause = reports.REPORT_EVERY
         while not self._stopping.wait(pause):
@@ -149,7 +153,7 @@ class Monitor:
         fresh = {g for g, each in before.items() if 0 <= now - each.now.at < 0.8 * SAMPLE_EVERY}
         if due := [config for config in configs if config.group not in fresh]:
             live = reports.live([config.group for config in due], database)
-            found = take_readings(due, before, live, _BROKER_TIMEOUT)
+            found = take_samples(due, before, live, _BROKER_TIMEOUT)
             with short_transaction(database):
                 # One that was saved meanwhile has seen what this one would leave out.
                 stored = lag_samples.load(found, database)

@@ -14,15 +14,15 @@ from eventbus.brokers.base import BrokerError, GroupPosition, OffsetRange, Parti
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
 from eventbus.operations.reporting.history import STEPS
-from eventbus.operations.reporting.lag_samples import LagSample, PartitionLag, follow
+from eventbus.operations.reporting.lag_samples import LagSample, PartitionLag, next_sample
 from eventbus.operations.reporting.reports import PartitionReport, Report
 
-_MOST_DATED = 8
+_MOST_RECORD_TIMES = 8
 _LOOK_AHEAD = 8
 """Offsets fetched to find one record, since some hold none."""
 
 
-def take_readings(
+def take_samples(
     configs: Sequence[SubscriberConfig],
     before: Mapping[str, LagSample],
     reports: Mapping[str, Sequence[Report]],
@@ -42,24 +42,24 @@ def take_readings(
     for position in found:
         positions[position.group].append(position)
     now = time.time()
-    readings = {}
+    samples = {}
     for config in configs:
-        holdings = holdings_of(reports.get(config.group, ()))
-        owed = _from_start(config, positions[config.group], before.get(config.group), deadline)
-        reading = follow(before.get(config.group), config, owed, holdings, now, STEPS)
+        holdings = partition_reports(reports.get(config.group, ()))
+        owed = _apply_start(config, positions[config.group], before.get(config.group), deadline)
+        sample = next_sample(before.get(config.group), config, owed, holdings, now, STEPS)
         unknown = [str(partition) for partition in missing if partition.topic in config.topics]
-        reading = msgspec.structs.replace(reading, unknown=unknown)
+        sample = msgspec.structs.replace(sample, unknown=unknown)
         with contextlib.suppress(BrokerError):
-            reading = _dated(config, reading, holdings, deadline)
-        readings[config.group] = reading
-    return readings
+            sample = _with_record_times(config, sample, holdings, deadline)
+        samples[config.group] = sample
+    return samples
 
 
-def holdings_of(reports: Sequence[Report]) -> dict[Partition, PartitionReport]:
+def partition_reports(reports: Sequence[Report]) -> dict[Partition, PartitionReport]:
     return {each.partition: each for report in reports for each in report.holdings}
 
 
-def _from_start(
+def _apply_start(
     config: SubscriberConfig,
     positions: list[GroupPosition],
     before: LagSample | None,
@@ -90,9 +90,9 @@ def _from_start(
     ]
 
 
-def _dated(
+def _with_record_times(
     config: SubscriberConfig,
-    reading: LagSample,
+    sample: LagSample,
     holdings: Mapping[Partition, PartitionReport],
     deadline: float,
 ) -> LagSample:
@@ -102,14 +102,16 @@ def _dated(
         holding = holdings.get(place.partition)
         return bool(place.lag) and (holding is None or (holding.paused and not holding.pending))
 
-    worst = heapq.nlargest(_MOST_DATED, filter(is_unattended, reading.places), lambda p: p.lag)
+    worst = heapq.nlargest(
+        _MOST_RECORD_TIMES, filter(is_unattended, sample.places), lambda p: p.lag
+    )
     ranges = {
         place.partition: OffsetRange(place.level, place.level + _LOOK_AHEAD)
         for place in worst
         if place.oldest_written_at is None
     }
     if not ranges or (left := deadline - time.monotonic()) <= 0:
-        return reading
+        return sample
     written = {
         Partition(record.topic, record.partition): record.timestamp / 1000
         for record in reversed(broker_for(config.connection).admin().read(ranges, left))
@@ -122,6 +124,6 @@ def _dated(
         )
         if place.partition in ranges
         else place
-        for place in reading.places
+        for place in sample.places
     ]
-    return msgspec.structs.replace(reading, places=places)
+    return msgspec.structs.replace(sample, places=places)

@@ -90,7 +90,7 @@ def test_a_search_reads_back_as_far_as_its_limit(shop, operator, monkeypatch):
 def test_following_gives_each_new_event_once(shop):
     shop.declare(partitions=2)
     shop.send("o-1", 0)
-    follower = events.Follower(events.source_named("order"), None, 60)
+    follower = events.TopicFollower(events.source_named("order"), None, 60)
     shop.send("o-1", 1)
     shop.send("o-2", 2, partition=1)
     assert [event.line for event in follower.poll()] == ['{"step": 1}', '{"step": 2}']

@@ -9,9 +9,9 @@ from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
 from eventbus.declare.subscribers import SubscriberOptions
 from eventbus.operations.health.dead_letters import DeadLetterCounts
-from eventbus.operations.health.rules import judge
+from eventbus.operations.health.rules import health_of
 from eventbus.operations.health.snapshot import SubscriberSnapshot
-from eventbus.operations.reporting.lag_samples import follow
+from eventbus.operations.reporting.lag_samples import next_sample
 from eventbus.operations.reporting.reports import Blocker, HandlerFigures, PartitionReport, Report
 from eventbus.text import duration
 
@@ -20,14 +20,14 @@ ORDER = Partition("order", 0)
 
 def after(*history, active_for=999, owned=True, blockers=(), handlers=(), **more):
     """`history` is (commit, end) pairs."""
-    config, reading = (
+    config, sample = (
         SubscriberConfig(SubscriberOptions("shop"), get_connection(), {"order": []}),
         None,
     )
     for place, (commit, end) in enumerate(history):
         now = 1000.0 + 10 * place
-        reading = follow(
-            reading, config, [position("g", ORDER, OffsetRange(0, end), commit)], {}, now
+        sample = next_sample(
+            sample, config, [position("g", ORDER, OffsetRange(0, end), commit)], {}, now
         )
     holding = PartitionReport(*ORDER, commit, 0, commit, None, active_for, 0, False, False)
     report = Report(
@@ -40,7 +40,7 @@ def after(*history, active_for=999, owned=True, blockers=(), handlers=(), **more
         handlers=list(handlers),
     )
     return SubscriberSnapshot(
-        **{"config": config, "now": now, "reading": reading, "reports": [report]} | more
+        **{"config": config, "now": now, "reading": sample, "reports": [report]} | more
     )
 
 
@@ -79,11 +79,11 @@ def blocker(**fields):
     ],
 )
 def test_the_trend_decides(history, status):
-    assert judge(after(*history)).status == status
+    assert health_of(after(*history)).status == status
 
 
 def test_falling_behind_gives_both_rates():
-    assert judge(after((0, 100), (100, 400), (200, 700), (300, 1000))).reason == (
+    assert health_of(after((0, 100), (100, 400), (200, 700), (300, 1000))).reason == (
         "The lag has grown from 100 to 700 in 30 s: events arrive at 30/s and are handled at 10/s."
     )
 
@@ -98,18 +98,18 @@ def test_a_rewind_is_not_counted_as_work():
 
 
 def test_a_partition_that_was_just_resumed_or_assigned_is_not_stalled():
-    assert judge(after((5, 9), (5, 9), (5, 9), active_for=3)).status == "ok"
+    assert health_of(after((5, 9), (5, 9), (5, 9), active_for=3)).status == "ok"
 
 
 def test_a_partition_that_nobody_owns_is_stalled():
-    assert judge(after((5, 9), (5, 9), (5, 9), owned=False)).reason == (
+    assert health_of(after((5, 9), (5, 9), (5, 9), owned=False)).reason == (
         "The commit of order[0] has not moved for 20 s, and no process owns it."
     )
 
 
 def test_a_stall_names_its_aggregate():
     task = blocker(activity="running", task_id="t-1")
-    assert judge(after((5, 9), (5, 9), (5, 9), blockers=[task])).reason == (
+    assert health_of(after((5, 9), (5, 9), (5, 9), blockers=[task])).reason == (
         "o-7 has blocked the commit of order[0] for 20 s: its Celery task bill has not finished."
     )
 
@@ -120,7 +120,7 @@ def test_a_blocker_that_the_commit_has_passed_is_not_shown():
 
 def test_waiting_for_a_retry_is_backing_off_however_long_it_lasts():
     waiting = blocker(activity="retrying", attempt=4, retry_in=8, error="KeyError: 'vat'")
-    assert judge(after((5, 9), (5, 9), (5, 9), blockers=[waiting]))[:2] == (
+    assert health_of(after((5, 9), (5, 9), (5, 9), blockers=[waiting]))[:2] == (
         "backing_off",
         "o-7 has failed in bill. Attempt 4 of 10 is due in 8 s. KeyError: 'vat'",
     )
@@ -128,13 +128,13 @@ def test_waiting_for_a_retry_is_backing_off_however_long_it_lasts():
 
 def test_a_retry_that_hangs_is_a_stall():
     hung = blocker(activity="running", attempt=2, running_for=19, error="KeyError")
-    assert judge(after((5, 9), (5, 9), (5, 9), blockers=[hung])).status == "stalled"
+    assert health_of(after((5, 9), (5, 9), (5, 9), blockers=[hung])).status == "stalled"
 
 
 def test_an_outage_is_backing_off():
     counts = {"rate": 0, "error_rate": 1, "busy": 0, "running": 0, "succeeded": 0, "failed": 9}
     figures = HandlerFigures(name="bill", outage="OSError: down", **counts)
-    assert judge(after((5, 9), (5, 9), (5, 9), handlers=[figures]))[:2] == (
+    assert health_of(after((5, 9), (5, 9), (5, 9), handlers=[figures]))[:2] == (
         "backing_off",
         "bill fails for every aggregate. OSError: down",
     )
@@ -150,11 +150,11 @@ def test_an_outage_is_backing_off():
     ],
 )
 def test_rows_in_the_database_are_never_plain_ok(letters, more, status):
-    assert judge(after((9, 9), letters=letters, **more)).status == status
+    assert health_of(after((9, 9), letters=letters, **more)).status == status
 
 
 def test_old_figures_get_no_verdict():
-    assert judge(after((9, 9), now=1090.0, broker_error="down"))[:2] == (
+    assert health_of(after((9, 9), now=1090.0, broker_error="down"))[:2] == (
         "unknown",
         "The broker does not answer. These figures are 1 min 30 s old.",
     )

@@ -13,7 +13,7 @@ from eventbus.models.console import decode, group_id
 from eventbus.operations.health.subscribers import subscriber_named
 from eventbus.operations.reporting import history, lag_samples, reports
 from eventbus.operations.reporting import monitor as monitoring
-from eventbus.operations.reporting.lag_samples import LagSample, Point
+from eventbus.operations.reporting.lag_samples import LagPoint, LagSample
 from eventbus.operations.reporting.reports import Report
 from tests.waiting import wait_until
 
@@ -33,11 +33,11 @@ STORED_READING = (
 
 
 def test_stored_documents_are_still_read_and_written():
-    report, reading = decode(STORED_REPORT, Report), decode(STORED_READING, LagSample)
-    holding, place = report.holdings[0], reading.places[0]
+    report, sample = decode(STORED_REPORT, Report), decode(STORED_READING, LagSample)
+    holding, place = report.holdings[0], sample.places[0]
     assert (holding.level, holding.pending, holding.finished, holding.pinned_for) == (5, 2, 8, 6)
     assert (place.start, place.end, place.lag, place.finished) == (1, 10, 5, 8)
-    assert list(map(msgspec.json.encode, (report, reading))) == [
+    assert list(map(msgspec.json.encode, (report, sample))) == [
         # Version 0.1 passes over the fields that it does not know.
         STORED_REPORT[:-1] + b',"troubles":[],"unknown_types":[]}',
         STORED_READING[:-1] + b',"growths":[],"unknown":[]}',
@@ -99,7 +99,7 @@ def test_a_consumer_samples_by_itself_and_prunes_what_is_gone(shop, monkeypatch)
 
 def test_history_reuses_its_rows_and_keeps_peaks(shop):
     shop.declare()
-    config, reading = subscriber_named("shop"), None
+    config, sample = subscriber_named("shop"), None
     week = history.PERIODS["week"]
     for at, lag in [(0, 1), (week.seconds, 2), (week.seconds + 1, 90), (week.seconds + 2, 3)]:
         place = {
@@ -109,21 +109,21 @@ def test_history_reuses_its_rows_and_keeps_peaks(shop):
             "lag": lag,
         }
         positions = [GroupPosition(group=config.group, **place)]
-        reading = lag_samples.follow(reading, config, positions, {}, at, history.STEPS)
-        history.record([reading], "default")
+        sample = lag_samples.next_sample(sample, config, positions, {}, at, history.STEPS)
+        history.record([sample], "default")
 
     assert sorted(Sample.objects.values_list("step", "lag")) == [(10, 90), (300, 90), (1800, 90)]
 
 
 def test_a_chart_leaves_a_gap_where_nothing_is_known():
     points = [
-        Point(0, 0, 0, 0),
-        Point(10, 40, 50, 10),
-        Point(90, 20, 50, 30),
-        Point(100, 0, 50, 50),
+        LagPoint(0, 0, 0, 0),
+        LagPoint(10, 40, 50, 10),
+        LagPoint(90, 20, 50, 30),
+        LagPoint(100, 0, 50, 50),
     ]
     lag = lag_chart(points, history.PERIODS["hour"], 100, noise=0)
-    assert lag.traces[0].line == "M0.0,100.0 100.0,0.0h0M900.0,50.0 1000.0,100.0h0"
+    assert lag.lines[0].line == "M0.0,100.0 100.0,0.0h0M900.0,50.0 1000.0,100.0h0"
     assert lag.levels == ["40", "20", "0"]
     throughput = throughput_chart(points, history.PERIODS["hour"], 100)
-    assert throughput.hints[0].text == "00:00:10: 1.0/s handled, 5.0/s arriving"
+    assert throughput.tooltips[0].text == "00:00:10: 1.0/s handled, 5.0/s arriving"

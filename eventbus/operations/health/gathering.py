@@ -18,7 +18,7 @@ from eventbus.operations.health import dead_letters
 from eventbus.operations.health.snapshot import SubscriberSnapshot
 from eventbus.operations.reporting import controls, history, lag_samples, reports
 from eventbus.operations.reporting.lag_samples import LagSample
-from eventbus.operations.reporting.sampling import take_readings
+from eventbus.operations.reporting.sampling import take_samples
 from eventbus.text import first_line
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ T = TypeVar("T")
 _GRACE = 0.6
 
 
-class Inquiry(Generic[T]):
+class BrokerQuery(Generic[T]):
     """A question for a broker, asked in the background, so that several share one wait."""
 
     def __init__(self, connection: Connection, ask: Callable[[float], T], timeout: float) -> None:
@@ -55,11 +55,11 @@ def subscriber_snapshots(
     asked = []
     for connection, some in by_connection.items():
         stored = _stored(connection, some)
-        before = {each.config.group: each.reading for each in stored if each.reading}
+        before = {each.config.group: each.sample for each in stored if each.sample}
         live = {each.config.group: each.reports for each in stored}
-        ask = partial(take_readings, some, before, live)
-        inquiry = Inquiry(connection, ask, timeout)
-        asked.append((connection, _with_letters(connection, stored), inquiry))
+        ask = partial(take_samples, some, before, live)
+        query = BrokerQuery(connection, ask, timeout)
+        asked.append((connection, _with_dead_letters(connection, stored), query))
     found = {each.config.name: each for arguments in asked for each in _refreshed(*arguments)}
     return [found[config.name] for config in configs]
 
@@ -74,14 +74,14 @@ def _stored(
     except DatabaseError as error:
         cause = first_line(error)
         return [
-            SubscriberSnapshot(config=config, now=now, reading=None, database_error=cause)
+            SubscriberSnapshot(config=config, now=now, sample=None, database_error=cause)
             for config in configs
         ]
     return [
         SubscriberSnapshot(
             config=config,
             now=now,
-            reading=last.get(config.group),
+            sample=last.get(config.group),
             reports=live[config.group],
             controls=asked[config.group],
         )
@@ -89,14 +89,14 @@ def _stored(
     ]
 
 
-def _with_letters(
+def _with_dead_letters(
     connection: Connection, stored: list[SubscriberSnapshot]
 ) -> list[SubscriberSnapshot]:
     """Counting a big table is slow, so it is done while the broker is being asked."""
     if stored[0].database_error:
         return stored
     try:
-        tallies = dead_letters.tallies(connection.alias)
+        tallies = dead_letters.counts_by_subscriber(connection.alias)
     except DatabaseError as error:
         return [dataclasses.replace(each, database_error=first_line(error)) for each in stored]
     return [dataclasses.replace(s, letters=tallies.get(s.config.name, s.letters)) for s in stored]
@@ -105,10 +105,10 @@ def _with_letters(
 def _refreshed(
     connection: Connection,
     stored: Sequence[SubscriberSnapshot],
-    inquiry: Inquiry[dict[str, LagSample]],
+    query: BrokerQuery[dict[str, LagSample]],
 ) -> list[SubscriberSnapshot]:
     try:
-        taken = inquiry.answer()
+        taken = query.answer()
     except BrokerError as error:
         return [dataclasses.replace(s, now=time.time(), broker_error=str(error)) for s in stored]
     # With every consumer dead, this is all that keeps the trend and the charts going.
@@ -117,4 +117,4 @@ def _refreshed(
         with contextlib.suppress(DatabaseError), short_transaction(connection.database):
             lag_samples.save(due, connection.database, subscription=False)
             history.record(due, connection.database)
-    return [dataclasses.replace(s, now=time.time(), reading=taken[s.config.group]) for s in stored]
+    return [dataclasses.replace(s, now=time.time(), sample=taken[s.config.group]) for s in stored]
