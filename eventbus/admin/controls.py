@@ -15,7 +15,7 @@ from eventbus.core.records import Partition
 from eventbus.operations.actions import controls
 from eventbus.operations.actions.controls import PartitionMove
 from eventbus.operations.health.subscribers import OperationRefused
-from eventbus.operations.reporting.controls import subject
+from eventbus.operations.reporting.controls import target_name
 
 _PREVIEW_LASTS = 600
 _MOST_MOVES_SHOWN = 50
@@ -55,7 +55,7 @@ class _SeekForm(_PartitionForm):
 def pause(request: HttpRequest, name: str) -> HttpResponse:
     config, back = subscriber_or_404(name), url(request, "subscriber", name)
     try:
-        what = subject(name, partition := _partition(request, config))
+        what = target_name(name, partition := _partition(request, config))
         if request.method != "POST":
             return _confirm(
                 request,
@@ -76,7 +76,7 @@ def pause(request: HttpRequest, name: str) -> HttpResponse:
 def resume(request: HttpRequest, name: str) -> HttpResponse:
     config, back = subscriber_or_404(name), url(request, "subscriber", name)
     try:
-        what = subject(name, partition := _partition(request, config))
+        what = target_name(name, partition := _partition(request, config))
         if request.method != "POST":
             text = "It will go on from where it stopped, within seconds."
             return _confirm(request, config, "Resume", f"Resume {what}?", text)

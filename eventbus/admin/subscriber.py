@@ -59,22 +59,22 @@ def subscriber(request: HttpRequest, name: str) -> HttpResponse:
 def _partitions(snapshot: SubscriberSnapshot, overall: HealthStatus) -> list[dict[str, Any]]:
     """In their own order while they fit on a page, and otherwise worst first."""
     statuses = partition_statuses(snapshot, overall)
-    places = list(snapshot.places)
-    if len(places) > _PARTITIONS_A_PAGE:
-        places.sort(key=lambda place: (statuses[place.partition].rank, -place.lag))
+    partitions = list(snapshot.partitions)
+    if len(partitions) > _PARTITIONS_A_PAGE:
+        partitions.sort(key=lambda entry: (statuses[entry.partition].rank, -entry.lag))
     shared = (HealthStatus.DEAD_LETTERS, HealthStatus.DRAINING)
     return [
         {
-            "place": place,
+            "entry": entry,
             # These are said once, above: the partition itself may have no such rows.
-            "status": None if statuses[place.partition] in shared else statuses[place.partition],
-            "waited": snapshot.waited(place),
-            "holding": snapshot.holdings.get(place.partition),
-            "owner": snapshot.owners.get(place.partition),
-            "is_paused": place.partition in snapshot.controls.pauses,
-            "seek": snapshot.controls.seeks.get(place.partition),
+            "status": None if statuses[entry.partition] in shared else statuses[entry.partition],
+            "waited": snapshot.waited(entry),
+            "reported": snapshot.owned.get(entry.partition),
+            "owner": snapshot.owners.get(entry.partition),
+            "is_paused": entry.partition in snapshot.controls.pauses,
+            "seek": snapshot.controls.seeks.get(entry.partition),
         }
-        for place in places
+        for entry in partitions
     ]
 
 

@@ -10,7 +10,7 @@ from eventbus.consumer.service import SubscriberService
 from eventbus.database.retrying import close_connections
 from eventbus.management.services import are_idle, run_until_stopped, serve_http, stop_timeout
 from eventbus.operations.metrics.children import ChildMetrics
-from eventbus.operations.metrics.inspector import Inspector
+from eventbus.operations.metrics.inspector import ProcessInspector
 from eventbus.processes.child_supervisor import ChildSupervisor
 from eventbus.processes.parent_connection import GAVE_UP, ChildAnswer, ParentConnection, Question
 from eventbus.processes.reloader import Reloader
@@ -53,7 +53,7 @@ def run_as_child(
     parent: ParentConnection, subscribers: Sequence[SubscriberService], services: Sequence[Service]
 ) -> None:
     """Runs `services` until the parent says to stop, and answers its questions meanwhile."""
-    parent.listen(partial(_answer, Inspector(subscribers), services))
+    parent.listen(partial(_answer, ProcessInspector(subscribers), services))
     try:
         run_until_stopped([*services, parent], until_idle=False)
     except CommandError as error:
@@ -64,7 +64,9 @@ def run_as_child(
         raise CommandError(str(parent.never_idle), returncode=GAVE_UP)
 
 
-def _answer(inspector: Inspector, services: Sequence[Service], question: Question) -> ChildAnswer:
+def _answer(
+    inspector: ProcessInspector, services: Sequence[Service], question: Question
+) -> ChildAnswer:
     match question:
         case "started":
             return ChildAnswer(question)

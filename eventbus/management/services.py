@@ -12,7 +12,7 @@ from functools import partial
 from django.core.management.base import CommandError
 
 from eventbus.conf import aliases, get_connection
-from eventbus.operations.metrics.inspector import Inspected
+from eventbus.operations.metrics.inspector import Inspectable
 from eventbus.processes.supervisor import Service, stop_timeout_for, supervise
 
 
@@ -71,7 +71,7 @@ def http_address(text: str) -> str:
     return text
 
 
-def serve_http(at: str | None, inspected: Inspected) -> contextlib.AbstractContextManager[None]:
+def serve_http(at: str | None, inspected: Inspectable) -> contextlib.AbstractContextManager[None]:
     """Takes the port at once, so that nothing starts if it cannot be had."""
     if at is None:
         return contextlib.nullcontext()

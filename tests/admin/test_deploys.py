@@ -84,7 +84,7 @@ def test_added_partitions_are_shown(shop, operator):
     shop.declare()
     shop.send("o-1", 0)
     shop.start()
-    shop.wait(lambda snapshot: snapshot.places[0].committed == 1)
+    shop.wait(lambda snapshot: snapshot.partitions[0].committed == 1)
 
     shop.admin.alter_topic(TopicSpec(name=shop.topic, partitions=3), 60)
 

@@ -81,7 +81,7 @@ class Shop:
             self._running.append((service, threading.Thread(target=service.run, daemon=True)))
         for _, thread in self._running:
             thread.start()
-        self.wait(lambda snapshot: snapshot.holdings)
+        self.wait(lambda snapshot: snapshot.owned)
 
     def stop(self):
         self.slow.clear()
@@ -109,7 +109,7 @@ class Shop:
 
     def wait_until_paused(self, *numbers):
         self.wait(
-            lambda s: tuple(sorted(h.number for h in s.holdings.values() if h.paused)) == numbers
+            lambda s: tuple(sorted(h.number for h in s.owned.values() if h.paused)) == numbers
         )
 
     def command(self, *arguments):

@@ -24,7 +24,7 @@ from eventbus.management.services import (
     run_until_stopped,
     serve_http,
 )
-from eventbus.operations.metrics.inspector import Inspector
+from eventbus.operations.metrics.inspector import ProcessInspector
 from eventbus.operations.reporting.monitor import Monitor
 from eventbus.outbox.relay import relays
 from eventbus.processes.parent_connection import GAVE_UP, ParentConnection
@@ -144,7 +144,7 @@ class Command(BaseCommand):
             return
         shows_bars = options["until_idle"] and options["verbosity"] and sys.stderr.isatty()
         with (
-            serve_http(options["http"], Inspector(subscribers)),
+            serve_http(options["http"], ProcessInspector(subscribers)),
             progress_bars(subscribers) if shows_bars else contextlib.nullcontext(),
         ):
             run_until_stopped(services, until_idle=options["until_idle"])

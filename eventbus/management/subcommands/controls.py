@@ -14,7 +14,7 @@ from eventbus.management.display import print_table
 from eventbus.management.subcommands import Subcommand
 from eventbus.operations.actions import controls
 from eventbus.operations.health.subscribers import subscriber_named
-from eventbus.operations.reporting.controls import subject
+from eventbus.operations.reporting.controls import target_name
 from eventbus.text import counted
 
 
@@ -35,7 +35,7 @@ class PauseCommand(_ControlCommand):
         config, partition = _target(options)
         changed = controls.pause(config, partition, _operator_name())
         state = "is paused" if changed else "was paused already"
-        self.stdout.write(f"{subject(config.name, partition)} {state}.")
+        self.stdout.write(f"{target_name(config.name, partition)} {state}.")
 
 
 class ResumeCommand(_ControlCommand):
@@ -44,7 +44,7 @@ class ResumeCommand(_ControlCommand):
     def handle(self, options: Namespace) -> None:
         config, partition = _target(options)
         state = "is resumed" if controls.resume(config, partition) else "was not paused"
-        self.stdout.write(f"{subject(config.name, partition)} {state}.")
+        self.stdout.write(f"{target_name(config.name, partition)} {state}.")
 
 
 class SeekCommand(_ControlCommand):

@@ -68,20 +68,20 @@ def _rows(snapshot: SubscriberSnapshot, health: Health) -> list[dict[str, Any]]:
     return [
         {
             "subscriber": snapshot.config.name,
-            "topic": place.topic,
-            "partition": place.number,
-            "committed": place.committed,
-            "end": place.end,
-            "lag": place.lag,
-            "lag_seconds": round(snapshot.waited(place), 1),
-            "status": statuses[place.partition],
+            "topic": entry.topic,
+            "partition": entry.number,
+            "committed": entry.committed,
+            "end": entry.end,
+            "lag": entry.lag,
+            "lag_seconds": round(snapshot.waited(entry), 1),
+            "status": statuses[entry.partition],
             "owner": owner.process if owner else None,
             "group": snapshot.config.group,
             "subscriber_status": health.status,
             "reason": health.reason,
         }
-        for place in snapshot.places
-        for owner in [snapshot.owners.get(place.partition)]
+        for entry in snapshot.partitions
+        for owner in [snapshot.owners.get(entry.partition)]
     ]
 
 

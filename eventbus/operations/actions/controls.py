@@ -48,7 +48,7 @@ def pause(config: SubscriberConfig, partition: Partition | None, by: str) -> boo
     if partition is not None:
         (snapshot,) = subscriber_snapshots([config], _QUICK_TIMEOUT)
         if snapshot.sample is not None:
-            _selected(config, snapshot.places, *partition)
+            _selected(config, snapshot.partitions, *partition)
         elif not 0 <= partition.number <= HIGHEST_PARTITION:
             raise OperationRefused(
                 f'"{partition.topic}" cannot have a partition {partition.number}.'
@@ -103,13 +103,13 @@ def preview_seek(
         raise BrokerError(snapshot.broker_error)
     if topic is not None or number is not None:
         topic = topic_named(config, topic)
-    places = _selected(config, snapshot.places, topic, number)
-    targets = _targets(config, places, target)
+    partitions = _selected(config, snapshot.partitions, topic, number)
+    targets = _targets(config, partitions, target)
     return [
         PartitionMove(
             each.partition, now, to, max(each.end, to), min(each.finished, each.end) - now
         )
-        for each in places
+        for each in partitions
         for now, to in [(each.level, targets[each.partition])]
     ]
 
@@ -138,7 +138,7 @@ def seek(config: SubscriberConfig, offsets: Mapping[Partition, int], by: str) ->
     with transaction.atomic(database):
         for partition, earlier in _controls(config).seeks.items():
             if partition in offsets:
-                controls.forget_seek(earlier, database)
+                controls.delete_seek(earlier, database)
         if done:
             commits.move(config.group, offsets, database)
         else:
@@ -159,37 +159,42 @@ def cancel_seeks(config: SubscriberConfig) -> int:
 
 
 def _selected(
-    config: SubscriberConfig, places: Sequence[PartitionLag], topic: str | None, number: int | None
+    config: SubscriberConfig,
+    partitions: Sequence[PartitionLag],
+    topic: str | None,
+    number: int | None,
 ) -> list[PartitionLag]:
-    if not (in_topic := [place for place in places if topic in (None, place.topic)]):
+    if not (in_topic := [entry for entry in partitions if topic in (None, entry.topic)]):
         raise OperationRefused(f'The topic "{topic or next(iter(config.topics))}" does not exist.')
-    if not (chosen := [place for place in in_topic if number in (None, place.number)]):
+    if not (chosen := [entry for entry in in_topic if number in (None, entry.number)]):
         last = len(in_topic) - 1
         raise OperationRefused(f'"{topic}" has no partition {number}. Give one from 0 to {last}.')
     return chosen
 
 
 def _targets(
-    config: SubscriberConfig, places: Sequence[PartitionLag], target: Start | int
+    config: SubscriberConfig, partitions: Sequence[PartitionLag], target: Start | int
 ) -> dict[Partition, int]:
     if isinstance(target, datetime):
         broker = broker_for(config.connection)
         if not broker.capabilities.seek_by_time:
             raise OperationRefused("This broker cannot find events by time. Seek to an offset.")
-        return broker.admin().offsets_at([place.partition for place in places], target, _TIMEOUT)
-    if isinstance(target, str):
-        return {p.partition: p.start if target == "earliest" else p.end for p in places}
-    if len(places) > 1:
-        raise OperationRefused("An offset belongs to one partition. Name the partition.")
-    (place,) = places
-    if not place.start <= target <= place.end:
-        raise OperationRefused(
-            f"{place.partition} has no offset {target}. Give one from {place.start} to {place.end}."
+        return broker.admin().offsets_at(
+            [entry.partition for entry in partitions], target, _TIMEOUT
         )
-    return {place.partition: target}
+    if isinstance(target, str):
+        return {p.partition: p.start if target == "earliest" else p.end for p in partitions}
+    if len(partitions) > 1:
+        raise OperationRefused("An offset belongs to one partition. Name the partition.")
+    (entry,) = partitions
+    if not entry.start <= target <= entry.end:
+        raise OperationRefused(
+            f"{entry.partition} has no offset {target}. Give one from {entry.start} to {entry.end}."
+        )
+    return {entry.partition: target}
 
 
-def _controls(config: SubscriberConfig) -> controls.Controls:
+def _controls(config: SubscriberConfig) -> controls.SubscriberControls:
     return controls.load([config.group], config.connection.database)[config.group]
 
 

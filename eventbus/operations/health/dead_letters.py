@@ -160,8 +160,8 @@ def without_payloads(rows: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
 def _free_lanes(held: QuerySet[DeadLetter]) -> list[UUID]:
     """Judged by the newest rows alone, so that it is quick with millions."""
     lanes = set(held.order_by("-pk").values_list("lane_id", flat=True)[:_NEWEST_HELD])
-    holding = _table(held).filter(lane_id__in=lanes, state=State.FAILED, holds_lane=True)
-    return list(lanes.difference(holding.values_list("lane_id", flat=True)))[:_MOST_LANES]
+    reported = _table(held).filter(lane_id__in=lanes, state=State.FAILED, holds_lane=True)
+    return list(lanes.difference(reported.values_list("lane_id", flat=True)))[:_MOST_LANES]
 
 
 def _table(rows: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:

@@ -99,7 +99,7 @@ def _with_dead_letters(
         tallies = dead_letters.counts_by_subscriber(connection.alias)
     except DatabaseError as error:
         return [dataclasses.replace(each, database_error=first_line(error)) for each in stored]
-    return [dataclasses.replace(s, letters=tallies.get(s.config.name, s.letters)) for s in stored]
+    return [dataclasses.replace(s, stored=tallies.get(s.config.name, s.stored)) for s in stored]
 
 
 def _refreshed(

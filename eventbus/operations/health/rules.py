@@ -58,24 +58,24 @@ def partition_statuses(
     otherwise = health.status if (health := _parked(snapshot)) else HealthStatus.OK
     outage = _outage(snapshot) is not None
 
-    def of(place: PartitionLag) -> HealthStatus:
+    def of(entry: PartitionLag) -> HealthStatus:
         if overall is HealthStatus.UNKNOWN:
             return overall
-        if snapshot.controls.pause_of(place.partition):
+        if snapshot.controls.pause_of(entry.partition):
             return HealthStatus.PAUSED
-        if place.partition in retrying or (outage and place.lag):
+        if entry.partition in retrying or (outage and entry.lag):
             return HealthStatus.BACKING_OFF
-        if not place.lag:
+        if not entry.lag:
             return otherwise
         if overall is HealthStatus.STOPPED:
             return overall
-        if _stalled_for(snapshot, place):
+        if _stalled_for(snapshot, entry):
             return HealthStatus.STALLED
-        if place.rewound_from is not None:
+        if entry.rewound_from is not None:
             return HealthStatus.REWOUND
         return overall if overall is HealthStatus.FALLING_BEHIND else otherwise
 
-    return {place.partition: of(place) for place in snapshot.places}
+    return {entry.partition: of(entry) for entry in snapshot.partitions}
 
 
 def warnings(snapshot: SubscriberSnapshot) -> list[str]:
@@ -123,7 +123,7 @@ def _paused(snapshot: SubscriberSnapshot) -> Health | None:
 
 
 def _stopped(snapshot: SubscriberSnapshot) -> Health | None:
-    waiting = (snapshot.lag or 0) + snapshot.letters.draining
+    waiting = (snapshot.lag or 0) + snapshot.stored.draining
     if snapshot.reports or not waiting:
         return None
     return Health(
@@ -160,19 +160,21 @@ def _outage(snapshot: SubscriberSnapshot) -> Health | None:
 
 def _stalled(snapshot: SubscriberSnapshot) -> Health | None:
     retrying = {Partition(b.topic, b.partition) for b in snapshot.blockers if _is_retrying(b)}
-    times = {p: _stalled_for(snapshot, p) for p in snapshot.places if p.partition not in retrying}
-    if not (stalled := [place for place, seconds in times.items() if seconds]):
+    times = {
+        p: _stalled_for(snapshot, p) for p in snapshot.partitions if p.partition not in retrying
+    }
+    if not (stalled := [entry for entry, seconds in times.items() if seconds]):
         return None
-    place = max(stalled, key=times.__getitem__)
-    commit, seconds = f"commit of {place.partition}", duration(times[place])
+    entry = max(stalled, key=times.__getitem__)
+    commit, seconds = f"commit of {entry.partition}", duration(times[entry])
     others = f" {len(stalled):,} partitions are stalled in all." if len(stalled) > 1 else ""
     reason = f"The {commit} has not moved for {seconds}"
-    if (holding := snapshot.holdings.get(place.partition)) is None:
+    if (reported := snapshot.owned.get(entry.partition)) is None:
         advice = "The consumer's log will say why it has not been given the partition."
         return Health(HealthStatus.STALLED, f"{reason}, and no process owns it.{others}", advice)
     for blocker in snapshot.blockers:
-        if blocker.pins_commit and (blocker.topic, blocker.partition) == place.partition:
-            advice = "The partition is full, so nothing more is fetched. " if holding.full else ""
+        if blocker.pins_commit and (blocker.topic, blocker.partition) == entry.partition:
+            advice = "The partition is full, so nothing more is fetched. " if reported.full else ""
             advice += _ADVICE[blocker.activity if blocker.task_id is None else "task"]
             reason = f"{_name(blocker)} has blocked the {commit} for {seconds}"
             return Health(HealthStatus.STALLED, f"{reason}: {_activity(blocker)}.{others}", advice)
@@ -233,7 +235,7 @@ def _partly_paused(snapshot: SubscriberSnapshot) -> Health | None:
     if not (paused := sorted(filter(None, snapshot.controls.pauses))):
         return None
     others = f" and {counted(len(paused) - 1, 'other')} are" if len(paused) > 1 else " is"
-    waiting = sum(p.lag for p in snapshot.places if p.partition in snapshot.controls.pauses)
+    waiting = sum(p.lag for p in snapshot.partitions if p.partition in snapshot.controls.pauses)
     return Health(
         HealthStatus.PAUSED, f"{paused[0]}{others} paused, with {_events(waiting)} waiting."
     )
@@ -241,9 +243,9 @@ def _partly_paused(snapshot: SubscriberSnapshot) -> Health | None:
 
 def _rewound(snapshot: SubscriberSnapshot) -> Health | None:
     again = sum(
-        min(place.rewound_from, place.end) - place.level
-        for place in snapshot.places
-        if place.rewound_from is not None
+        min(entry.rewound_from, entry.end) - entry.level
+        for entry in snapshot.partitions
+        if entry.rewound_from is not None
     )
     if not again:
         return None
@@ -271,7 +273,7 @@ def _falling_behind(snapshot: SubscriberSnapshot) -> Health | None:
 
 
 def _parked(snapshot: SubscriberSnapshot) -> Health | None:
-    letters = snapshot.letters
+    letters = snapshot.stored
     if letters.failed:
         held = f", with {letters.held:,} more held behind" if letters.held else ""
         return Health(
@@ -310,16 +312,16 @@ def _is_retrying(blocker: Blocker) -> bool:
     return bool(blocker.error) and blocker.running_for < STALLED_AFTER
 
 
-def _stalled_for(snapshot: SubscriberSnapshot, place: PartitionLag) -> float:
+def _stalled_for(snapshot: SubscriberSnapshot, entry: PartitionLag) -> float:
     """Seconds, or 0. Time spent paused or without a consumer does not count."""
-    if not (place.lag and snapshot.sample) or snapshot.controls.pause_of(place.partition):
+    if not (entry.lag and snapshot.sample) or snapshot.controls.pause_of(entry.partition):
         return 0.0
-    seconds = snapshot.sample.now.at - place.unmoved_since
-    if holding := snapshot.holdings.get(place.partition):
-        since = max(0.0, snapshot.now - snapshot.owners[place.partition].at)
-        if holding.pending and holding.level == place.committed:
-            seconds = max(seconds, holding.pinned_for + since)
-        seconds = min(seconds, holding.active_for + since)
+    seconds = snapshot.sample.latest.at - entry.unmoved_since
+    if reported := snapshot.owned.get(entry.partition):
+        since = max(0.0, snapshot.now - snapshot.owners[entry.partition].at)
+        if reported.pending and reported.level == entry.committed:
+            seconds = max(seconds, reported.pinned_for + since)
+        seconds = min(seconds, reported.active_for + since)
     else:
         seconds = min(seconds, max((report.uptime for report in snapshot.reports), default=0.0))
     threshold = max(STALLED_AFTER, 3 * snapshot.config.connection.commit_interval)

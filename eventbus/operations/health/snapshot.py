@@ -9,9 +9,9 @@ import msgspec
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
 from eventbus.operations.health.dead_letters import DeadLetterCounts
-from eventbus.operations.reporting.controls import Controls
+from eventbus.operations.reporting.controls import SubscriberControls
 from eventbus.operations.reporting.lag_samples import LagPoint, LagSample, PartitionLag
-from eventbus.operations.reporting.reports import Blocker, PartitionReport, Report
+from eventbus.operations.reporting.reports import Blocker, PartitionReport, ProcessReport
 from eventbus.operations.reporting.sampling import partition_reports
 
 _SHORTEST_TREND = 4.0
@@ -25,42 +25,42 @@ class SubscriberSnapshot:
     now: float
     sample: LagSample | None
     """The last known one, if the broker did not answer."""
-    reports: Sequence[Report] = ()
-    controls: Controls = field(default_factory=Controls)
-    letters: DeadLetterCounts = field(default_factory=DeadLetterCounts)
+    reports: Sequence[ProcessReport] = ()
+    controls: SubscriberControls = field(default_factory=SubscriberControls)
+    stored: DeadLetterCounts = field(default_factory=DeadLetterCounts)
     broker_error: str | None = None
     database_error: str | None = None
 
     @property
-    def places(self) -> Sequence[PartitionLag]:
-        return self.sample.places if self.sample else ()
+    def partitions(self) -> Sequence[PartitionLag]:
+        return self.sample.partitions if self.sample else ()
 
     @property
     def missing_topics(self) -> list[str]:
-        existing = {place.topic for place in self.places}
+        existing = {entry.topic for entry in self.partitions}
         return [topic for topic in self.config.topics if topic not in existing]
 
     @property
     def lag(self) -> int | None:
-        return self.sample.now.lag if self.sample else None
+        return self.sample.latest.lag if self.sample else None
 
     @property
     def age(self) -> float | None:
         """Of the broker's figures, in seconds."""
-        return max(0.0, self.now - self.sample.now.at) if self.sample else None
+        return max(0.0, self.now - self.sample.latest.at) if self.sample else None
 
     @cached_property
-    def holdings(self) -> Mapping[Partition, PartitionReport]:
+    def owned(self) -> Mapping[Partition, PartitionReport]:
         return partition_reports(self.reports)
 
     @cached_property
-    def owners(self) -> Mapping[Partition, Report]:
-        return {each.partition: report for report in self.reports for each in report.holdings}
+    def owners(self) -> Mapping[Partition, ProcessReport]:
+        return {each.partition: report for report in self.reports for each in report.partitions}
 
     @cached_property
     def blockers(self) -> Sequence[Blocker]:
         """Oldest first, aged to now, without those merely passing through or finished since."""
-        commits = {place.partition: place.committed or 0 for place in self.places}
+        commits = {entry.partition: entry.committed or 0 for entry in self.partitions}
         found = [
             msgspec.structs.replace(
                 each,
@@ -80,19 +80,19 @@ class SubscriberSnapshot:
 
     @cached_property
     def lag_seconds(self) -> float | None:
-        return max(map(self.waited, self.places), default=None)
+        return max(map(self.waited, self.partitions), default=None)
 
-    def waited(self, place: PartitionLag) -> float:
+    def waited(self, entry: PartitionLag) -> float:
         """The age of the partition's oldest uncommitted event, or the least that it can be."""
-        if not place.lag or self.sample is None:
+        if not entry.lag or self.sample is None:
             return 0.0
-        at, written_at = self.sample.now.at, place.oldest_written_at
-        holding = self.holdings.get(place.partition)
-        if holding is not None and holding.oldest_written_at is not None:
-            written_at = holding.oldest_written_at
-            if holding.level < (place.committed or 0):
-                at = self.owners[place.partition].at
-        return max(0.0, at - (place.unmoved_since if written_at is None else written_at))
+        at, written_at = self.sample.latest.at, entry.oldest_written_at
+        reported = self.owned.get(entry.partition)
+        if reported is not None and reported.oldest_written_at is not None:
+            written_at = reported.oldest_written_at
+            if reported.level < (entry.committed or 0):
+                at = self.owners[entry.partition].at
+        return max(0.0, at - (entry.unmoved_since if written_at is None else written_at))
 
     @property
     def rate(self) -> float | None:
@@ -120,7 +120,7 @@ class SubscriberSnapshot:
     def _change(self) -> LagPoint | None:
         if self.sample is None:
             return None
-        last = self.sample.now
+        last = self.sample.latest
         usable = [each for each in self.sample.past if last.at - each.at >= _SHORTEST_TREND]
         if not usable:
             return None

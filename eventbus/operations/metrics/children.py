@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from eventbus.operations.metrics.catalogue import CATALOGUE, PROCESSES_UP, RESTARTS, MetricSample
-from eventbus.operations.metrics.inspector import PATIENCE, answers
+from eventbus.operations.metrics.inspector import ANSWER_TIMEOUT, answers
 from eventbus.processes.child_supervisor import ChildProcess, ChildSupervisor
 from eventbus.processes.parent_connection import Question
 
 _Series = tuple[str, tuple[str, ...]]
 
 # A child may itself wait twice: for its loops, and for the broker.
-_CHILD_TIMEOUT = 2 * PATIENCE + 0.5
+_CHILD_TIMEOUT = 2 * ANSWER_TIMEOUT + 0.5
 
 
 class ChildMetrics:

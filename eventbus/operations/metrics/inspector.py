@@ -11,16 +11,16 @@ from eventbus.consumer.service import SubscriberService
 from eventbus.operations.metrics import catalogue as metrics
 from eventbus.operations.metrics.catalogue import Metric, MetricSample
 from eventbus.operations.metrics.engine import samples_of, unreadiness
-from eventbus.operations.metrics.outside import Errand, from_broker, from_database
+from eventbus.operations.metrics.outside import SharedRead, from_broker, from_database
 
 K = TypeVar("K")
 T = TypeVar("T")
 
-PATIENCE = 2.0
+ANSWER_TIMEOUT = 2.0
 """Seconds that a loop, the broker or the database has to answer."""
 
 
-class Inspected(Protocol):
+class Inspectable(Protocol):
     """Any thread may ask. Each question is answered in bounded time, whatever is down."""
 
     def why_not_live(self) -> list[str]: ...
@@ -28,7 +28,7 @@ class Inspected(Protocol):
     def samples(self) -> list[MetricSample]: ...
 
 
-def answers(asked: Iterable[tuple[K, Future[T]]], patience: float = PATIENCE) -> dict[K, T]:
+def answers(asked: Iterable[tuple[K, Future[T]]], patience: float = ANSWER_TIMEOUT) -> dict[K, T]:
     """Without those that failed or came too late."""
     futures = dict(asked)
     done, _ = wait(futures.values(), patience)
@@ -39,18 +39,18 @@ def answers(asked: Iterable[tuple[K, Future[T]]], patience: float = PATIENCE) ->
     }
 
 
-class Inspector:
+class ProcessInspector:
     def __init__(self, services: Sequence[SubscriberService]) -> None:
         self._services = services
-        self._errands: dict[tuple[Metric, str], Errand] = {}
+        self._errands: dict[tuple[Metric, str], SharedRead] = {}
         for alias in aliases():
             connection = get_connection(alias)
             configs = [each.config for each in services if each.config.connection.alias == alias]
             read_database = partial(from_database, connection, configs)
-            self._errands[metrics.DATABASE_UP, alias] = Errand(read_database)
+            self._errands[metrics.DATABASE_UP, alias] = SharedRead(read_database)
             if configs:
-                read_broker = partial(from_broker, connection, configs, PATIENCE)
-                self._errands[metrics.BROKER_UP, alias] = Errand(read_broker)
+                read_broker = partial(from_broker, connection, configs, ANSWER_TIMEOUT)
+                self._errands[metrics.BROKER_UP, alias] = SharedRead(read_broker)
 
     def why_not_live(self) -> list[str]:
         """An outage elsewhere is never a reason, since a restart would not end it."""

@@ -24,7 +24,7 @@ logger = logging.getLogger("eventbus")
 State = DeadLetter.State
 
 
-class Errand:
+class SharedRead:
     """Callers share the reading under way, so a server that hangs costs one thread in all."""
 
     def __init__(self, read: Callable[[], Iterator[MetricSample]]) -> None:

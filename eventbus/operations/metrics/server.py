@@ -14,7 +14,7 @@ from prometheus_client import REGISTRY, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from eventbus.operations.metrics.catalogue import CATALOGUE
-from eventbus.operations.metrics.inspector import Inspected
+from eventbus.operations.metrics.inspector import Inspectable
 
 logger = logging.getLogger("eventbus")
 
@@ -28,7 +28,7 @@ class MetricsServer(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = 64
 
-    def __init__(self, host: str, port: int, inspected: Inspected) -> None:
+    def __init__(self, host: str, port: int, inspected: Inspectable) -> None:
         self.inspected = inspected
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _MetricsRequestHandler)

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from eventbus.consumer.service import SubscriberService
 from eventbus.core.records import Partition
 from eventbus.models import Control
-from eventbus.operations.reporting.controls import Controls, forget_seek, subject
+from eventbus.operations.reporting.controls import SubscriberControls, delete_seek, target_name
 
 logger = logging.getLogger("eventbus")
 
@@ -21,7 +21,7 @@ class ControlApplier:
     def __init__(self, service: SubscriberService, changed: Callable[[], None]) -> None:
         self._service = service
         self._changed = changed
-        self._controls: Controls | None = None
+        self._controls: SubscriberControls | None = None
         self._seeking: dict[Partition, tuple[Control, Future[None]]] = {}
         """The loop's thread adds to it, and the monitor's removes."""
         self._sought: dict[Partition, int] = {}
@@ -36,7 +36,7 @@ class ControlApplier:
         owned = self._service.loop.engine.owned
         return not any(partition in owned for partition in controls.seeks)
 
-    def obey(self, controls: Controls) -> None:
+    def obey(self, controls: SubscriberControls) -> None:
         for partition, (seek, result) in list(self._seeking.items()):
             if result.done():
                 self._conclude(partition, seek, result)
@@ -44,7 +44,7 @@ class ControlApplier:
         if before != controls or controls.seeks:
             self._service.loop.post(self._review_all)
         if before != controls:
-            self._announce(before or Controls(), controls)
+            self._announce(before or SubscriberControls(), controls)
             self._changed()
 
     def _conclude(self, partition: Partition, seek: Control, result: Future[None]) -> None:
@@ -53,19 +53,19 @@ class ControlApplier:
             logger.warning("%s could not seek %s yet: %s", name, partition, error)
         else:
             self._sought[partition] = seek.pk
-            forget_seek(seek, self._service.config.connection.database)
+            delete_seek(seek, self._service.config.connection.database)
             logger.info("%s has moved %s to offset %s.", name, partition, seek.offset)
         del self._seeking[partition]
 
-    def _announce(self, before: Controls, after: Controls) -> None:
+    def _announce(self, before: SubscriberControls, after: SubscriberControls) -> None:
         name = self._service.name
         for partition in after.pauses.keys() - before.pauses.keys():
             logger.warning(
                 "%s is paused, and handles nothing until `manage.py eventbus resume %s`.",
-                *(subject(name, partition), name),
+                *(target_name(name, partition), name),
             )
         for partition in before.pauses.keys() - after.pauses.keys():
-            logger.info("%s is resumed.", subject(name, partition))
+            logger.info("%s is resumed.", target_name(name, partition))
 
     def _is_paused(self, partition: Partition) -> bool:
         return self._controls is not None and self._controls.pause_of(partition) is not None

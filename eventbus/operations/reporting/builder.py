@@ -14,7 +14,7 @@ from eventbus.core.dispatch import HandlerQueue
 from eventbus.core.lanes import PartitionState
 from eventbus.core.records import Partition
 from eventbus.operations.reporting.blockers import busiest_aggregates, find_blockers, last_error
-from eventbus.operations.reporting.reports import HandlerFigures, PartitionReport, Report
+from eventbus.operations.reporting.reports import HandlerStats, PartitionReport, ProcessReport
 from eventbus.text import printable
 
 _MOST_TROUBLES = 10
@@ -43,17 +43,17 @@ class ReportBuilder:
         self._marks: dict[Partition, _Mark] = {}
         self._past: deque[tuple[float, dict[str, _Counts]]] = deque([(self._started, {})])
 
-    def report(self, loop: EngineLoop) -> Report:
+    def report(self, loop: EngineLoop) -> ProcessReport:
         now, owned = uptime(), loop.engine.owned
         self._marks = {partition: self._mark(owner, now) for partition, owner in owned.items()}
         holdings = [self._holding(owner, now) for owner in owned.values()]
         pinned = {each.partition: each.pinned_for for each in holdings if each.pending}
-        return Report(
+        return ProcessReport(
             group=loop.config.group,
             process=self._process,
             at=time.time(),
             uptime=now - self._started,
-            holdings=holdings,
+            partitions=holdings,
             blockers=find_blockers(loop, pinned, now),
             handlers=self._handlers(loop, now),
             busiest=busiest_aggregates(loop),
@@ -82,7 +82,7 @@ class ReportBuilder:
             full=owner.full,
         )
 
-    def _handlers(self, loop: EngineLoop, now: float) -> list[HandlerFigures]:
+    def _handlers(self, loop: EngineLoop, now: float) -> list[HandlerStats]:
         dispatcher = loop.engine.dispatcher
         counts = {
             name: _Counts(line.succeeded, line.failed, line.seconds)
@@ -95,7 +95,7 @@ class ReportBuilder:
         elapsed = max(now - then, 1.0)
         running = Counter(flight.run.handler for flight in dispatcher.flights.values())
         return [
-            HandlerFigures(
+            HandlerStats(
                 name=name,
                 rate=(count.succeeded - earlier.succeeded) / elapsed,
                 error_rate=(count.failed - earlier.failed) / elapsed,

@@ -9,7 +9,7 @@ from eventbus.models.console import group_id
 
 
 @dataclass(frozen=True)
-class Controls:
+class SubscriberControls:
     """What operators have asked of one subscriber."""
 
     pauses: Mapping[Partition | None, Control] = field(default_factory=dict)
@@ -20,11 +20,11 @@ class Controls:
         return self.pauses.get(None) or self.pauses.get(partition)
 
 
-def subject(subscriber: str, partition: Partition | None) -> str:
+def target_name(subscriber: str, partition: Partition | None) -> str:
     return f"{partition} of {subscriber}" if partition else subscriber
 
 
-def load(groups: Iterable[str], database: str) -> dict[str, Controls]:
+def load(groups: Iterable[str], database: str) -> dict[str, SubscriberControls]:
     """Of two seeks of a partition, the later counts."""
     names = {group_id(group): group for group in groups}
     pauses: dict[str, dict[Partition | None, Control]] = {group: {} for group in names.values()}
@@ -35,10 +35,10 @@ def load(groups: Iterable[str], database: str) -> dict[str, Controls]:
             pauses[names[row.group_id]][partition] = row
         elif row.kind == Control.Kind.SEEK and partition is not None:
             seeks[names[row.group_id]][partition] = row
-    return {group: Controls(pauses[group], seeks[group]) for group in names.values()}
+    return {group: SubscriberControls(pauses[group], seeks[group]) for group in names.values()}
 
 
-def forget_seek(seek: Control, database: str) -> None:
+def delete_seek(seek: Control, database: str) -> None:
     """With any earlier one that it replaced."""
     Control.objects.using(database).filter(
         group_id=seek.group_id,

@@ -26,13 +26,13 @@ STEPS = [period.step for period in PERIODS.values()]
 def record(samples: Iterable[LagSample], database: str) -> None:
     rows = [
         Sample(
-            id=uuid.uuid5(group, f"{step}:{int(sample.now.at // step) % (seconds // step)}"),
+            id=uuid.uuid5(group, f"{step}:{int(sample.latest.at // step) % (seconds // step)}"),
             group_id=group,
             step=step,
-            at=sample.now.at,
-            lag=sample.peaks.get(step, sample.now.lag),
-            arrived=sample.now.arrived,
-            handled=sample.now.handled,
+            at=sample.latest.at,
+            lag=sample.peaks.get(step, sample.latest.lag),
+            arrived=sample.latest.arrived,
+            handled=sample.latest.handled,
         )
         for sample in samples
         for group in [group_id(sample.group)]

@@ -68,8 +68,8 @@ class LagSample(msgspec.Struct, frozen=True, kw_only=True):
     connection: str
     group: str
     topics: list[str]
-    places: list[PartitionLag]
-    now: LagPoint
+    partitions: list[PartitionLag] = msgspec.field(name="places")
+    latest: LagPoint = msgspec.field(name="now")
     past: list[LagPoint] = []
     """The last minute's points, oldest first."""
     peaks: dict[int, int] = {}
@@ -77,77 +77,79 @@ class LagSample(msgspec.Struct, frozen=True, kw_only=True):
     growths: list[PartitionGrowth] = []
     """Those of the last day."""
     unknown: list[str] = []
-    """Partitions that are not in `places`, because the broker could not answer for them."""
+    """Partitions that are not in `partitions`, because the broker could not answer for them."""
 
     @property
     def trend(self) -> list[LagPoint]:
-        return [*self.past, self.now]
+        return [*self.past, self.latest]
 
 
 def next_sample(
     before: LagSample | None,
     config: SubscriberConfig,
     positions: Sequence[GroupPosition],
-    holdings: Mapping[Partition, PartitionReport],
+    owned: Mapping[Partition, PartitionReport],
     now: float,
     steps: Iterable[int] = (),
 ) -> LagSample:
-    earlier = {place.partition: place for place in before.places} if before else {}
-    arrived, handled = (before.now.arrived, before.now.handled) if before else (0, 0)
-    places = []
+    earlier = {entry.partition: entry for entry in before.partitions} if before else {}
+    arrived, handled = (before.latest.arrived, before.latest.handled) if before else (0, 0)
+    partitions = []
     for position in positions:
         was = earlier.get(position.partition)
-        places.append(place := _partition_lag(was, position, holdings.get(position.partition), now))
+        partitions.append(
+            entry := _partition_lag(was, position, owned.get(position.partition), now)
+        )
         if was is not None:
-            arrived += max(0, place.end - was.end)
-            handled += max(0, place.finished - was.finished)
-    lag = sum(place.lag for place in places)
+            arrived += max(0, entry.end - was.end)
+            handled += max(0, entry.finished - was.finished)
+    lag = sum(entry.lag for entry in partitions)
     past = [point for point in (before.past if before else []) if now - point.at <= TREND_SECONDS]
-    is_recent = before and 0 < now - before.now.at <= TREND_SECONDS
-    if before and is_recent and not (past and before.now.at - past[-1].at < _TREND_GAP):
-        past.append(before.now)
+    is_recent = before and 0 < now - before.latest.at <= TREND_SECONDS
+    if before and is_recent and not (past and before.latest.at - past[-1].at < _TREND_GAP):
+        past.append(before.latest)
     return LagSample(
         subscriber=config.name,
         connection=config.connection.alias,
         group=config.group,
         topics=list(config.topics),
-        places=places,
-        now=LagPoint(now, lag, arrived, handled),
+        partitions=partitions,
+        latest=LagPoint(now, lag, arrived, handled),
         past=past,
         peaks={
             step: max(lag, before.peaks.get(step, 0))
-            if before and before.now.at // step == now // step
+            if before and before.latest.at // step == now // step
             else lag
             for step in steps
         },
-        growths=_growths(before, places, now) if before else [],
+        growths=_growths(before, partitions, now) if before else [],
     )
 
 
 def _growths(
-    before: LagSample, places: Sequence[PartitionLag], now: float
+    before: LagSample, partitions: Sequence[PartitionLag], now: float
 ) -> list[PartitionGrowth]:
     def counts(among: Iterable[PartitionLag]) -> dict[str, int]:
         return {each.topic: each.number + 1 for each in sorted(among, key=lambda p: p.number)}
 
-    earlier, begun = counts(before.places), {p.topic for p in before.places if p.committed}
+    earlier, begun = counts(before.partitions), {p.topic for p in before.partitions if p.committed}
     return [each for each in before.growths if now - each.at < _GROWTH_SHOWN_FOR] + [
         PartitionGrowth(topic, earlier[topic], count, now)
-        for topic, count in counts(places).items()
+        for topic, count in counts(partitions).items()
         if topic in begun and count > earlier[topic] and not before.unknown
     ]
 
 
 def _partition_lag(
-    was: PartitionLag | None, position: GroupPosition, holding: PartitionReport | None, now: float
+    was: PartitionLag | None, position: GroupPosition, reported: PartitionReport | None, now: float
 ) -> PartitionLag:
     span, committed, lag = position.offset_range, position.committed, position.lag
     # A broker that acks each record leaves out of the lag what is finished above the commit.
     finished = span.end - lag
     level = finished if committed is None else resume_at(committed, span)
     # A report from before a seek speaks of another place.
-    if holding is not None and holding.level == level:
-        finished = max(finished, min(holding.finished, span.end))
+    if reported is not None and reported.level == level:
+        finished = max(finished, min(reported.finished, span.end))
     unmoved_since, written_at, rewound_from = now, None, None
     if was is not None and lag:
         rewound_from = was.rewound_from
@@ -187,7 +189,7 @@ def save(samples: Iterable[LagSample], database: str, *, subscription: bool) -> 
     rows = [
         LastReading(
             group_id=group_id(sample.group),
-            taken_at=sample.now.at,
+            taken_at=sample.latest.at,
             subscription=subscription,
             document=msgspec.json.encode(sample),
         )

@@ -116,7 +116,7 @@ class Monitor:
             retry_forever(self.name, "read pauses and write reports", poll_once, self._stopping)
             self._stopping.wait(_POLL_EVERY)
         with contextlib.suppress(Error):
-            reports.withdraw([each.key for each in subscribers], database)
+            reports.delete([each.key for each in subscribers], database)
 
     def _report(self, subscribers: Sequence[_MonitoredSubscriber], database: str) -> None:
         """A loop that does not answer has its report lapse, and so is shown as stopped."""
@@ -150,7 +150,7 @@ class Monitor:
         """Of many processes, the first to find a reading due takes it."""
         before = lag_samples.load([config.group for config in configs], database)
         now = time.time()
-        fresh = {g for g, each in before.items() if 0 <= now - each.now.at < 0.8 * SAMPLE_EVERY}
+        fresh = {g for g, each in before.items() if 0 <= now - each.latest.at < 0.8 * SAMPLE_EVERY}
         if due := [config for config in configs if config.group not in fresh]:
             live = reports.live([config.group for config in due], database)
             found = take_samples(due, before, live, _BROKER_TIMEOUT)

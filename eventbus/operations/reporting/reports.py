@@ -65,7 +65,7 @@ class PartitionReport(msgspec.Struct, frozen=True, array_like=True):
         return Partition(self.topic, self.number)
 
 
-class HandlerFigures(msgspec.Struct, frozen=True, kw_only=True):
+class HandlerStats(msgspec.Struct, frozen=True, kw_only=True):
     """Rates are per second, over the last half minute; counts are since the process started."""
 
     name: str
@@ -80,15 +80,15 @@ class HandlerFigures(msgspec.Struct, frozen=True, kw_only=True):
     """While it fails for every aggregate, its last error."""
 
 
-class Report(msgspec.Struct, frozen=True, kw_only=True):
+class ProcessReport(msgspec.Struct, frozen=True, kw_only=True):
     version: Literal[1] = 1
     group: str
     process: str
     at: float
     uptime: float
-    holdings: list[PartitionReport] = []
+    partitions: list[PartitionReport] = msgspec.field(default_factory=list, name="holdings")
     blockers: list[Blocker] = []
-    handlers: list[HandlerFigures] = []
+    handlers: list[HandlerStats] = []
     busiest: dict[str, int] = {}
     """Unfinished deliveries by aggregate id."""
     troubles: list[str] = []
@@ -97,7 +97,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     """The topic, type and count of events passed over because no class declares their type."""
 
 
-def save(reports: Mapping[uuid.UUID, Report], database: str) -> None:
+def save(reports: Mapping[uuid.UUID, ProcessReport], database: str) -> None:
     rows = [
         Presence(
             id=key,
@@ -110,7 +110,7 @@ def save(reports: Mapping[uuid.UUID, Report], database: str) -> None:
     upsert(Presence, rows, database)
 
 
-def withdraw(keys: Iterable[uuid.UUID], database: str) -> None:
+def delete(keys: Iterable[uuid.UUID], database: str) -> None:
     Presence.objects.using(database).filter(pk__in=list(keys)).delete()
 
 
@@ -118,13 +118,13 @@ def prune(database: str) -> None:
     Presence.objects.using(database).filter(expires_at__lt=Now()).delete()
 
 
-def live(groups: Iterable[str], database: str) -> dict[str, list[Report]]:
+def live(groups: Iterable[str], database: str) -> dict[str, list[ProcessReport]]:
     """Each group's reports, oldest first: of two that claim a partition, the later is right."""
-    found: dict[str, list[Report]] = {group: [] for group in groups}
+    found: dict[str, list[ProcessReport]] = {group: [] for group in groups}
     rows = Presence.objects.using(database).filter(
         group_id__in=map(group_id, found), expires_at__gt=Now()
     )
     for document in rows.order_by("expires_at").values_list("document", flat=True):
-        if report := decode(document, Report):
+        if report := decode(document, ProcessReport):
             found[report.group].append(report)
     return found

@@ -15,7 +15,7 @@ from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
 from eventbus.operations.reporting.history import STEPS
 from eventbus.operations.reporting.lag_samples import LagSample, PartitionLag, next_sample
-from eventbus.operations.reporting.reports import PartitionReport, Report
+from eventbus.operations.reporting.reports import PartitionReport, ProcessReport
 
 _MOST_RECORD_TIMES = 8
 _LOOK_AHEAD = 8
@@ -25,7 +25,7 @@ _LOOK_AHEAD = 8
 def take_samples(
     configs: Sequence[SubscriberConfig],
     before: Mapping[str, LagSample],
-    reports: Mapping[str, Sequence[Report]],
+    reports: Mapping[str, Sequence[ProcessReport]],
     timeout: float,
 ) -> dict[str, LagSample]:
     """By group, for plans of one connection. Raises `BrokerError` within about `timeout`."""
@@ -44,19 +44,19 @@ def take_samples(
     now = time.time()
     samples = {}
     for config in configs:
-        holdings = partition_reports(reports.get(config.group, ()))
+        owned = partition_reports(reports.get(config.group, ()))
         owed = _apply_start(config, positions[config.group], before.get(config.group), deadline)
-        sample = next_sample(before.get(config.group), config, owed, holdings, now, STEPS)
+        sample = next_sample(before.get(config.group), config, owed, owned, now, STEPS)
         unknown = [str(partition) for partition in missing if partition.topic in config.topics]
         sample = msgspec.structs.replace(sample, unknown=unknown)
         with contextlib.suppress(BrokerError):
-            sample = _with_record_times(config, sample, holdings, deadline)
+            sample = _with_record_times(config, sample, owned, deadline)
         samples[config.group] = sample
     return samples
 
 
-def partition_reports(reports: Sequence[Report]) -> dict[Partition, PartitionReport]:
-    return {each.partition: each for report in reports for each in report.holdings}
+def partition_reports(reports: Sequence[ProcessReport]) -> dict[Partition, PartitionReport]:
+    return {each.partition: each for report in reports for each in report.partitions}
 
 
 def _apply_start(
@@ -70,7 +70,9 @@ def _apply_start(
     begun = {each.partition.topic for each in positions if each.committed is not None}
     if before is not None:
         # Kafka forgets an idle group's commits, but the subscriber still owes what has come since.
-        begun |= {each.topic for each in before.places if each.committed is not None or each.lag}
+        begun |= {
+            each.topic for each in before.partitions if each.committed is not None or each.lag
+        }
     new = {
         each.partition: each.offset_range.end
         for each in positions
@@ -93,22 +95,22 @@ def _apply_start(
 def _with_record_times(
     config: SubscriberConfig,
     sample: LagSample,
-    holdings: Mapping[Partition, PartitionReport],
+    owned: Mapping[Partition, PartitionReport],
     deadline: float,
 ) -> LagSample:
     """Fetches the oldest waiting record of the worst partitions that nobody is working on."""
 
-    def is_unattended(place: PartitionLag) -> bool:
-        holding = holdings.get(place.partition)
-        return bool(place.lag) and (holding is None or (holding.paused and not holding.pending))
+    def is_unattended(entry: PartitionLag) -> bool:
+        reported = owned.get(entry.partition)
+        return bool(entry.lag) and (reported is None or (reported.paused and not reported.pending))
 
     worst = heapq.nlargest(
-        _MOST_RECORD_TIMES, filter(is_unattended, sample.places), lambda p: p.lag
+        _MOST_RECORD_TIMES, filter(is_unattended, sample.partitions), lambda p: p.lag
     )
     ranges = {
-        place.partition: OffsetRange(place.level, place.level + _LOOK_AHEAD)
-        for place in worst
-        if place.oldest_written_at is None
+        entry.partition: OffsetRange(entry.level, entry.level + _LOOK_AHEAD)
+        for entry in worst
+        if entry.oldest_written_at is None
     }
     if not ranges or (left := deadline - time.monotonic()) <= 0:
         return sample
@@ -118,12 +120,12 @@ def _with_record_times(
         if record.timestamp >= 0
     }
     # Without a record or its time, the best that is known is how long it has been seen waiting.
-    places = [
+    partitions = [
         msgspec.structs.replace(
-            place, oldest_written_at=written.get(place.partition, place.unmoved_since)
+            entry, oldest_written_at=written.get(entry.partition, entry.unmoved_since)
         )
-        if place.partition in ranges
-        else place
-        for place in sample.places
+        if entry.partition in ranges
+        else entry
+        for entry in sample.partitions
     ]
-    return msgspec.structs.replace(sample, places=places)
+    return msgspec.structs.replace(sample, partitions=partitions)

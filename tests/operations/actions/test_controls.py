@@ -61,7 +61,7 @@ def test_a_running_subscriber_is_paused_moved_and_resumed(on_each_broker):
     shop.send("o-1", 0, 1, 2)
     shop.start()
     shop.settle()
-    second = shop.snapshot.places[0].start + 1
+    second = shop.snapshot.partitions[0].start + 1
 
     shop.command("pause", "shop")
     shop.wait_until_paused(0)
@@ -151,7 +151,7 @@ def test_the_preview_counts_what_is_finished_above_a_pinned_commit(shop):
     shop.send("o-1", 0)
     shop.send("o-2", 0, 1, 2)
     shop.start()
-    shop.wait(lambda snapshot: snapshot.places[0].finished == 3)
+    shop.wait(lambda snapshot: snapshot.partitions[0].finished == 3)
 
     def effect(*target):
         return shop.command("seek", "shop", *target, "--dry-run").splitlines()[-1]

@@ -1,4 +1,4 @@
-"""Verdicts from made-up histories: a reading every ten seconds."""
+"""Health from made-up histories: a sample every ten seconds."""
 
 import pytest
 
@@ -12,7 +12,12 @@ from eventbus.operations.health.dead_letters import DeadLetterCounts
 from eventbus.operations.health.rules import health_of
 from eventbus.operations.health.snapshot import SubscriberSnapshot
 from eventbus.operations.reporting.lag_samples import next_sample
-from eventbus.operations.reporting.reports import Blocker, HandlerFigures, PartitionReport, Report
+from eventbus.operations.reporting.reports import (
+    Blocker,
+    HandlerStats,
+    PartitionReport,
+    ProcessReport,
+)
 from eventbus.text import duration
 
 ORDER = Partition("order", 0)
@@ -24,29 +29,29 @@ def after(*history, active_for=999, owned=True, blockers=(), handlers=(), **more
         SubscriberConfig(SubscriberOptions("shop"), get_connection(), {"order": []}),
         None,
     )
-    for place, (commit, end) in enumerate(history):
-        now = 1000.0 + 10 * place
+    for step, (commit, end) in enumerate(history):
+        now = 1000.0 + 10 * step
         sample = next_sample(
             sample, config, [position("g", ORDER, OffsetRange(0, end), commit)], {}, now
         )
-    holding = PartitionReport(*ORDER, commit, 0, commit, None, active_for, 0, False, False)
-    report = Report(
+    reported = PartitionReport(*ORDER, commit, 0, commit, None, active_for, 0, False, False)
+    report = ProcessReport(
         group="g",
         process="host:1",
         at=now,
         uptime=999,
-        holdings=[holding] if owned else [],
+        partitions=[reported] if owned else [],
         blockers=list(blockers),
         handlers=list(handlers),
     )
     return SubscriberSnapshot(
-        **{"config": config, "now": now, "reading": sample, "reports": [report]} | more
+        **{"config": config, "now": now, "sample": sample, "reports": [report]} | more
     )
 
 
 def blocker(**fields):
-    place = {"topic": "order", "partition": 0, "offset": 5, "age": 20, "pins_commit": True}
-    return Blocker(**place, aggregate_id="o-7", handler="bill", attempts=10, **fields)
+    entry = {"topic": "order", "partition": 0, "offset": 5, "age": 20, "pins_commit": True}
+    return Blocker(**entry, aggregate_id="o-7", handler="bill", attempts=10, **fields)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +138,7 @@ def test_a_retry_that_hangs_is_a_stall():
 
 def test_an_outage_is_backing_off():
     counts = {"rate": 0, "error_rate": 1, "busy": 0, "running": 0, "succeeded": 0, "failed": 9}
-    figures = HandlerFigures(name="bill", outage="OSError: down", **counts)
+    figures = HandlerStats(name="bill", outage="OSError: down", **counts)
     assert health_of(after((5, 9), (5, 9), (5, 9), handlers=[figures]))[:2] == (
         "backing_off",
         "bill fails for every aggregate. OSError: down",
@@ -150,7 +155,7 @@ def test_an_outage_is_backing_off():
     ],
 )
 def test_rows_in_the_database_are_never_plain_ok(letters, more, status):
-    assert health_of(after((9, 9), letters=letters, **more)).status == status
+    assert health_of(after((9, 9), stored=letters, **more)).status == status
 
 
 def test_old_figures_get_no_verdict():

@@ -14,7 +14,7 @@ from eventbus.operations.health.subscribers import subscriber_named
 from eventbus.operations.reporting import history, lag_samples, reports
 from eventbus.operations.reporting import monitor as monitoring
 from eventbus.operations.reporting.lag_samples import LagPoint, LagSample
-from eventbus.operations.reporting.reports import Report
+from eventbus.operations.reporting.reports import ProcessReport
 from tests.waiting import wait_until
 
 STORED_REPORT = (
@@ -33,10 +33,15 @@ STORED_READING = (
 
 
 def test_stored_documents_are_still_read_and_written():
-    report, sample = decode(STORED_REPORT, Report), decode(STORED_READING, LagSample)
-    holding, place = report.holdings[0], sample.places[0]
-    assert (holding.level, holding.pending, holding.finished, holding.pinned_for) == (5, 2, 8, 6)
-    assert (place.start, place.end, place.lag, place.finished) == (1, 10, 5, 8)
+    report, sample = decode(STORED_REPORT, ProcessReport), decode(STORED_READING, LagSample)
+    reported, entry = report.partitions[0], sample.partitions[0]
+    assert (reported.level, reported.pending, reported.finished, reported.pinned_for) == (
+        5,
+        2,
+        8,
+        6,
+    )
+    assert (entry.start, entry.end, entry.lag, entry.finished) == (1, 10, 5, 8)
     assert list(map(msgspec.json.encode, (report, sample))) == [
         # Version 0.1 passes over the fields that it does not know.
         STORED_REPORT[:-1] + b',"troubles":[],"unknown_types":[]}',
@@ -46,7 +51,7 @@ def test_stored_documents_are_still_read_and_written():
 
 
 def test_a_document_of_a_later_version_is_passed_over():
-    assert decode(STORED_REPORT.replace(b'"version":1', b'"version":2'), Report) is None
+    assert decode(STORED_REPORT.replace(b'"version":1', b'"version":2'), ProcessReport) is None
 
 
 def test_a_report_names_the_failing_event_and_the_longest_queue(shop):
@@ -73,7 +78,7 @@ def test_a_report_names_the_failing_event_and_the_longest_queue(shop):
 
 
 def test_a_report_counts_only_until_it_lapses(db, monkeypatch):
-    report = decode(STORED_REPORT, Report)
+    report = decode(STORED_REPORT, ProcessReport)
     reports.save({UUID(int=1): report}, "default")
     monkeypatch.setattr(reports, "LIFETIME", timedelta(seconds=-1))
     reports.save({UUID(int=2): report}, "default")
@@ -102,13 +107,13 @@ def test_history_reuses_its_rows_and_keeps_peaks(shop):
     config, sample = subscriber_named("shop"), None
     week = history.PERIODS["week"]
     for at, lag in [(0, 1), (week.seconds, 2), (week.seconds + 1, 90), (week.seconds + 2, 3)]:
-        place = {
+        entry = {
             "partition": (shop.topic, 0),
             "offset_range": OffsetRange(0, lag),
             "committed": 0,
             "lag": lag,
         }
-        positions = [GroupPosition(group=config.group, **place)]
+        positions = [GroupPosition(group=config.group, **entry)]
         sample = lag_samples.next_sample(sample, config, positions, {}, at, history.STEPS)
         history.record([sample], "default")
 
