@@ -94,7 +94,9 @@ class Proxy:
                 pump.cancel()
             for each in writers:
                 each.close()
-            await asyncio.gather(*pumps, return_exceptions=True)
+            # A cut may fall on a connection that is already ending. The pumps are still awaited.
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.gather(*pumps, return_exceptions=True)
             self._connections.discard(task)
 
     async def _pump(self, reader, writer, record, allowance, connection):
