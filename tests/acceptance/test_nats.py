@@ -21,6 +21,12 @@ NOTING = """
     def work(event: Stepped):
         note("done", event)
 """
+NEVER_DONE_IN_THE_OWNER = """
+    @handler("order")
+    def stick(event: Stepped):
+        if "OWNER" in os.environ and (event.order_id, event.step) == ("o-0", 20):
+            wait_for("never")
+"""
 PAGES = """
 from django.contrib.auth.models import User
 from django.test import Client
@@ -110,8 +116,9 @@ def test_an_unfinished_task_holds_the_commit_and_its_order_even_across_kill_9(si
 
 @pytest.mark.parametrize("end", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_standby_takes_over_in_mid_run_and_nothing_is_lost_or_reordered(site, end):
-    site.install(BUSY, lease=5)
-    owner = site.consume()
+    """One order sticks halfway, so work is left for the standby however late the signal comes."""
+    site.install(BUSY + NEVER_DONE_IN_THE_OWNER, lease=5)
+    owner = site.consume(env={"OWNER": "1"})
     owner.wait_until(lambda: site.place() == (0, 0))
     standby = site.consume()
     standby.wait_for_line("Standing by")

@@ -131,6 +131,9 @@ def test_queries_and_broker_calls_do_not_grow_with_partitions(
     shop.declare(partitions=partitions)
     for number in range(partitions):
         shop.send("o-1", 0, partition=number)
+    # A page that has run out of time leaves out the second call.
+    for view in ("overview", "subscriber"):
+        monkeypatch.setattr(f"eventbus.admin.{view}.BROKER_TIMEOUT", 60)
     calls = []
     for name in ("positions", "read"):
         real = getattr(MemoryAdmin, name)
