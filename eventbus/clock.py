@@ -1,4 +1,4 @@
-"""The clock that proofs of ownership are measured by."""
+"""The clocks: `uptime` for leases and ownership, and `now`, which tests can move, for dates."""
 
 import functools
 import time
@@ -9,7 +9,7 @@ from django.conf import settings
 from django.utils import timezone
 
 TRUSTED_SHARE = 0.6
-"""How much of a broker's timeout an owner relies on. The rest is for handing its lanes over."""
+"""The share of a session or lease that its owner relies on. The rest is time to hand over."""
 
 uptime: Callable[[], float] = functools.partial(
     time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
@@ -21,13 +21,14 @@ def now() -> datetime:
     return datetime.now(UTC)
 
 
-def for_database(time: datetime) -> datetime:
-    """A project with `USE_TZ = False` stores naive times."""
+def for_database(time: datetime | None = None) -> datetime:
+    """`time`, by default now, as the project stores it: naive if `USE_TZ` is False."""
+    time = time or now()
     return time if settings.USE_TZ else timezone.make_naive(time, timezone.get_default_timezone())
 
 
 def since(stored: datetime) -> timedelta:
-    """The time that has passed since one from `for_database`, across a change of the clocks too."""
+    """The time since a value of `for_database`, even across a change of daylight saving."""
     present, zone = now(), timezone.get_default_timezone()
     moments = [stored]
     if timezone.is_naive(stored):

@@ -1,4 +1,10 @@
-"""What `publish` and `schedule` raise."""
+"""`publish`, the outbox table that it writes to, and the relay that sends the rows to the broker.
+
+Start at `api` for the publisher's side, and at `relay` for the sender's. Here a lane is one
+aggregate's rows, which are sent in order. Rows behind one that has failed are held.
+
+The exceptions are in this file because `import eventbus` needs them before models are loaded.
+"""
 
 
 class EventTooLarge(ValueError):

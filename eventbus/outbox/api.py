@@ -1,12 +1,10 @@
-"""`publish` and its variants."""
+"""`publish` and its variants, which write events to the outbox."""
 
-import functools
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 from asgiref.sync import sync_to_async
-from django.db import connections, transaction
 
 from eventbus import clock
 from eventbus.conf import Connection, get_connection
@@ -16,7 +14,7 @@ from eventbus.declare.events import Event
 from eventbus.models import OutboxRow
 from eventbus.outbox import wakeups
 from eventbus.outbox.channels import callers_database, channel_of, home_database, outbox_databases
-from eventbus.outbox.direct import send_after_commit, send_now
+from eventbus.outbox.direct import send_directly
 from eventbus.outbox.records import PreparedRecord, prepare_record
 
 
@@ -53,13 +51,7 @@ def publish_many(
     if outbox:
         write_rows(records, settings, using)
     elif records:
-        database = callers_database(settings, using)
-        _require_autocommit(database)
-        # Without a connection there is no transaction, and asking would connect.
-        if connections[database].connection is None or transaction.get_autocommit(database):
-            send_now(records, settings)
-        else:
-            transaction.on_commit(functools.partial(send_after_commit, records, settings), database)
+        send_directly(records, settings, callers_database(settings, using))
     return [prepared.event_id for prepared in records]
 
 
@@ -77,20 +69,10 @@ async def apublish(
     )
 
 
-def _require_autocommit(database: str) -> None:
-    if not connections[database].settings_dict["AUTOCOMMIT"]:
-        raise ConfigurationError(
-            "E022",
-            f'DATABASES["{database}"] has "AUTOCOMMIT": False, so Django runs no on_commit '
-            "callbacks there, and an event with outbox=False would never be sent.",
-            "Leave out outbox=False, or pass another database as using=.",
-        )
-
-
 def write_rows(
     records: Sequence[PreparedRecord], connection: Connection, using: str | None
 ) -> None:
-    """Writes all of them or none, in the transaction that is open on the caller's database."""
+    """Inserts all of the records into the outbox, or none, in the caller's transaction."""
     database = callers_database(connection, using)
     if database != home_database(connection) and database not in outbox_databases(connection):
         raise ConfigurationError(
@@ -99,7 +81,7 @@ def write_rows(
             "Let the routers migrate eventbus there, and list it in "
             f'EVENTBUS["{connection.alias}"]["OUTBOX_DATABASES"].',
         )
-    channel, now = channel_of(connection), clock.now()
+    channel, now = channel_of(connection), clock.for_database()
     rows = [
         OutboxRow(
             channel=channel,
@@ -111,7 +93,7 @@ def write_rows(
             schedule_id=prepared.schedule_id,
             event_id=prepared.event_id,
             event_type=prepared.event_type[:255],
-            created_at=clock.for_database(now),
+            created_at=now,
         )
         for prepared in records
     ]
@@ -124,9 +106,9 @@ def write_rows(
 
 
 def _lane_of(prepared: PreparedRecord, channel: str) -> int:
+    """A signed 64-bit hash. An event without a key gets a lane of its own."""
     key = prepared.schedule_id or prepared.record.key
     if key is None:
         key = prepared.event_id.encode()
     named = f"{channel}\0{prepared.record.topic}\0".encode() + key
-    digest = hashlib.blake2b(named, digest_size=8).digest()
-    return int.from_bytes(digest, signed=True)
+    return int.from_bytes(hashlib.blake2b(named, digest_size=8).digest(), signed=True)

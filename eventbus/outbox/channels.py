@@ -1,4 +1,7 @@
-"""A channel is one connection's part of an outbox table: its rows, and its relay's lease."""
+"""Where a connection's outbox is: in which databases, and in which rows of their tables.
+
+Connections can share a table. A channel is one connection's part: its rows, and its relay's lease.
+"""
 
 import hashlib
 from typing import TypeVar
@@ -21,13 +24,14 @@ def channel_of(connection: Connection) -> str:
 
 
 def home_database(connection: Connection) -> str:
-    """The `DATABASE` setting if it names another than the default, else the routers' choice."""
+    """The `DATABASE` setting, unless that is "default". Then the routers choose."""
     if connection.database != DEFAULT_DB_ALIAS:
         return connection.database
     return router.db_for_write(OutboxRow)
 
 
 def callers_database(connection: Connection, using: str | None) -> str:
+    """The database whose transaction a `publish(using=...)` joins."""
     if using is None:
         # A deduplicated handler's transaction is there, whatever the routers say.
         if handling.get() is not None and connections[connection.database].in_atomic_block:
@@ -82,12 +86,11 @@ def rows_of(channel: str, database: str) -> QuerySet[OutboxRow]:
 
 
 def lease_of(channel: str, database: str) -> QuerySet[RelayLease]:
-    """At most one row."""
     return _filter_by_channel(RelayLease.objects.using(database), lease_keys(channel))
 
 
 def lease_keys(channel: str) -> list[str]:
-    """The second is for MySQL, where a channel that differs only in case may have the first."""
+    """A lease's key, and a spare for MySQL, where "Shop" may have taken the key of "shop"."""
     digest = hashlib.blake2b(channel.encode(), digest_size=8).hexdigest()
     return [channel, f"{channel[:200]} {digest}"]
 

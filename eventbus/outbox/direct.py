@@ -1,4 +1,4 @@
-"""Sending without the outbox: the caller waits for the broker's answer."""
+"""`publish(outbox=False)`: the caller waits for the broker's answer."""
 
 import contextlib
 import functools
@@ -7,9 +7,12 @@ import os
 import time
 from collections.abc import Sequence
 
+from django.db import connections, transaction
+
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import Broker, BrokerError, Producer
 from eventbus.conf import Connection
+from eventbus.declare.errors import ConfigurationError
 from eventbus.outbox import PublishFailed
 from eventbus.outbox.records import PreparedRecord
 
@@ -19,49 +22,62 @@ logger = logging.getLogger("eventbus.publishing")
 _producers: dict[tuple[int, Broker], Producer] = {}
 
 
-def send_now(records: Sequence[PreparedRecord], connection: Connection) -> None:
-    """Returns only if the broker has confirmed every one."""
-    reports: dict[str, BrokerError | None] = {}
-    try:
-        producer = _producer(connection)
-        for prepared in records:
-            producer.send(
-                prepared.record, functools.partial(reports.__setitem__, prepared.event_id)
-            )
-        deadline = time.monotonic() + connection.publish_timeout
-        while len(reports) < len(records) and time.monotonic() < deadline:
-            # In slices, since a flush also waits for other threads' records.
-            producer.flush(0.01)
-    except BrokerError as failure:
-        reports = {
-            prepared.event_id: reports.get(prepared.event_id, failure) for prepared in records
-        }
-
-    no_answer = BrokerError(
-        f"{connection.address} gave no answer within {connection.publish_timeout:g} s; the record "
-        "may still arrive."
-    )
-    failures = [(p, error) for p in records if (error := reports.get(p.event_id, no_answer))]
-    if failures:
-        first, error = failures[0]
-        others = f" and {len(failures) - 1:,} more" if len(failures) > 1 else ""
-        message = (
-            f'Could not publish "{first.event_type}" {first.event_id}{others} to '
-            f'"{first.record.topic}": {error}'
+def send_directly(records: Sequence[PreparedRecord], connection: Connection, database: str) -> None:
+    """Sends the records when the transaction on `database` commits, or now if there is none."""
+    if not connections[database].settings_dict["AUTOCOMMIT"]:
+        raise ConfigurationError(
+            "E022",
+            f'DATABASES["{database}"] has "AUTOCOMMIT": False, so Django runs no on_commit '
+            "callbacks there, and an event with outbox=False would never be sent.",
+            "Leave out outbox=False, or pass another database as using=.",
         )
-        logger.error("%s", message)
-        raise PublishFailed(message, tuple(prepared.event_id for prepared, _ in failures))
+    # Without a connection there is no transaction, and asking would connect.
+    if connections[database].connection is None or transaction.get_autocommit(database):
+        _send_now(records, connection)
+    else:
+        transaction.on_commit(functools.partial(send_after_commit, records, connection), database)
 
 
 def send_after_commit(records: Sequence[PreparedRecord], connection: Connection) -> None:
     """Only logs a failure: an exception would make Django skip the later `on_commit` callbacks."""
     with contextlib.suppress(PublishFailed):
-        send_now(records, connection)
+        _send_now(records, connection)
+
+
+def _send_now(records: Sequence[PreparedRecord], connection: Connection) -> None:
+    """Blocks until the broker has confirmed every record. Logs and raises `PublishFailed`."""
+    reports: dict[str, BrokerError | None] = {}
+    unreported = BrokerError(
+        f"{connection.address} gave no answer within {connection.publish_timeout:g} s; the record "
+        "may still arrive."
+    )
+    try:
+        producer = _producer(connection)
+        for each in records:
+            producer.send(each.record, functools.partial(reports.__setitem__, each.event_id))
+        deadline = time.monotonic() + connection.publish_timeout
+        while len(reports) < len(records) and time.monotonic() < deadline:
+            # In slices, since a flush also waits for other threads' records.
+            producer.flush(0.01)
+    except BrokerError as error:
+        unreported = error
+    # A copy, because another thread's flush may still add reports.
+    errors = {each.event_id: reports.get(each.event_id, unreported) for each in records}
+    if failed := [each for each in records if errors[each.event_id]]:
+        first = failed[0]
+        others = f" and {len(failed) - 1:,} more" if len(failed) > 1 else ""
+        message = (
+            f'Could not publish "{first.event_type}" {first.event_id}{others} to '
+            f'"{first.record.topic}": {errors[first.event_id]}'
+        )
+        logger.error("%s", message)
+        raise PublishFailed(message, tuple(each.event_id for each in failed))
 
 
 def _producer(connection: Connection) -> Producer:
     # No lock: another thread could be holding it at the moment of a fork.
-    key = (os.getpid(), broker := broker_for(connection))
+    broker = broker_for(connection)
+    key = (os.getpid(), broker)
     if key not in _producers:
         made = broker.producer()
         if _producers.setdefault(key, made) is not made:

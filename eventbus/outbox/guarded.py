@@ -1,4 +1,4 @@
-"""A producer for the holder of a lease or the owner of a partition."""
+"""A producer that stops sending when the relay's lease, or the scheduler's ownership, runs out."""
 
 import threading
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from eventbus.brokers.base import BrokerError, OutgoingRecord, Producer
 from eventbus.clock import uptime
 
-# A wait does not count the time that the machine sleeps, so the guard looks at least this often.
+# A wait does not count the time that the machine sleeps, so the guard checks at least this often.
 _CHECK_INTERVAL = 0.25
 
 
@@ -14,7 +14,7 @@ class GuardedProducer:
     """Sends only before `valid_until()`, by `uptime`. One thread sends; any may `abort`.
 
     A producer retries for as long as its broker is unreachable, and could deliver a record after
-    another process has taken over. So the guard, a thread, closes it when the time is up.
+    another process has taken over. So a guard thread closes it when the time is up.
     """
 
     def __init__(
@@ -27,12 +27,12 @@ class GuardedProducer:
         self._closed = threading.Event()
 
     def start_guard(self, owner: str, on_expiry: Callable[[], None]) -> None:
-        """Guards until `close`, even while the sending thread is blocked in a query or a commit."""
+        """Starts the guard thread, which works even while the sending thread is blocked."""
         name = f"{owner}'s guard"
         threading.Thread(target=self._guard, args=[on_expiry], name=name, daemon=True).start()
 
     def send(self, record: OutgoingRecord, report: Callable[[BrokerError | None], None]) -> bool:
-        """False if the time is up. Then nothing is sent, and no report is made."""
+        """Returns False if the time is up. Then nothing is sent, and `report` is not called."""
         if uptime() >= self._valid_until():
             return False
         if (producer := self._producer) is None:
@@ -51,7 +51,7 @@ class GuardedProducer:
             producer.flush(timeout)
 
     def abort(self) -> None:
-        """Takes back whatever has not left yet. The next `send` makes a new producer."""
+        """Drops the records that are not sent yet. The next `send` makes a new producer."""
         # When it returns, every report has been made, even if another thread began the closing.
         with self._aborting:
             producer, self._producer = self._producer, None

@@ -1,4 +1,4 @@
-"""Which one relay may send a database's rows."""
+"""The lease that lets only one relay at a time send a channel's rows."""
 
 import math
 import os
@@ -21,7 +21,7 @@ from eventbus.outbox.channels import lease_keys, lease_of
 _VALID_SHARE = 0.75
 _RENEWAL_SHARE = 0.25
 _CLOCK_JUMP = 600.0
-"""Seconds. An expiry that is this much further from now than a lease lasts is not believed."""
+"""An expiry that is off by more than so many seconds means that the database's clock jumped."""
 
 
 class LeaseLost(Exception):
@@ -29,9 +29,9 @@ class LeaseLost(Exception):
 
 
 class RelayLeaseHolder:
-    """While `valid`, no other relay holds it.
+    """Acquires, renews and releases the lease. While it is `valid`, no other relay holds it.
 
-    The holder measures it by `uptime`, from before it asked. Others go by the database's clock.
+    The holder times it by `uptime`, from before its query. Others go by the database's clock.
     """
 
     def __init__(self, channel: str, database: str, seconds: float) -> None:
@@ -66,13 +66,13 @@ class RelayLeaseHolder:
         return True
 
     def renew_if_due(self) -> None:
-        """Renews it when that is due. Raises `LeaseLost`."""
+        """Raises `LeaseLost`."""
         if uptime() >= self._renewed_at + self.renew_every:
             with self.fenced():
                 pass
 
     def transaction(self) -> AbstractContextManager[None]:
-        """If the relay freezes inside it, the server frees its locks as the lease runs out."""
+        """A transaction that the server ends as the lease runs out, if the relay freezes in it."""
         return short_transaction(self._database, min(math.ceil(self._seconds), IDLE_TIMEOUT))
 
     @contextmanager
@@ -85,7 +85,7 @@ class RelayLeaseHolder:
         self._renewed_at = asked_at
 
     def lock(self) -> None:
-        """Keeps it ours until the open transaction ends. Raises `LeaseLost`."""
+        """Renews the lease and locks its row until the transaction ends. Raises `LeaseLost`."""
         if not self._row.filter(token=self._token).update(expires_at=self._expiry()):
             self._renewed_at = -math.inf
             raise LeaseLost
@@ -96,7 +96,7 @@ class RelayLeaseHolder:
             self._row.filter(token=self._token).update(token=None, expires_at=Now())
 
     def _condition_for_taking(self) -> Q | None:
-        """What must still hold of the row when it is taken. None while another relay has it."""
+        """The WHERE clause under which we may take the lease. None while another relay has it."""
         is_free = Q(token=None) | Q(token=self._token)
         with short_read(self._database):
             found = self._row.values_list("token", "expires_at", F("expires_at") - Now()).first()
@@ -122,7 +122,7 @@ class RelayLeaseHolder:
                     RelayLease.objects.using(self._database).create(channel=key, expires_at=Now())
                 return
             except IntegrityError:
-                # Another relay may have had the same idea.
+                # Another relay may have created it first.
                 if self._row.exists():
                     return
                 if key == keys[-1]:

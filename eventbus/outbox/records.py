@@ -24,7 +24,7 @@ _HEADER_FRAMING = 6
 
 
 class PreparedRecord(msgspec.Struct, frozen=True, kw_only=True):
-    """A record that is known to fit its topic."""
+    """A record that is known to fit its topic, with what its outbox row needs besides."""
 
     record: OutgoingRecord
     event_id: str
@@ -35,7 +35,7 @@ class PreparedRecord(msgspec.Struct, frozen=True, kw_only=True):
 def prepare_record(
     event: Event, connection: Connection, headers: Mapping[str, str] | None, time: datetime
 ) -> PreparedRecord:
-    """Gives the event a fresh id."""
+    """Validates the event, gives it a new id, and encodes it in its aggregate's format."""
     draft = traced_draft(_draft(event, connection, headers or {}, time), connection)
     value, written = format_for(connection, draft.aggregate_type).write(draft)
     key = None if draft.aggregate_id is None else draft.aggregate_id.encode()
@@ -97,7 +97,10 @@ def _validate_headers(headers: Mapping[str, str]) -> None:
 
 
 def _lineage(aggregate_id: str | None) -> tuple[str | None, str | None]:
-    """In a batch, the cause is the last event of the same aggregate, if there is one."""
+    """The correlation and causation ids for an event that a handler publishes.
+
+    In a batch, the cause is the last event of the same aggregate, if there is one.
+    """
     if (unit := handling.get()) is None:
         return None, None
     causes = members(unit)

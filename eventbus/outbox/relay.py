@@ -1,11 +1,15 @@
-"""The relay: it moves committed rows from the outbox to the broker."""
+"""The relay, which moves committed rows from the outbox to the broker.
+
+Each pass renews the lease (`lease`), reads the oldest rows (`table`), sends them (`sender`), and
+deletes those that the broker has confirmed. An idle relay waits for a commit (`wakeups`).
+"""
 
 import contextlib
 import logging
 import threading
 import time
 
-from django.db import Error, connections
+from django.db import Error, connections, reset_queries
 
 from eventbus.brokers import broker_for
 from eventbus.conf import Connection, aliases, get_connection
@@ -24,7 +28,7 @@ logger = logging.getLogger("eventbus.relay")
 
 OVERDUE_AFTER = 3.0
 _POLL_WITH_NOTIFY = 0.5
-_POLL_WITHOUT = 0.1
+_POLL_WITHOUT_NOTIFY = 0.1
 _STANDBY_POLL = 1.0
 _WAIT_AFTER_LOCK = 0.25
 _NO_OUTBOX_POLL = 10.0
@@ -35,7 +39,7 @@ _GIVE_UP_AFTER_ATTEMPTS = 5
 
 
 def relays() -> list[Service]:
-    """One for each connection and each database that may hold its events."""
+    """A relay for each connection and each database that may hold its events."""
     return [
         Relay(connection, database)
         for connection in map(get_connection, aliases())
@@ -44,12 +48,12 @@ def relays() -> list[Service]:
 
 
 class Relay:
-    """A row is deleted only on its delivery report. Of any number of relays, one is sending."""
+    """The service for one outbox. Any number may run: only the holder of the lease sends."""
 
     def __init__(self, connection: Connection, database: str | None = None) -> None:
         self._connection = connection
         self._database = database = database or home_database(connection)
-        self._may_lack_outbox = database != home_database(connection)
+        self._is_home_database = database == home_database(connection)
         self._lease = RelayLeaseHolder(channel_of(connection), database, connection.relay_lease)
         self._table = OutboxTable(channel_of(connection), database, self._lease)
         self._sender = OutboxSender(connection, database, self._lease)
@@ -58,7 +62,7 @@ class Relay:
         self._is_failing = False
         """The last pass ended in an error of the database."""
         self._may_have_more = False
-        """The last pass set fresh rows aside as failed, and others may be waiting behind them."""
+        """The last pass marked new rows as failed, so the next read may find rows beyond them."""
         self._next_failed_check = self._next_orphan_check = self._next_lock_check = 0.0
         self._troubles = Troubles(logger, repeat_after=REMINDER)
 
@@ -75,7 +79,8 @@ class Relay:
             self._warn("fence", "ignores RELAY_TRANSACTIONS: this broker has no transactions.")
         listen = self._connection.outbox_notify and can_notify(self._database)
         listener = CommitListener(self._database, self._stopping, listen=listen)
-        self._sender.producer.start_guard(self.name, self._report_expiry)
+        expired = "could not renew its lease in time, and has stopped sending."
+        self._sender.producer.start_guard(self.name, lambda: self._warn("lease", expired))
         try:
             while not self._stopping.is_set():
                 try:
@@ -85,7 +90,7 @@ class Relay:
                     self._stop_sending()
                 except Error as error:
                     self._back_off(error)
-                connections[self._database].queries_log.clear()
+                reset_queries()
         finally:
             self._stopping.set()
             listener.close()
@@ -106,9 +111,7 @@ class Relay:
             if not connections[self._database].in_atomic_block:
                 stack.enter_context(own_connection(self._database))
             try:
-                if (
-                    self._may_lack_outbox and not has_outbox(self._database)
-                ) or self._table.is_empty():
+                if self._lacks_outbox() or self._table.is_empty():
                     return True
                 self._explain_stuck_row()
             except Error as error:
@@ -126,9 +129,10 @@ class Relay:
         table, sender = self._table, self._sender
         if self._is_failing:
             table.check_readable()
-        if (now := time.monotonic()) >= self._next_lock_check:
+        now = time.monotonic()
+        if now >= self._next_lock_check:
             if table.recheck_locks():
-                # What was to be written about their failed rows has been passed over.
+                # Updates to these lanes' failed rows were skipped while they were locked.
                 self._next_orphan_check = 0
             self._next_lock_check = time.monotonic() + _LOCK_CHECK_INTERVAL
         sender.wait(0)
@@ -152,7 +156,8 @@ class Relay:
             while True:
                 sent = self.run_once()
                 self._sender.wait(self._connection.publish_timeout)
-                if not (sent := sent + self._record_reports()):
+                sent += self._record_reports()
+                if not sent:
                     return total
                 total += sent
         finally:
@@ -169,6 +174,9 @@ class Relay:
             self._stop_sending()
         self._lease.release()
 
+    def _lacks_outbox(self) -> bool:
+        return not (self._is_home_database or has_outbox(self._database))
+
     def _explain_stuck_row(self) -> None:
         for row in stuck_rows_in(self._connection, self._database, 1):
             cause = f'Row {row.id}, "{row.event_type}" for "{row.topic}", is stuck: {row.error}'
@@ -179,11 +187,8 @@ class Relay:
                 )
             self._warn("idle", f"is not idle. {cause}")
 
-    def _report_expiry(self) -> None:
-        self._warn("lease", "could not renew its lease in time, and has stopped sending.")
-
     def _run_once_and_wait(self, listener: CommitListener) -> None:
-        if not self._has_lease and self._may_lack_outbox and not has_outbox(self._database):
+        if not self._has_lease and self._lacks_outbox():
             connections[self._database].close()
             self._stopping.wait(_NO_OUTBOX_POLL)
             return
@@ -199,7 +204,7 @@ class Relay:
         elif self._sender.expects_reports:
             self._sender.wait(0.05)
         else:
-            default = _POLL_WITH_NOTIFY if listener.is_listening else _POLL_WITHOUT
+            default = _POLL_WITH_NOTIFY if listener.is_listening else _POLL_WITHOUT_NOTIFY
             listener.wait(min(self._connection.relay_poll or default, self._lease.renew_every))
 
     def _back_off(self, error: Error) -> None:
@@ -241,6 +246,7 @@ class Relay:
         self._sender.abandon()
 
     def _record_reports(self) -> int:
+        """Deletes delivered rows and marks failed or late ones. Returns the number deleted."""
         sender = self._sender
         locked = self._table.remove(sender.delivered)
         sent = len(sender.delivered) - len(locked)
@@ -262,5 +268,5 @@ class Relay:
                 self._warn(topic, f'is waiting to send to "{topic}". {no_answer}')
         return sent
 
-    def _warn(self, subject: str, predicate: str) -> None:
-        self._troubles.begin(subject, f"{self.name} {predicate}")
+    def _warn(self, subject: str, text: str) -> None:
+        self._troubles.begin(subject, f"{self.name} {text}")

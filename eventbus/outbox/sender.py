@@ -1,4 +1,4 @@
-"""Hands rows to a producer, and collects what became of them."""
+"""Gives outbox rows to a producer, and collects their delivery reports."""
 
 import functools
 import time
@@ -38,10 +38,10 @@ _decode_headers = msgspec.msgpack.Decoder(list[tuple[str, bytes | None]]).decode
 
 
 class OutboxSender:
-    """Lanes are pipelined, but a lane's next row is sent only once the one before is confirmed.
+    """Sends many lanes at once, but a lane's next row only when the one before is confirmed.
 
-    An idempotent producer keeps the order of what the broker accepts, yet goes on past a record
-    that it refuses: nothing less keeps a later row from overtaking a refused one.
+    An idempotent producer is not enough: it keeps the order of what the broker accepts, but goes
+    on past a record that the broker refuses.
     """
 
     def __init__(self, connection: Connection, database: str, lease: RelayLeaseHolder) -> None:
@@ -52,26 +52,27 @@ class OutboxSender:
         self.producer = GuardedProducer(self._new_producer, lambda: lease.valid_until)
         self._reports: deque[tuple[UnsentRow, BrokerError | None]] = deque()
         self._sent_at: dict[int, float] = {}
+        """By id, the rows in flight that `overdue` has not returned yet."""
         self.in_flight: dict[int, UnsentRow] = {}
         """By lane, the rows whose reports are awaited."""
         self.delivered: list[UnsentRow] = []
         self.failed: list[tuple[UnsentRow, BrokerError]] = []
 
     def send(self, rows: Iterable[UnsentRow]) -> None:
-        """Returns after a short time. What has not been started by then is forgotten."""
+        """Sends for a fraction of a second. Rows that it does not reach are read again later."""
         # Rows that were refused go one at a time for each topic, so that a bad one cannot have the
         # others refused again with its batch.
         queues: dict[int | str, deque[UnsentRow]] = {}
         for row in rows:
             if row.lane not in self.in_flight:
-                queues.setdefault(_queue_of(row), deque()).append(row)
+                queues.setdefault(row.topic if row.refused else row.lane, deque()).append(row)
         started: dict[int, deque[UnsentRow]] = {}
         for queue in queues.values():
             self._start(queue, started)
         began = last_report_at = time.monotonic()
         self._collect(0, started)
-        while started and (now := time.monotonic()) < last_report_at + _MAX_WAIT_FOR_REPORT:
-            if now > began + _MAX_SEND_TIME:
+        while started and time.monotonic() < last_report_at + _MAX_WAIT_FOR_REPORT:
+            if time.monotonic() > began + _MAX_SEND_TIME:
                 for queue in queues.values():
                     queue.clear()
             if self._collect(0.002, started):
@@ -80,11 +81,11 @@ class OutboxSender:
         self._sent_at.update((self.in_flight[lane].id, now) for lane in started)
 
     def wait(self, timeout: float) -> None:
-        """For every report that is owed."""
+        """Waits for the reports of all rows in flight."""
         self._collect(timeout, {})
 
     def overdue(self, seconds: float) -> list[UnsentRow]:
-        """Each row once, when its report is this late."""
+        """The rows that have waited this long for a report. Each is returned only once."""
         limit = time.monotonic() - seconds
         late = [row for row in self.in_flight.values() if self._sent_at.get(row.id, limit) < limit]
         for row in late:
@@ -96,7 +97,7 @@ class OutboxSender:
         return bool(self._sent_at)
 
     def saturated_topics(self) -> list[str]:
-        """Those with so many unanswered rows that they get no more."""
+        """The topics that have so many rows in flight that they get no more."""
         counts = Counter(row.topic for row in self.in_flight.values())
         return [topic for topic, count in counts.items() if count >= WINDOW]
 
@@ -104,7 +105,7 @@ class OutboxSender:
         return {row.topic for row in self.in_flight.values() if row.refused}
 
     def abandon(self) -> None:
-        """Takes back whatever has not left yet, and remembers only the confirmed rows."""
+        """Drops the records that are not sent yet, and remembers only the confirmed rows."""
         self.producer.abort()
         self.delivered += [row for row, error in self._reports if error is None]
         self._reports = deque()
@@ -150,9 +151,11 @@ class OutboxSender:
         self._reports.append((row, error))
 
     def _collect(self, timeout: float, started: dict[int, deque[UnsentRow]]) -> int:
+        """Takes in the reports, and starts the next row of each queue. Returns their number."""
         if self.in_flight:
             self.producer.flush(0 if self._reports else timeout)
-        for _ in range(count := len(self._reports)):
+        count = len(self._reports)
+        for _ in range(count):
             row, error = self._reports.popleft()
             del self.in_flight[row.lane]
             self._sent_at.pop(row.id, None)
@@ -168,19 +171,18 @@ class OutboxSender:
         return count
 
 
-def _queue_of(row: UnsentRow) -> int | str:
-    return row.topic if row.refused else row.lane
-
-
 class SchedulePartitioner:
-    """Creates a schedule topic on first use, before the broker invents an uncompacted one."""
+    """Picks a schedule's partition by its id, so that all of its revisions share one.
+
+    It creates the topic on first use, before the broker can auto-create an uncompacted one.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._counts: dict[str, tuple[int | BrokerError, float]] = {}
 
     def partition_of(self, topic: str, schedule_id: bytes) -> int:
-        """Raises `BrokerError`."""
+        """May ask the broker, and raises `BrokerError`."""
         count, expires_at = self._counts.get(topic, (0, float("-inf")))
         if time.monotonic() >= expires_at:
             try:

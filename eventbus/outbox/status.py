@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from django.db import connections
-from django.db.models import Count, Q, QuerySet
+from django.db.models import Count, Q
 from django.db.models.functions import Now
 
 from eventbus import clock
@@ -49,7 +49,7 @@ class StuckRow:
 
 
 def outbox_statuses(connection: Connection) -> list[OutboxStatus]:
-    """One for each database that has an outbox."""
+    """A status for each database that has an outbox."""
     statuses = []
     for database in _databases(connection):
         with _in_autocommit_mode(database):
@@ -67,9 +67,8 @@ def stuck_rows(connection: Connection, limit: int = 100) -> list[StuckRow]:
 
 
 def retry_row(connection: Connection, database: str, id: int) -> bool:
-    """Ends a stuck row's wait. False if it is not stuck any more."""
-    now = clock.for_database(clock.now())
-    return _update_failed_row(connection, database, id, retry_at=now)
+    """Has the relay retry a stuck row now. False if it is not stuck any more."""
+    return _update_failed_row(connection, database, id, retry_at=clock.for_database())
 
 
 def discard_row(connection: Connection, database: str, id: int) -> bool:
@@ -83,7 +82,7 @@ def discard_row(connection: Connection, database: str, id: int) -> bool:
 def _update_failed_row(connection: Connection, database: str, id: int, **fields: object) -> bool:
     if database not in outbox_databases(connection):
         return False
-    row = _rows(connection, database).filter(id=id, state=State.FAILED)
+    row = rows_of(channel_of(connection), database).filter(id=id, state=State.FAILED)
     with _in_autocommit_mode(database), short_transaction(database):
         changed = row.update(**fields)
         if changed and connection.outbox_notify:
@@ -108,12 +107,8 @@ def _databases(connection: Connection) -> list[str]:
     return found
 
 
-def _rows(connection: Connection, database: str) -> QuerySet[OutboxRow]:
-    return rows_of(channel_of(connection), database)
-
-
 def _status(connection: Connection, database: str) -> OutboxStatus:
-    rows = _rows(connection, database).exclude(state=State.DISCARDED)
+    rows = rows_of(channel_of(connection), database).exclude(state=State.DISCARDED)
     counts = rows.aggregate(
         depth=Count("id"),
         failed=Count("id", filter=Q(state=State.FAILED)),
@@ -131,7 +126,7 @@ def _status(connection: Connection, database: str) -> OutboxStatus:
 
 
 def stuck_rows_in(connection: Connection, database: str, limit: int) -> list[StuckRow]:
-    rows = _rows(connection, database)
+    rows = rows_of(channel_of(connection), database)
     failed = list(rows.filter(state=State.FAILED).defer("value", "headers").order_by("id")[:limit])
     behind = rows.filter(lane__in=[row.lane for row in failed], state__in=[State.READY, State.HELD])
     held = dict(behind.values_list("lane").annotate(Count("id")))
@@ -140,7 +135,7 @@ def stuck_rows_in(connection: Connection, database: str, limit: int) -> list[Stu
             database=database,
             id=row.id,
             topic=row.topic,
-            aggregate_id=key_text(None if key is None else bytes(key)),
+            aggregate_id=_key_text(row.schedule_id or row.key),
             event_id=row.event_id,
             event_type=row.event_type,
             created_at=row.created_at,
@@ -150,5 +145,8 @@ def stuck_rows_in(connection: Connection, database: str, limit: int) -> list[Stu
             held=held.get(row.lane, 0),
         )
         for row in failed
-        for key in [row.schedule_id or row.key]
     ]
+
+
+def _key_text(key: bytes | memoryview | None) -> str | None:
+    return None if key is None else key_text(bytes(key))

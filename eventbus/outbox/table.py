@@ -1,14 +1,14 @@
-"""The relay's view of one outbox table.
+"""The relay's reads and writes of one channel's rows.
 
 There is no cursor: every read starts at the lowest id, so a row that commits late is still found.
 """
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from django.db import DatabaseError, OperationalError, connections
@@ -38,9 +38,13 @@ _MAX_READS_PAST_LONG_LANES = 4
 _RETRIES_AT_ONCE = 1000
 _LONGEST_WAIT = 30
 _NOT_DISCARDED = [State.READY, State.FAILED, State.HELD]
+# Below SQLite's limit on parameters, and the length at which MariaDB turns a list into a join.
+_VALUES_A_STATEMENT = 900
 
 
 class UnsentRow(msgspec.Struct, gc=False):
+    """What the relay needs of an `OutboxRow`. It is much cheaper to make than the model."""
+
     id: int
     lane: int
     topic: str
@@ -61,9 +65,9 @@ _COLUMNS = UnsentRow.__struct_fields__[: UnsentRow.__struct_fields__.index("valu
 
 
 class OutboxTable:
-    """Only the lease's holder changes a row's state, so held rows always have a row to wait for.
+    """Only the lease's holder fails, holds or releases rows, so held rows have a row to wait for.
 
-    A lane in which another transaction has locked a row is neither read nor changed meanwhile.
+    While another transaction has a row locked, that row's lane is neither read nor changed.
     """
 
     def __init__(self, channel: str, database: str, lease: RelayLeaseHolder) -> None:
@@ -71,7 +75,7 @@ class OutboxTable:
         self._database = database
         self._lease = lease
         self._rows = rows_of(channel, database)
-        self._locked: set[int] = set()
+        self._locked_lanes: set[int] = set()
         self._troubles = Troubles(logger, repeat_after=REMINDER)
 
     def check_readable(self) -> None:
@@ -95,9 +99,8 @@ class OutboxTable:
             window, full = self._read_unheld(skip_topics, skip_lanes)
             # A lane sends one row at a time, so a few long ones must not fill the window.
             sizes = Counter(row.lane for row in window) if full else Counter()
-            long_lanes = {
-                lane for lane, size in sizes.items() if size >= min(_LONG_LANE, len(window))
-            }
+            long = min(_LONG_LANE, len(window))
+            long_lanes = {lane for lane, size in sizes.items() if size >= long}
             if sum(sizes[lane] for lane in long_lanes) * 2 <= len(window):
                 return rows + window
             rows += [row for row in window if row.lane in long_lanes]
@@ -105,22 +108,29 @@ class OutboxTable:
         return rows
 
     def due(self, skip_refused_of: Collection[str]) -> list[UnsentRow]:
-        """Failed rows whose wait is over."""
-        now = connections[self._database].ops.adapt_datetimefield_value(
-            clock.for_database(clock.now())
-        )
+        """The failed rows to retry now, except the refused ones of the given topics."""
+        now = connections[self._database].ops.adapt_datetimefield_value(clock.for_database())
         condition = f"o.state = {State.FAILED:d} AND o.retry_at <= %s"
         topic = case_sensitive("o.topic", self._database)
         condition += f" AND NOT (o.refused AND {topic} = %s)" * len(skip_refused_of)
         return self._read(condition, [now, *skip_refused_of], "retry_at", _RETRIES_AT_ONCE)[0]
 
     def remove(self, delivered: Sequence[UnsentRow]) -> list[UnsentRow]:
-        """Returns those of locked lanes, which must be removed before anything more is read."""
-        self._change(_lanes(delivered), partial(self._delete_delivered, delivered))
-        return [row for row in delivered if row.lane in self._locked]
+        """Deletes the rows. Returns those of locked lanes, for the caller to pass again."""
+
+        def delete(lanes: set[int]) -> None:
+            # All of a lane's or none: a row that stayed would be sent again after later ones.
+            ids = [row.id for row in delivered if row.lane in lanes]
+            # This is right even without the lease: no row waits for one that is ready.
+            if self._delete(ids, [State.READY]) < len(ids):
+                self._lease.lock()
+                self._delete_and_release(_ids(self._rows, "id", ids), lanes)
+
+        self._change({row.lane for row in delivered}, delete, fenced=False)
+        return [row for row in delivered if row.lane in self._locked_lanes]
 
     def still_stored(self, rows: Sequence[UnsentRow]) -> list[UnsentRow]:
-        """After a failover or a restore, an id that the relay remembers may be another event's."""
+        """The rows that still exist. After a failover or a restore, an id may have been reused."""
         stored: set[tuple[int, str]] = set()
         for ids in _chunks([row.id for row in rows]):
             with short_read(self._database):
@@ -128,6 +138,7 @@ class OutboxTable:
         return [row for row in rows if (row.id, row.event_id) in stored]
 
     def fail(self, failures: Sequence[tuple[UnsentRow, BrokerError]]) -> None:
+        """Marks the rows as failed, and sets when each is retried."""
         alike: defaultdict[tuple[str, bool, int], list[UnsentRow]] = defaultdict(list)
         for row, error in failures:
             text = printable(str(error), 2000)
@@ -141,55 +152,59 @@ class OutboxTable:
             )
 
     def set_overdue(self, rows: Sequence[UnsentRow], error: str) -> None:
-        """Shows rows as failed, and so frees the window, while their reports are still awaited."""
+        """Marks rows that are still in flight as failed, so that reads get past them."""
         self._mark_failed(rows, error=error, refused=False, retry_at=None)
 
     def retry_all(self) -> None:
         self._retry_now(self._rows.filter(state=State.FAILED), in_flight=())
 
     def retry_stranded(self, in_flight: Collection[int]) -> None:
-        """Failed rows whose report is no longer awaited, or whose clock has been set back."""
-        latest = clock.for_database(clock.now()) + timedelta(seconds=_LONGEST_WAIT + 1)
+        """Retries overdue rows that are not in flight, and rows delayed by a change of clock."""
+        latest = clock.for_database() + timedelta(seconds=_LONGEST_WAIT + 1)
         is_stranded = Q(retry_at=None) | Q(retry_at__gt=latest)
         self._retry_now(self._rows.filter(is_stranded, state=State.FAILED), in_flight)
 
     def drop_discarded(self, in_flight: Collection[int]) -> None:
         discarded = self._rows.filter(state=State.DISCARDED)
 
-        def drop(lanes: list[int]) -> None:
-            with self._lease.fenced():
-                self._delete_and_release(_ids(discarded, "lane", lanes), lanes)
+        def drop(lanes: set[int]) -> None:
+            self._delete_and_release(_ids(discarded, "lane", lanes), lanes)
 
         self._change(set(discarded.values_list("lane", flat=True)).difference(in_flight), drop)
 
     def release_orphans(self) -> None:
         """Frees the rows that wait for one that somebody has deleted by hand."""
-        heads = OutboxRow.objects.filter(
-            Q(state=State.FAILED) | Q(state=State.DISCARDED), lane=OuterRef("lane")
-        )
+        is_head = Q(state=State.FAILED) | Q(state=State.DISCARDED)
+        heads = OutboxRow.objects.filter(is_head, lane=OuterRef("lane"))
         orphans = self._rows.filter(~Exists(heads), state=State.HELD)
-        self._move(set(orphans.values_list("lane", flat=True).distinct()), State.HELD, State.READY)
+        lanes = set(orphans.values_list("lane", flat=True).distinct())
+        self._change(lanes, partial(self._set_state, State.HELD, State.READY))
 
     def recheck_locks(self) -> bool:
-        """Lets the lanes go on whose rows are not locked any more. Returns whether any does."""
-        before, self._locked = self._locked, self._find_locked(self._locked)
-        return before != self._locked
+        """Resumes the lanes that are no longer locked. Returns whether there were any."""
+        before, self._locked_lanes = self._locked_lanes, self._find_locked(self._locked_lanes)
+        return before != self._locked_lanes
 
-    def _change(self, lanes: set[int], change: Callable[[list[int]], None]) -> None:
-        """Calls `change`, which is one transaction, for those of the lanes that are not locked."""
-        while free := lanes - self._locked:
+    def _change(
+        self, lanes: set[int], change: Callable[[set[int]], None], *, fenced: bool = True
+    ) -> None:
+        """Calls `change` in one transaction, with those of the lanes that are not locked."""
+        transaction = self._lease.fenced if fenced else self._lease.transaction
+        while free := lanes - self._locked_lanes:
             try:
-                change(list(free))
+                with transaction():
+                    change(free)
                 return
             except OperationalError as error:
-                if not (is_lock_timeout(error) and (locked := self._find_locked(free))):
+                locked = self._find_locked(free) if is_lock_timeout(error) else None
+                if not locked:
                     raise
-                self._locked |= locked
+                self._locked_lanes |= locked
 
     def _find_locked(self, lanes: set[int]) -> set[int]:
         locked: dict[int, int] = {}
         if lanes and connections[self._database].features.has_select_for_update_skip_locked:
-            for chunk in _chunks(list(lanes)):
+            for chunk in _chunks(lanes):
                 rows = self._rows.filter(lane__in=chunk).values_list("id", "lane")
                 with self._lease.transaction():
                     found = dict(rows)
@@ -207,21 +222,21 @@ class OutboxTable:
     def _read_unheld(
         self, topics: Collection[str], lanes: Collection[int]
     ) -> tuple[list[UnsentRow], bool]:
-        """Also says whether the window was full."""
+        """Reads a window of rows, and holds those behind a failed one. Says if it was full."""
         condition = f"o.state = {State.READY:d}" + _except_lanes(lanes)
         condition += f" AND {case_sensitive('o.topic', self._database)} <> %s" * len(topics)
         while True:
             rows, full = self._read(condition, list(topics), "id", WINDOW)
             if not (blocked := {row.lane for row in rows if row.stuck}):
                 return rows, full
-            self._move(blocked, State.READY, State.HELD)
+            self._change(blocked, partial(self._set_state, State.READY, State.HELD))
             if free := [row for row in rows if not row.stuck]:
                 return free, full
 
     def _read(
         self, condition: str, parameters: list[Any], order: str, limit: int
     ) -> tuple[list[UnsentRow], bool]:
-        # Written out, because an idle relay runs it many times a second.
+        # Raw SQL, because an idle relay runs it many times a second.
         connection, table = connections[self._database], OutboxRow._meta.db_table
         columns = ", ".join(f"o.{connection.ops.quote_name(name)}" for name in _COLUMNS)
         # MySQL can look a lane up by one state, but would read all of its rows for a range.
@@ -232,7 +247,7 @@ class OutboxTable:
             f"EXISTS(SELECT 1 FROM {table} s WHERE s.lane = o.lane AND s.state {state})"
             for state in states
         )
-        condition += _except_lanes(self._locked)
+        condition += _except_lanes(self._locked_lanes)
         condition += f" AND {case_sensitive('o.channel', self._database)} = %s"
         with connection.cursor() as cursor:
             cursor.execute(
@@ -248,146 +263,100 @@ class OutboxTable:
         return rows, len(rows) < len(found) or len(rows) == limit
 
     def _with_large_values(self, rows: list[UnsentRow]) -> list[UnsentRow]:
-        """As many of the first rows as fit in memory."""
+        """Reads the values that the first query left out. Drops the rows beyond the budget."""
         large, budget = {}, _LARGE_VALUES_BUDGET
         for index, row in enumerate(rows):
             if row.size and row.value is None:
                 large[row.id] = row
-                if (budget := budget - row.size) < 0:
+                budget -= row.size
+                if budget < 0:
                     rows = rows[: index + 1]
                     break
-        for ids in _chunks(list(large)):
+        for ids in _chunks(large):
             for id, value in self._rows.filter(id__in=ids).values_list("id", "value"):
                 large.pop(id).value = bytes(value or b"")
         return [row for row in rows if row.id not in large] if large else rows
 
     def _mark_failed(self, rows: Sequence[UnsentRow], **fields: Any) -> None:
-        def mark(lanes: list[int]) -> None:
-            chosen = _in_lanes(rows, lanes)
-            with self._lease.fenced():
-                stored = self._rows.exclude(state=State.DISCARDED)
-                ids = _ids(stored, "id", [row.id for row in chosen])
-                update_rows(self._database, ids, _NOT_DISCARDED, state=State.FAILED, **fields)
-            for row in chosen:
+        def mark(lanes: set[int]) -> None:
+            stored = self._rows.exclude(state=State.DISCARDED)
+            ids = _ids(stored, "id", [row.id for row in rows if row.lane in lanes])
+            self._update(ids, _NOT_DISCARDED, state=State.FAILED, **fields)
+
+        self._change({row.lane for row in rows}, mark)
+        for row in rows:
+            if row.lane not in self._locked_lanes:
                 row.stuck = True
 
-        self._change(_lanes(rows), mark)
-
     def _retry_now(self, failed: QuerySet[OutboxRow], in_flight: Collection[int]) -> None:
-        def retry(lanes: list[int]) -> None:
-            now = clock.for_database(clock.now())
-            with self._lease.fenced():
-                ids = _ids(failed, "lane", lanes)
-                update_rows(self._database, ids, [State.FAILED], retry_at=now)
+        def retry(lanes: set[int]) -> None:
+            self._update(_ids(failed, "lane", lanes), [State.FAILED], retry_at=clock.for_database())
 
         with short_read(self._database):
             lanes = set(failed.values_list("lane", flat=True))
         self._change(lanes.difference(in_flight), retry)
 
-    def _move(self, lanes: set[int], old: State, new: State) -> None:
-        def move(lanes: list[int]) -> None:
-            with self._lease.fenced():
-                self._set_state(lanes, old, new)
+    def _set_state(self, old: State, new: State, lanes: set[int]) -> None:
+        self._update(_ids(self._rows.filter(state=old), "lane", lanes), [old], state=new)
 
-        self._change(lanes, move)
+    def _delete_and_release(self, ids: list[int], lanes: set[int]) -> None:
+        """Deletes rows in any state, and releases the held rows of their lanes."""
+        _require_all("deleted", self._delete(ids, list(State)), ids)
+        self._set_state(State.HELD, State.READY, lanes)
 
-    def _set_state(self, lanes: list[int], old: State, new: State) -> None:
-        ids = _ids(self._rows.filter(state=old), "lane", lanes)
-        update_rows(self._database, ids, [old], state=new)
+    def _delete(self, ids: list[int], states: list[State]) -> int:
+        """Deletes those of the rows that are in one of `states`, and returns how many."""
+        verb = "DELETE o" if connections[self._database].vendor == "mysql" else "DELETE"
+        return self._write(verb + " FROM {table}", [], ids, states)
 
-    def _delete_delivered(self, delivered: Sequence[UnsentRow], lanes: list[int]) -> None:
-        # All of a lane's or none: a row that stayed behind would be sent again after later ones.
-        ids = [row.id for row in _in_lanes(delivered, lanes)]
-        with self._lease.transaction():
-            # Right even without the lease: no row waits for one that is ready.
-            if delete_rows(self._database, ids, [State.READY]) < len(ids):
-                self._lease.lock()
-                self._delete_and_release(_ids(self._rows, "id", ids), lanes)
+    def _update(self, ids: list[int], states: list[State], **fields: Any) -> None:
+        """Raises `DatabaseError` unless every row was in one of `states`, and is changed."""
+        connection = connections[self._database]
+        assignments = ", ".join(f"{connection.ops.quote_name(name)} = %s" for name in fields)
+        values = []
+        for name, value in fields.items():
+            field: Any = OutboxRow._meta.get_field(name)
+            values.append(field.get_db_prep_save(value, connection))
+        changed = self._write("UPDATE {table} SET " + assignments, values, ids, states)
+        _require_all("updated", changed, ids)
 
-    def _delete_and_release(self, ids: list[int], lanes: list[int]) -> None:
-        """Deletes rows that others may be waiting for, and lets those go."""
-        if (deleted := delete_rows(self._database, ids, list(State))) < len(ids):
-            raise RowsNotWritten("deleted", deleted, len(ids))
-        self._set_state(lanes, State.HELD, State.READY)
+    def _write(self, template: str, values: list[Any], ids: list[int], states: list[State]) -> int:
+        # Rows are named by id. Given the choice, MySQL scans instead, and then waits for every row
+        # that a publisher has written but not yet committed, whatever its aggregate.
+        connection, table = connections[self._database], OutboxRow._meta.db_table
+        if connection.vendor == "mysql":
+            table += " o FORCE INDEX (PRIMARY)"
+        statement = template.format(table=table)
+        changed, allowed = 0, ",".join(f"{state:d}" for state in states)
+        with connection.cursor() as cursor:
+            for chunk in _chunks(ids):
+                # "+ 0" keeps the planner from choosing an index on the state.
+                condition = f"id IN ({','.join(map(str, chunk))}) AND state + 0 IN ({allowed})"
+                cursor.execute(f"{statement} WHERE {condition}", values or None)
+                changed += cursor.rowcount
+        return changed
 
 
-def _lanes(rows: Iterable[UnsentRow]) -> set[int]:
-    return {row.lane for row in rows}
-
-
-def _in_lanes(rows: Iterable[UnsentRow], lanes: Iterable[int]) -> list[UnsentRow]:
-    wanted = set(lanes)
-    return [row for row in rows if row.lane in wanted]
+def _require_all(verb: str, changed: int, ids: list[int]) -> None:
+    if changed != len(ids):
+        raise DatabaseError(
+            f"Only {changed:,} of {len(ids):,} outbox rows were {verb}. If this lasts, look for a "
+            f"trigger or a row security policy on {OutboxRow._meta.db_table}."
+        )
 
 
 def _except_lanes(lanes: Collection[int]) -> str:
     return f" AND o.lane NOT IN ({','.join(map(str, lanes))})" if lanes else ""
 
 
-def _ids(rows: QuerySet[OutboxRow], column: str, values: Sequence[int]) -> list[int]:
-    """Of the rows that have one of the values in that column."""
+def _ids(rows: QuerySet[OutboxRow], column: str, values: Iterable[int]) -> list[int]:
+    """The ids of the rows that have one of the values in that column."""
     ids: list[int] = []
     for chunk in _chunks(values):
         ids += rows.filter(**{f"{column}__in": chunk}).values_list("id", flat=True)
     return ids
 
 
-T = TypeVar("T")
-
-
-# Below SQLite's limit on parameters, and the length at which MariaDB turns a list into a join.
-_VALUES_A_STATEMENT = 900
-
-
-class RowsNotWritten(DatabaseError):
-    """A statement succeeded, but did not change all of its rows."""
-
-    def __init__(self, verb: str, changed: int, expected: int) -> None:
-        super().__init__(
-            f"Only {changed:,} of {expected:,} outbox rows were {verb}. If this lasts, look for a "
-            f"trigger or a row security policy on {OutboxRow._meta.db_table}."
-        )
-
-
-def delete_rows(database: str, ids: Sequence[int], states: Sequence[State]) -> int:
-    """Deletes those that are in one of `states`, and returns how many."""
-    verb = "DELETE o FROM" if connections[database].vendor == "mysql" else "DELETE FROM"
-    return _execute(database, f"{verb} {_table(database)}", [], ids, states)
-
-
-def update_rows(database: str, ids: Sequence[int], states: Sequence[State], **fields: Any) -> None:
-    """Raises `RowsNotWritten` unless every row was in one of `states`, and is changed."""
-    connection = connections[database]
-    assignments = ", ".join(f"{connection.ops.quote_name(name)} = %s" for name in fields)
-    values = []
-    for name, value in fields.items():
-        field: Any = OutboxRow._meta.get_field(name)
-        values.append(field.get_db_prep_save(value, connection))
-    statement = f"UPDATE {_table(database)} SET {assignments}"
-    if (changed := _execute(database, statement, values, ids, states)) != len(ids):
-        raise RowsNotWritten("updated", changed, len(ids))
-
-
-def _chunks(values: Sequence[T]) -> Iterator[Sequence[T]]:
-    """As many as one statement may name."""
-    for first in range(0, len(values), _VALUES_A_STATEMENT):
-        yield values[first : first + _VALUES_A_STATEMENT]
-
-
-def _table(database: str) -> str:
-    if connections[database].vendor == "mysql":
-        return f"{OutboxRow._meta.db_table} o FORCE INDEX (PRIMARY)"
-    return OutboxRow._meta.db_table
-
-
-def _execute(
-    database: str, statement: str, values: list[Any], ids: Sequence[int], states: Sequence[State]
-) -> int:
-    changed, allowed = 0, ",".join(f"{state:d}" for state in states)
-    with connections[database].cursor() as cursor:
-        for chunk in _chunks(ids):
-            # "+ 0" keeps the planner from choosing an index on the state.
-            condition = f"id IN ({','.join(map(str, chunk))}) AND state + 0 IN ({allowed})"
-            cursor.execute(f"{statement} WHERE {condition}", values or None)
-            changed += cursor.rowcount
-    return changed
+def _chunks(values: Iterable[int]) -> list[list[int]]:
+    listed, size = list(values), _VALUES_A_STATEMENT
+    return [listed[first : first + size] for first in range(0, len(listed), size)]

@@ -1,4 +1,4 @@
-"""Topics as the settings declare them. Nothing here touches the network."""
+"""Topics as the settings declare them, and the creation of schedule topics."""
 
 import logging
 from collections.abc import Mapping
@@ -35,20 +35,20 @@ _TOPIC_LIMIT = 1_048_588
 
 @dataclass(frozen=True, kw_only=True)
 class ScheduleTopic:
-    """A schedule topic and its companion, under their names on the broker."""
+    """A schedule topic, the topic of its schedulers' states, and their group, with full names."""
 
     name: str
     states: str
     group: str
     tick: float
     partitions: int | None
-    """As declared."""
+    """None unless the settings give a count."""
     configured: bool
     """The settings mention it, so it is wanted even before anything is scheduled."""
 
 
 def schedule_topics(connection: Connection) -> dict[str, ScheduleTopic]:
-    """By the name that `schedule(topic=)` takes. The default one comes first."""
+    """The schedule topics, by the name that `schedule(topic=)` takes. The default is first."""
     options = {f"{connection.service}.schedules": Scheduling(), **connection.schedules}
     return {
         name: ScheduleTopic(
@@ -79,7 +79,7 @@ def schedule_topic(connection: Connection, name: str | None) -> ScheduleTopic:
 def schedule_specs(
     connection: Connection, topic: ScheduleTopic, *, compaction: bool
 ) -> list[TopicSpec]:
-    """The topic and its companion: what schedules need, and what the user has declared."""
+    """The specs of the schedule topic and of its states topic, with the user's declarations."""
     declared = _declarations(connection)
     own, states = declared.get(topic.name, Topic()), declared.get(topic.states, Topic())
     partitions = own.partitions or SCHEDULE_PARTITIONS
@@ -92,18 +92,8 @@ def schedule_specs(
         )
     needed = _SCHEDULE_CONFIG if compaction else {}
     return [
-        TopicSpec(
-            name=topic.name,
-            partitions=partitions,
-            replication=own.replication,
-            config={**needed, **_config(own)},
-        ),
-        TopicSpec(
-            name=topic.states,
-            partitions=partitions,
-            replication=states.replication or own.replication,
-            config=_config(states),
-        ),
+        _spec(topic.name, partitions, own.replication, {**needed, **own.config}),
+        _spec(topic.states, partitions, states.replication or own.replication, states.config),
     ]
 
 
@@ -128,19 +118,12 @@ def event_specs(connection: Connection) -> list[TopicSpec]:
                 f'EVENTBUS["{connection.alias}"]["TOPICS"]["{name}"] lacks "PARTITIONS".',
                 "Add it: only a schedule topic has a default.",
             )
-        specs.append(
-            TopicSpec(
-                name=full_name,
-                partitions=topic.partitions,
-                replication=topic.replication,
-                config=_config(topic),
-            )
-        )
+        specs.append(_spec(full_name, topic.partitions, topic.replication, topic.config))
     return specs
 
 
 def fitted(spec: TopicSpec, capabilities: Capabilities) -> TopicSpec:
-    """Without what this broker cannot have, so that one declaration serves every broker."""
+    """The spec without what this broker lacks, so that one declaration serves every broker."""
     known = capabilities.topic_settings
     return replace(
         spec,
@@ -160,11 +143,11 @@ def _declarations(connection: Connection) -> dict[str, Topic]:
     return {connection.prefixed(name): topic for name, topic in connection.topics.items()}
 
 
-def _config(topic: Topic) -> Mapping[str, str]:
-    return {
-        name: str(value).lower() if isinstance(value, bool) else str(value)
-        for name, value in topic.config.items()
-    }
+def _spec(
+    name: str, partitions: int, replication: int | None, config: Mapping[str, object]
+) -> TopicSpec:
+    texts = {k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in config.items()}
+    return TopicSpec(name=name, partitions=partitions, replication=replication, config=texts)
 
 
 def count_partitions(admin: Admin, topic: str, timeout: float) -> int:
@@ -176,7 +159,7 @@ def count_partitions(admin: Admin, topic: str, timeout: float) -> int:
 
 
 def create_topic(admin: Admin, spec: TopicSpec, tuning: Mapping[str, str], timeout: float) -> None:
-    """Creates it with as much of `tuning` as the broker allows."""
+    """Creates the topic with as much of `tuning` as the broker allows."""
     offered = dict(tuning)
     while True:
         try:
@@ -194,14 +177,14 @@ def create_topic(admin: Admin, spec: TopicSpec, tuning: Mapping[str, str], timeo
 
 
 def create_if_missing(broker: Broker, spec: TopicSpec, timeout: float) -> None:
-    """For a schedule topic or its companion."""
+    """Creates a schedule topic or a states topic. Raises `BrokerError`."""
     admin, spec = broker.admin(), fitted(spec, broker.capabilities)
     if count_partitions(admin, spec.name, timeout):
         return
     try:
         create_topic(admin, spec, schedule_tuning(spec, broker.capabilities), timeout)
     except BrokerError:
-        # Another process may have had the same idea.
+        # Another process may have created it first.
         if not count_partitions(admin, spec.name, timeout):
             raise
     else:
@@ -209,6 +192,7 @@ def create_if_missing(broker: Broker, spec: TopicSpec, timeout: float) -> None:
 
 
 def compaction_danger(topic: TopicSpec) -> str | None:
+    """The error to show if the schedule topic's cleanup policy can delete schedules."""
     policy = topic.config.get("cleanup.policy", "delete")
     if policy.strip() == "compact":
         return None

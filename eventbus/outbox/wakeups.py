@@ -34,7 +34,7 @@ def notify(database: str) -> None:
 
 
 class CommitListener:
-    """Waits for a commit. It may miss one, so its user polls too. One thread uses it."""
+    """Waits for a publisher to commit. It can miss one, so the relay polls."""
 
     def __init__(self, database: str, stopping: threading.Event, *, listen: bool) -> None:
         self._database = database
@@ -108,7 +108,7 @@ class CommitListener:
 
 
 def _is_behind_pooler(connection: BaseDatabaseWrapper) -> bool:
-    """A pooler greets its client with a process id of its own making.
+    """Detects PgBouncer and its like, which give their client a made-up process id.
 
     Trying LISTEN would not do as a test: it would stay on a server connection that others share,
     and UNLISTEN may reach another one.

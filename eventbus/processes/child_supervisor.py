@@ -1,4 +1,4 @@
-"""Keeps one child running."""
+"""The parent's side of a child process: starting it, talking to it, and restarting it."""
 
 import contextlib
 import logging
@@ -23,9 +23,19 @@ from eventbus.processes.parent_connection import (
 )
 from eventbus.processes.supervisor import ServiceGaveUp
 
+logger = logging.getLogger("eventbus")
+
+_FIRST_WAIT = 0.5
+_LONGEST_WAIT = 30.0
+_RESET_BACKOFF_AFTER = 60.0
+_MAX_EXITS_UNTIL_IDLE = 5
+_IDLE_ANSWER_TIMEOUT = 30.0
+# A child that is still loading Django has no handler for Ctrl-C, and nothing to finish.
+_CLEAN_EXITS = (0, -signal.SIGINT, -signal.SIGTERM)
+
 
 class ChildProcess:
-    """It runs our own command line afresh: a fork would inherit old code and broken clients."""
+    """Runs our own command line again. A fork would inherit old code and broken clients."""
 
     def __init__(self, number: int) -> None:
         self._socket, child_socket = socket.socketpair()
@@ -48,10 +58,11 @@ class ChildProcess:
         return self._started.done() and not self._exited
 
     def ask(self, question: Question) -> Future[ChildAnswer]:
-        """A question is open only once at a time, so the socket never fills."""
+        """Does not block. A pending question is not sent again, so the socket never fills."""
         with self._lock:
             if self._exited:
-                (refusal := Future[ChildAnswer]()).set_exception(ChildProcessError())
+                refusal = Future[ChildAnswer]()
+                refusal.set_exception(ChildProcessError())
                 return refusal
             if question not in self._pending:
                 self._pending[question] = Future()
@@ -83,11 +94,8 @@ class ChildProcess:
 
     def _listen(self) -> None:
         # A child that is killed may leave half a line.
-        with (
-            contextlib.suppress(OSError, msgspec.DecodeError),
-            self._socket.makefile("rb") as lines,
-        ):
-            for line in lines:
+        with contextlib.suppress(OSError, msgspec.DecodeError), self._socket.makefile("rb") as file:
+            for line in file:
                 answer = msgspec.json.decode(line, type=ChildAnswer)
                 with self._lock:
                     if asked := self._pending.pop(answer.question, None):
@@ -100,22 +108,11 @@ def _describe_exit(status: int) -> str:
     return f"exited with status {status}"
 
 
-logger = logging.getLogger("eventbus")
-
-_FIRST_WAIT = 0.5
-_LONGEST_WAIT = 30.0
-_RESET_BACKOFF_AFTER = 60.0
-_MAX_EXITS_UNTIL_IDLE = 5
-_IDLE_ANSWER_TIMEOUT = 30.0
-# A child that is still loading Django has no handler for Ctrl-C, and nothing to finish.
-_CLEAN_EXITS = (0, -signal.SIGINT, -signal.SIGTERM)
-
-
 class ChildSupervisor:
-    """A service. It starts a child only once the last one has exited.
+    """A service that keeps one child running, and never two at once.
 
     With `reloading`, a child that fails is replaced when the code changes. With `until_idle`, the
-    job must end, so a child that keeps dying fails it.
+    command must end, so it gives up on a child that keeps exiting.
     """
 
     def __init__(
@@ -153,11 +150,8 @@ class ChildSupervisor:
             if self._until_idle and exits == _MAX_EXITS_UNTIL_IDLE:
                 raise ServiceGaveUp(f"it has died {exits} times in a row, and last {ending}.")
             wait = backoff(exits, _FIRST_WAIT, _LONGEST_WAIT)
-            logger.log(
-                logging.ERROR if status else logging.INFO,
-                "%s (pid %d) %s. It starts again in %g s.",
-                *(self.name, child.pid, ending, wait),
-            )
+            line = f"{self.name} (pid {child.pid}) {ending}. It starts again in {wait:g} s."
+            logger.log(logging.ERROR if status else logging.INFO, "%s", line)
             self._wait_to_restart(wait)
             self.restarts += 1
 

@@ -1,4 +1,8 @@
-"""The child's side."""
+"""A child's socket to its parent. The parent sends a word a line, and the child JSON lines.
+
+The parent says "stop" instead of sending a signal. Ctrl-C and systemd already signal every process,
+and a second signal would force the exit.
+"""
 
 import contextlib
 import logging
@@ -13,6 +17,8 @@ import msgspec
 from eventbus.database.retrying import close_connections
 from eventbus.processes.supervisor import ServiceGaveUp
 
+logger = logging.getLogger("eventbus")
+
 CHILD_VARIABLE = "EVENTBUS_CHILD"
 """In a child's environment: its number, a colon, and its end of the socket."""
 
@@ -21,6 +27,7 @@ GAVE_UP = 3
 
 STOP = "stop"
 Question = Literal["started", "live", "ready", "idle", "own", "shared"]
+"""The last two ask for metrics: the process's own, and those that are the same in every child."""
 
 
 class ChildAnswer(msgspec.Struct, frozen=True):
@@ -31,11 +38,8 @@ class ChildAnswer(msgspec.Struct, frozen=True):
     """Each metric's name, labels and value."""
 
 
-logger = logging.getLogger("eventbus")
-
-
 class ParentConnection:
-    """A service that ends, and so ends the others, when the parent says so or is gone."""
+    """A service that stops, and so stops the child, when the parent says so or has exited."""
 
     name = "The link to the parent"
 
@@ -45,10 +49,11 @@ class ParentConnection:
         self._sending = threading.Lock()
         self._stopping = threading.Event()
         self.never_idle: ServiceGaveUp | None = None
+        """Why the child stopped, if a service found that it can never become idle."""
 
     @classmethod
     def inherited(cls) -> Self | None:
-        """None unless this process is a child. What a handler starts will not pass for one."""
+        """None unless this is a child. It unsets the variable, so that subprocesses lack it."""
         if not (text := os.environ.pop(CHILD_VARIABLE, None)):
             return None
         number, descriptor = map(int, text.split(":"))

@@ -1,4 +1,4 @@
-"""Notices changes to the project's code."""
+"""`consume --reload`: restarts the children when the project's code changes."""
 
 import contextlib
 import logging
@@ -20,7 +20,7 @@ _IGNORED_FOLDERS = {"__pycache__", "node_modules"}
 
 
 class Reloader:
-    """A service. It watches folders, not imported modules, because broken code imports nothing."""
+    """A service that watches folders, not imported modules: broken code imports nothing."""
 
     name = "The watch on the code"
 
@@ -35,7 +35,7 @@ class Reloader:
         before = self._loaded
         while not self._stopping.wait(_POLL_INTERVAL):
             now = self._modification_times()
-            # An editor or git may write several files: wait until they are still.
+            # An editor or git may write several files: wait until they stop changing.
             if now == before and now != self._loaded:
                 path, _ = min(now.items() ^ self._loaded.items())
                 logger.info("%s has changed. Reloading.", path)
@@ -52,16 +52,17 @@ class Reloader:
 
     def _modification_times(self) -> dict[str, int]:
         found = {}
-        for path in (path for root in self._roots for path in _sources(root)):
-            with contextlib.suppress(OSError):
-                found[path] = os.stat(path).st_mtime_ns
+        for root in self._roots:
+            for path in _sources(root):
+                with contextlib.suppress(OSError):
+                    found[path] = os.stat(path).st_mtime_ns
         return found
 
 
 def _roots() -> list[Path]:
     """The folders on the import path and those of the apps, except installed packages."""
     standard = Path(sysconfig.get_path("stdlib")).resolve()
-    named = [*sys.path, *(app.path for app in apps.get_app_configs())]
+    named = sys.path + [app.path for app in apps.get_app_configs()]
     folders = {
         folder
         for folder in (Path(each).resolve() for each in named)
@@ -73,6 +74,7 @@ def _roots() -> list[Path]:
 
 
 def _is_reached_from(folders: set[Path], folder: Path) -> bool:
+    """Whether `_sources` gets to `folder` by walking one of the others."""
     return _may_hold_code(folder.name) and (
         folder.parent in folders or _is_reached_from(folders, folder.parent)
     )

@@ -36,7 +36,7 @@ class Service(Protocol):
 
 
 class ServiceGaveUp(Exception):
-    """A service gave up for a reason that it has already logged in full."""
+    """A service cannot go on. The message says why, so no traceback is logged."""
 
 
 def stop_timeout_for(connections: Iterable[Connection]) -> float:
@@ -75,8 +75,9 @@ def supervise(
 
     def watch() -> None:
         use_own_connections()
-        while not ending.wait(_POLL_INTERVAL) and not (until and until()):
-            pass
+        while not ending.wait(_POLL_INTERVAL):
+            if until and until():
+                return
 
     with _set_on_signal(ending):
         threads = [start(service.name, service.run) for service in services]

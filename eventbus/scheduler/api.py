@@ -43,7 +43,7 @@ def schedule(
 def cancel(
     id: str, *, topic: str | None = None, using: str | None = None, connection: str = "default"
 ) -> None:
-    """Has no effect on a schedule that never existed, or that fires before this reaches it."""
+    """Cancels the schedule if the transaction commits. An unknown or fired id is ignored."""
     settings = get_connection(connection)
     _write_revision(
         id, write_cancellation(), str(uuid.uuid4()), "cancellation", topic, settings, using

@@ -1,4 +1,4 @@
-"""One member of a scheduler group: it joins timetables to a consumer and a producer."""
+"""A member of the schedulers' group: it indexes its partitions, and sends what is due."""
 
 import functools
 import hashlib
@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import msgspec
 
@@ -43,16 +44,17 @@ _LEADERLESS_RETRY_INTERVAL = 5.0
 
 @dataclass(eq=False)
 class _SchedulePartition:
+    partition: Partition
     index: ScheduleIndex | None = None
     """None until the log's bounds are known."""
     end_is_stale: bool = True
     """The log may have grown unseen, so its end must be looked up before anything fires."""
     look_up_at: float = 0.0
-    """Later than now while it has no leader: each look-up then keeps the others waiting."""
+    """When to ask again for the bounds of a partition that has no leader. Asking blocks."""
     confirmed_until: float | None = None
     """By `uptime`. Until then, no other scheduler can be given the partition."""
     in_flight: int = 0
-    """Its orders that are with the producer."""
+    """How many of its commands are with the producer."""
     committed: int | None = None
     unacked: list[int] = field(default_factory=list)
     reported: SchedulerState | None = None
@@ -65,9 +67,9 @@ class _SchedulePartition:
 
 
 class SchedulerConsumer:
-    """Every assignment replays its partition from the start. One thread uses it.
+    """Replays each assigned partition from its start. Only the scheduler's thread calls it.
 
-    It sends only while its consumer confirms that no other member can own its partitions.
+    It sends only while the broker confirms that no other member can own its partitions.
     """
 
     def __init__(
@@ -78,9 +80,7 @@ class SchedulerConsumer:
         self._broker = broker_for(connection)
         self._troubles = Troubles(logger, repeat_after=REMINDER)
         self._owned: dict[Partition, _SchedulePartition] = {}
-        self._reports: deque[tuple[Partition, ScheduleIndex, SendCommand, BrokerError | None]] = (
-            deque()
-        )
+        self._reports: deque[tuple[_SchedulePartition, SendCommand, BrokerError | None]] = deque()
         self._in_flight = 0
         self._joined = False
         self._next_commit = 0.0
@@ -97,14 +97,14 @@ class SchedulerConsumer:
         return any(each and each.loaded and not each.caught_up for each in indexes)
 
     def start_guard(self, name: str) -> None:
-        """Until `close`, takes back unsent records as soon as ownership is in doubt."""
+        """Until `close`, drops unsent records as soon as ownership is no longer confirmed."""
         line = f"{name} cannot confirm that it owns its partitions, and fires nothing until it can."
         self._producer.start_guard(name, lambda: logger.warning("%s", line))
 
     def assigned(self, assignments: Sequence[Assignment]) -> None:
         self._joined = True
         for assignment in assignments:
-            self._owned[assignment.partition] = _SchedulePartition()
+            self._owned[assignment.partition] = _SchedulePartition(assignment.partition)
 
     def revoked(self, partitions: Sequence[Partition], *, lost: bool) -> None:
         if not lost:
@@ -121,7 +121,7 @@ class SchedulerConsumer:
                 owned.index.close()
 
     def read(self, timeout: float) -> int:
-        """Returns how many records it read."""
+        """Polls the broker once. Returns how many records it read."""
         count = 0
         for fetched in self._consumer.poll(min(timeout, 0.01) if self._in_flight else timeout):
             self._apply(fetched)
@@ -132,7 +132,7 @@ class SchedulerConsumer:
         return count
 
     def mark_ends_stale(self) -> None:
-        """After a pause: a cancellation may have been written meanwhile."""
+        """Call it after a pause, since a cancellation may have been written meanwhile."""
         for owned in self._owned.values():
             owned.end_is_stale = True
 
@@ -145,26 +145,26 @@ class SchedulerConsumer:
             if owned.index and owned.index.needs_end(now):
                 owned.end_is_stale = True
         self._look_up_bounds()
-        for partition, owned in self._owned.items():
+        for owned in self._owned.values():
             if owned.index and owned.is_confirmed and not owned.end_is_stale:
                 for command in owned.index.commands(now):
-                    self._send(partition, owned.index, command)
+                    self._send(owned, command)
                     count += 1
         if count:
             self._collect(0.05)
         return count
 
     def report(self, *, paused: bool) -> None:
-        """States on the companion topic, and commits, which serve only those who watch lag."""
+        """Writes to the states topic, and commits. Both are only for monitoring."""
         now = time.monotonic()
-        for partition, owned in self._owned.items():
-            self._report_state(partition, owned, paused, now)
+        for owned in self._owned.values():
+            self._report_state(owned, paused, now)
         if now >= self._next_commit or self._broker.capabilities.acks_each:
             self._next_commit = now + _COMMIT_INTERVAL
             self._commit()
 
     def finished(self) -> dict[Partition, int] | None:
-        """How far each log has been read, if nothing in that much of it is due."""
+        """The offset reached in each partition, or None while anything is left to send."""
         now, positions = microseconds(clock.now()), {}
         for partition, owned in self._owned.items():
             if owned.end_is_stale or not (owned.index and owned.index.is_done(now)):
@@ -187,9 +187,8 @@ class SchedulerConsumer:
         if first is not None and first < index.position:
             logger.warning("%s was reset, and is replayed from its start.", fetched.partition)
             index.close()
-            self._owned[fetched.partition] = _SchedulePartition(
-                confirmed_until=owned.confirmed_until
-            )
+            fresh = _SchedulePartition(owned.partition, confirmed_until=owned.confirmed_until)
+            self._owned[owned.partition] = fresh
             return
         if malformed := index.read(fetched.records, fetched.end):
             self._malformed.add(malformed)
@@ -207,89 +206,77 @@ class SchedulerConsumer:
         self._confirmed_until = min((each for each in times if each is not None), default=math.inf)
 
     def _look_up_bounds(self) -> None:
-        end_is_stale = {
-            p: owned
-            for p, owned in self._owned.items()
-            if owned.end_is_stale and owned.is_confirmed
-        }
-        if all(time.monotonic() < owned.look_up_at for owned in end_is_stale.values()):
+        stale = [each for each in self._owned.values() if each.end_is_stale and each.is_confirmed]
+        if all(time.monotonic() < owned.look_up_at for owned in stale):
             return
-        asked_at = microseconds(clock.now())
+        asked_at, why_missing = microseconds(clock.now()), None
         try:
-            spans = self._broker.admin().offset_ranges([self._topic.name], TIMEOUT)
+            ranges = self._broker.admin().offset_ranges([self._topic.name], TIMEOUT)
         except PartialAnswer as partial:
-            spans = partial.offset_ranges
-            for partition in end_is_stale.keys() - spans.keys():
-                end_is_stale[partition].look_up_at = time.monotonic() + _LEADERLESS_RETRY_INTERVAL
-                self._troubles.begin(
-                    str(partition), f"The schedules of {partition} wait: {partial}"
-                )
+            ranges, why_missing = partial.offset_ranges, partial
         except BrokerError as error:
             self._troubles.begin("bounds", f"The scheduler is waiting for the broker: {error}")
             return
-        for partition, owned in end_is_stale.items():
-            if (span := spans.get(partition)) is None:
-                continue
-            if owned.index is None:
-                owned.index = ScheduleIndex(span.start, span.end)
-                self._consumer.seek(partition, span.start)
-            owned.index.catch_up_to(span.end, asked_at)
-            owned.end_is_stale = False
+        for owned in stale:
+            partition = owned.partition
+            if offsets := ranges.get(partition):
+                if owned.index is None:
+                    owned.index = ScheduleIndex(offsets.start, offsets.end)
+                    self._consumer.seek(partition, offsets.start)
+                owned.index.catch_up_to(offsets.end, asked_at)
+                owned.end_is_stale = False
+            elif why_missing:
+                owned.look_up_at = time.monotonic() + _LEADERLESS_RETRY_INTERVAL
+                self._troubles.begin(partition, f"The schedules of {partition} wait: {why_missing}")
 
     def _send_tombstones(self, partitions: Sequence[Partition]) -> None:
         for partition in partitions:
             if (owned := self._owned.get(partition)) and owned.index:
                 for command in owned.index.tombstones(microseconds(clock.now())):
-                    self._send(partition, owned.index, command)
+                    self._send(owned, command)
 
-    def _send(self, partition: Partition, index: ScheduleIndex, command: SendCommand) -> None:
+    def _send(self, owned: _SchedulePartition, command: SendCommand) -> None:
         if command.record is None:
-            record = OutgoingRecord(partition.topic, command.key, None, partition=partition.number)
+            topic, number = owned.partition
+            record = OutgoingRecord(topic, command.key, None, partition=number)
         else:
             dedupe_id = hashlib.blake2b(command.key, digest_size=16).hexdigest()
             record = msgspec.structs.replace(command.record, id=dedupe_id)
         self._in_flight += 1
-        self._owned[partition].in_flight += 1
+        owned.in_flight += 1
 
         def report(error: BrokerError | None) -> None:
-            self._reports.append((partition, index, command, error))
+            self._reports.append((owned, command, error))
 
         if not self._producer.send(record, report):
             report(BrokerUnavailable("It cannot confirm that it still owns the schedule."))
 
     def _collect(self, timeout: float) -> None:
+        """Passes delivery reports to the indexes. Those of an earlier assignment are dropped."""
         self._producer.flush(timeout if self._in_flight else 0)
         while self._reports:
-            partition, index, command, error = self._reports.popleft()
+            owned, command, error = self._reports.popleft()
             self._in_flight -= 1
-            owned = self._owned.get(partition)
-            if owned is None or owned.index is not index:
+            if owned.index is None or self._owned.get(owned.partition) is not owned:
                 continue
             owned.in_flight -= 1
             owned.may_have_changed = True
             if error is None:
-                index.succeeded(command)
+                owned.index.succeeded(command)
             else:
-                index.failed(command, microseconds(clock.now()))
-                target = command.record.topic if command.record else partition.topic
-                self._troubles.begin(
-                    target, f'The scheduler could not send to "{target}", and will retry: {error}'
-                )
+                owned.index.failed(command, microseconds(clock.now()))
+                target = command.record.topic if command.record else owned.partition.topic
+                line = f'The scheduler could not send to "{target}", and will retry: {error}'
+                self._troubles.begin(target, line)
 
-    def _report_state(
-        self, partition: Partition, owned: _SchedulePartition, paused: bool, now: float
-    ) -> None:
+    def _report_state(self, owned: _SchedulePartition, paused: bool, now: float) -> None:
         if (index := owned.index) is None or not owned.is_confirmed:
             return
         last, age = owned.reported, now - owned.reported_at
-        status_changed = last is None or (last.state == "loaded", last.paused) != (
-            index.loaded,
-            paused,
-        )
-        if not (
-            status_changed
-            or age >= (_REPORT_CHANGES_INTERVAL if owned.may_have_changed else REPORT_EVERY)
-        ):
+        state: Literal["loading", "loaded"] = "loaded" if index.loaded else "loading"
+        status_changed = last is None or (last.state, last.paused) != (state, paused)
+        interval = _REPORT_CHANGES_INTERVAL if owned.may_have_changed else REPORT_EVERY
+        if age < interval and not status_changed:
             return
         owned.may_have_changed = False
         daily = index.days() if index.loaded else {}
@@ -297,19 +284,19 @@ class SchedulerConsumer:
             return
         owned.reported_at = now
         owned.reported = SchedulerState(
-            topic=partition.topic,
-            partition=partition.number,
-            state="loaded" if index.loaded else "loading",
+            topic=owned.partition.topic,
+            partition=owned.partition.number,
+            state=state,
             paused=paused,
             reported_at=clock.now(),
             daily=daily,
         )
-        self._producer.send(
-            write_state(owned.reported, self._topic), functools.partial(self._state_sent, owned)
-        )
+        record = write_state(owned.reported, self._topic)
+        self._producer.send(record, functools.partial(self._state_sent, owned))
 
     def _state_sent(self, owned: _SchedulePartition, error: BrokerError | None) -> None:
         if error is not None:
+            # Report again in five seconds.
             owned.reported_at = min(owned.reported_at, time.monotonic() - REPORT_EVERY + 5)
             self._troubles.begin("states", f"The scheduler could not report its state: {error}")
 

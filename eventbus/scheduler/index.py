@@ -1,7 +1,7 @@
-"""One partition of a schedule topic, as a state machine: no clock, broker or thread.
+"""The schedules of one partition, as a state machine with no clock, broker or thread.
 
-Records and the time go in, and orders come out. Revisions wait in a private scratch file, of which
-only a few megabytes, the ones due soonest, stay in memory.
+Records and the time go in, and `SendCommand`s come out. Revisions wait in a temporary SQLite file,
+of which only a few megabytes stay in memory.
 """
 
 import math
@@ -32,6 +32,9 @@ _DAY = 86_400 * _SECOND
 _LONGEST_WAIT = 30
 _REMEMBER_ERASED = 3600 * _SECOND
 
+# A revision goes WAITING -> FIRING -> FINISHED -> ERASING, and its row is deleted when its
+# tombstone is read back. A cancellation starts as FINISHED. A later revision of the same id makes
+# it SUPERSEDED -> ERASING. The SQL below relies on the order of the numbers.
 _WAITING, _FIRING, _SUPERSEDED, _FINISHED, _ERASING, _UNREADABLE = range(6)
 
 # A revision's `seq` is its offset. `due` is when to act on it next, in microseconds.
@@ -84,10 +87,10 @@ class SendCommand(msgspec.Struct, frozen=True):
 
 
 class ScheduleIndex:
-    """Of an id's revisions without a tombstone, the last in the log counts.
+    """Decides what to send. Of an id's revisions that have no tombstone, only the last counts.
 
-    That reads the same before and after compaction, because the last revision gets its tombstone
-    only when every earlier one has had its own: nothing older can come back to life.
+    The last revision gets its tombstone only after every earlier one, so no earlier one can count
+    again, with or without compaction. Times are microseconds since the epoch.
     """
 
     def __init__(self, start: int, end: int) -> None:
@@ -150,23 +153,23 @@ class ScheduleIndex:
         return malformed
 
     def commands(self, now: int) -> list[SendCommand]:
-        """What is due at `now`, in microseconds since the epoch; each order is given once."""
+        """The events and tombstones that are due. Each is returned once, unless it fails."""
         if not self.caught_up:
             return self.tombstones(now)
         self._resolve_revisions()
         commands: list[SendCommand] = []
         size, due_by = 0, int(min(now, self._end_seen_at))
-        for seq, id, revision, attempts, value in self._due(
-            _WAITING, due_by, MAX_IN_FLIGHT, "value"
-        ):
+        found = self._due(_WAITING, due_by, MAX_IN_FLIGHT, "value")
+        for seq, id, revision, attempts, value in found:
             commands.append(SendCommand(seq, write_key(id, revision), attempts, read_record(value)))
-            if (size := size + len(value)) > _BYTES_A_STEP:
+            size += len(value)
+            if size > _BYTES_A_STEP:
                 break
         self._mark_in_flight(commands, _FIRING)
         return commands + self.tombstones(now)
 
     def tombstones(self, now: int) -> list[SendCommand]:
-        """Only the tombstones among the orders."""
+        """Like `commands`, but only the tombstones."""
         if not self.loaded:
             return []
         self._resolve_revisions()
@@ -175,7 +178,7 @@ class ScheduleIndex:
             self._forget_at, self._forget_below = now + _REMEMBER_ERASED, self.position
         commands: list[SendCommand] = []
         for state, condition in ((_SUPERSEDED, ""), (_FINISHED, _IS_OLDEST)):
-            # With room of their own, so that events which cannot be sent do not stop the cleaning.
+            # A higher limit, so that events which cannot be sent do not stop the tombstones.
             found = self._due(state, now, 2 * MAX_IN_FLIGHT, "NULL", condition)
             tombstones = [
                 SendCommand(seq, write_key(id, rev), attempts)
@@ -223,6 +226,7 @@ class ScheduleIndex:
         self._db.close()
 
     def _resolve_revisions(self) -> None:
+        """Marks the revisions that the records read since the last call have superseded."""
         if self._unresolved_from is not None:
             self._db.execute(_SUPERSEDE_REPEATS, (self._unresolved_from,))
             self._db.execute(_SUPERSEDE, (self._unresolved_from,))
@@ -245,6 +249,7 @@ class ScheduleIndex:
 
 
 def _row(record: Record, malformed: list[tuple[Record, str]]) -> tuple[Any, ...] | None:
+    """The record as SQL parameters, or None to skip it. Adds to `malformed`."""
     key = None
     try:
         key = read_key(record.key)
@@ -253,11 +258,11 @@ def _row(record: Record, malformed: list[tuple[Record, str]]) -> tuple[Any, ...]
         due = read_due(record.value)
     except MalformedScheduleError as error:
         if record.value is None:
-            # Somebody is clearing away a malformed record.
+            # A tombstone for a malformed key.
             return None
         malformed.append((record, str(error)))
         # It stays in the log, for a newer scheduler, until a later revision supersedes it.
-        return key and (*key, record.offset, _UNREADABLE, 0, None, None)
+        return (*key, record.offset, _UNREADABLE, 0, None, None) if key else None
     if due is None:
         return (*key, record.offset, _FINISHED, 0, None, None)
     return (*key, record.offset, _WAITING, due, due // _DAY, record.value)

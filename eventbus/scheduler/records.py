@@ -1,4 +1,7 @@
-"""The records of a schedule topic, as docs/schedules.md defines them."""
+"""The records of a schedule topic, as docs/schedules.md defines them.
+
+A key is "<schedule id>/<revision>". Each `schedule` or `cancel` writes a new revision.
+"""
 
 import base64
 from datetime import UTC, datetime, timedelta
@@ -16,7 +19,7 @@ _MICROSECOND = timedelta(microseconds=1)
 
 
 class MalformedScheduleError(Exception):
-    """Says what is wrong with a record."""
+    """A record of a schedule topic cannot be read. The message says why."""
 
 
 class _Base64Bytes(msgspec.Struct, frozen=True):
@@ -85,7 +88,7 @@ def write_cancellation() -> bytes:
 
 
 def read_due(value: bytes) -> int | None:
-    """Microseconds since the epoch, or None for a cancellation.
+    """When the schedule is due, in microseconds since the epoch, or None for a cancellation.
 
     Raises `MalformedScheduleError` unless the whole value is usable.
     """
@@ -98,7 +101,8 @@ def read_due(value: bytes) -> int | None:
             return microseconds(entry.at.astimezone(UTC))
         version = entry.version
     except _UNREADABLE as error:
-        if (version := _version_of(value)) == VERSION:
+        version = _version_of(value)
+        if version == VERSION:
             raise MalformedScheduleError(f"Its value cannot be read: {str(error)[:500]}") from None
     raise MalformedScheduleError(
         f"It has version {version}, and this scheduler reads version {VERSION}."

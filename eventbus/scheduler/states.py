@@ -1,4 +1,4 @@
-"""What each partition's scheduler reports on the companion topic."""
+"""What each partition's scheduler reports on the states topic, for the console and the metrics."""
 
 import zlib
 from datetime import date, datetime
@@ -9,7 +9,6 @@ import msgspec
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import OffsetRange, OutgoingRecord
 from eventbus.conf import Connection
-from eventbus.core.records import Partition
 from eventbus.outbox.topics import ScheduleTopic, schedule_topics
 
 REPORT_EVERY = 60.0
@@ -45,13 +44,11 @@ def read_state(value: bytes | None) -> SchedulerState | None:
 def scheduler_states(connection: Connection, timeout: float = 3.0) -> list[SchedulerState]:
     """The last report of each partition of each schedule topic. Raises `BrokerError`."""
     admin = broker_for(connection).admin()
-    spans = admin.offset_ranges(
-        [topic.states for topic in schedule_topics(connection).values()], timeout
-    )
-    last: dict[Partition, OffsetRange] = {
-        partition: OffsetRange(span.end - 1, span.end)
-        for partition, span in spans.items()
-        if span.end > span.start
+    topics = [topic.states for topic in schedule_topics(connection).values()]
+    last = {
+        partition: OffsetRange(offsets.end - 1, offsets.end)
+        for partition, offsets in admin.offset_ranges(topics, timeout).items()
+        if offsets.end > offsets.start
     }
     records = admin.read(last, timeout) if last else []
     states = [state for record in records if (state := read_state(record.value))]
