@@ -67,6 +67,8 @@ class Connection(Section, frozen=True, kw_only=True):
     alias: str
     url: str
     service: Name
+    backend: str | None = None
+    """The dotted path of a `connect(connection) -> Broker`, used whatever the URL's scheme."""
     options: dict[str, Any] = {}
     aggregates: dict[str, Aggregate] = {}
     limits: Limits = msgspec.field(default_factory=Limits)
@@ -100,6 +102,15 @@ class Connection(Section, frozen=True, kw_only=True):
     def address(self) -> str:
         """The hosts of the URL, without credentials: safe to show."""
         return self.url.partition("://")[2].rpartition("@")[2].rstrip("/")
+
+    @property
+    def login(self) -> str:
+        """What the URL has before its "@", still percent-encoded. It is a secret."""
+        return self.url.partition("://")[2].rpartition("@")[0]
+
+    def setting(self, *keys: str) -> str:
+        """Name a setting for an error message: `EVENTBUS["default"]["OPTIONS"]["acks"]`."""
+        return "EVENTBUS" + "".join(f'["{key}"]' for key in (self.alias, *keys))
 
     def prefixed(self, name: str) -> str:
         return f"{self.namespace}.{name}" if self.namespace else name

@@ -1,33 +1,60 @@
-"""Broker adapters, chosen by the scheme of the connection's URL."""
+"""Brokers. Start with base.py, the interface, and then memory/, its shortest implementation.
 
-import functools
-from importlib import import_module
+selection.py picks a connection's adapter: kafka/, jetstream/, embedded/, memory/, or the user's
+own `BACKEND`. `__all__` is what such a backend needs, and is public: see docs/brokers.md.
+"""
 
-from eventbus.brokers.base import Broker
-from eventbus.brokers.in_tests import substitute
+from eventbus.brokers.base import (
+    Admin,
+    Assignment,
+    Broker,
+    BrokerError,
+    BrokerUnavailable,
+    Capabilities,
+    Consumer,
+    FencingBroker,
+    FetchResult,
+    GroupPosition,
+    Membership,
+    MetadataTooLarge,
+    OffsetRange,
+    OutgoingRecord,
+    PartialAnswer,
+    Producer,
+    RebalanceListener,
+    SavedCommit,
+    TopicSpec,
+)
+from eventbus.brokers.partitioning import partition_for
+from eventbus.brokers.selection import broker_for as broker_for
+from eventbus.clock import uptime
 from eventbus.conf import Connection
-from eventbus.declare.errors import ConfigurationError, suggest
+from eventbus.core.records import Checkpoint, Partition, Record
 
-# Each module has `connect(connection) -> Broker`, and is imported only when it is used.
-_ADAPTERS = {
-    "kafka": "eventbus.brokers.kafka",
-    "embedded": "eventbus.brokers.embedded",
-    "memory": "eventbus.brokers.memory",
-    "nats": "eventbus.brokers.jetstream",
-}
-
-
-def broker_for(connection: Connection) -> Broker:
-    return substitute(_configured(connection), connection)
-
-
-@functools.cache
-def _configured(connection: Connection) -> Broker:
-    if connection.scheme not in _ADAPTERS:
-        raise ConfigurationError(
-            "E005",
-            f'EVENTBUS["{connection.alias}"]["URL"] has the unknown scheme "{connection.scheme}".',
-            suggest(connection.scheme, _ADAPTERS),
-        )
-    broker: Broker = import_module(_ADAPTERS[connection.scheme]).connect(connection)
-    return broker
+__all__ = [
+    "Admin",
+    "Assignment",
+    "Broker",
+    "BrokerError",
+    "BrokerUnavailable",
+    "Capabilities",
+    "Checkpoint",
+    "Connection",
+    "Consumer",
+    "FencingBroker",
+    "FetchResult",
+    "GroupPosition",
+    "Membership",
+    "MetadataTooLarge",
+    "OffsetRange",
+    "OutgoingRecord",
+    "PartialAnswer",
+    "Partition",
+    "Producer",
+    "RebalanceListener",
+    "Record",
+    "SavedCommit",
+    "TopicSpec",
+    "partition_for",
+    "uptime",
+]

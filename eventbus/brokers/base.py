@@ -1,4 +1,4 @@
-"""What a broker adapter implements. `tests/contract` holds every adapter to it."""
+"""What a broker adapter implements. tests/brokers/contract holds every adapter to it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,11 +13,11 @@ Start = Literal["earliest", "latest"] | datetime
 
 
 class BrokerError(Exception):
-    """One line, free of credentials, that says what the broker could not do."""
+    """The broker could not do something. The message is one line, free of credentials."""
 
 
 class BrokerUnavailable(BrokerError):
-    """It did not answer, or did not let us in. Trying again later may work."""
+    """The broker did not answer, or refused the login. Trying again later may work."""
 
 
 class MetadataTooLarge(BrokerError):
@@ -26,13 +26,21 @@ class MetadataTooLarge(BrokerError):
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
+    """What a broker can do. System checks, commands and the contract suite all follow it."""
+
     commit_metadata: int = 4096
     """How many characters a commit can carry; 0 if none."""
     acks_each: bool = False
-    """Its consumers need `Checkpoint.finished`, as soon as records finish."""
+    """It acks single records, so it is sent `Checkpoint.finished` as soon as records finish."""
+    loses_commits: bool = True
+    """A group's commits can expire or be deleted while the topic stays.
+
+    Its consumers must then ask `Membership.saved_commits` before they apply `start`.
+    """
     compaction: bool = True
     seek_by_time: bool = True
     manages_topics: bool = True
+    """Its `Admin` can create and alter topics. Otherwise topics appear on first use."""
     fencing: bool = False
     """It is a `FencingBroker`."""
     max_partitions: int | None = None
@@ -45,7 +53,7 @@ class Capabilities:
 
 
 class SavedCommit(NamedTuple):
-    """Our own record of a group's commit, for when the broker has forgotten it."""
+    """The copy of a group's commit that eventbus keeps in Django's database."""
 
     offset: int
     log_id: str
@@ -58,22 +66,29 @@ def _no_saved_commits(partitions: Sequence[Partition]) -> Mapping[Partition, Sav
 
 @dataclass(frozen=True, kw_only=True)
 class Membership:
+    """The group that a consumer joins, and what it subscribes to."""
+
     group: str
     topics: Sequence[str]
     start: Start = "earliest"
+    """Where the group begins a topic that it has never consumed."""
     max_pending: int = 10_000
+    """The most unfinished records that eventbus keeps for one partition."""
     saved_commits: Callable[[Sequence[Partition]], Mapping[Partition, SavedCommit]] = (
         _no_saved_commits
     )
-    """Asked about partitions whose commit is missing or in doubt, including other members'.
+    """Reads the database's copy of commits that the broker lacks or that are in doubt.
 
-    The consumer may call it on any thread. It may wait a bounded time, and raises
-    `BrokerUnavailable` if it cannot tell. Those partitions then wait, and it is asked again.
+    The consumer may call it on any thread, for other members' partitions too. It blocks for a
+    bounded time, and raises `BrokerUnavailable` if the database does not answer. The consumer must
+    then leave those partitions unassigned, and ask again.
     """
 
 
 @dataclass(frozen=True, kw_only=True)
 class Assignment:
+    """A partition that a consumer now owns, and where it begins."""
+
     partition: Partition
     offset: int
     """Where fetching begins: the commit, or the resolved start; never below the log's start."""
@@ -92,17 +107,20 @@ class FetchResult(msgspec.Struct, frozen=True):
     partition: Partition
     records: list[Record]
     end: int | None = None
-    """Given when the consumer has caught up: no more records exist below this offset."""
+    """The end offset, once the consumer has caught up with it. `records` may then be empty."""
 
 
 class RebalanceListener(Protocol):
     """Called inside `Consumer.poll` and `close`, on their thread. It may call the consumer."""
 
     def assigned(self, assignments: Sequence[Assignment]) -> None:
-        """Adds to what the consumer owns, unpaused. Also called with none, on joining."""
+        """Add to what the consumer owns, unpaused. A member that joins and gets none says so."""
 
     def revoked(self, partitions: Sequence[Partition], *, lost: bool) -> None:
-        """They are let go when this returns. If `lost`, another member may own them already."""
+        """Finish and commit these partitions, which the consumer gives up when this returns.
+
+        If `lost`, another member may own them already.
+        """
 
 
 class Consumer(Protocol):
@@ -113,34 +131,38 @@ class Consumer(Protocol):
     """
 
     def poll(self, timeout: float) -> list[FetchResult]:
-        """Returns as soon as there is anything, and only from the present assignment."""
+        """Return as soon as there is anything, and only from the present assignment."""
 
     def commit(self, checkpoints: Mapping[Partition, Checkpoint]) -> dict[Partition, BrokerError]:
-        """Waits, for a bounded time, for the broker's answer. Returns what was not committed.
+        """Commit, wait a bounded time for the answer, and return what was not committed.
 
         With `acks_each` it does not wait: acks are repeated until confirmed, and `close` waits.
         """
 
     def confirm_ownership(self) -> Mapping[Partition, float]:
-        """Until when, by `ports.clock.uptime`, no other member can be given each partition.
+        """Return until when, by `uptime()`, no other member can be given each partition.
 
-        Call it after every poll, and several times a second otherwise. It asks the broker when
-        that is due, waiting a bounded time, and returns only what is new since the last call.
+        No handler runs without such a time. It is called after every poll, and several times a
+        second otherwise. It may wait a bounded time for the broker, and returns only the times
+        that are new since the last call.
         """
 
     def pause(self, partition: Partition) -> None: ...
 
     def resume(self, partition: Partition) -> None:
-        """Goes on from the first record that `poll` has not returned."""
+        """Go on from the first record that `poll` has not returned."""
 
     def seek(self, partition: Partition, offset: int) -> None:
-        """With `acks_each`, this moves the commit too."""
+        """Fetch from `offset` next. With `acks_each`, this moves the commit too."""
 
     def close(self) -> None:
-        """Revokes what it owns, and leaves the group."""
+        """Revoke what it owns, and leave the group."""
 
 
 # Producing
+
+DeliveryCallback = Callable[[BrokerError | None], None]
+"""Told that a record was stored (None), or why it was not."""
 
 
 class OutgoingRecord(msgspec.Struct, frozen=True):
@@ -151,31 +173,35 @@ class OutgoingRecord(msgspec.Struct, frozen=True):
     id: str | None = None
     """The event's id, for a broker that drops repeats."""
     partition: int | None = None
-    """By default, the one that Java's partitioner picks for the key."""
+    """By default, `partition_for` its key."""
 
 
 class Producer(Protocol):
     """Idempotent and thread-safe. Accepted records keep their order within a partition."""
 
-    def send(self, record: OutgoingRecord, report: Callable[[BrokerError | None], None]) -> None:
-        """`report` is called once: here for a refusal at sight, else in `poll` or `flush`."""
+    def send(self, record: OutgoingRecord, report: DeliveryCallback) -> None:
+        """Queue a record without blocking.
+
+        `report` is called exactly once: here if the record is refused outright, and otherwise in
+        `poll`, `flush` or `close`.
+        """
 
     def poll(self, timeout: float) -> None:
-        """Makes the reports that are due, waiting up to `timeout` for the first."""
+        """Make the reports that are due, waiting up to `timeout` for the first."""
 
     def flush(self, timeout: float) -> int:
-        """Waits for every report. Returns how many are still owed."""
+        """Wait for every report, and return how many are still outstanding."""
 
     def close(self) -> None:
-        """Drops what is not sent yet, reporting it as failed."""
+        """Drop what is not sent yet, reporting it as failed."""
 
 
-# Looking and administering
+# Administering
 
 
 @dataclass(frozen=True)
 class OffsetRange:
-    """The offsets that a consumer can read: from `start`, up to but not including `end`."""
+    """The offsets from `start` up to but not including `end`."""
 
     start: int
     end: int
@@ -183,9 +209,12 @@ class OffsetRange:
 
 @dataclass(frozen=True, kw_only=True)
 class GroupPosition:
+    """How far a group is in one partition."""
+
     group: str
     partition: Partition
     offset_range: OffsetRange
+    """What the partition holds."""
     committed: int | None
     lag: int
     """Offsets from the commit to the end; from the log's start if that is later.
@@ -195,7 +224,7 @@ class GroupPosition:
 
 
 class PartialAnswer(BrokerUnavailable):
-    """`spans` or `positions` could answer for some partitions only, as when one has no leader.
+    """`offset_ranges` or `positions` could answer for some partitions only.
 
     It is an error so that nobody takes a part for the whole. A caller that can do with a part
     catches it. A topic that we may not see is left out, and is not in `missing` either.
@@ -224,58 +253,61 @@ class TopicSpec:
 
 
 class Admin(Protocol):
-    """Thread-safe. A call raises `BrokerError` within about `timeout` seconds, or answers.
+    """Thread-safe. A call answers or raises `BrokerError` within about `timeout` seconds.
 
-    Topics that do not exist are left out of answers, and never created by asking. `spans` and
-    `positions` raise `PartialAnswer` if they have an answer for only some of the others.
+    Topics that do not exist are left out of answers, and never created by asking.
     """
 
-    def offset_ranges(
-        self, topics: Sequence[str], timeout: float
-    ) -> dict[Partition, OffsetRange]: ...
+    def offset_ranges(self, topics: Sequence[str], timeout: float) -> dict[Partition, OffsetRange]:
+        """Return the offsets that a consumer can read. It may raise `PartialAnswer`."""
 
     def positions(self, groups: Mapping[str, Sequence[str]], timeout: float) -> list[GroupPosition]:
-        """Each group's place in its topics, in a number of calls that ignores partition counts."""
+        """Return each group's position in its topics. It may raise `PartialAnswer`.
+
+        The number of requests should not grow with the number of partitions.
+        """
 
     def offsets_at(
         self, partitions: Sequence[Partition], time: datetime, timeout: float
     ) -> dict[Partition, int]:
-        """The first offset written at or after `time`, or the end."""
+        """Return the first offset written at or after `time`, or the end."""
 
     def read(self, ranges: Mapping[Partition, OffsetRange], timeout: float) -> list[Record]:
-        """The records in `ranges`, without joining or moving a group."""
+        """Return the records in `ranges`, without joining or moving a group."""
 
     def set_offsets(self, group: str, offsets: Mapping[Partition, int], timeout: float) -> None:
-        """Moves a group that has no members."""
+        """Move a group. It raises `BrokerError` if the group has members."""
 
     def describe_topics(self, topics: Sequence[str], timeout: float) -> dict[str, TopicSpec]:
-        """With the settings in effect, defaults included, under Kafka's names."""
+        """Return the settings in effect, defaults included, under Kafka's names."""
 
     def create_topic(self, spec: TopicSpec, timeout: float) -> None: ...
 
     def alter_topic(self, spec: TopicSpec, timeout: float) -> None:
-        """Sets the settings that `spec` names, and adds partitions up to its count."""
+        """Set the settings that `spec` names, and add partitions up to its count."""
 
 
 class Broker(Protocol):
-    """Making one touches no network; its clients do."""
+    """What `connect(connection)` returns. Making one touches no network; its clients do."""
 
     @property
     def capabilities(self) -> Capabilities: ...
 
     def consumer(self, membership: Membership, listener: RebalanceListener) -> Consumer:
-        """A topic new to the group has `start` resolved and committed before it is assigned."""
+        """Join a group. In a topic new to it, `start` is committed before anything is assigned."""
 
     def producer(self) -> Producer:
-        """A new one, which the caller closes."""
+        """Return a new producer, which the caller closes."""
 
     def admin(self) -> Admin:
-        """Shared by the process."""
+        """Return the admin client, which the whole process shares and nobody closes."""
 
 
 class FencingBroker(Broker, Protocol):
+    """A broker on which `RELAY_TRANSACTIONS` can shut out a relay that has been replaced."""
+
     def fenced_producer(self, name: str, is_current: Callable[[], bool]) -> Producer:
-        """Nothing of an earlier producer of this name can follow its records in a partition.
+        """Return a producer that no earlier one of this name can write after, in any partition.
 
         It sends only while `is_current()`, which must hold for one of them at a time.
         """

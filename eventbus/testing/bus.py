@@ -11,7 +11,7 @@ from django.conf import settings
 from django.test import override_settings
 
 from eventbus.brokers.base import OutgoingRecord
-from eventbus.brokers.in_tests import stand_ins
+from eventbus.brokers.selection import overrides
 from eventbus.conf import Connection, aliases, get_connection
 from eventbus.consumer.config import subscriber_configs
 from eventbus.core.records import Record
@@ -63,8 +63,8 @@ class Bus:
         if offline := _without_schema_registry():
             self._exit.enter_context(override_settings(EVENTBUS=offline))
         self._exit.enter_context(self._clock.installed())
-        stand_ins.append(self._broker)
-        self._exit.callback(stand_ins.remove, self._broker)
+        overrides.append(self._broker)
+        self._exit.callback(overrides.remove, self._broker)
         return self
 
     def __exit__(self, *exception: object) -> None:

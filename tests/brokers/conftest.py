@@ -3,6 +3,7 @@ import logging
 
 import pytest
 
+from tests.brokers.brokers import BACKEND_URL, world_on
 from tests.brokers.world import World, unique
 
 
@@ -14,16 +15,16 @@ def open_world():
 
 
 @pytest.fixture
-def world(request, open_world):
+def world(request):
     """Parametrize it with `tests.brokers.brokers`."""
-    if request.param == "memory":
-        return open_world(f"memory://{unique('cluster')}")
-    if request.param == "nats":
-        return open_world(request.getfixturevalue("nats").url)
-    url = request.getfixturevalue("kafka").url
-    if request.param == "kafka-consumer":
-        return open_world(url, **{"group.protocol": "consumer"})
-    return open_world(url, **{"heartbeat.interval.ms": 100})
+    if request.param == "backend":
+        url = BACKEND_URL
+    elif request.param == "memory":
+        url = f"memory://{unique('cluster')}"
+    else:
+        url = request.getfixturevalue(request.param.partition("-")[0]).url
+    with contextlib.closing(world_on(request.param, url)) as world:
+        yield world
 
 
 @pytest.fixture

@@ -22,8 +22,8 @@ def unique(kind):
     return f"{kind}.{uuid.uuid4().hex[:12]}"
 
 
-def connection_to(url, **options):
-    return Connection(alias="default", url=url, service="test", options=options)
+def connection_to(url, backend=None, /, **options):
+    return Connection(alias="default", url=url, service="test", backend=backend, options=options)
 
 
 @functools.cache
@@ -118,15 +118,19 @@ class RunningMember(Member):
 class World:
     """One group, and topics that no other test uses."""
 
-    def __init__(self, url, **options):
-        self.broker = broker_for(connection_to(url, **options))
+    def __init__(self, url, backend=None, /, **options):
+        self.broker = broker_for(connection_to(url, backend, **options))
+        self.is_built_in = backend is None
+        """Only then does a test know what the adapter logs."""
         self.writer = None
         """The producer for `send`, if it needs the options too."""
-        self._url = url
+        self.url = url
         self.admin = self.broker.admin()
         self.group = unique("group")
         self.members = []
         self._stack = contextlib.ExitStack()
+        if backend:
+            self.writer = self.producer()
 
     def close(self):
         self._stack.close()
@@ -149,7 +153,7 @@ class World:
 
     def send(self, *records):
         """Returns their reports."""
-        reports, producer = {}, self.writer or _writer(self._url)
+        reports, producer = {}, self.writer or _writer(self.url)
         for index, record in enumerate(records):
             producer.send(record, functools.partial(reports.__setitem__, index))
         assert producer.flush(TIMEOUT) == 0

@@ -19,6 +19,7 @@ from tests.management.test_commands import parsers
 
 PINNED = Path(__file__).with_name("surface.txt")
 MODULES = ["eventbus", "eventbus.admin", "eventbus.formats", "eventbus.signals", "eventbus.testing"]
+MODULES += ["eventbus.brokers"]
 DJANGOS_OWN = {"help", "version", "verbosity", "settings", "pythonpath", "traceback"}
 DJANGOS_OWN |= {"no_color", "force_color", "skip_checks"}
 
@@ -29,13 +30,15 @@ def parameters(name, function):
         if each.name not in ("self", "cls"):
             where = "keyword" if each.kind >= each.KEYWORD_ONLY else place
             default = "" if each.default is each.empty else f"={each.default!r}"
+            if inspect.isfunction(each.default):
+                default = "=<function>"
             yield f"{name}({where}: {each.name}{default})"
 
 
 def members(name, cls):
     yield name
     is_data = issubclass(cls, msgspec.Struct) or dataclasses.is_dataclass(cls)
-    if is_data or cls.__name__ in ("Bus", "RetryAfter"):
+    if is_data or cls.__name__ in ("Bus", "PartialAnswer", "RetryAfter"):
         yield from parameters(name, cls)
     ours = [each for each in cls.__mro__ if each.__module__.startswith("eventbus")]
     for attribute in {each for owner in ours for each in vars(owner)}:

@@ -13,7 +13,7 @@ _clusters: dict[str, MemoryCluster] = {}
 
 
 class MemoryBroker:
-    capabilities = Capabilities()
+    capabilities = Capabilities(loses_commits=False)
 
     def __init__(self, cluster: MemoryCluster) -> None:
         self._cluster = cluster

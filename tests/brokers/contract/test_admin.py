@@ -6,7 +6,7 @@ import pytest
 
 from eventbus.brokers.base import BrokerError, GroupPosition, OffsetRange, TopicSpec
 from eventbus.core.records import Partition
-from tests.brokers.brokers import everywhere, in_every_kind_of_group, with_partitions
+from tests.brokers.brokers import everywhere, in_every_kind_of_group, supporting, with_partitions
 from tests.brokers.contract.test_consuming import moment_between_writes
 from tests.brokers.world import unique
 from tests.waiting import wait_until
@@ -17,7 +17,8 @@ def test_a_missing_topic_is_left_out_and_not_created_by_asking(world):
     partition, missing = world.partition(3), Partition(unique("missing"), 0)
     admin, topics = world.admin, [missing.topic, partition.topic]
     assert admin.read({missing: OffsetRange(0, 5)}, 60) == []
-    assert admin.offsets_at([missing], datetime.now(UTC), 60) == {}
+    if world.broker.capabilities.seek_by_time:
+        assert admin.offsets_at([missing], datetime.now(UTC), 60) == {}
     assert [each.partition for each in admin.positions({world.group: topics}, 60)] == [partition]
     assert list(admin.describe_topics(topics, 60)) == [partition.topic]
     assert admin.offset_ranges(topics, 60) == {partition: OffsetRange(0, 3)}
@@ -49,7 +50,7 @@ def test_lag_is_known_with_no_commit_and_with_no_member(world):
     ]
 
 
-@everywhere
+@supporting("seek_by_time")
 def test_offsets_are_found_by_time(world):
     partition = world.partition(3)
     moment = moment_between_writes()
@@ -73,7 +74,7 @@ def test_a_group_can_be_moved_only_when_it_has_no_members(world):
     partition = world.partition(5)
     member = world.join(partition)
     world.reaches(member, partition, 5)
-    member.commit(partition, 5, "note" * bool(world.broker.capabilities.commit_metadata))
+    member.commit(partition, 5, "note" if world.broker.capabilities.commit_metadata else "")
     with pytest.raises(BrokerError, match="has members"):
         world.admin.set_offsets(world.group, {partition: 1}, 60)
     world.leave(member)
@@ -84,7 +85,7 @@ def test_a_group_can_be_moved_only_when_it_has_no_members(world):
     assert again.owned[partition].metadata == ""
 
 
-@everywhere
+@supporting("retention")
 def test_altering_a_topic_changes_only_the_settings_it_names(world):
     topic = world.partition(retention_ms=60_000, retention_bytes=5_000_000).topic
     change = TopicSpec(name=topic, partitions=1, config={"retention.ms": "3600000"})

@@ -7,7 +7,7 @@ import pytest
 
 from eventbus.brokers.base import Assignment, BrokerError, MetadataTooLarge
 from eventbus.core.records import Checkpoint, Partition
-from tests.brokers.brokers import everywhere, in_every_kind_of_group, with_partitions
+from tests.brokers.brokers import everywhere, in_every_kind_of_group, supporting
 from tests.waiting import wait_until
 
 
@@ -71,7 +71,7 @@ def test_closing_revokes_once_and_a_commit_made_then_counts(world):
         member.poll()
 
 
-@with_partitions
+@supporting("partitions", "commit_metadata")
 def test_metadata_of_the_declared_size_comes_back_and_a_longer_one_is_refused_alone(world):
     fits, overflows = world.topic(2)
     limit = world.broker.capabilities.commit_metadata
@@ -168,7 +168,7 @@ def moment_between_writes():
     return datetime.fromtimestamp((before + 2) / 1000, UTC)
 
 
-@everywhere
+@supporting("seek_by_time")
 def test_a_group_can_start_at_a_time(world):
     partition = world.partition(3)
     moment = moment_between_writes()
@@ -196,14 +196,15 @@ def test_groups_do_not_share_progress(world):
     assert world.reaches(theirs, partition, 2) == [0, 1]
 
 
-@with_partitions
+@supporting("offset_commits")
 def test_a_commit_past_the_end_restarts_at_the_beginning_and_says_so(world, said):
     partition = world.partition(2)
     world.admin.set_offsets(world.group, {partition: 50}, 60)
     assert world.position(partition).lag == 2
     assert world.reaches(world.join(partition), partition, 2) == [0, 1]
     assert world.position(partition).committed == 0
-    assert [line for line in said() if f"offset 50 of {partition}, which is past" in line]
+    if world.is_built_in:
+        assert [line for line in said() if f"offset 50 of {partition}, which is past" in line]
 
 
 @everywhere

@@ -5,7 +5,7 @@ import math
 from eventbus.brokers.base import TopicSpec
 from eventbus.clock import uptime
 from eventbus.core.records import Partition
-from tests.brokers.brokers import in_every_kind_of_group, in_partitioned_groups
+from tests.brokers.brokers import in_every_kind_of_group, in_partitioned_groups, supporting
 
 
 @in_every_kind_of_group
@@ -21,7 +21,7 @@ def test_a_spare_member_is_told_that_it_has_nothing_and_takes_over_at_the_commit
     assert world.reaches(spare, partition, 4) == [3]
 
 
-@in_partitioned_groups
+@supporting("partitions", "commit_metadata", each_protocol=True)
 def test_a_second_member_takes_half_from_the_commit_made_in_the_revoke(world):
     partitions = world.topic(4)
     for partition in partitions:
@@ -125,7 +125,7 @@ def test_an_owner_is_given_proof_that_is_renewed_and_a_spare_member_gets_none(wo
         assert world.until(owner.consumer.confirm_ownership)[partition] > first[partition]
 
 
-@in_partitioned_groups
+@supporting("commit_metadata", each_protocol=True)
 def test_confirming_ownership_moves_no_commit(world):
     partition = world.partition(3)
     owner = world.join(partition)

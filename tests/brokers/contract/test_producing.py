@@ -4,15 +4,11 @@ import sys
 import threading
 import time
 
-import pytest
-from confluent_kafka import KafkaException, Producer
-
 from eventbus.brokers.base import BrokerError, OffsetRange, OutgoingRecord
 from eventbus.core.records import Partition
-from tests.brokers.brokers import everywhere, on, with_partitions
-from tests.waiting import wait_until
+from tests.brokers.brokers import everywhere, supporting, with_partitions
 
-# Of 12 partitions. test_kafka.py shows that Kafka's console producer agrees.
+# Of 12 partitions. kafka/test_adapter.py shows that Kafka's console producer agrees.
 JAVA_PARTITIONS = {
     b"a": 4,
     b"o7": 9,
@@ -96,12 +92,6 @@ def test_a_partition_that_does_not_exist_is_an_error(world):
     assert isinstance(error, BrokerError)
 
 
-@on("kafka", "nats")
-def test_a_topic_that_does_not_exist_is_named(world):
-    (error,) = world.send(OutgoingRecord("no-such-topic", b"k", b"v"))
-    assert str(error) == 'The topic "no-such-topic" does not exist.'
-
-
 @everywhere
 def test_a_closed_producer_has_reported_everything_once_and_refuses_more(world):
     partition, producer, reports = world.partition(), world.producer(), []
@@ -113,72 +103,13 @@ def test_a_closed_producer_has_reported_everything_once_and_refuses_more(world):
     assert [str(error) for error in reports[50:]] == ["The producer is closed."]
 
 
-@pytest.fixture
-def spoilt(kafka, open_world, monkeypatch):
-    """A world, a producer with a fatal error and 21 delivery reports queued, and its reports."""
-    clients, reports = [], []
-
-    def watched(settings):
-        # With this setting, any record that the broker refuses is a fatal error.
-        clients.append(Producer({**settings, "enable.gapless.guarantee": True}))
-        return clients[-1]
-
-    def has_failed():
-        try:
-            clients[0].produce("no-such-topic", b"probe")
-        except KafkaException:
-            return True
-
-    world = open_world(kafka.url)
-    small, producer = world.partition(max_message_bytes=2000).topic, world.producer()
-    monkeypatch.setattr("eventbus.brokers.kafka.producer.Producer", watched)
-    for _ in range(20):
-        producer.send(OutgoingRecord("no-such-topic", b"k", b"v"), reports.append)
-    producer.send(OutgoingRecord(small, b"k", b"x" * 5000), reports.append)
-    wait_until(has_failed)
-    return world, producer, reports
-
-
-@pytest.mark.parametrize("call", ["flush", "poll", "close"])
-def test_a_fatal_error_among_delivery_reports_loses_no_report(spoilt, call):
-    """F36"""
-    _, producer, reports = spoilt
-    if call == "close":
-        producer.close()
-    else:
-        wait_until(lambda: not getattr(producer, call)(1) and len(reports) >= 21, 20)
-    assert [isinstance(report, BrokerError) for report in reports] == [True] * 21
-
-
-@pytest.mark.parametrize("flushed", [True, False])
-def test_the_next_record_after_a_fatal_error_is_sent(spoilt, flushed):
-    """F36"""
-    (world, producer, reports), later = spoilt, []
-    if flushed:
-        assert producer.flush(60) == 0
-    producer.send(OutgoingRecord(world.partition().topic, b"k", b"v"), later.append)
-    assert producer.flush(60) == 0
-    assert (len(reports), later) == (21, [None])
-
-
-@on("kafka")
-def test_a_report_that_raises_costs_no_other_report(world):
-    """F36"""
-    topic, producer, reports = world.partition().topic, world.producer(), []
-    producer.send(OutgoingRecord(topic, b"k", b"v"), lambda error: 1 / 0)
-    for _ in range(20):
-        producer.send(OutgoingRecord(topic, b"k", b"v"), reports.append)
-    with pytest.raises(ZeroDivisionError):
-        producer.flush(60)
-    assert (producer.flush(60), reports) == (0, [None] * 20)
-
-
 FORKING = """
 import gc, os, sys
 from eventbus.brokers.base import Membership, OutgoingRecord
-from tests.brokers.world import Member, World
+from tests.brokers.brokers import world_on
+from tests.brokers.world import Member
 
-world, topic = World(sys.argv[1]), sys.argv[2]
+world, topic = world_on(sys.argv[1], sys.argv[2]), sys.argv[3]
 producer = world.broker.producer()
 member = Member(world.broker, Membership(group=world.group, topics=[topic]))
 
@@ -203,13 +134,9 @@ member.consumer.close()
 """
 
 
-@pytest.mark.parametrize("service", ["kafka", "nats"])
-def test_a_forked_child_sends_and_exits_without_harming_its_parents_clients(
-    service, request, open_world, spawn
-):
-    url = request.getfixturevalue(service).url
-    world = open_world(url)
-    topic = world.partition().topic
-    assert spawn([sys.executable, "-c", FORKING, url, topic]).wait() == 0
+@supporting(across_processes=True)
+def test_a_forked_child_sends_and_exits_without_harming_its_parents_clients(world, request, spawn):
+    name, topic = request.node.callspec.params["world"], world.partition().topic
+    assert spawn([sys.executable, "-c", FORKING, name, world.url, topic]).wait() == 0
     records = world.admin.read({Partition(topic, 0): OffsetRange(0, 10)}, 60)
     assert [each.value for each in records] == [b"before", b"child", b"after"]

@@ -451,3 +451,8 @@ def test_a_login_comes_from_the_url_and_a_wrong_one_is_one_line(start_service, o
     (error,) = wrong.send(OutgoingRecord(partition.topic, b"k", b"v"))
     assert str(error) == f"NATS at {server.address} refused the login: Authorization Violation."
     assert said() == [f"{error} Retrying."]
+
+
+def test_a_topic_that_does_not_exist_is_named(direct):
+    (error,) = direct.send(OutgoingRecord("no-such-topic", b"k", b"v"))
+    assert str(error) == 'The topic "no-such-topic" does not exist.'
