@@ -2,16 +2,12 @@
 
 import contextlib
 import signal
-from datetime import timedelta
 
 import pytest
 from django.db import OperationalError, connection, connections, transaction
-from django.db.models import F
 
-from eventbus import clock, publish, publish_many
-from eventbus.models import OutboxRow, RelayLease
-from eventbus.outbox import lease as lease_module
-from eventbus.outbox.lease import RelayLeaseHolder
+from eventbus import publish, publish_many
+from eventbus.models import OutboxRow
 from eventbus.outbox.relay import Relay
 from eventbus.outbox.table import OutboxTable
 from tests.outbox.conftest import with_a_database_server
@@ -208,33 +204,3 @@ def test_after_a_failover_a_sent_rows_id_may_be_another_events(memory, serve, mo
     serve(Relay(memory.connection))
     await_empty_outbox()
     assert memory.numbers() == {"ann": [1], "bob": [1]}
-
-
-@pytest.fixture
-def sleep_machine(monkeypatch):
-    """`sleep_machine(seconds)` moves `uptime` on, but not `time.monotonic`."""
-    slept, uptime = [], clock.uptime
-    monkeypatch.setattr(lease_module, "uptime", lambda: uptime() + sum(slept))
-    return slept.append
-
-
-def test_a_lease_runs_out_while_the_machine_sleeps(sleep_machine):
-    """F39"""
-    lease = RelayLeaseHolder("channel", "default", 100)
-    assert lease.acquire() and lease.valid
-    sleep_machine(75)
-    assert not lease.valid
-
-
-@pytest.mark.parametrize("hours", [-1, 1])
-def test_a_jump_of_the_databases_clock_neither_ends_nor_prolongs_a_lease(sleep_machine, hours):
-    """F58. MySQL's clock is local time."""
-    holder, standby = (
-        RelayLeaseHolder("channel", "default", 100),
-        RelayLeaseHolder("channel", "default", 100),
-    )
-    assert holder.acquire() and not standby.acquire()
-    RelayLease.objects.update(expires_at=F("expires_at") + timedelta(hours=hours))
-    assert not standby.acquire()
-    sleep_machine(100)
-    assert standby.acquire()

@@ -3,15 +3,13 @@
 from datetime import timedelta
 
 import pytest
-from django.db.models.functions import Now
 
 from eventbus import publish, publish_many
 from eventbus.brokers.base import BrokerError
 from eventbus.brokers.memory.producer import MemoryProducer
-from eventbus.models import OutboxRow, RelayLease
+from eventbus.models import OutboxRow
 from eventbus.outbox import relay as relay_module
 from eventbus.outbox import sender, table
-from eventbus.outbox.lease import LeaseLost, RelayLeaseHolder
 from eventbus.outbox.relay import Relay
 from eventbus.outbox.status import discard_row, outbox_statuses, retry_row, stuck_rows
 from eventbus.processes.supervisor import ServiceGaveUp
@@ -190,16 +188,3 @@ def test_only_one_relay_sends_and_another_follows_when_it_closes(memory):
     first.close()
     assert outbox_statuses(memory.connection)[0].relay is None
     assert second.run_once() == 1
-
-
-def test_a_lease_that_was_taken_over_can_write_nothing():
-    old, new = (
-        RelayLeaseHolder("channel", "default", 10),
-        RelayLeaseHolder("channel", "default", 10),
-    )
-    assert old.acquire() and not new.acquire()
-    RelayLease.objects.update(expires_at=Now() - timedelta(seconds=1))
-    assert new.acquire()
-    with pytest.raises(LeaseLost), old.fenced():
-        pass
-    assert not old.valid

@@ -14,7 +14,7 @@ from eventbus.scheduler.service import Scheduler
 from tests.outbox.conftest import with_a_database_server
 from tests.outbox.events import Step
 from tests.scheduler.test_api import settle
-from tests.scheduler.test_on_kafka import QUICK_GROUP, pending
+from tests.scheduler.test_service import QUICK_GROUP, pending
 from tests.waiting import wait_until
 
 pytestmark = pytest.mark.django_db(transaction=True)
