@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise
+from typing import NamedTuple
 
 from django.utils import timezone
 from django.utils.dateformat import format as format_date
@@ -22,22 +22,19 @@ _MISSED_STEPS = 3.5
 _MOST_TOOLTIPS = 90
 
 
-@dataclass(frozen=True)
-class ChartLine:
+class ChartLine(NamedTuple):
     name: str
     line: str
     area: str
 
 
-@dataclass(frozen=True)
-class ChartTooltip:
+class ChartTooltip(NamedTuple):
     x: str
     width: str
     text: str
 
 
-@dataclass(frozen=True)
-class Chart:
+class Chart(NamedTuple):
     lines: list[ChartLine]
     levels: list[str]
     """From the top down."""
@@ -74,7 +71,8 @@ def _chart(
     show: Callable[[float], str],
     least: float,
 ) -> Chart | None:
-    if len(first := next(iter(series.values()))) < 2:
+    first = next(iter(series.values()))
+    if len(first) < 2:
         return None
     end = max(first[-1][0], now - period.step)
     start = min(first[0][0], end - _SHORTEST * period.step)
@@ -91,23 +89,28 @@ def _chart(
             area += f"M{x(run[0][0]):.1f},{_HEIGHT} {path} {x(run[-1][0]):.1f},{_HEIGHT}Z"
         return ChartLine(name, line, area)
 
-    pattern = "D H:i" if end - start > 12 * 3600 else "H:i" if end - start > 300 else "H:i:s"
+    pattern = _time_format(end - start)
     stride = math.ceil(len(first) / _MOST_TOOLTIPS)
     width = _WIDTH * stride * period.step / (end - start)
+
+    def tooltip(index: int) -> ChartTooltip:
+        at = first[index][0]
+        text = ", ".join(f"{show(values[index][1])} {name}" for name, values in series.items())
+        left = x(at) - width / 2
+        return ChartTooltip(f"{left:.1f}", f"{width:.1f}", f"{_clock(at, pattern)}: {text}")
+
     return Chart(
         lines=[chart_line(name, values) for name, values in series.items()],
         levels=[show(top).replace(".0", ""), show(top / 2).replace(".0", ""), "0"],
         times=[_clock(at, pattern) for at in (start, (start + end) / 2, end)],
-        tooltips=[
-            ChartTooltip(
-                f"{x(first[index][0]) - width / 2:.1f}",
-                f"{width:.1f}",
-                f"{_clock(first[index][0], pattern)}: "
-                + ", ".join(f"{show(values[index][1])} {name}" for name, values in series.items()),
-            )
-            for index in range(0, len(first), stride)
-        ],
+        tooltips=[tooltip(index) for index in range(0, len(first), stride)],
     )
+
+
+def _time_format(seconds_shown: float) -> str:
+    if seconds_shown > 12 * 3600:
+        return "D H:i"
+    return "H:i" if seconds_shown > 300 else "H:i:s"
 
 
 def _unbroken(values: Series, step: int) -> list[Series]:

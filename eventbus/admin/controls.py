@@ -35,7 +35,9 @@ class _SeekForm(_PartitionForm):
     def __init__(self, config: SubscriberConfig, request: HttpRequest) -> None:
         super().__init__(request.GET if "to" in request.GET else None, initial=request.GET.dict())
         self.by_time = broker_for(config.connection).capabilities.seek_by_time
-        targets = ["earliest", "latest", "offset", *(["time"] if self.by_time else [])]
+        targets = ["earliest", "latest", "offset"]
+        if self.by_time:
+            targets.append("time")
         self.fields["to"] = forms.ChoiceField(choices=[(each, each) for each in targets])
         topics = [("", "All topics"), *((topic, topic) for topic in config.topics)]
         self.fields["topic"] = forms.ChoiceField(choices=topics, required=False)
@@ -55,16 +57,14 @@ class _SeekForm(_PartitionForm):
 def pause(request: HttpRequest, name: str) -> HttpResponse:
     config, back = subscriber_or_404(name), url(request, "subscriber", name)
     try:
-        what = target_name(name, partition := _partition(request, config))
+        partition = _partition(request, config)
+        what = target_name(name, partition)
         if request.method != "POST":
-            return _confirm(
-                request,
-                config,
-                "Pause",
-                f"Pause {what}?",
+            text = (
                 "What is running will finish, and nothing new will start. Events wait on the "
-                "broker for as long as it keeps them. The pause lasts through restarts.",
+                "broker for as long as it keeps them. The pause lasts through restarts."
             )
+            return _confirm(request, config, "Pause", f"Pause {what}?", text)
         if not controls.pause(config, partition, request.user.get_username()):
             return redirect(request, back, f"{what} was paused already.", messages.WARNING)
     except OperationRefused as refusal:
@@ -76,7 +76,8 @@ def pause(request: HttpRequest, name: str) -> HttpResponse:
 def resume(request: HttpRequest, name: str) -> HttpResponse:
     config, back = subscriber_or_404(name), url(request, "subscriber", name)
     try:
-        what = target_name(name, partition := _partition(request, config))
+        partition = _partition(request, config)
+        what = target_name(name, partition)
         if request.method != "POST":
             text = "It will go on from where it stopped, within seconds."
             return _confirm(request, config, "Resume", f"Resume {what}?", text)

@@ -8,16 +8,8 @@ from django.contrib import messages
 from django.http import Http404, HttpRequest, HttpResponse
 
 from eventbus import clock
-from eventbus.admin.pages import (
-    BIGGEST_NUMBER,
-    BROKER_TIMEOUT,
-    PAYLOADS,
-    cleaned,
-    log_action,
-    page,
-    redirect,
-    url,
-)
+from eventbus.admin import pages
+from eventbus.admin.pages import BIGGEST_NUMBER, cleaned, log_action, page, redirect, url
 from eventbus.conf import aliases, get_connection
 from eventbus.models import DeadLetter
 from eventbus.operations.actions import dead_letters as actions
@@ -109,9 +101,9 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
         text = f"Dead letter {pk} is gone: it has been handled or discarded."
         return redirect(request, _list_url(request, selection), text, messages.WARNING)
     events = []
-    if request.user.has_perm(PAYLOADS):
+    if request.user.has_perm(pages.PAYLOADS):
         source = source_of(get_connection(selection.alias), letter.topic)
-        events = shown_events(source, letter.record, BROKER_TIMEOUT)
+        events = shown_events(source, letter.record, pages.BROKER_TIMEOUT)
     lane = dead_letters.without_payloads(dead_letters.lane_of(letter, selection.alias))
     return page(
         request,

@@ -11,6 +11,7 @@ from django.http import HttpRequest, HttpResponse
 from eventbus.admin.pages import cleaned, log_action, page, redirect, url
 from eventbus.conf import Connection, aliases, get_connection
 from eventbus.outbox import status
+from eventbus.text import first_line
 
 
 class _OutboxRowForm(forms.Form):
@@ -25,7 +26,7 @@ def outbox_figures() -> dict[str, Any]:
     try:
         return {"outboxes": [(c, each) for c in connections for each in status.outbox_statuses(c)]}
     except DatabaseError as error:
-        return {"outbox_error": str(error).strip().partition("\n")[0]}
+        return {"outbox_error": first_line(error)}
 
 
 def outbox(request: HttpRequest) -> HttpResponse:

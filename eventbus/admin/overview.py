@@ -11,11 +11,11 @@ from eventbus.admin.charts import lag_chart
 from eventbus.admin.outbox import outbox_figures
 from eventbus.admin.pages import BROKER_TIMEOUT, page
 from eventbus.conf import aliases, get_connection
+from eventbus.consumer.config import SubscriberConfig
 from eventbus.models import MalformedSchedule
 from eventbus.operations.health.gathering import subscriber_snapshots
 from eventbus.operations.health.rules import HealthStatus, health_of
 from eventbus.operations.health.schedules import ScheduleSummaryQuery
-from eventbus.operations.health.snapshot import SubscriberSnapshot
 from eventbus.operations.health.subscribers import known_subscribers
 from eventbus.operations.reporting import history
 from eventbus.operations.reporting.lag_samples import LagPoint
@@ -30,12 +30,12 @@ def overview(request: HttpRequest) -> HttpResponse:
     connections = [get_connection(alias) for alias in aliases()]
     queries = [ScheduleSummaryQuery(each, BROKER_TIMEOUT) for each in connections]
     found = subscriber_snapshots(known_subscribers(), BROKER_TIMEOUT)
-    pasts = _pasts(found)
+    points = _histories([each.config for each in found])
     rows: list[dict[str, Any]] = [
         {
             "snapshot": each,
             "health": health_of(each),
-            "sparkline": lag_chart(pasts[each.config.group], _SPARKLINE, each.now, each.jitter),
+            "sparkline": lag_chart(points[each.config.group], _SPARKLINE, each.now, each.jitter),
         }
         for each in found
     ]
@@ -45,22 +45,23 @@ def overview(request: HttpRequest) -> HttpResponse:
         "overview",
         "Event bus",
         rows=rows,
-        unwell=sum(row["health"].status is not HealthStatus.OK for row in rows),
-        silent=list({each.broker_error: each for each in found if each.broker_error}.values()),
+        unhealthy=len([row for row in rows if row["health"].status is not HealthStatus.OK]),
+        # One notice for each distinct error of a broker.
+        without_broker=list(
+            {each.broker_error: each for each in found if each.broker_error}.values()
+        ),
         **outbox_figures(),
         upcoming=[query.answer() for query in queries],
         several_connections=len(connections) > 1,
     )
 
 
-def _pasts(found: Sequence[SubscriberSnapshot]) -> dict[str, list[LagPoint]]:
-    pasts: dict[str, list[LagPoint]] = {}
-    for database in {each.config.connection.database for each in found}:
-        groups = [
-            each.config.group for each in found if each.config.connection.database == database
-        ]
-        pasts |= history.load(groups, _SPARKLINE, time.time(), database)
-    return pasts
+def _histories(configs: Sequence[SubscriberConfig]) -> dict[str, list[LagPoint]]:
+    found: dict[str, list[LagPoint]] = {}
+    for database in {config.connection.database for config in configs}:
+        groups = [config.group for config in configs if config.connection.database == database]
+        found |= history.load(groups, _SPARKLINE, time.time(), database)
+    return found
 
 
 def schedules(request: HttpRequest) -> HttpResponse:

@@ -56,7 +56,9 @@ class ConsoleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         ]
 
     def _guarded(self, view: View, permission: str) -> View:
-        @require_http_methods(["GET", "HEAD", *(["POST"] if permission == OPERATE else [])])
+        methods = ["GET", "HEAD", "POST"] if permission == OPERATE else ["GET", "HEAD"]
+
+        @require_http_methods(methods)
         def guarded(request: HttpRequest, **arguments: Any) -> HttpResponse:
             if not request.user.has_perms([VIEW, permission]):
                 raise PermissionDenied

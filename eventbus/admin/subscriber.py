@@ -23,10 +23,10 @@ def subscriber(request: HttpRequest, name: str) -> HttpResponse:
     (snapshot,) = subscriber_snapshots([config], BROKER_TIMEOUT)
     health = health_of(snapshot)
     chosen = request.GET.get("period", "")
-    period = history.PERIODS[chosen := chosen if chosen in history.PERIODS else "hour"]
-    points = history.load([config.group], period, snapshot.now, config.connection.database)[
-        config.group
-    ]
+    if chosen not in history.PERIODS:
+        chosen = "hour"
+    period, database = history.PERIODS[chosen], config.connection.database
+    points = history.load([config.group], period, snapshot.now, database)[config.group]
     busiest: Counter[str] = Counter()
     for report in snapshot.reports:
         busiest.update(report.busiest)
@@ -39,7 +39,7 @@ def subscriber(request: HttpRequest, name: str) -> HttpResponse:
         snapshot=snapshot,
         health=health,
         warnings=warnings(snapshot),
-        silent=[snapshot] if snapshot.broker_error else [],
+        without_broker=[snapshot] if snapshot.broker_error else [],
         blockers=snapshot.blockers[:_MOST_BLOCKERS],
         period=chosen,
         periods=history.PERIODS,
@@ -81,15 +81,15 @@ def _partitions(snapshot: SubscriberSnapshot, overall: HealthStatus) -> list[dic
 def _handlers(snapshot: SubscriberSnapshot) -> list[dict[str, Any]]:
     """Summed over the live processes."""
     pools = {handler.name: handler.policy.pool for handler in snapshot.config.handlers}
-    reported = [figures for report in snapshot.reports for figures in report.handlers]
+    reported = [stats for report in snapshot.reports for stats in report.handlers]
     rows = []
-    for name in dict.fromkeys([*pools, *(figures.name for figures in reported)]):
-        own = [figures for figures in reported if figures.name == name]
+    for name in dict.fromkeys([*pools, *(stats.name for stats in reported)]):
+        own = [stats for stats in reported if stats.name == name]
         row: dict[str, Any] = {
-            field: sum(getattr(figures, field) for figures in own) if own else None
+            field: sum(getattr(stats, field) for stats in own) if own else None
             for field in ("rate", "error_rate", "busy", "running", "failed")
         }
-        calls = own and row["rate"] + row["error_rate"]
+        calls = sum(stats.rate + stats.error_rate for stats in own)
         row["latency"] = row["busy"] / calls if calls else None
         rows.append(row | {"name": name, "pool": pools.get(name, "")})
     return rows

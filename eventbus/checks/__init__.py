@@ -4,19 +4,12 @@ Each module in `_MODULES` has `mistakes()`, which yields every `ConfigurationErr
 also have `deploy_errors()`, for `check --deploy`. They are imported late, to spare a web process.
 """
 
-from collections.abc import Iterator
-from importlib import import_module
+from collections.abc import Iterable
 from typing import Any
 
 from django.core import checks
 
 from eventbus.declare.errors import ConfigurationError
-
-_MODULES = [
-    "connections",
-    "events",
-    "subscribers",
-]
 
 
 def register() -> None:
@@ -25,16 +18,21 @@ def register() -> None:
 
 
 def _check(**kwargs: Any) -> list[checks.CheckMessage]:
-    return _messages("errors")
+    # Imported here, so that a process that runs no checks does not load every adapter.
+    from eventbus.checks import connections, events, subscribers
+
+    return _messages([*connections.errors(), *events.errors(), *subscribers.errors()])
 
 
 def _check_deployment(**kwargs: Any) -> list[checks.CheckMessage]:
-    return _messages("deploy_errors")
+    from eventbus.checks import connections
+
+    return _messages(connections.deploy_errors())
 
 
-def _messages(finder: str) -> list[checks.CheckMessage]:
-    # One cause is often met on several ways.
-    distinct = {(each.code, each.problem): each for each in _found(finder)}
+def _messages(errors: Iterable[ConfigurationError]) -> list[checks.CheckMessage]:
+    # Several checks often meet the same error.
+    distinct = {(error.code, error.problem): error for error in errors}
     return [
         checks.CheckMessage(
             checks.WARNING if error.code.startswith("W") else checks.ERROR,
@@ -44,8 +42,3 @@ def _messages(finder: str) -> list[checks.CheckMessage]:
         )
         for error in distinct.values()
     ]
-
-
-def _found(finder: str) -> Iterator[ConfigurationError]:
-    for name in _MODULES:
-        yield from getattr(import_module(f"{__name__}.{name}"), finder, tuple)()

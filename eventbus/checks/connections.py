@@ -18,7 +18,7 @@ from eventbus.outbox.topics import event_specs, schedule_specs, schedule_topics
 
 P = ParamSpec("P")
 
-_FORGETFUL = {
+_NOT_FOR_PRODUCTION = {
     "embedded": "The embedded broker forgets every event when it stops.",
     "memory": "Its events never leave the process that publishes them.",
 }
@@ -36,12 +36,12 @@ def errors() -> Iterator[ConfigurationError]:
             yield from raised_by(format_for, connection, aggregate)
         yield from _misspelt_aggregates(connection)
         yield from _mixed_formats(connection)
-    yield from _unsupported_topics()
+        yield from _unsupported_topics(connection)
 
 
 def deploy_errors() -> Iterator[ConfigurationError]:
     for connection in valid_connections():
-        if danger := _FORGETFUL.get(connection.scheme):
+        if danger := _NOT_FOR_PRODUCTION.get(connection.scheme):
             yield ConfigurationError(
                 "E010",
                 f'EVENTBUS["{connection.alias}"]["URL"] is {connection.scheme}://, which is not '
@@ -74,7 +74,9 @@ def _mixed_formats(connection: Connection) -> Iterator[ConfigurationError]:
     for name in sorted({*connection.aggregates, *_aggregates_in_use()}):
         topic = connection.aggregate(name).topic or name
         other = first.setdefault(topic, name)
-        if _reading(connection.aggregate(name)) != _reading(connection.aggregate(other)):
+        if _format_settings(connection.aggregate(name)) != _format_settings(
+            connection.aggregate(other)
+        ):
             yield ConfigurationError(
                 "E011",
                 f'The aggregates "{other}" and "{name}" share the topic "{topic}", but differ in '
@@ -84,22 +86,22 @@ def _mixed_formats(connection: Connection) -> Iterator[ConfigurationError]:
             )
 
 
-def _reading(aggregate: conf.Aggregate) -> tuple[str | None, ...]:
+def _format_settings(aggregate: conf.Aggregate) -> tuple[str | None, ...]:
     return aggregate.format or "cloudevents", aggregate.type, aggregate.type_from, aggregate.id_from
 
 
-def _unsupported_topics() -> Iterator[ConfigurationError]:
-    for connection in valid_connections():
-        # A broker that cannot be made is reported with its connection.
-        with contextlib.suppress(ConfigurationError):
-            capabilities = broker_for(connection).capabilities
-            # Otherwise it ignores declarations, so that one settings file serves development too.
-            if capabilities.manages_topics:
-                for name, topic in connection.topics.items():
-                    yield from _beyond(capabilities, connection, name, topic)
+def _unsupported_topics(connection: Connection) -> Iterator[ConfigurationError]:
+    try:
+        capabilities = broker_for(connection).capabilities
+    except ConfigurationError:
+        return  # `errors` has reported it.
+    # Other brokers ignore declared topics, so that one settings file serves development too.
+    if capabilities.manages_topics:
+        for name, topic in connection.topics.items():
+            yield from _unsupported_settings(capabilities, connection, name, topic)
 
 
-def _beyond(
+def _unsupported_settings(
     capabilities: Capabilities, connection: Connection, name: str, topic: Topic
 ) -> Iterator[ConfigurationError]:
     path, broker = f'EVENTBUS["{connection.alias}"]["TOPICS"]["{name}"]', f"{connection.scheme}://"

@@ -24,14 +24,15 @@ def errors() -> Iterator[ConfigurationError]:
 
 
 def _shared_names(
-    events: Sequence[type[Event]], on: Connection | None
+    events: Sequence[type[Event]], connection: Connection | None
 ) -> Iterator[ConfigurationError]:
     """Within an aggregate, or on a connection, within a topic."""
     first: dict[tuple[str, str], type[Event]] = {}
     for cls in events:
         if (aggregate := cls.__wire__.aggregate) is None:
             continue
-        scope = (on and on.aggregate(aggregate).topic) or aggregate
+        topic = connection.aggregate(aggregate).topic if connection else None
+        scope = topic or aggregate
         for name in cls.__wire__.names:
             if (other := first.setdefault((scope, name), cls)) is not cls:
                 yield same_wire_name(name, other, cls)

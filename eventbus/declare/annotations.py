@@ -119,7 +119,8 @@ def _unaliased(hint: Any) -> Any:
 
 
 def _alternatives(hint: Any) -> list[Any]:
-    if typing.get_origin(hint := _unaliased(hint)) not in (typing.Union, types.UnionType):
+    hint = _unaliased(hint)
+    if typing.get_origin(hint) not in (typing.Union, types.UnionType):
         return [hint]
     return [each for member in typing.get_args(hint) for each in _alternatives(member)]
 

@@ -85,12 +85,13 @@ def resolve(
     options, target = declaration.options, declaration.target
     function = function_of(target)
     batch, former = options.get("batch"), options.get("renamed_from", ())
+    if signature is None:
+        signature = read_signature(function, declaration.aggregate, batch=batch is not None)
     handler = Handler(
         subscriber=subscriber,
         aggregate=declaration.aggregate,
         target=target,
-        signature=signature
-        or read_signature(function, declaration.aggregate, batch=batch is not None),
+        signature=signature,
         policy=HandlerPolicy(
             name=options.get("name") or dotted_name(function),
             pool=_kind(target),
@@ -137,4 +138,6 @@ def _kind(target: Any) -> Kind:
             f"{dotted_name(function)} is a coroutine, which Celery would never await.",
             "Remove either `async` or the task decorator.",
         )
-    return "celery" if is_task else "async" if is_async else "thread"
+    if is_task:
+        return "celery"
+    return "async" if is_async else "thread"

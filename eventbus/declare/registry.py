@@ -95,11 +95,11 @@ def _add(handlers: list[Handler], handler: Handler) -> None:
                 f'The subscriber "{subscriber}" has two handlers named "{handler.name}".',
                 "Give one of them its own name=.",
             )
-        for name in sorted({*other.names} & {*handler.names}):
+        if shared := {*other.names} & {*handler.names}:
             raise ConfigurationError(
                 "E123",
                 f'{other.name} and {handler.name} of the subscriber "{subscriber}" would both get '
-                f'the dead letters and inbox rows of "{name}".',
+                f'the dead letters and inbox rows of "{min(shared)}".',
                 "Take that name out of renamed_from=, or give the other handler another name=.",
             )
     handlers.append(handler)

@@ -41,8 +41,9 @@ def print_table(
 
 
 def _cell(value: Any) -> Text:
-    text = "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
-    return Text(plain(text))
+    if value is None:
+        return Text()
+    return Text(f"{value:,}" if isinstance(value, int) else plain(str(value)))
 
 
 def plain(text: str) -> str:
@@ -69,9 +70,10 @@ def _events(handler: Handler) -> str:
 
 
 def _runs_as(handler: Handler) -> str:
-    batch = handler.policy.batch
-    traits = [handler.policy.pool, batch and f"batch of {batch}", handler.dedupe and "dedupe"]
-    return ", ".join(trait for trait in traits if isinstance(trait, str))
+    text = handler.policy.pool
+    if handler.policy.batch:
+        text += f", batch of {handler.policy.batch}"
+    return f"{text}, dedupe" if handler.dedupe else text
 
 
 @contextlib.contextmanager

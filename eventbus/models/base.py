@@ -22,6 +22,7 @@ class Table(models.Model):
 
     class Meta:
         abstract = True
+        default_permissions = ()
 
     def save_base(
         self,
@@ -38,6 +39,5 @@ class Table(models.Model):
         self._state.db, self._state.adding = using, False
 
     def delete(self, using: Any = None, keep_parents: bool = False) -> tuple[int, dict[str, int]]:
-        return (
-            type(self)._default_manager.using(using or self._state.db).filter(pk=self.pk).delete()
-        )
+        rows = type(self)._default_manager.using(using or self._state.db)
+        return rows.filter(pk=self.pk).delete()

@@ -37,9 +37,6 @@ class Presence(Table):
     """By the database's clock."""
     document = models.BinaryField()
 
-    class Meta:
-        default_permissions = ()
-
     def __str__(self) -> str:
         return str(self.id)
 
@@ -53,9 +50,6 @@ class LastReading(Table):
     subscription = models.BooleanField(default=False)
     """It is of a `subscribe()` call, so no other process can know of it from the code."""
     document = models.BinaryField()
-
-    class Meta:
-        default_permissions = ()
 
     def __str__(self) -> str:
         return str(self.group_id)
@@ -76,8 +70,7 @@ class Sample(Table):
     handled = models.BigIntegerField()
     """Like `arrived`, a running total: only differences mean anything."""
 
-    class Meta:
-        default_permissions = ()
+    class Meta(Table.Meta):
         indexes = [models.Index(fields=["group_id", "step"], name="eventbus_sample_chart")]
 
     def __str__(self) -> str:
@@ -99,9 +92,6 @@ class Control(Table):
     offset = models.BigIntegerField(null=True)
     asked_by = models.CharField(max_length=255, blank=True)
     asked_at = models.FloatField()
-
-    class Meta:
-        default_permissions = ()
 
     def __str__(self) -> str:
         return f"{self.kind} {self.topic}[{self.partition}]" if self.topic else self.kind

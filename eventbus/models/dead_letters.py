@@ -57,8 +57,7 @@ class DeadLetter(Table):
     stored_at = models.DateTimeField(default=timezone.now)
     failed_at = models.DateTimeField(null=True)
 
-    class Meta:
-        default_permissions = ()
+    class Meta(Table.Meta):
         indexes = [
             models.Index(fields=["lane_id", "offset", "index", "step"], name="eventbus_dl_lane"),
             models.Index(fields=["partition_id", "state"], name="eventbus_dl_partition"),
@@ -88,9 +87,6 @@ class InboxEntry(Table):
     id = models.UUIDField(primary_key=True)
     """The delivery's idempotency key."""
     handled_at = models.DateTimeField(db_index=True)
-
-    class Meta:
-        default_permissions = ()
 
     def __str__(self) -> str:
         return str(self.id)

@@ -43,8 +43,7 @@ class OutboxRow(Table):
     retry_at = models.DateTimeField(null=True)
     """Of a failed row; null while the broker's answer is still awaited."""
 
-    class Meta:
-        default_permissions = ()
+    class Meta(Table.Meta):
         indexes = [
             models.Index(fields=["channel", "state", "id"], name="eventbus_outbox_queue"),
             models.Index(fields=["lane", "state"], name="eventbus_outbox_lane"),
@@ -64,9 +63,6 @@ class RelayLease(Table):
     expires_at = models.DateTimeField()
     """By the database's clock."""
 
-    class Meta:
-        default_permissions = ()
-
     def __str__(self) -> str:
         return self.channel
 
@@ -83,9 +79,6 @@ class MalformedSchedule(Table):
     value = models.BinaryField(null=True)
     cause = models.TextField()
     found_at = models.DateTimeField()
-
-    class Meta:
-        default_permissions = ()
 
     def __str__(self) -> str:
         return f"{self.topic}[{self.partition}]@{self.offset}"

@@ -17,9 +17,6 @@ class Ownership(Table):
     deaths = models.IntegerField(default=0)
     """How many owners in a row have exited uncleanly and left that level."""
 
-    class Meta:
-        default_permissions = ()
-
     def __str__(self) -> str:
         return str(self.id)
 
@@ -31,9 +28,6 @@ class Handover(Table):
     lane = models.TextField()
     expires_at = models.DateTimeField()
 
-    class Meta:
-        default_permissions = ()
-
     def __str__(self) -> str:
         return self.lane
 
@@ -44,9 +38,6 @@ class Suspect(Table):
     identity = models.UUIDField(primary_key=True)
     partition_id = models.UUIDField(db_index=True)
     deaths = models.IntegerField(default=0)
-
-    class Meta:
-        default_permissions = ()
 
     def __str__(self) -> str:
         return str(self.identity)
@@ -60,9 +51,6 @@ class CommitRecord(Table):
     offset = models.BigIntegerField()
     log_id = models.CharField(max_length=100, blank=True)
     """The broker's id for the topic, which a recreated one does not share."""
-
-    class Meta:
-        default_permissions = ()
 
     def __str__(self) -> str:
         return f"{self.id} at {self.offset}"
@@ -80,9 +68,6 @@ class KnownHandler(Table):
     aggregate = models.TextField()
     forgotten = models.BooleanField(default=False)
     """An operator has allowed it to start afresh in another subscriber."""
-
-    class Meta:
-        default_permissions = ()
 
     def __str__(self) -> str:
         return f"{self.handler} of {self.subscriber}"

@@ -40,8 +40,8 @@ def dotted(name: str) -> SafeString:
 def prose(text: str) -> SafeString:
     """Lets a sentence wrap inside a dotted name, and never inside a duration."""
     pieces = (
-        (format_html('<span class="eb-whole">{}</span>', piece) if place % 2 else dotted(piece),)
-        for place, piece in enumerate(_DURATION.split(text))
+        (format_html('<span class="eb-whole">{}</span>', piece) if index % 2 else dotted(piece),)
+        for index, piece in enumerate(_DURATION.split(text))
     )
     return format_html_join("", "{}", pieces)
 
@@ -52,7 +52,9 @@ def latency(seconds: float | None) -> str:
         return duration(seconds)
     if seconds >= 1:
         return f"{seconds:.1f} s"
-    return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1 if seconds >= 0.001 else 2}f} ms"
+    if seconds >= 0.01:
+        return f"{seconds * 1000:.0f} ms"
+    return f"{seconds * 1000:.1f} ms" if seconds >= 0.001 else f"{seconds * 1000:.2f} ms"
 
 
 @register.filter

@@ -86,8 +86,8 @@ class Command(BaseCommand):
         try:
             super().run_from_argv(argv)
             status = 0
-        except SystemExit as ending:
-            status = ending.code if isinstance(ending.code, int) else 1
+        except SystemExit as exit_request:
+            status = exit_request.code if isinstance(exit_request.code, int) else 1
             raise
         finally:
             # Python waits at exit for a handler's own threads, however long they hang.
@@ -99,18 +99,18 @@ class Command(BaseCommand):
         parent = ParentConnection.inherited()
         try:
             with default_logging(options["verbosity"]):
-                chosen = [
+                configs = [
                     _with_concurrency(config, options["concurrency"])
                     for config in subscriber_configs(options["subscribers"])
                 ]
                 if parent is None and (options["processes"] > 1 or options["reload"]):
-                    self._supervise(chosen, options)
+                    self._supervise(configs, options)
                 else:
-                    self._consume(chosen, options, parent)
+                    self._consume(configs, options, parent)
         except ConfigurationError as error:
             raise CommandError(str(error), returncode=GAVE_UP if parent else 1) from error
 
-    def _supervise(self, chosen: list[SubscriberConfig], options: dict[str, Any]) -> None:
+    def _supervise(self, configs: list[SubscriberConfig], options: dict[str, Any]) -> None:
         if not self._owns_process:
             raise CommandError(
                 "--processes and --reload run the command line again, and call_command() has "
@@ -119,7 +119,7 @@ class Command(BaseCommand):
         if options["reload"] and options["until_idle"]:
             raise CommandError("--reload waits for changes and --until-idle exits. Choose one.")
         run_children(
-            chosen,
+            configs,
             options["processes"],
             reload=options["reload"],
             until_idle=options["until_idle"],
@@ -128,15 +128,18 @@ class Command(BaseCommand):
 
     def _consume(
         self,
-        chosen: list[SubscriberConfig],
+        configs: list[SubscriberConfig],
         options: dict[str, Any],
         parent: ParentConnection | None,
     ) -> None:
-        others: list[Service] = [] if options["no_relay"] else relays()
-        others += [] if options["no_scheduler"] else schedulers()
+        others: list[Service] = []
+        if not options["no_relay"]:
+            others += relays()
+        if not options["no_scheduler"]:
+            others += schedulers()
         if parent is None or parent.number == 1:
-            self._introduce(chosen, options["verbosity"])
-        subscribers = [SubscriberService(config) for config in chosen]
+            self._print_handlers(configs, options["verbosity"])
+        subscribers = [SubscriberService(config) for config in configs]
         others.append(Monitor(subscribers, elsewhere=subscriber_configs()))
         services = [*subscribers, *others]
         if parent is not None:
@@ -149,14 +152,14 @@ class Command(BaseCommand):
         ):
             run_until_stopped(services, until_idle=options["until_idle"])
 
-    def _introduce(self, chosen: list[SubscriberConfig], verbosity: int) -> None:
-        if not chosen:
+    def _print_handlers(self, configs: list[SubscriberConfig], verbosity: int) -> None:
+        if not configs:
             self.stderr.write(
                 "No handlers were found. Put functions decorated with @handler in an installed "
                 "app's handlers.py."
             )
         elif verbosity:
-            print_handlers(self.stdout, chosen)
+            print_handlers(self.stdout, configs)
 
 
 def _with_concurrency(config: SubscriberConfig, concurrency: int | None) -> SubscriberConfig:

@@ -20,10 +20,10 @@ _ACTIONS = {
     "discard": "drop dead letters for good, and release the events held behind them",
 }
 _MOST_SHOWN = 200
-_FIELDS = (
-    *("id", "subscriber", "handler", "aggregate_id", "event_type", "event_id"),
-    *("topic", "partition", "offset", "attempts", "error"),
-)
+_FIELDS = [
+    "id", "subscriber", "handler", "aggregate_id", "event_type", "event_id",
+    "topic", "partition", "offset", "attempts", "error",
+]  # fmt: skip
 
 
 class DeadLettersCommand(Subcommand):
@@ -34,9 +34,9 @@ class DeadLettersCommand(Subcommand):
     """
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+        parsers = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
         for name, text in _ACTIONS.items():
-            action = actions.add_parser(name, help=text, description=f"{text.capitalize()}.")
+            action = parsers.add_parser(name, help=text, description=f"{text.capitalize()}.")
             action.add_argument("ids", nargs="*", type=int, metavar="id", help="as `list` shows it")
             action.add_argument("--subscriber", metavar="NAME", help="only this subscriber's")
             action.add_argument("--key", metavar="ID", help="only this aggregate's")
@@ -54,44 +54,50 @@ class DeadLettersCommand(Subcommand):
             options.connection, ids=options.ids, subscriber=options.subscriber, key=options.key
         )
         if options.action == "list":
-            rows = rows.only(*_FIELDS, "state", "failed_at").order_by(
-                "subscriber", "topic", "partition", "aggregate_id", "offset", "index", "step"
-            )
-            if options.json:
-                self._print_json(rows)
-            elif rows.exists():
-                self._print_table(rows)
-            else:
-                text = "No dead letter matches." if narrowed else "There are no dead letters."
-                self.stdout.write(text)
-            if not narrowed:
-                _print_orphans(self.stderr if options.json else self.stdout, options.connection)
-            return
+            self._list(rows, options, narrowed)
+        else:
+            self._change(rows, options, narrowed)
+        if not narrowed:
+            output = self.stderr if options.action == "list" and options.json else self.stdout
+            _print_orphans(output, options.connection)
+
+    def _list(self, rows: QuerySet[DeadLetter], options: Namespace, narrowed: bool) -> None:
+        rows = rows.only(*_FIELDS, "state", "failed_at").order_by(
+            "subscriber", "topic", "partition", "aggregate_id", "offset", "index", "step"
+        )
+        if options.json:
+            self._print_json(rows)
+        elif rows.exists():
+            self._print_table(rows)
+        else:
+            text = "No dead letter matches." if narrowed else "There are no dead letters."
+            self.stdout.write(text)
+
+    def _change(self, rows: QuerySet[DeadLetter], options: Namespace, narrowed: bool) -> None:
         if not (narrowed or options.all):
             raise CommandError(f"Say what to {options.action}: ids, --subscriber, --key or --all.")
         _check_ids(options.ids, rows)
-        replaying = options.action == "replay"
-        for subscriber, handler in actions.without_handler(rows) if replaying else ():
-            self.stderr.write(
-                f'"{subscriber}" has no handler named "{handler}", so its dead letters will stay. '
-                f'If it was renamed, give the new handler renamed_from="{handler}".'
-            )
-        count = (actions.replay if replaying else actions.discard)(rows)
+        if options.action == "replay":
+            for subscriber, handler in actions.without_handler(rows):
+                self.stderr.write(
+                    f'"{subscriber}" has no handler named "{handler}", so its dead letters will '
+                    f'stay. If it was renamed, give the new handler renamed_from="{handler}".'
+                )
+            count = actions.replay(rows)
+        else:
+            count = actions.discard(rows)
         if narrowed and not count:
             raise CommandError("No dead letter matches. `eventbus dead-letters list` shows them.")
-        noun = "dead letter" if count == 1 else "dead letters"
-        self.stdout.write(f"{count:,} {noun} will be {options.action}ed.")
-        if not narrowed:
-            _print_orphans(self.stdout, options.connection)
+        self.stdout.write(f"{counted(count, 'dead letter')} will be {options.action}ed.")
 
     def _print_json(self, rows: QuerySet[DeadLetter]) -> None:
         # Row by row, since there may be millions.
         self.stdout.write("[", ending="")
-        for place, row in enumerate(rows.iterator()):
+        for index, row in enumerate(rows.iterator()):
             entry: dict[str, Any] = {name: getattr(row, name) for name in _FIELDS}
             entry["state"] = dead_letters.shown_state(row)
             entry["failed_at"] = row.failed_at and row.failed_at.isoformat()
-            self.stdout.write(f"{',' if place else ''}\n  {json.dumps(entry)}", ending="")
+            self.stdout.write(f"{',' if index else ''}\n  {json.dumps(entry)}", ending="")
         self.stdout.write("\n]")
 
     def _print_table(self, rows: QuerySet[DeadLetter]) -> None:

@@ -15,6 +15,7 @@ from eventbus.operations.health.subscribers import known_subscribers, subscriber
 from eventbus.text import duration
 
 _TIMEOUT = 10.0
+_TITLES = ("Subscriber", "Topic", "Partition", "Committed", "End", "Lag", "Oldest", "Status")
 
 
 class LagCommand(Subcommand):
@@ -28,9 +29,8 @@ class LagCommand(Subcommand):
         parser.add_argument("--json", action="store_true", help="print a JSON list of partitions")
 
     def handle(self, options: Namespace) -> None:
-        configs = [
-            subscriber_named(name) for name in dict.fromkeys(options.subscribers)
-        ] or known_subscribers()
+        named = [subscriber_named(name) for name in dict.fromkeys(options.subscribers)]
+        configs = named or known_subscribers()
         found = subscriber_snapshots(configs, _TIMEOUT)
         for snapshot in found:
             if snapshot.broker_error:
@@ -46,17 +46,7 @@ class LagCommand(Subcommand):
         if not configs:
             self.stdout.write("There are no subscribers.")
         if rows:
-            titles = (
-                "Subscriber",
-                "Topic",
-                "Partition",
-                "Committed",
-                "End",
-                "Lag",
-                "Oldest",
-                "Status",
-            )
-            print_table(self.stdout, titles, map(_cells, rows))
+            print_table(self.stdout, _TITLES, map(_cells, rows))
             self.stdout.write("")
         for snapshot, health in judged:
             line = f"{snapshot.config.name}: {health.status.label}. {health.reason} {health.advice}"
@@ -65,6 +55,7 @@ class LagCommand(Subcommand):
 
 def _rows(snapshot: SubscriberSnapshot, health: Health) -> list[dict[str, Any]]:
     statuses = partition_statuses(snapshot, health.status)
+    owners = {partition: report.process for partition, report in snapshot.owners.items()}
     return [
         {
             "subscriber": snapshot.config.name,
@@ -75,13 +66,12 @@ def _rows(snapshot: SubscriberSnapshot, health: Health) -> list[dict[str, Any]]:
             "lag": entry.lag,
             "lag_seconds": round(snapshot.waited(entry), 1),
             "status": statuses[entry.partition],
-            "owner": owner.process if owner else None,
+            "owner": owners.get(entry.partition),
             "group": snapshot.config.group,
             "subscriber_status": health.status,
             "reason": health.reason,
         }
         for entry in snapshot.partitions
-        for owner in [snapshot.owners.get(entry.partition)]
     ]
 
 

@@ -10,8 +10,9 @@ from eventbus.brokers.base import BrokerError
 from eventbus.conf import Connection, aliases, get_connection
 from eventbus.management.subcommands import Subcommand
 from eventbus.operations.actions.topics import TopicPlan, apply_plan, plan_topics
+from eventbus.text import counted
 
-DIFFERS = 2
+_DIFFERS = 2
 
 
 class TopicsCommand(Subcommand):
@@ -33,29 +34,27 @@ class TopicsCommand(Subcommand):
 
     def handle(self, options: Namespace) -> None:
         differing = failed = 0
-        for connection in map(
-            get_connection, [options.connection] if options.connection else aliases()
-        ):
+        grow = options.add_partitions
+        for alias in [options.connection] if options.connection else aliases():
+            connection = get_connection(alias)
             for plan in self._plans(connection):
-                for line in _describe(plan):
-                    self.stdout.write(line)
+                self.stdout.write("\n".join(_describe(plan)))
                 if plan.danger:
                     self.stderr.write(plan.danger)
-                if options.action == "plan" or not plan.differs:
-                    differing += plan.differs
+                if not plan.differs:
                     continue
                 try:
-                    differing += not self._apply(connection, plan, options.add_partitions)
+                    if options.action == "plan" or not self._apply(connection, plan, grow):
+                        differing += 1
                 except BrokerError as error:
                     self.stderr.write(f"    Failed. {error}")
                     failed += 1
         if failed:
-            raise CommandError(f"{_topics(failed)} could not be changed.")
+            raise CommandError(f"{counted(failed, 'topic')} could not be changed.")
         if differing:
             verb = "differs" if differing == 1 else "differ"
-            raise CommandError(
-                f"{_topics(differing)} {verb} from the settings.", returncode=DIFFERS
-            )
+            text = f"{counted(differing, 'topic')} {verb} from the settings."
+            raise CommandError(text, returncode=_DIFFERS)
 
     def _plans(self, connection: Connection) -> list[TopicPlan]:
         if not broker_for(connection).capabilities.manages_topics:
@@ -71,14 +70,14 @@ class TopicsCommand(Subcommand):
     def _apply(self, connection: Connection, plan: TopicPlan, grow: bool) -> bool:
         """Whether the topic matches now."""
         apply_plan(connection, plan, add_partitions=grow)
-        held_back = plan.adds_partitions and not grow
+        needs_flag = plan.adds_partitions and not grow
         if plan.found is None:
             self.stdout.write("    Created.")
         elif plan.settings or (plan.adds_partitions and grow):
-            self.stdout.write("    Changed its settings." if held_back else "    Changed.")
-        if held_back:
+            self.stdout.write("    Changed its settings." if needs_flag else "    Changed.")
+        if needs_flag:
             self.stdout.write("    No partitions were added: that needs --add-partitions.")
-        return not (held_back or plan.obstacles)
+        return not (needs_flag or plan.obstacles)
 
 
 def _describe(plan: TopicPlan) -> Iterator[str]:
@@ -101,7 +100,3 @@ def _describe(plan: TopicPlan) -> Iterator[str]:
     if plan.ignored:
         yield f"    not possible on this broker, and ignored: {', '.join(plan.ignored)}"
     yield from (f"    ! {obstacle}" for obstacle in plan.obstacles)
-
-
-def _topics(count: int) -> str:
-    return "1 topic" if count == 1 else f"{count} topics"

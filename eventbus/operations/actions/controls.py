@@ -105,21 +105,20 @@ def preview_seek(
         topic = topic_named(config, topic)
     partitions = _selected(config, snapshot.partitions, topic, number)
     targets = _targets(config, partitions, target)
-    return [
-        PartitionMove(
-            each.partition, now, to, max(each.end, to), min(each.finished, each.end) - now
-        )
-        for each in partitions
-        for now, to in [(each.level, targets[each.partition])]
-    ]
+    moves = []
+    for each in partitions:
+        to = targets[each.partition]
+        ahead = min(each.finished, each.end) - each.level
+        moves.append(PartitionMove(each.partition, each.level, to, max(each.end, to), ahead))
+    return moves
 
 
 def effect_of(moves: Sequence[PartitionMove]) -> str:
-    repeats, skips = sum(move.repeats for move in moves), sum(move.skips for move in moves)
-    effects = [
-        *([f"{counted(repeats, 'event')} will be handled again"] if repeats else []),
-        *([f"{counted(skips, 'event')} will be skipped, and never handled"] if skips else []),
-    ]
+    effects = []
+    if repeats := sum(move.repeats for move in moves):
+        effects.append(f"{counted(repeats, 'event')} will be handled again")
+    if skips := sum(move.skips for move in moves):
+        effects.append(f"{counted(skips, 'event')} will be skipped, and never handled")
     if not effects:
         return "No event will be repeated or skipped."
     if all(move.is_exact for move in moves):
@@ -179,9 +178,7 @@ def _targets(
         broker = broker_for(config.connection)
         if not broker.capabilities.seek_by_time:
             raise OperationRefused("This broker cannot find events by time. Seek to an offset.")
-        return broker.admin().offsets_at(
-            [entry.partition for entry in partitions], target, _TIMEOUT
-        )
+        return broker.admin().offsets_at([p.partition for p in partitions], target, _TIMEOUT)
     if isinstance(target, str):
         return {p.partition: p.start if target == "earliest" else p.end for p in partitions}
     if len(partitions) > 1:

@@ -125,12 +125,14 @@ def source_of(connection: Connection, topic: str) -> EventSource:
         return EventSource(connection, topic, topic)
 
 
-def shown_events(source: EventSource, record: Record, timeout: float = 0) -> list[ShownEvent]:
+def shown_events(source: EventSource, record: Record, timeout: float) -> list[ShownEvent]:
     """It never raises for the record's sake. `timeout` is for a schema that is being fetched."""
     try:
         messages = _read(source, record, time.monotonic() + timeout)
     except Exception as error:
         return [_undecoded(record, str(error) or type(error).__name__)]
+    if not messages:
+        return [_undecoded(record, "The record holds no event.")]
     return [
         ShownEvent(
             record=record,
@@ -142,47 +144,51 @@ def shown_events(source: EventSource, record: Record, timeout: float = 0) -> lis
             problem=printable(each.unreadable or "", 1000),
         )
         for index, each in enumerate(messages)
-    ] or [_undecoded(record, "The record holds no event.")]
+    ]
 
 
 def recent(source: EventSource, count: int, key: str | None, timeout: float) -> SearchResult:
     """Reads backwards until it has the newest `count`, or runs out of time or `MOST_SEARCHED`."""
     deadline = time.monotonic() + timeout
     admin = broker_for(source.connection).admin()
-    left = {each: span for each, span in _spans(source, timeout).items() if span.start < span.end}
+    unread = _non_empty(_offset_ranges(source, timeout))
     found: dict[int, list[ShownEvent]] = defaultdict(list)
     reached: dict[int, int] = {}  # The time of each partition's earliest record read.
     newest: list[ShownEvent] = []
     seen: Counter[str] = Counter()
-    searched, took, wanted = 0, 0.0, left
+    searched, took, wanted = 0, 0.0, unread
     while wanted:
         began = time.monotonic()
         if searched and (searched >= MOST_SEARCHED or began + 2 * took > deadline):
             break
         depth = max(1, _RECORDS_A_READ // len(wanted))
-        depth = min(depth, count) if key is None else depth
+        if key is None:
+            depth = min(depth, count)
         ranges = {
             each: OffsetRange(max(s.start, s.end - depth), s.end) for each, s in wanted.items()
         }
         for record in reversed(admin.read(ranges, max(deadline - began, 0.1))):
             events = shown_events(source, record, deadline - time.monotonic())
             seen.update(filter(None, (each.aggregate_id for each in events)))
-            found[record.partition] += [each for each in reversed(events) if _is_of(each, key)]
+            found[record.partition] += [each for each in reversed(events) if _has_key(each, key)]
             reached[record.partition] = record.timestamp
-        searched += sum(span.end - span.start for span in ranges.values())
-        left |= {each: OffsetRange(left[each].start, span.start) for each, span in ranges.items()}
-        wanted = left = {each: span for each, span in left.items() if span.start < span.end}
+        searched += sum(offsets.end - offsets.start for offsets in ranges.values())
+        unread |= {
+            each: OffsetRange(unread[each].start, offsets.start) for each, offsets in ranges.items()
+        }
+        wanted = unread = _non_empty(unread)
         # Merged, not sorted: a partition keeps its order, whatever its producers' clocks said.
         newest = list(islice(heapq.merge(*found.values(), key=_time_of, reverse=True), count))
         if len(newest) == count:
+            # Go on only in partitions that may still hold something newer than the last of these.
             last = _time_of(newest[-1])
             wanted = {
-                each: span
-                for each, span in left.items()
+                each: offsets
+                for each, offsets in unread.items()
                 if len(found[each.number]) < count and reached.get(each.number, last + 1) > last
             }
         took = time.monotonic() - began
-    return SearchResult(newest, searched, not left, seen.most_common(5))
+    return SearchResult(newest, searched, not unread, seen.most_common(5))
 
 
 def at_offset(source: EventSource, number: int, offset: int, timeout: float) -> list[ShownEvent]:
@@ -197,40 +203,46 @@ class TopicFollower:
     def __init__(self, source: EventSource, key: str | None, timeout: float) -> None:
         self._source, self._key, self._timeout = source, key, timeout
         self.has_caught_up = True
-        self._next = {each: span.end for each, span in _spans(source, timeout).items()}
+        self._next = {
+            each: offsets.end for each, offsets in _offset_ranges(source, timeout).items()
+        }
 
     def is_new(self, event: ShownEvent) -> bool:
         record = event.record
         return record.offset >= self._next.get(Partition(record.topic, record.partition), 0)
 
     def poll(self) -> Iterator[ShownEvent]:
-        spans = _spans(self._source, self._timeout)
-        depth = max(1, _RECORDS_A_READ // len(spans))
-        ranges = {
-            each: OffsetRange(start, min(span.end, start + depth))
-            for each, span in spans.items()
-            for start in [min(max(self._next.get(each, 0), span.start), span.end)]
-        }
+        logs = _offset_ranges(self._source, self._timeout)
+        depth = max(1, _RECORDS_A_READ // len(logs))
+        ranges = {}
+        for partition, offsets in logs.items():
+            start = min(max(self._next.get(partition, 0), offsets.start), offsets.end)
+            ranges[partition] = OffsetRange(start, min(offsets.end, start + depth))
         admin = broker_for(self._source.connection).admin()
-        news = {each: span for each, span in ranges.items() if span.start < span.end}
-        records = admin.read(news, self._timeout) if news else []
-        self._next = {each: span.end for each, span in ranges.items()}
-        self.has_caught_up = all(self._next[each] == span.end for each, span in spans.items())
+        unread = _non_empty(ranges)
+        records = admin.read(unread, self._timeout) if unread else []
+        self._next = {each: offsets.end for each, offsets in ranges.items()}
+        self.has_caught_up = all(self._next[each] == offsets.end for each, offsets in logs.items())
         for record in records:
             for event in shown_events(self._source, record, self._timeout):
-                if _is_of(event, self._key):
+                if _has_key(event, self._key):
                     yield event
 
 
-def _spans(source: EventSource, timeout: float) -> dict[Partition, OffsetRange]:
-    if not (
-        spans := known_offset_ranges(broker_for(source.connection).admin(), source.topic, timeout)
-    ):
+def _offset_ranges(source: EventSource, timeout: float) -> dict[Partition, OffsetRange]:
+    logs = known_offset_ranges(broker_for(source.connection).admin(), source.topic, timeout)
+    if not logs:
         raise OperationRefused(f'The topic "{source.topic}" does not exist.')
-    return spans
+    return logs
 
 
-def _is_of(event: ShownEvent, key: str | None) -> bool:
+def _non_empty(ranges: dict[Partition, OffsetRange]) -> dict[Partition, OffsetRange]:
+    return {
+        partition: offsets for partition, offsets in ranges.items() if offsets.start < offsets.end
+    }
+
+
+def _has_key(event: ShownEvent, key: str | None) -> bool:
     return key is None or event.aggregate_id == printable(key, 255)
 
 

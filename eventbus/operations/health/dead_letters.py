@@ -86,11 +86,9 @@ def _same_text(field: str, text: str) -> Q:
 
 def _groups(connection: str) -> tuple[set[str], set[str]]:
     """Those of the connection's subscribers, and those of every other connection's."""
-    subscriber_configs = known_subscribers()
-    own = {config.group for config in subscriber_configs if config.connection.alias == connection}
-    return own, {
-        config.group for config in subscriber_configs if config.connection.alias != connection
-    }
+    configs = known_subscribers()
+    own = {config.group for config in configs if config.connection.alias == connection}
+    return own, {config.group for config in configs if config.connection.alias != connection}
 
 
 def _in_namespace(connection: str) -> QuerySet[DeadLetter]:

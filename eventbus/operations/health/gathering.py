@@ -1,10 +1,10 @@
 """Gathers each subscriber's standing, in a number of queries and calls that ignores partitions."""
 
 import contextlib
-import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -32,7 +32,7 @@ class BrokerQuery(Generic[T]):
     def __init__(self, connection: Connection, ask: Callable[[float], T], timeout: float) -> None:
         self._connection = connection
         self._deadline = time.monotonic() + timeout + _GRACE
-        pool = ThreadPoolExecutor(1, "eventbus-inquiry")
+        pool = ThreadPoolExecutor(1, "eventbus-query")
         self._answer: Future[T] = pool.submit(ask, timeout)
         pool.shutdown(wait=False)
 
@@ -52,69 +52,68 @@ def subscriber_snapshots(
     by_connection: dict[Connection, list[SubscriberConfig]] = {}
     for config in configs:
         by_connection.setdefault(config.connection, []).append(config)
-    asked = []
-    for connection, some in by_connection.items():
-        stored = _stored(connection, some)
-        before = {each.config.group: each.sample for each in stored if each.sample}
-        live = {each.config.group: each.reports for each in stored}
-        ask = partial(take_samples, some, before, live)
-        query = BrokerQuery(connection, ask, timeout)
-        asked.append((connection, _with_dead_letters(connection, stored), query))
-    found = {each.config.name: each for arguments in asked for each in _refreshed(*arguments)}
+    pending = []
+    for connection, own in by_connection.items():
+        snapshots = _from_database(connection, own)
+        before = {each.config.group: each.sample for each in snapshots if each.sample}
+        live = {each.config.group: each.reports for each in snapshots}
+        query = BrokerQuery(connection, partial(take_samples, own, before, live), timeout)
+        # Counting a big table is slow, so it is done while the broker is being asked.
+        pending.append((connection, _with_row_counts(connection, snapshots), query))
+    found: dict[str, SubscriberSnapshot] = {}
+    for connection, snapshots, query in pending:
+        found |= {each.config.name: each for each in _with_samples(connection, snapshots, query)}
     return [found[config.name] for config in configs]
 
 
-def _stored(
+def _from_database(
     connection: Connection, configs: Sequence[SubscriberConfig]
 ) -> list[SubscriberSnapshot]:
     groups, database, now = [config.group for config in configs], connection.database, time.time()
     try:
-        last, live = lag_samples.load(groups, database), reports.live(groups, database)
-        asked = controls.load(groups, database)
+        samples = lag_samples.load(groups, database)
+        live = reports.live(groups, database)
+        requested = controls.load(groups, database)
     except DatabaseError as error:
         cause = first_line(error)
-        return [
-            SubscriberSnapshot(config=config, now=now, sample=None, database_error=cause)
-            for config in configs
-        ]
+        return [SubscriberSnapshot(config=each, now=now, database_error=cause) for each in configs]
     return [
         SubscriberSnapshot(
             config=config,
             now=now,
-            sample=last.get(config.group),
+            sample=samples.get(config.group),
             reports=live[config.group],
-            controls=asked[config.group],
+            controls=requested[config.group],
         )
         for config in configs
     ]
 
 
-def _with_dead_letters(
-    connection: Connection, stored: list[SubscriberSnapshot]
+def _with_row_counts(
+    connection: Connection, snapshots: list[SubscriberSnapshot]
 ) -> list[SubscriberSnapshot]:
-    """Counting a big table is slow, so it is done while the broker is being asked."""
-    if stored[0].database_error:
-        return stored
+    if snapshots[0].database_error:
+        return snapshots
     try:
-        tallies = dead_letters.counts_by_subscriber(connection.alias)
+        counts = dead_letters.counts_by_subscriber(connection.alias)
     except DatabaseError as error:
-        return [dataclasses.replace(each, database_error=first_line(error)) for each in stored]
-    return [dataclasses.replace(s, stored=tallies.get(s.config.name, s.stored)) for s in stored]
+        return [replace(each, database_error=first_line(error)) for each in snapshots]
+    return [replace(each, stored=counts.get(each.config.name, each.stored)) for each in snapshots]
 
 
-def _refreshed(
+def _with_samples(
     connection: Connection,
-    stored: Sequence[SubscriberSnapshot],
+    snapshots: list[SubscriberSnapshot],
     query: BrokerQuery[dict[str, LagSample]],
 ) -> list[SubscriberSnapshot]:
     try:
-        taken = query.answer()
+        samples = query.answer()
     except BrokerError as error:
-        return [dataclasses.replace(s, now=time.time(), broker_error=str(error)) for s in stored]
-    # With every consumer dead, this is all that keeps the trend and the charts going.
-    # A subscription's own process stores its readings, so that they end when it does.
-    if due := [taken[each.config.group] for each in stored if each.config.handlers]:
+        return [replace(each, now=time.time(), broker_error=str(error)) for each in snapshots]
+    # With every consumer dead, saving here is all that keeps the trend and the charts going.
+    # A subscribe() call has no handlers here. Only it saves its samples, so they end when it does.
+    if declared := [samples[each.config.group] for each in snapshots if each.config.handlers]:
         with contextlib.suppress(DatabaseError), short_transaction(connection.database):
-            lag_samples.save(due, connection.database, subscription=False)
-            history.record(due, connection.database)
-    return [dataclasses.replace(s, now=time.time(), sample=taken[s.config.group]) for s in stored]
+            lag_samples.save(declared, connection.database, subscription=False)
+            history.record(declared, connection.database)
+    return [replace(each, now=time.time(), sample=samples[each.config.group]) for each in snapshots]

@@ -11,7 +11,7 @@ from eventbus.operations.reporting.lag_samples import PartitionLag
 from eventbus.operations.reporting.reports import Blocker
 from eventbus.text import counted, duration, per_second
 
-STALLED_AFTER = 15.0
+_STALLED_AFTER = 15.0
 _STALE_AFTER = 15.0
 _MOST_UNKNOWN_TYPES = 5
 _RISING_OVER = 25.0
@@ -47,7 +47,10 @@ class Health(NamedTuple):
 
 
 def health_of(snapshot: SubscriberSnapshot) -> Health:
-    return next(filter(None, (rule(snapshot) for rule in _RULES)), None) or _healthy(snapshot)
+    for rule in _RULES:
+        if health := rule(snapshot):
+            return health
+    return _healthy(snapshot)
 
 
 def partition_statuses(
@@ -55,10 +58,11 @@ def partition_statuses(
 ) -> dict[Partition, HealthStatus]:
     """A partition with no trouble of its own shares what concerns the whole subscriber."""
     retrying = {Partition(b.topic, b.partition) for b in snapshot.blockers if _is_retrying(b)}
-    otherwise = health.status if (health := _parked(snapshot)) else HealthStatus.OK
+    parked = _parked(snapshot)
+    otherwise = parked.status if parked else HealthStatus.OK
     outage = _outage(snapshot) is not None
 
-    def of(entry: PartitionLag) -> HealthStatus:
+    def status_of(entry: PartitionLag) -> HealthStatus:
         if overall is HealthStatus.UNKNOWN:
             return overall
         if snapshot.controls.pause_of(entry.partition):
@@ -75,7 +79,7 @@ def partition_statuses(
             return HealthStatus.REWOUND
         return overall if overall is HealthStatus.FALLING_BEHIND else otherwise
 
-    return {entry.partition: of(entry) for entry in snapshot.partitions}
+    return {entry.partition: status_of(entry) for entry in snapshot.partitions}
 
 
 def warnings(snapshot: SubscriberSnapshot) -> list[str]:
@@ -99,13 +103,11 @@ def warnings(snapshot: SubscriberSnapshot) -> list[str]:
 
 def _unknown(snapshot: SubscriberSnapshot) -> Health | None:
     if snapshot.database_error:
-        return Health(
-            HealthStatus.UNKNOWN, f"The database cannot be read: {snapshot.database_error}"
-        )
+        reason = f"The database cannot be read: {snapshot.database_error}"
+        return Health(HealthStatus.UNKNOWN, reason)
     if snapshot.age is None:
-        return Health(
-            HealthStatus.UNKNOWN, "The broker does not answer, and no figures are stored."
-        )
+        reason = "The broker does not answer, and no figures are stored."
+        return Health(HealthStatus.UNKNOWN, reason)
     if snapshot.broker_error and snapshot.age > _STALE_AFTER:
         reason = f"The broker does not answer. These figures are {duration(snapshot.age)} old."
         return Health(HealthStatus.UNKNOWN, reason)
@@ -117,30 +119,27 @@ def _paused(snapshot: SubscriberSnapshot) -> Health | None:
         return None
     ago = duration(snapshot.now - pause.asked_at)
     reason = f"Paused by {pause.asked_by} {ago} ago, with {_events(snapshot.lag)} waiting now."
-    return Health(
-        HealthStatus.PAUSED, reason, "It stays paused, through restarts, until it is resumed."
-    )
+    advice = "It stays paused, through restarts, until it is resumed."
+    return Health(HealthStatus.PAUSED, reason, advice)
 
 
 def _stopped(snapshot: SubscriberSnapshot) -> Health | None:
     waiting = (snapshot.lag or 0) + snapshot.stored.draining
     if snapshot.reports or not waiting:
         return None
-    return Health(
-        HealthStatus.STOPPED,
-        f"No consumer is running, with {_events(waiting)} waiting.",
-        f"Start one with manage.py consume {snapshot.config.name}."
-        if snapshot.config.handlers
-        else "Start the process that calls subscribe().",
-    )
+    advice = f"Start one with manage.py consume {snapshot.config.name}."
+    if not snapshot.config.handlers:
+        advice = "Start the process that calls subscribe()."
+    reason = f"No consumer is running, with {_events(waiting)} waiting."
+    return Health(HealthStatus.STOPPED, reason, advice)
 
 
 def _waiting(snapshot: SubscriberSnapshot) -> Health | None:
     for report in snapshot.reports:
-        for trouble in report.troubles:
+        if report.troubles:
             return Health(
                 HealthStatus.STALLED,
-                f"The process {report.process} {trouble}",
+                f"The process {report.process} {report.troubles[0]}",
                 "It goes on by itself once that has passed. A lock may be a frozen process's.",
             )
     return None
@@ -160,28 +159,26 @@ def _outage(snapshot: SubscriberSnapshot) -> Health | None:
 
 def _stalled(snapshot: SubscriberSnapshot) -> Health | None:
     retrying = {Partition(b.topic, b.partition) for b in snapshot.blockers if _is_retrying(b)}
-    times = {
-        p: _stalled_for(snapshot, p) for p in snapshot.partitions if p.partition not in retrying
-    }
-    if not (stalled := [entry for entry, seconds in times.items() if seconds]):
+    times = {entry.partition: _stalled_for(snapshot, entry) for entry in snapshot.partitions}
+    stalled = [partition for partition in times if times[partition] and partition not in retrying]
+    if not stalled:
         return None
-    entry = max(stalled, key=times.__getitem__)
-    commit, seconds = f"commit of {entry.partition}", duration(times[entry])
+    partition = max(stalled, key=lambda each: times[each])
+    commit, seconds = f"commit of {partition}", duration(times[partition])
     others = f" {len(stalled):,} partitions are stalled in all." if len(stalled) > 1 else ""
     reason = f"The {commit} has not moved for {seconds}"
-    if (reported := snapshot.owned.get(entry.partition)) is None:
+    if (reported := snapshot.owned.get(partition)) is None:
         advice = "The consumer's log will say why it has not been given the partition."
         return Health(HealthStatus.STALLED, f"{reason}, and no process owns it.{others}", advice)
     for blocker in snapshot.blockers:
-        if blocker.pins_commit and (blocker.topic, blocker.partition) == entry.partition:
+        if blocker.pins_commit and (blocker.topic, blocker.partition) == partition:
             advice = "The partition is full, so nothing more is fetched. " if reported.full else ""
             advice += _ADVICE[blocker.activity if blocker.task_id is None else "task"]
             reason = f"{_name(blocker)} has blocked the {commit} for {seconds}"
             return Health(HealthStatus.STALLED, f"{reason}: {_activity(blocker)}.{others}", advice)
     advice = "The consumer's log will say whether it can fetch, decode and commit."
-    return Health(
-        HealthStatus.STALLED, f"{reason}, though no handler is holding it.{others}", advice
-    )
+    reason += f", though no handler is holding it.{others}"
+    return Health(HealthStatus.STALLED, reason, advice)
 
 
 _ADVICE = {
@@ -236,9 +233,8 @@ def _partly_paused(snapshot: SubscriberSnapshot) -> Health | None:
         return None
     others = f" and {counted(len(paused) - 1, 'other')} are" if len(paused) > 1 else " is"
     waiting = sum(p.lag for p in snapshot.partitions if p.partition in snapshot.controls.pauses)
-    return Health(
-        HealthStatus.PAUSED, f"{paused[0]}{others} paused, with {_events(waiting)} waiting."
-    )
+    reason = f"{paused[0]}{others} paused, with {_events(waiting)} waiting."
+    return Health(HealthStatus.PAUSED, reason)
 
 
 def _rewound(snapshot: SubscriberSnapshot) -> Health | None:
@@ -250,9 +246,8 @@ def _rewound(snapshot: SubscriberSnapshot) -> Health | None:
     if not again:
         return None
     reason = f"Its commit was moved back, and it has {_events(again)} left to handle again."
-    return Health(
-        HealthStatus.REWOUND, reason, "If nobody did that, a topic may have been recreated."
-    )
+    advice = "If nobody did that, a topic may have been recreated."
+    return Health(HealthStatus.REWOUND, reason, advice)
 
 
 def _falling_behind(snapshot: SubscriberSnapshot) -> Health | None:
@@ -298,18 +293,18 @@ def _healthy(snapshot: SubscriberSnapshot) -> Health:
         return Health(HealthStatus.OK, "Everything is handled and committed.")
     if snapshot.catch_up:
         return Health(HealthStatus.OK, f"Catching up, in about {duration(snapshot.catch_up)}.")
-    if (slow := next(iter(snapshot.blockers), None)) and slow.activity != "queued":
+    if snapshot.blockers and snapshot.blockers[0].activity != "queued":
+        slow = snapshot.blockers[0]
         return Health(HealthStatus.OK, f"{_name(slow)} is taking a while: {_activity(slow)}.")
     if not snapshot.rate:
-        return Health(
-            HealthStatus.OK, "Events are waiting, but not for long enough to show a trend."
-        )
+        reason = "Events are waiting, but not for long enough to show a trend."
+        return Health(HealthStatus.OK, reason)
     return Health(HealthStatus.OK, "Keeping up with what arrives.")
 
 
 def _is_retrying(blocker: Blocker) -> bool:
     """A retry that hangs is a stall, not a wait."""
-    return bool(blocker.error) and blocker.running_for < STALLED_AFTER
+    return bool(blocker.error) and blocker.running_for < _STALLED_AFTER
 
 
 def _stalled_for(snapshot: SubscriberSnapshot, entry: PartitionLag) -> float:
@@ -324,7 +319,7 @@ def _stalled_for(snapshot: SubscriberSnapshot, entry: PartitionLag) -> float:
         seconds = min(seconds, reported.active_for + since)
     else:
         seconds = min(seconds, max((report.uptime for report in snapshot.reports), default=0.0))
-    threshold = max(STALLED_AFTER, 3 * snapshot.config.connection.commit_interval)
+    threshold = max(_STALLED_AFTER, 3 * snapshot.config.connection.commit_interval)
     return seconds if seconds >= threshold else 0.0
 
 

@@ -50,14 +50,14 @@ class ScheduleSummary:
         return any(state.state == "loading" for state in self.states)
 
 
-_last: dict[Connection, ScheduleSummary] = {}
+_cache: dict[Connection, ScheduleSummary] = {}
 
 
 class ScheduleSummaryQuery:
     """Reading the states takes a new client, so an answer serves this process for a while."""
 
     def __init__(self, connection: Connection, timeout: float) -> None:
-        self._last = _last.get(connection) or ScheduleSummary(connection=connection)
+        self._last = _cache.get(connection) or ScheduleSummary(connection=connection)
         is_due = time.time() - self._last.asked_at > _CACHED_FOR
         ask = partial(scheduler_states, connection)
         self._query = BrokerQuery(connection, ask, timeout) if is_due else None
@@ -66,8 +66,8 @@ class ScheduleSummaryQuery:
         if self._query is None:
             return self._last
         try:
-            upcoming = replace(self._last, states=self._query.answer(), asked_at=time.time())
+            summary = replace(self._last, states=self._query.answer(), asked_at=time.time())
         except BrokerError as error:
             return replace(self._last, error=str(error))
-        _last[upcoming.connection] = upcoming
-        return upcoming
+        _cache[summary.connection] = summary
+        return summary

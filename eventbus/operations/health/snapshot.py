@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import msgspec
-
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
 from eventbus.operations.health.dead_letters import DeadLetterCounts
@@ -16,14 +14,14 @@ from eventbus.operations.reporting.sampling import partition_reports
 
 _SHORTEST_TREND = 4.0
 _RATES_OVER = 35.0
-_WORTH_NAMING = 2.0
+_LEAST_BLOCKER_AGE = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class SubscriberSnapshot:
     config: SubscriberConfig
     now: float
-    sample: LagSample | None
+    sample: LagSample | None = None
     """The last known one, if the broker did not answer."""
     reports: Sequence[ProcessReport] = ()
     controls: SubscriberControls = field(default_factory=SubscriberControls)
@@ -61,21 +59,15 @@ class SubscriberSnapshot:
     def blockers(self) -> Sequence[Blocker]:
         """Oldest first, aged to now, without those merely passing through or finished since."""
         commits = {entry.partition: entry.committed or 0 for entry in self.partitions}
-        found = [
-            msgspec.structs.replace(
-                each,
-                age=each.age + since,
-                running_for=each.running_for and each.running_for + since,
-                retry_in=None if each.retry_in is None else max(0.0, each.retry_in - since),
-            )
-            for report in self.reports
-            for since in [max(0.0, self.now - report.at)]
-            for each in report.blockers
-            for partition in [Partition(each.topic, each.partition)]
-            if self.owners[partition] is report
-            and (each.error or each.age >= _WORTH_NAMING)
-            and not (each.pins_commit and each.offset < commits.get(partition, 0))
-        ]
+        found = []
+        for report in self.reports:
+            since = max(0.0, self.now - report.at)
+            for each in report.blockers:
+                partition = Partition(each.topic, each.partition)
+                is_brief = not each.error and each.age < _LEAST_BLOCKER_AGE
+                is_finished = each.pins_commit and each.offset < commits.get(partition, 0)
+                if self.owners[partition] is report and not (is_brief or is_finished):
+                    found.append(each.aged_by(since))
         return sorted(found, key=lambda each: -each.age)
 
     @cached_property

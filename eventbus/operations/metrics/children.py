@@ -30,11 +30,7 @@ class ChildMetrics:
 
     def why_not_ready(self) -> list[str]:
         up = self._up()
-        down = [
-            f"{supervisor.name} is not running."
-            for supervisor in self._supervisors
-            if supervisor not in up
-        ]
+        down = [f"{each.name} is not running." for each in self._supervisors if each not in up]
         return down + self._reasons("ready", up)
 
     def samples(self) -> list[MetricSample]:
@@ -60,16 +56,11 @@ class ChildMetrics:
             ]
 
     def _up(self) -> dict[ChildSupervisor, ChildProcess]:
-        return {
-            supervisor: child
-            for supervisor in self._supervisors
-            if (child := supervisor.child) and child.is_up
-        }
+        return {each: child for each in self._supervisors if (child := each.child) and child.is_up}
 
     def _reasons(self, question: Question, up: dict[ChildSupervisor, ChildProcess]) -> list[str]:
-        found = answers(
-            ((supervisor, child.ask(question)) for supervisor, child in up.items()), _CHILD_TIMEOUT
-        )
+        asked = [(supervisor, child.ask(question)) for supervisor, child in up.items()]
+        found = answers(asked, _CHILD_TIMEOUT)
         reasons = []
         for supervisor, child in up.items():
             if supervisor in found:

@@ -30,22 +30,22 @@ class SharedRead:
     def __init__(self, read: Callable[[], Iterator[MetricSample]]) -> None:
         self._read = read
         self._lock = threading.Lock()
-        self._reading: Future[list[MetricSample]] | None = None
+        self._future: Future[list[MetricSample]] | None = None
 
     def start(self) -> Future[list[MetricSample]]:
         with self._lock:
-            if self._reading is None or self._reading.done():
-                self._reading = Future()
-                threading.Thread(target=self._run, args=[self._reading], daemon=True).start()
-            return self._reading
+            if self._future is None or self._future.done():
+                self._future = Future()
+                threading.Thread(target=self._run, args=[self._future], daemon=True).start()
+            return self._future
 
-    def _run(self, reading: Future[list[MetricSample]]) -> None:
+    def _run(self, future: Future[list[MetricSample]]) -> None:
         try:
             use_own_connections()
-            reading.set_result(list(self._read()))
+            future.set_result(list(self._read()))
         except Exception as error:
             logger.debug("Some metrics could not be read.", exc_info=True)
-            reading.set_exception(error)
+            future.set_exception(error)
         finally:
             close_connections()
 
@@ -71,9 +71,8 @@ def from_database(
     connection: Connection, configs: Sequence[SubscriberConfig]
 ) -> Iterator[MetricSample]:
     # One query for all, since it reads the whole table.
-    rows = DeadLetter.objects.using(connection.database).filter(
-        group__in=[p.group for p in configs]
-    )
+    groups = [config.group for config in configs]
+    rows = DeadLetter.objects.using(connection.database).filter(group__in=groups)
     grouped = rows.values_list("group", "state").annotate(count=Count("*"))
     counts = Counter({(group, state): count for group, state, count in grouped})
     for config in configs:

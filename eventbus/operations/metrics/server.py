@@ -70,9 +70,9 @@ class _MetricsRequestHandler(BaseHTTPRequestHandler):
                 body = generate_latest(self.server) + generate_latest(REGISTRY)
                 self._reply(HTTPStatus.OK, body, _EXPOSITION)
             case "/live":
-                self._judge(self.server.inspected.why_not_live())
+                self._reply_to_probe(self.server.inspected.why_not_live())
             case "/ready":
-                self._judge(self.server.inspected.why_not_ready())
+                self._reply_to_probe(self.server.inspected.why_not_ready())
             case _:
                 self._reply(HTTPStatus.NOT_FOUND, b"Try /metrics, /live or /ready.\n")
 
@@ -81,7 +81,7 @@ class _MetricsRequestHandler(BaseHTTPRequestHandler):
     def log_message(self, format: str, *args: Any) -> None:
         """Probes come every few seconds."""
 
-    def _judge(self, reasons: list[str]) -> None:
+    def _reply_to_probe(self, reasons: list[str]) -> None:
         status = HTTPStatus.SERVICE_UNAVAILABLE if reasons else HTTPStatus.OK
         self._reply(status, "".join(f"{line}\n" for line in reasons or ["ok"]).encode())
 

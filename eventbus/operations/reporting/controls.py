@@ -1,6 +1,6 @@
 """Pauses and seeks, as the database holds them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from eventbus.core.records import Partition
@@ -12,9 +12,9 @@ from eventbus.models.console import group_id
 class SubscriberControls:
     """What operators have asked of one subscriber."""
 
-    pauses: Mapping[Partition | None, Control] = field(default_factory=dict)
+    pauses: dict[Partition | None, Control] = field(default_factory=dict)
     """Under None, a pause of the whole subscriber."""
-    seeks: Mapping[Partition, Control] = field(default_factory=dict)
+    seeks: dict[Partition, Control] = field(default_factory=dict)
 
     def pause_of(self, partition: Partition | None) -> Control | None:
         return self.pauses.get(None) or self.pauses.get(partition)
@@ -26,16 +26,15 @@ def target_name(subscriber: str, partition: Partition | None) -> str:
 
 def load(groups: Iterable[str], database: str) -> dict[str, SubscriberControls]:
     """Of two seeks of a partition, the later counts."""
-    names = {group_id(group): group for group in groups}
-    pauses: dict[str, dict[Partition | None, Control]] = {group: {} for group in names.values()}
-    seeks: dict[str, dict[Partition, Control]] = {group: {} for group in names.values()}
-    for row in Control.objects.using(database).filter(group_id__in=names).order_by("pk"):
+    found = {group: SubscriberControls() for group in groups}
+    by_id = {group_id(group): controls for group, controls in found.items()}
+    for row in Control.objects.using(database).filter(group_id__in=by_id).order_by("pk"):
         partition = None if row.partition is None else Partition(row.topic, row.partition)
         if row.kind == Control.Kind.PAUSE:
-            pauses[names[row.group_id]][partition] = row
+            by_id[row.group_id].pauses[partition] = row
         elif row.kind == Control.Kind.SEEK and partition is not None:
-            seeks[names[row.group_id]][partition] = row
-    return {group: SubscriberControls(pauses[group], seeks[group]) for group in names.values()}
+            by_id[row.group_id].seeks[partition] = row
+    return found
 
 
 def delete_seek(seek: Control, database: str) -> None:

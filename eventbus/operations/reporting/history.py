@@ -24,20 +24,22 @@ STEPS = [period.step for period in PERIODS.values()]
 
 
 def record(samples: Iterable[LagSample], database: str) -> None:
-    rows = [
-        Sample(
-            id=uuid.uuid5(group, f"{step}:{int(sample.latest.at // step) % (seconds // step)}"),
-            group_id=group,
-            step=step,
-            at=sample.latest.at,
-            lag=sample.peaks.get(step, sample.latest.lag),
-            arrived=sample.latest.arrived,
-            handled=sample.latest.handled,
-        )
-        for sample in samples
-        for group in [group_id(sample.group)]
-        for seconds, step in PERIODS.values()
-    ]
+    rows = []
+    for sample in samples:
+        group, point = group_id(sample.group), sample.latest
+        for seconds, step in PERIODS.values():
+            slot = int(point.at // step) % (seconds // step)
+            rows.append(
+                Sample(
+                    id=uuid.uuid5(group, f"{step}:{slot}"),
+                    group_id=group,
+                    step=step,
+                    at=point.at,
+                    lag=sample.peaks.get(step, point.lag),
+                    arrived=point.arrived,
+                    handled=point.handled,
+                )
+            )
     upsert(Sample, rows, database)
 
 

@@ -14,12 +14,12 @@ from eventbus.models import LastReading
 from eventbus.models.console import decode, group_id
 from eventbus.operations.reporting.reports import PartitionReport
 
-TREND_SECONDS = 65.0
+_TREND_SECONDS = 65.0
 _TREND_GAP = 4.0
 _GROWTH_SHOWN_FOR = 24 * 3600
 
 
-class PartitionLag(msgspec.Struct, frozen=True, array_like=True):
+class PartitionLag(msgspec.Struct, array_like=True):
     """A group's place in one partition. Times are seconds since the epoch."""
 
     topic: str
@@ -62,7 +62,7 @@ class PartitionGrowth(msgspec.Struct, frozen=True):
     at: float
 
 
-class LagSample(msgspec.Struct, frozen=True, kw_only=True):
+class LagSample(msgspec.Struct, kw_only=True):
     version: Literal[1] = 1
     subscriber: str
     connection: str
@@ -97,17 +97,16 @@ def next_sample(
     partitions = []
     for position in positions:
         was = earlier.get(position.partition)
-        partitions.append(
-            entry := _partition_lag(was, position, owned.get(position.partition), now)
-        )
+        entry = _partition_lag(was, position, owned.get(position.partition), now)
+        partitions.append(entry)
         if was is not None:
             arrived += max(0, entry.end - was.end)
             handled += max(0, entry.finished - was.finished)
     lag = sum(entry.lag for entry in partitions)
-    past = [point for point in (before.past if before else []) if now - point.at <= TREND_SECONDS]
-    is_recent = before and 0 < now - before.latest.at <= TREND_SECONDS
-    if before and is_recent and not (past and before.latest.at - past[-1].at < _TREND_GAP):
-        past.append(before.latest)
+    peaks = dict.fromkeys(steps, lag)
+    for step in peaks:
+        if before and before.latest.at // step == now // step:
+            peaks[step] = max(lag, before.peaks.get(step, 0))
     return LagSample(
         subscriber=config.name,
         connection=config.connection.alias,
@@ -115,41 +114,43 @@ def next_sample(
         topics=list(config.topics),
         partitions=partitions,
         latest=LagPoint(now, lag, arrived, handled),
-        past=past,
-        peaks={
-            step: max(lag, before.peaks.get(step, 0))
-            if before and before.latest.at // step == now // step
-            else lag
-            for step in steps
-        },
+        past=_recent_points(before, now) if before else [],
+        peaks=peaks,
         growths=_growths(before, partitions, now) if before else [],
     )
 
 
-def _growths(
-    before: LagSample, partitions: Sequence[PartitionLag], now: float
-) -> list[PartitionGrowth]:
+def _recent_points(before: LagSample, now: float) -> list[LagPoint]:
+    points = [point for point in before.past if now - point.at <= _TREND_SECONDS]
+    is_too_close = points and before.latest.at - points[-1].at < _TREND_GAP
+    if 0 < now - before.latest.at <= _TREND_SECONDS and not is_too_close:
+        points.append(before.latest)
+    return points
+
+
+def _growths(before: LagSample, latest: list[PartitionLag], now: float) -> list[PartitionGrowth]:
     def counts(among: Iterable[PartitionLag]) -> dict[str, int]:
         return {each.topic: each.number + 1 for each in sorted(among, key=lambda p: p.number)}
 
-    earlier, begun = counts(before.partitions), {p.topic for p in before.partitions if p.committed}
-    return [each for each in before.growths if now - each.at < _GROWTH_SHOWN_FOR] + [
-        PartitionGrowth(topic, earlier[topic], count, now)
-        for topic, count in counts(partitions).items()
-        if topic in begun and count > earlier[topic] and not before.unknown
-    ]
+    earlier = counts(before.partitions)
+    begun = {entry.topic for entry in before.partitions if entry.committed}
+    growths = [each for each in before.growths if now - each.at < _GROWTH_SHOWN_FOR]
+    for topic, count in counts(latest).items():
+        if topic in begun and count > earlier[topic] and not before.unknown:
+            growths.append(PartitionGrowth(topic, earlier[topic], count, now))
+    return growths
 
 
 def _partition_lag(
     was: PartitionLag | None, position: GroupPosition, reported: PartitionReport | None, now: float
 ) -> PartitionLag:
-    span, committed, lag = position.offset_range, position.committed, position.lag
+    log, committed, lag = position.offset_range, position.committed, position.lag
     # A broker that acks each record leaves out of the lag what is finished above the commit.
-    finished = span.end - lag
-    level = finished if committed is None else resume_at(committed, span)
-    # A report from before a seek speaks of another place.
+    finished = log.end - lag
+    level = finished if committed is None else resume_at(committed, log)
+    # A report from before a seek describes another offset.
     if reported is not None and reported.level == level:
-        finished = max(finished, min(reported.finished, span.end))
+        finished = max(finished, min(reported.finished, log.end))
     unmoved_since, written_at, rewound_from = now, None, None
     if was is not None and lag:
         rewound_from = was.rewound_from
@@ -165,8 +166,8 @@ def _partition_lag(
             rewound_from = None
     return PartitionLag(
         *position.partition,
-        start=span.start,
-        end=span.end,
+        start=log.start,
+        end=log.end,
         committed=committed,
         level=level,
         lag=lag,

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import wait
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from django.db import Error
@@ -65,10 +66,8 @@ class Monitor:
         self._subscribers: dict[Connection, list[_MonitoredSubscriber]] = {}
         for service in services:
             connection = service.config.connection
-            changed = partial(self._report_at.__setitem__, connection, 0.0)
-            self._subscribers.setdefault(connection, []).append(
-                _MonitoredSubscriber(service, changed)
-            )
+            monitored = _MonitoredSubscriber(service, partial(self._report_soon, connection))
+            self._subscribers.setdefault(connection, []).append(monitored)
         names = {service.name for service in services}
         self._elsewhere = [config for config in elsewhere if config.name not in names]
 
@@ -77,7 +76,7 @@ class Monitor:
         for connection in self._subscribers:
             self._start(self._keep_history, connection)
         self._stopping.wait()
-        # Reports lapse by themselves, so a silent database need not hold up the exit.
+        # Reports expire by themselves, so a silent database need not hold up the exit.
         deadline = time.monotonic() + _STOP_TIMEOUT
         for thread in pollers:
             thread.join(max(0.0, deadline - time.monotonic()))
@@ -86,9 +85,10 @@ class Monitor:
         self._stopping.set()
 
     def is_idle(self) -> bool:
-        return all(
-            each.applier.is_settled for group in self._subscribers.values() for each in group
-        )
+        return all(each.applier.is_settled for each in chain(*self._subscribers.values()))
+
+    def _report_soon(self, connection: Connection) -> None:
+        self._report_at[connection] = 0.0
 
     def _start(self, work: Callable[[Connection], None], on: Connection) -> threading.Thread:
         def run() -> None:
@@ -130,9 +130,9 @@ class Monitor:
         database, prune_at = connection.database, 0.0
         own = [each.service.config for each in self._subscribers[connection]]
         others = [config for config in self._elsewhere if config.connection is connection]
-        pause = reports.REPORT_EVERY
-        while not self._stopping.wait(pause):
-            # Apart, since this process may not be allowed to see the others' groups.
+        delay = reports.REPORT_EVERY
+        while not self._stopping.wait(delay):
+            # Sampled separately, since this process may not be allowed to see the others' groups.
             for configs in filter(None, (own, others)):
                 try:
                     self._sample(configs, database)
@@ -144,7 +144,7 @@ class Monitor:
                 except Exception:
                     logger.exception("The lag could not be sampled.")
             close_connections()
-            pause = SAMPLE_EVERY
+            delay = SAMPLE_EVERY
 
     def _sample(self, configs: Sequence[SubscriberConfig], database: str) -> None:
         """Of many processes, the first to find a reading due takes it."""
@@ -155,7 +155,7 @@ class Monitor:
             live = reports.live([config.group for config in due], database)
             found = take_samples(due, before, live, _BROKER_TIMEOUT)
             with short_transaction(database):
-                # One that was saved meanwhile has seen what this one would leave out.
+                # Each sample builds on the last, so one that another process saved meanwhile stays.
                 stored = lag_samples.load(found, database)
                 taken = [each for g, each in found.items() if stored.get(g) == before.get(g)]
                 lag_samples.save(taken, database, subscription=self._subscription)

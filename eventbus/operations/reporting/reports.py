@@ -42,6 +42,14 @@ class Blocker(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     behind: int = 0
     """Its aggregate's later deliveries that wait in memory."""
 
+    def aged_by(self, seconds: float) -> "Blocker":
+        return msgspec.structs.replace(
+            self,
+            age=self.age + seconds,
+            running_for=self.running_for + seconds if self.running_for else 0.0,
+            retry_in=None if self.retry_in is None else max(0.0, self.retry_in - seconds),
+        )
+
 
 class PartitionReport(msgspec.Struct, frozen=True, array_like=True):
     """One partition that the process owns."""

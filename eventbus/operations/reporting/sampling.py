@@ -7,8 +7,6 @@ import time
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 
-import msgspec
-
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import BrokerError, GroupPosition, OffsetRange, PartialAnswer
 from eventbus.consumer.config import SubscriberConfig
@@ -31,7 +29,6 @@ def take_samples(
     """By group, for plans of one connection. Raises `BrokerError` within about `timeout`."""
     deadline = time.monotonic() + timeout
     admin = broker_for(configs[0].connection).admin()
-    positions: dict[str, list[GroupPosition]] = {config.group: [] for config in configs}
     missing: list[Partition] = []
     try:
         found = admin.positions({config.group: list(config.topics) for config in configs}, timeout)
@@ -39,18 +36,17 @@ def take_samples(
         if not partial.positions:
             raise
         found, missing = partial.positions, partial.missing
-    for position in found:
-        positions[position.group].append(position)
     now = time.time()
     samples = {}
     for config in configs:
+        previous = before.get(config.group)
         owned = partition_reports(reports.get(config.group, ()))
-        owed = _apply_start(config, positions[config.group], before.get(config.group), deadline)
-        sample = next_sample(before.get(config.group), config, owed, owned, now, STEPS)
-        unknown = [str(partition) for partition in missing if partition.topic in config.topics]
-        sample = msgspec.structs.replace(sample, unknown=unknown)
+        positions = [position for position in found if position.group == config.group]
+        positions = _apply_start(config, positions, previous, deadline)
+        sample = next_sample(previous, config, positions, owned, now, STEPS)
+        sample.unknown = [str(each) for each in missing if each.topic in config.topics]
         with contextlib.suppress(BrokerError):
-            sample = _with_record_times(config, sample, owned, deadline)
+            _add_record_times(config, sample, owned, deadline)
         samples[config.group] = sample
     return samples
 
@@ -70,14 +66,8 @@ def _apply_start(
     begun = {each.partition.topic for each in positions if each.committed is not None}
     if before is not None:
         # Kafka forgets an idle group's commits, but the subscriber still owes what has come since.
-        begun |= {
-            each.topic for each in before.partitions if each.committed is not None or each.lag
-        }
-    new = {
-        each.partition: each.offset_range.end
-        for each in positions
-        if each.partition.topic not in begun
-    }
+        begun |= {p.topic for p in before.partitions if p.committed is not None or p.lag}
+    new = {p.partition: p.offset_range.end for p in positions if p.partition.topic not in begun}
     if start == "earliest" or not new:
         return positions
     if isinstance(start, datetime):
@@ -92,40 +82,30 @@ def _apply_start(
     ]
 
 
-def _with_record_times(
+def _add_record_times(
     config: SubscriberConfig,
     sample: LagSample,
     owned: Mapping[Partition, PartitionReport],
     deadline: float,
-) -> LagSample:
+) -> None:
     """Fetches the oldest waiting record of the worst partitions that nobody is working on."""
 
     def is_unattended(entry: PartitionLag) -> bool:
         reported = owned.get(entry.partition)
         return bool(entry.lag) and (reported is None or (reported.paused and not reported.pending))
 
-    worst = heapq.nlargest(
-        _MOST_RECORD_TIMES, filter(is_unattended, sample.partitions), lambda p: p.lag
-    )
-    ranges = {
-        entry.partition: OffsetRange(entry.level, entry.level + _LOOK_AHEAD)
-        for entry in worst
-        if entry.oldest_written_at is None
-    }
-    if not ranges or (left := deadline - time.monotonic()) <= 0:
-        return sample
+    unattended = filter(is_unattended, sample.partitions)
+    worst = heapq.nlargest(_MOST_RECORD_TIMES, unattended, key=lambda entry: entry.lag)
+    undated = [entry for entry in worst if entry.oldest_written_at is None]
+    timeout = deadline - time.monotonic()
+    if not undated or timeout <= 0:
+        return
+    ranges = {each.partition: OffsetRange(each.level, each.level + _LOOK_AHEAD) for each in undated}
     written = {
         Partition(record.topic, record.partition): record.timestamp / 1000
-        for record in reversed(broker_for(config.connection).admin().read(ranges, left))
+        for record in reversed(broker_for(config.connection).admin().read(ranges, timeout))
         if record.timestamp >= 0
     }
-    # Without a record or its time, the best that is known is how long it has been seen waiting.
-    partitions = [
-        msgspec.structs.replace(
-            entry, oldest_written_at=written.get(entry.partition, entry.unmoved_since)
-        )
-        if entry.partition in ranges
-        else entry
-        for entry in sample.partitions
-    ]
-    return msgspec.structs.replace(sample, partitions=partitions)
+    for entry in undated:
+        # Without a record or its time, the best that is known is how long it has been seen waiting.
+        entry.oldest_written_at = written.get(entry.partition, entry.unmoved_since)
