@@ -10,6 +10,7 @@ from django.db import connections
 
 from eventbus.declare import registry
 from eventbus.declare.events import named_events
+from tests.isolating import isolated_declarations
 from tests.services import SERVICES, Kafka, MariaDB, MySQL, Nats, Postgres, Redis, Unavailable
 from tests.services.kafka_cluster import KafkaCluster
 from tests.services.proxy import Proxy
@@ -202,7 +203,7 @@ def only_own_declarations(request, monkeypatch):
     monkeypatch.setattr(
         registry, "named_events", lambda: (cls for cls in named_events() if cls not in foreign)
     )
-    with registry.isolated():
+    with isolated_declarations():
         yield
 
 

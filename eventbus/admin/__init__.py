@@ -1,11 +1,79 @@
 """The operations console. Django's admin finds this package, and nothing else imports it."""
 
-from django.contrib import admin
+from collections.abc import Callable
+from typing import Any
 
-from eventbus.admin.routes import ConsoleAdmin
+from django.contrib import admin
+from django.contrib.admin.utils import unquote
+from django.core.exceptions import PermissionDenied
+from django.db import transaction
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.template.response import TemplateResponse
+from django.urls import URLPattern, path
+from django.views.decorators.http import require_http_methods
+
+from eventbus.admin import controls, dead_letters, events, outbox, overview, subscriber
+from eventbus.admin.pages import OPERATE, PAYLOADS, VIEW, url
 from eventbus.models import Console
 
 __all__ = ["register"]
+
+View = Callable[..., HttpResponse]
+
+
+def _from_log(request: HttpRequest, name: str) -> HttpResponse:
+    """Where the admin's list of recent actions links to."""
+    return HttpResponseRedirect(url(request, "subscriber", unquote(name)))
+
+
+_ROUTES: list[tuple[str, str, View, str]] = [
+    ("", "changelist", overview.overview, VIEW),
+    ("subscribers/<name>/", "subscriber", subscriber.subscriber, VIEW),
+    ("subscribers/<name>/change/", "change", _from_log, VIEW),
+    ("subscribers/<name>/pause/", "pause", controls.pause, OPERATE),
+    ("subscribers/<name>/resume/", "resume", controls.resume, OPERATE),
+    ("subscribers/<name>/seek/", "seek", controls.seek, OPERATE),
+    ("subscribers/<name>/seek/cancel/", "cancel_seek", controls.cancel_seek, OPERATE),
+    ("dead-letters/", "dead_letters", dead_letters.listing, VIEW),
+    ("dead-letters/<int:pk>/", "dead_letter", dead_letters.detail, VIEW),
+    ("dead-letters/replay/", "replay", dead_letters.replay, OPERATE),
+    ("dead-letters/discard/", "discard", dead_letters.discard, OPERATE),
+    ("events/", "events", events.events, PAYLOADS),
+    ("outbox/", "outbox", outbox.outbox, VIEW),
+    ("outbox/retry/", "outbox_retry", outbox.retry, OPERATE),
+    ("outbox/discard/", "outbox_discard", outbox.discard, OPERATE),
+    ("schedules/", "schedules", overview.schedules, VIEW),
+]
+
+
+class ConsoleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+    """It has none of a model's own pages, so no row can be edited through it."""
+
+    def get_model_perms(self, request: HttpRequest) -> dict[str, bool]:
+        return {"view": request.user.has_perm(VIEW)}
+
+    def get_urls(self) -> list[URLPattern]:
+        return [
+            path(route, self._guarded(view, permission), name=f"eventbus_console_{name}")
+            for route, name, view, permission in _ROUTES
+        ]
+
+    def _guarded(self, view: View, permission: str) -> View:
+        methods = ["GET", "HEAD", "POST"] if permission == OPERATE else ["GET", "HEAD"]
+
+        @require_http_methods(methods)
+        def guarded(request: HttpRequest, **arguments: Any) -> HttpResponse:
+            if not request.user.has_perms([VIEW, permission]):
+                raise PermissionDenied
+            request.current_app = self.admin_site.name
+            response = view(request, **arguments)
+            if isinstance(response, TemplateResponse):
+                own = response.context_data or {}
+                response.context_data = self.admin_site.each_context(request) | own
+            return response
+
+        # No transaction stays open while a page waits for the broker.
+        return transaction.non_atomic_requests(self.admin_site.admin_view(guarded))
 
 
 def register(site: admin.AdminSite) -> None:

@@ -7,7 +7,15 @@ from django.contrib import messages
 from django.core import signing
 from django.http import HttpRequest, HttpResponse
 
-from eventbus.admin.pages import cleaned, log_action, page, redirect, subscriber_or_404, url
+from eventbus.admin.pages import (
+    cleaned,
+    confirm,
+    log_action,
+    page,
+    redirect,
+    subscriber_or_404,
+    url,
+)
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import BrokerError
 from eventbus.consumer.config import SubscriberConfig
@@ -64,7 +72,7 @@ def pause(request: HttpRequest, name: str) -> HttpResponse:
                 "What is running will finish, and nothing new will start. Events wait on the "
                 "broker for as long as it keeps them. The pause lasts through restarts."
             )
-            return _confirm(request, config, "Pause", f"Pause {what}?", text)
+            return confirm(request, f"Pause {what}?", text, "Pause", name, back)
         if not controls.pause(config, partition, request.user.get_username()):
             return redirect(request, back, f"{what} was paused already.", messages.WARNING)
     except OperationRefused as refusal:
@@ -80,7 +88,7 @@ def resume(request: HttpRequest, name: str) -> HttpResponse:
         what = target_name(name, partition)
         if request.method != "POST":
             text = "It will go on from where it stopped, within seconds."
-            return _confirm(request, config, "Resume", f"Resume {what}?", text)
+            return confirm(request, f"Resume {what}?", text, "Resume", name, back)
         if not controls.resume(config, partition):
             return redirect(request, back, f"{what} was not paused.", messages.WARNING)
     except OperationRefused as refusal:
@@ -123,7 +131,8 @@ def cancel_seek(request: HttpRequest, name: str) -> HttpResponse:
     config, back = subscriber_or_404(name), url(request, "subscriber", name)
     if request.method != "POST":
         text = "Partitions that have not moved yet will stay where they are."
-        return _confirm(request, config, "Drop the seek", f"Drop the waiting seek of {name}?", text)
+        title = f"Drop the waiting seek of {name}?"
+        return confirm(request, title, text, "Drop the seek", name, back)
     if not controls.cancel_seeks(config):
         return redirect(request, back, "No seek was waiting any more.", messages.WARNING)
     log_action(request, f"Dropped the waiting seek of {name}", subscriber=name)
@@ -157,10 +166,3 @@ def _partition(request: HttpRequest, config: SubscriberConfig) -> Partition | No
     if data["partition"] is None:
         return None
     return Partition(controls.topic_named(config, data["topic"] or None), data["partition"])
-
-
-def _confirm(
-    request: HttpRequest, config: SubscriberConfig, verb: str, title: str, text: str
-) -> HttpResponse:
-    back = url(request, "subscriber", config.name)
-    return page(request, "confirm", title, verb=verb, text=text, back=back, parent=config.name)

@@ -119,20 +119,16 @@ def detail(request: HttpRequest, pk: int) -> HttpResponse:
 
 
 def replay(request: HttpRequest) -> HttpResponse:
-    return _act(
-        request,
-        "Replay",
+    text = (
         "Each will run again with fresh attempts, followed by the events held behind it. One that "
-        "fails again comes back to the list.",
+        "fails again comes back to the list."
     )
+    return _act(request, "Replay", text)
 
 
 def discard(request: HttpRequest) -> HttpResponse:
-    return _act(
-        request,
-        "Discard",
-        "The handler will never get what is discarded. The events held behind it will then run.",
-    )
+    text = "The handler will never get what is discarded. The events held behind it will then run."
+    return _act(request, "Discard", text)
 
 
 def _act(request: HttpRequest, verb: str, text: str) -> HttpResponse:
@@ -150,19 +146,13 @@ def _act(request: HttpRequest, verb: str, text: str) -> HttpResponse:
         shown_at = clock.now()
         if count := selection.failed.count():
             rows = dead_letters.without_payloads(selection.failed).order_by("-pk")[:_MOST_SHOWN]
-            return page(
-                request,
-                "confirm",
-                f"{verb} {counted(count, 'dead letter')}?",
-                verb=verb,
-                text=text,
-                back=back,
-                parent="Dead letters",
-                destroys=verb == "Discard",
-                fields={"shown_at": shown_at.timestamp()},
-                items=[(row.aggregate_id, row.handler, row.error) for row in rows],
-                unshown=max(0, count - _MOST_SHOWN),
-            )
+            title = f"{verb} {counted(count, 'dead letter')}?"
+            details = {
+                "fields": {"shown_at": shown_at.timestamp()},
+                "items": [(row.aggregate_id, row.handler, row.error) for row in rows],
+                "unshown": max(0, count - _MOST_SHOWN),
+            }
+            return pages.confirm(request, title, text, verb, "Dead letters", back, **details)
     if not count:
         return redirect(request, back, "Those dead letters have been dealt with.", messages.WARNING)
     which = (

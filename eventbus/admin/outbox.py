@@ -8,7 +8,7 @@ from django.contrib import messages
 from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponse
 
-from eventbus.admin.pages import cleaned, log_action, page, redirect, url
+from eventbus.admin.pages import cleaned, confirm, log_action, page, redirect, url
 from eventbus.conf import Connection, aliases, get_connection
 from eventbus.outbox import status
 from eventbus.text import first_line
@@ -57,17 +57,9 @@ def _act(
     connection, wanted = get_connection(data["connection"]), (data["database"], data["id"])
     row = next((r for r in status.stuck_rows(connection) if (r.database, r.id) == wanted), None)
     if row is not None and request.method != "POST":
-        return page(
-            request,
-            "confirm",
-            f"{verb} this {row.event_type} event?",
-            verb=verb,
-            text=text,
-            back=back,
-            parent="Outbox",
-            destroys=act is status.discard_row,
-            items=[(row.aggregate_id, row.topic, row.error)],
-        )
+        title = f"{verb} this {row.event_type} event?"
+        items = [(row.aggregate_id, row.topic, row.error)]
+        return confirm(request, title, text, verb, "Outbox", back, items=items)
     if row is None or not act(connection, *wanted):
         return redirect(request, back, "That event is not stuck any more.", messages.WARNING)
     summary = f"{past} the outbox event {row.event_id}"

@@ -35,6 +35,14 @@ def page(request: HttpRequest, template: str, title: str, **context: Any) -> Tem
     return TemplateResponse(request, f"eventbus/{template}.html", context)
 
 
+def confirm(
+    request: HttpRequest, title: str, text: str, verb: str, parent: str, back: str, **context: Any
+) -> TemplateResponse:
+    """Asks before an action. `verb` is on the button, and `back` is the URL of `parent`."""
+    context |= {"verb": verb, "text": text, "back": back, "parent": parent}
+    return page(request, "confirm", title, **context)
+
+
 def url(request: HttpRequest, name: str, *arguments: object) -> str:
     return reverse(
         f"admin:eventbus_console_{name}", args=arguments, current_app=request.current_app

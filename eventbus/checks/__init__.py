@@ -19,9 +19,9 @@ def register() -> None:
 
 def _check(**kwargs: Any) -> list[checks.CheckMessage]:
     # Imported here, so that a process that runs no checks does not load every adapter.
-    from eventbus.checks import connections, events, subscribers
+    from eventbus.checks import connections, declarations
 
-    return _messages([*connections.errors(), *events.errors(), *subscribers.errors()])
+    return _messages([*connections.errors(), *declarations.errors()])
 
 
 def _check_deployment(**kwargs: Any) -> list[checks.CheckMessage]:

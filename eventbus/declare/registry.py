@@ -1,7 +1,5 @@
 """Turns what the apps declared into subscribers with their handlers."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from django.apps import apps
@@ -61,17 +59,6 @@ def subscribed_handlers() -> dict[str, list[Handler]]:
     if found.errors:
         raise found.errors[0]
     return found.handlers
-
-
-@contextmanager
-def isolated() -> Iterator[None]:
-    """Hides what is declared so far, and forgets what is declared inside."""
-    saved = declared.subscribers, declared.handlers
-    declared.subscribers, declared.handlers = [], []
-    try:
-        yield
-    finally:
-        declared.subscribers, declared.handlers = saved
 
 
 def _app_label(declaration: HandlerDeclaration) -> str:

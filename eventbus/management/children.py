@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from django.core.management.base import CommandError
 
@@ -20,32 +21,24 @@ _TIME_TO_EXIT = 10.0
 """What a child gets to exit, beyond the time that it gives its own services."""
 
 
-def run_children(
-    configs: Sequence[SubscriberConfig],
-    count: int,
-    *,
-    reload: bool,
-    until_idle: bool,
-    http: str | None,
-) -> None:
+def run_children(configs: Sequence[SubscriberConfig], options: dict[str, Any]) -> None:
+    count, reload, until_idle = options["processes"], options["reload"], options["until_idle"]
+    if reload and until_idle:
+        raise CommandError("--reload waits for changes and --until-idle exits. Choose one.")
     for connection in (config.connection for config in configs):
         if count > 1 and connection.scheme == "kafka" and "group.instance.id" in connection.options:
             raise CommandError(
                 f'EVENTBUS["{connection.alias}"]["OPTIONS"] has "group.instance.id", which names '
                 "one member, so the processes would push each other out. Remove it, or --processes."
             )
+    timeout = stop_timeout() + _TIME_TO_EXIT
     supervisors = [
-        ChildSupervisor(
-            number,
-            reloading=reload,
-            until_idle=until_idle,
-            stop_timeout=stop_timeout() + _TIME_TO_EXIT,
-        )
+        ChildSupervisor(number, reloading=reload, until_idle=until_idle, stop_timeout=timeout)
         for number in range(1, count + 1)
     ]
     services: list[Service] = [*supervisors, Reloader(supervisors)] if reload else [*supervisors]
     close_connections()
-    with serve_http(http, ChildMetrics(supervisors)):
+    with serve_http(options["http"], ChildMetrics(supervisors)):
         run_until_stopped(services, until_idle=until_idle, extra_timeout=2 * _TIME_TO_EXIT)
 
 

@@ -37,9 +37,6 @@ class Presence(Table):
     """By the database's clock."""
     document = models.BinaryField()
 
-    def __str__(self) -> str:
-        return str(self.id)
-
 
 class LastReading(Table):
     """What the broker last said of a group, with as much of the past as a verdict needs."""
@@ -50,9 +47,6 @@ class LastReading(Table):
     subscription = models.BooleanField(default=False)
     """It is of a `subscribe()` call, so no other process can know of it from the code."""
     document = models.BinaryField()
-
-    def __str__(self) -> str:
-        return str(self.group_id)
 
 
 class Sample(Table):
@@ -73,9 +67,6 @@ class Sample(Table):
     class Meta(Table.Meta):
         indexes = [models.Index(fields=["group_id", "step"], name="eventbus_sample_chart")]
 
-    def __str__(self) -> str:
-        return f"{self.lag} at {self.at}"
-
 
 class Control(Table):
     """A pause, which lasts until it is deleted, or a seek, which its partition's owner deletes."""
@@ -92,9 +83,6 @@ class Control(Table):
     offset = models.BigIntegerField(null=True)
     asked_by = models.CharField(max_length=255, blank=True)
     asked_at = models.FloatField()
-
-    def __str__(self) -> str:
-        return f"{self.kind} {self.topic}[{self.partition}]" if self.topic else self.kind
 
 
 class Console(LastReading):

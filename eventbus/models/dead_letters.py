@@ -87,6 +87,3 @@ class InboxEntry(Table):
     id = models.UUIDField(primary_key=True)
     """The delivery's idempotency key."""
     handled_at = models.DateTimeField(db_index=True)
-
-    def __str__(self) -> str:
-        return str(self.id)

@@ -63,9 +63,6 @@ class RelayLease(Table):
     expires_at = models.DateTimeField()
     """By the database's clock."""
 
-    def __str__(self) -> str:
-        return self.channel
-
 
 class MalformedSchedule(Table):
     """A record of a schedule topic that the scheduler set aside, whole, with the cause."""

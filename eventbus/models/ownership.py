@@ -17,9 +17,6 @@ class Ownership(Table):
     deaths = models.IntegerField(default=0)
     """How many owners in a row have exited uncleanly and left that level."""
 
-    def __str__(self) -> str:
-        return str(self.id)
-
 
 class Handover(Table):
     """A lane whose handler outlived a revoke. Its process renews the lease until it ends."""
@@ -28,9 +25,6 @@ class Handover(Table):
     lane = models.TextField()
     expires_at = models.DateTimeField()
 
-    def __str__(self) -> str:
-        return self.lane
-
 
 class Suspect(Table):
     """A delivery started after an unclean exit. The row outlives it only if its process dies."""
@@ -38,9 +32,6 @@ class Suspect(Table):
     identity = models.UUIDField(primary_key=True)
     partition_id = models.UUIDField(db_index=True)
     deaths = models.IntegerField(default=0)
-
-    def __str__(self) -> str:
-        return str(self.identity)
 
 
 class CommitRecord(Table):
@@ -51,9 +42,6 @@ class CommitRecord(Table):
     offset = models.BigIntegerField()
     log_id = models.CharField(max_length=100, blank=True)
     """The broker's id for the topic, which a recreated one does not share."""
-
-    def __str__(self) -> str:
-        return f"{self.id} at {self.offset}"
 
 
 class KnownHandler(Table):
@@ -68,6 +56,3 @@ class KnownHandler(Table):
     aggregate = models.TextField()
     forgotten = models.BooleanField(default=False)
     """An operator has allowed it to start afresh in another subscriber."""
-
-    def __str__(self) -> str:
-        return f"{self.handler} of {self.subscriber}"

@@ -7,7 +7,7 @@ from django.contrib.admin.models import LogEntry
 from django.db import OperationalError
 
 from eventbus import clock
-from eventbus.admin.routes import _ROUTES
+from eventbus.admin import _ROUTES
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import TopicSpec
 from eventbus.conf import get_connection

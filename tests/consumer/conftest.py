@@ -11,7 +11,7 @@ from eventbus.brokers.base import OutgoingRecord, TopicSpec
 from eventbus.conf import get_connection
 from eventbus.consumer.config import subscriber_configs
 from eventbus.consumer.service import SubscriberService
-from eventbus.declare.registry import isolated
+from tests.isolating import isolated_declarations
 from tests.waiting import wait_until
 
 
@@ -78,7 +78,7 @@ class Rig:
 
 @pytest.fixture
 def rig(settings, transactional_db):
-    with isolated():
+    with isolated_declarations():
         made = Rig(settings)
         yield made
         made.stop()

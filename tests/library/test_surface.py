@@ -11,7 +11,7 @@ from django.contrib import admin
 from django.core.management import load_command_class
 
 from eventbus import conf
-from eventbus.admin.routes import ConsoleAdmin
+from eventbus.admin import ConsoleAdmin
 from eventbus.declare.options import HandlerOptions
 from eventbus.models import Console
 from eventbus.operations.metrics.catalogue import CATALOGUE

@@ -97,34 +97,24 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         parent = ParentConnection.inherited()
+        has_children = parent is None and (options["processes"] > 1 or options["reload"])
         try:
             with default_logging(options["verbosity"]):
                 configs = [
                     _with_concurrency(config, options["concurrency"])
                     for config in subscriber_configs(options["subscribers"])
                 ]
-                if parent is None and (options["processes"] > 1 or options["reload"]):
-                    self._supervise(configs, options)
-                else:
+                if not has_children:
                     self._consume(configs, options, parent)
+                elif self._owns_process:
+                    run_children(configs, options)
+                else:
+                    raise CommandError(
+                        "--processes and --reload run the command line again, and call_command() "
+                        "has none. Run `manage.py consume` as a process."
+                    )
         except ConfigurationError as error:
             raise CommandError(str(error), returncode=GAVE_UP if parent else 1) from error
-
-    def _supervise(self, configs: list[SubscriberConfig], options: dict[str, Any]) -> None:
-        if not self._owns_process:
-            raise CommandError(
-                "--processes and --reload run the command line again, and call_command() has "
-                "none. Run `manage.py consume` as a process."
-            )
-        if options["reload"] and options["until_idle"]:
-            raise CommandError("--reload waits for changes and --until-idle exits. Choose one.")
-        run_children(
-            configs,
-            options["processes"],
-            reload=options["reload"],
-            until_idle=options["until_idle"],
-            http=options["http"],
-        )
 
     def _consume(
         self,

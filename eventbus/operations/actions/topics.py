@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal, InvalidOperation
 
 from eventbus.brokers import broker_for
-from eventbus.brokers.base import BrokerError, Capabilities, TopicSpec
+from eventbus.brokers.base import Capabilities, TopicSpec
 from eventbus.conf import Connection
 from eventbus.outbox.topics import (
     compaction_danger,
@@ -20,7 +20,7 @@ from eventbus.outbox.topics import (
 TIMEOUT = 15.0
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class TopicPlan:
     wanted: TopicSpec
     found: TopicSpec | None
@@ -48,16 +48,12 @@ class TopicPlan:
 def plan_topics(connection: Connection) -> list[TopicPlan]:
     """Every declared topic, and each schedule topic that is in the settings or in use."""
     broker = broker_for(connection)
-    if not broker.capabilities.manages_topics:
-        raise BrokerError(
-            f'The broker of "{connection.alias}" makes topics on first use, and cannot change them.'
-        )
-    compaction = broker.capabilities.compaction
+    capabilities, compaction = broker.capabilities, broker.capabilities.compaction
     events, scheduling = event_specs(connection), list(schedule_topics(connection).values())
     names = [spec.name for spec in events] + [n for t in scheduling for n in (t.name, t.states)]
     found = broker.admin().describe_topics(names, TIMEOUT)
 
-    plans = [_plan(spec, found, broker.capabilities) for spec in events]
+    plans = [_plan(spec, found, capabilities) for spec in events]
     for topic in scheduling:
         own = found.get(topic.name)
         if own is None and not topic.configured:
@@ -66,12 +62,14 @@ def plan_topics(connection: Connection) -> list[TopicPlan]:
         if own is not None and topic.partitions is None:
             # The default count is for a new topic; one that somebody has made keeps theirs.
             specs = [dataclasses.replace(spec, partitions=own.partitions) for spec in specs]
-        plan, states = (_schedule_plan(spec, found, broker.capabilities) for spec in specs)
+        schedules, states = (_plan(spec, found, capabilities) for spec in specs)
+        schedules.holds_schedules = True
+        schedules.tuning, states.tuning = (schedule_tuning(spec, capabilities) for spec in specs)
         if compaction and (declared_wrongly := compaction_danger(specs[0])):
-            plan.obstacles.append(declared_wrongly)
-        danger = compaction_danger(own) if compaction and own and not plan.obstacles else None
-        plans.append(dataclasses.replace(plan, holds_schedules=True, danger=danger))
-        plans.append(states)
+            schedules.obstacles.append(declared_wrongly)
+        if compaction and own and not schedules.obstacles:
+            schedules.danger = compaction_danger(own)
+        plans += [schedules, states]
     return plans
 
 
@@ -89,13 +87,6 @@ def apply_plan(connection: Connection, plan: TopicPlan, *, add_partitions: bool)
             config={name: declared for name, (_, declared) in plan.settings.items()},
         )
         admin.alter_topic(change, TIMEOUT)
-
-
-def _schedule_plan(
-    spec: TopicSpec, existing: dict[str, TopicSpec], capabilities: Capabilities
-) -> TopicPlan:
-    plan = _plan(spec, existing, capabilities)
-    return dataclasses.replace(plan, tuning=schedule_tuning(spec, capabilities))
 
 
 def _plan(

@@ -12,11 +12,12 @@ from celery import Celery
 from eventbus.conf import Connection
 from eventbus.core.records import Partition, Record
 from eventbus.core.work import Delivery, Outcome, Progress, Run
-from eventbus.declare.registry import isolated, subscribed_handlers
+from eventbus.declare.registry import subscribed_handlers
 from eventbus.executors.celery import CeleryExecutor
 from eventbus.formats.base import Message
 from tests.executors.celery.site.app import app
 from tests.executors.celery.site.journal import Journal
+from tests.isolating import isolated_declarations
 from tests.services import Redis
 from tests.spawning import Process
 from tests.waiting import wait_until
@@ -154,7 +155,7 @@ class Site:
 
 @pytest.fixture(scope="session")
 def handlers():
-    with isolated():
+    with isolated_declarations():
         importlib.import_module(f"{SITE}.handlers")
         return subscribed_handlers()["depot"]
 

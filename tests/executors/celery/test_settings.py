@@ -5,11 +5,12 @@ from redis import SSLConnection
 from eventbus import Record, Subscriber
 from eventbus.conf import Connection
 from eventbus.declare.errors import ConfigurationError
-from eventbus.declare.registry import isolated, subscribed_handlers
+from eventbus.declare.registry import subscribed_handlers
 from eventbus.executors.celery import CeleryExecutor, mistakes
 from eventbus.executors.celery.broker import bound_workers_waits
 from eventbus.executors.celery.routes import time_limits
 from eventbus.executors.celery.settings import link_for, redis_of
+from tests.isolating import isolated_declarations
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +32,7 @@ def declare(conf=(), **options):
     def render(record: Record): ...
 
     task = celery_app(**dict(conf)).task(shared=False, **options)(render)
-    with isolated():
+    with isolated_declarations():
         Subscriber("billing").handler("order", name="render")(task)
         return subscribed_handlers()["billing"]
 
