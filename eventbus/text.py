@@ -1,4 +1,4 @@
-"""Text for people: outside text made safe to store and show, and figures in words."""
+"""Makes untrusted text safe to store and show, and formats figures for people."""
 
 from itertools import pairwise
 
@@ -18,7 +18,7 @@ _UNITS = ((86_400, "d"), (3600, "h"), (60, "min"), (1, "s"))
 
 
 def duration(seconds: float) -> str:
-    """Two units at most, and one from ten of the larger upwards."""
+    """As in "45 s", "3 min 20 s" or "12 h". The smaller unit is dropped from ten upwards."""
     whole = max(0, round(seconds))
     for (size, unit), (part, smaller) in pairwise(_UNITS):
         if whole >= size:
@@ -39,10 +39,10 @@ def per_second(rate: float) -> str:
 
 
 def one_line(thing: object) -> str:
-    """With control characters escaped, so that it cannot forge a log line."""
+    """Shortens text and escapes its control characters, so that it cannot forge a log line."""
     return repr(printable(str(thing), 500))[1:-1].replace("\\'", "'")
 
 
 def first_line(error: BaseException) -> str:
-    """Of an error whose other lines quote a statement or a schema."""
+    """An error's message without the SQL or schema that its later lines may quote."""
     return str(error).strip().partition("\n")[0]

@@ -1,4 +1,7 @@
-"""The operations console. Django's admin finds this package, and nothing else imports it."""
+"""The operations console in Django's admin. `_ROUTES` leads to each view.
+
+The views only parse requests and render templates. `eventbus.operations` does the work.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +25,7 @@ View = Callable[..., HttpResponse]
 
 
 def _from_log(request: HttpRequest, name: str) -> HttpResponse:
-    """Where the admin's list of recent actions links to."""
+    """Redirects the link in the admin's list of recent actions to the subscriber's page."""
     return HttpResponseRedirect(url(request, "subscriber", unquote(name)))
 
 
@@ -44,10 +47,11 @@ _ROUTES: list[tuple[str, str, View, str]] = [
     ("outbox/discard/", "outbox_discard", outbox.discard, OPERATE),
     ("schedules/", "schedules", overview.schedules, VIEW),
 ]
+"""Each has a path, a URL name, a view and the permission that it needs."""
 
 
 class ConsoleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
-    """It has none of a model's own pages, so no row can be edited through it."""
+    """Serves `_ROUTES` in place of a model's usual pages, so no row can be edited here."""
 
     def get_model_perms(self, request: HttpRequest) -> dict[str, bool]:
         return {"view": request.user.has_perm(VIEW)}

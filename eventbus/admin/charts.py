@@ -17,7 +17,7 @@ Series = list[tuple[float, float]]
 
 _WIDTH, _HEIGHT = 1000, 100
 _SHORTEST = 6
-"""Steps. A young history is stretched across the chart, but no further than this."""
+"""The fewest steps that a chart spans, however short the history is."""
 _MISSED_STEPS = 3.5
 _MOST_TOOLTIPS = 90
 
@@ -37,7 +37,7 @@ class ChartTooltip(NamedTuple):
 class Chart(NamedTuple):
     lines: list[ChartLine]
     levels: list[str]
-    """From the top down."""
+    """The labels of the vertical axis, from the top down."""
     times: list[str]
     tooltips: list[ChartTooltip]
 
@@ -45,7 +45,7 @@ class Chart(NamedTuple):
 def lag_chart(
     points: Sequence[LagPoint], period: ChartPeriod, now: float, noise: float
 ) -> Chart | None:
-    """A lag of no more than `noise` stays low in the chart, rather than being blown up."""
+    """The axis reaches well above `noise`, so that a harmless lag looks small."""
     lags: Series = [(point.at, point.lag) for point in points]
     return _chart({"waiting": lags}, period, now, lambda value: f"{value:,.0f}", 4 * noise)
 
@@ -114,7 +114,7 @@ def _time_format(seconds_shown: float) -> str:
 
 
 def _unbroken(values: Series, step: int) -> list[Series]:
-    """A time of which nothing is known stays a gap."""
+    """Splits the series where samples are missing, so that the chart shows a gap."""
     runs: list[Series] = []
     for value in values:
         if not runs or value[0] - runs[-1][-1][0] > _MISSED_STEPS * step:
@@ -124,7 +124,7 @@ def _unbroken(values: Series, step: int) -> list[Series]:
 
 
 def _round_up(value: float) -> int:
-    """To a number whose half is round too."""
+    """Rounds up to a number whose half is round too."""
     magnitude = 10 ** len(str(int(value))) // 10 or 1
     tops = (magnitude * factor for factor in (2, 4, 6, 8, 10))
     return int(next(top for top in tops if top >= value))

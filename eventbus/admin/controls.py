@@ -98,7 +98,7 @@ def resume(request: HttpRequest, name: str) -> HttpResponse:
 
 
 def seek(request: HttpRequest, name: str) -> HttpResponse:
-    """The preview's own offsets are what is posted, so no more is skipped than it showed."""
+    """A GET previews. The POST carries the preview's signed offsets, so it moves just there."""
     config = subscriber_or_404(name)
     if request.method == "POST":
         return _seek(request, config)

@@ -1,4 +1,4 @@
-"""Dead letters: by cause, one by one, and what to do with them."""
+"""The list of dead letters, the page of one, and replay and discard."""
 
 from datetime import UTC, datetime
 from urllib.parse import urlencode
@@ -39,7 +39,7 @@ class _ConfirmationForm(forms.Form):
 
 
 class _DeadLetterSelection:
-    """The rows that a request's parameters name."""
+    """The rows that a request's query string selects."""
 
     def __init__(self, request: HttpRequest) -> None:
         self.data = data = cleaned(_DeadLetterFilterForm(request.GET))
@@ -132,7 +132,7 @@ def discard(request: HttpRequest) -> HttpResponse:
 
 
 def _act(request: HttpRequest, verb: str, text: str) -> HttpResponse:
-    """What has failed since the confirmation was shown is left alone."""
+    """Confirms on GET and acts on POST. It spares rows that failed after the confirmation."""
     selection = _DeadLetterSelection(request)
     back = _list_url(request, selection)
     if not (selection.ids or selection.data["all"]):

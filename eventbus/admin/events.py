@@ -20,7 +20,7 @@ _TIMEOUT = 2.2
 
 class _EventSearchForm(forms.Form):
     source = forms.CharField(required=False)
-    """A topic, after its connection's alias and a colon."""
+    """"ALIAS:TOPIC", or just a topic."""
     q = forms.CharField(required=False)
     partition = forms.IntegerField(required=False, min_value=0)
     offset = forms.IntegerField(required=False, min_value=0, max_value=BIGGEST_NUMBER - 1)

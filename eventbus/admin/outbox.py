@@ -1,4 +1,4 @@
-"""The outbox, and its rows that the broker will not take."""
+"""The outbox page, and retry and discard for rows that the broker refuses."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +21,7 @@ class _OutboxRowForm(forms.Form):
 
 
 def outbox_figures() -> dict[str, Any]:
-    """An outbox may be in another database, whose outage must not take the console down."""
+    """Template context. The outbox may be in another database, whose outage must not be a 500."""
     connections = map(get_connection, aliases())
     try:
         return {"outboxes": [(c, each) for c in connections for each in status.outbox_statuses(c)]}

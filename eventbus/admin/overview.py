@@ -1,4 +1,4 @@
-"""The first page, and the schedules."""
+"""The overview page and the schedules page."""
 
 import time
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""What every view of the console uses."""
+"""Permissions and helpers that the console's views share."""
 
 from typing import Any
 
@@ -19,12 +19,12 @@ VIEW = "eventbus.view_console"
 PAYLOADS = "eventbus.view_payloads"
 OPERATE = "eventbus.operate"
 BROKER_TIMEOUT = 1.5
-"""So that a page that falls back on stored figures still comes within three seconds."""
+"""Short, so that a page that falls back on stored figures still loads in three seconds."""
 BIGGEST_NUMBER = 2**63 - 1
 
 
 def page(request: HttpRequest, template: str, title: str, **context: Any) -> TemplateResponse:
-    """A refresh gets the changing part alone, which leaves messages for the page they are for."""
+    """Renders a page. The script's refresh gets only the live part, which consumes no messages."""
     is_refresh = "X-Eventbus-Refresh" in request.headers
     context |= {
         "title": title,
@@ -69,7 +69,7 @@ def log_action(request: HttpRequest, summary: str, details: str = "", subscriber
 
 
 def cleaned(form: forms.Form) -> dict[str, Any]:
-    """For parameters that our own links and forms supply."""
+    """Validates parameters that our own links supply, and answers 400 if they are wrong."""
     if not form.is_valid():
         raise BadRequest(form.errors.as_text())
     return form.cleaned_data

@@ -57,7 +57,7 @@ def subscriber(request: HttpRequest, name: str) -> HttpResponse:
 
 
 def _partitions(snapshot: SubscriberSnapshot, overall: HealthStatus) -> list[dict[str, Any]]:
-    """In their own order while they fit on a page, and otherwise worst first."""
+    """Rows for the table: in order if they fit on one page, and otherwise worst first."""
     statuses = partition_statuses(snapshot, overall)
     partitions = list(snapshot.partitions)
     if len(partitions) > _PARTITIONS_A_PAGE:
@@ -66,7 +66,7 @@ def _partitions(snapshot: SubscriberSnapshot, overall: HealthStatus) -> list[dic
     return [
         {
             "entry": entry,
-            # These are said once, above: the partition itself may have no such rows.
+            # Parked rows are counted by subscriber, so this partition may have none.
             "status": None if statuses[entry.partition] in shared else statuses[entry.partition],
             "waited": snapshot.waited(entry),
             "reported": snapshot.owned.get(entry.partition),
@@ -79,7 +79,7 @@ def _partitions(snapshot: SubscriberSnapshot, overall: HealthStatus) -> list[dic
 
 
 def _handlers(snapshot: SubscriberSnapshot) -> list[dict[str, Any]]:
-    """Summed over the live processes."""
+    """Rows for the table, summed over the live processes."""
     pools = {handler.name: handler.policy.pool for handler in snapshot.config.handlers}
     reported = [stats for report in snapshot.reports for stats in report.handlers]
     rows = []

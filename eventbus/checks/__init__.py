@@ -1,7 +1,6 @@
-"""System checks. docs/checks.md lists their ids. None of them touches the network.
+"""System checks, listed in docs/checks.md. None of them touches the network.
 
-Each module in `_MODULES` has `mistakes()`, which yields every `ConfigurationError` it finds. It may
-also have `deploy_errors()`, for `check --deploy`. They are imported late, to spare a web process.
+`connections.py` checks `settings.EVENTBUS`, and `declarations.py` the events and handlers.
 """
 
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Mistakes in `settings.EVENTBUS`."""
+"""Checks `settings.EVENTBUS`."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -56,7 +56,7 @@ def _aggregates_in_use() -> set[str]:
 
 
 def _misspelt_aggregates(connection: Connection) -> Iterator[ConfigurationError]:
-    # Only beside a near match: an aggregate's events may be in a module that is not imported yet.
+    # Warn only if a similar name exists, since events may be in a module that is not imported yet.
     used = _aggregates_in_use()
     for name in connection.aggregates:
         if name not in used and (meant := nearest(name, used - connection.aggregates.keys())):
@@ -69,7 +69,7 @@ def _misspelt_aggregates(connection: Connection) -> Iterator[ConfigurationError]
 
 
 def _mixed_formats(connection: Connection) -> Iterator[ConfigurationError]:
-    """A topic's records are read once, whichever aggregate they turn out to belong to."""
+    """Aggregates that share a topic must share a format, since each record is decoded once."""
     first: dict[str, str] = {}
     for name in sorted({*connection.aggregates, *_aggregates_in_use()}):
         topic = connection.aggregate(name).topic or name
@@ -138,7 +138,7 @@ def raised_by(
 
 
 def valid_connections() -> list[Connection]:
-    """Those whose settings can be read. `connections.mistakes` reports the others."""
+    """The connections whose settings can be read. `errors` reports the others."""
     found = []
     with contextlib.suppress(ConfigurationError):
         for alias in aliases():

@@ -1,4 +1,4 @@
-"""Mistakes in handlers and subscribers, and between them and their connections."""
+"""Checks event classes, handlers and subscribers, alone and against their connections."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -89,7 +89,7 @@ def _impossible_start(config: SubscriberConfig) -> Iterator[ConfigurationError]:
 def _shared_names(
     events: Sequence[type[Event]], connection: Connection | None
 ) -> Iterator[ConfigurationError]:
-    """Within an aggregate, or on a connection, within a topic."""
+    """Finds a wire name used twice in one aggregate or, given a connection, in one topic."""
     first: dict[tuple[str, str], type[Event]] = {}
     for cls in events:
         if (aggregate := cls.__wire__.aggregate) is None:

@@ -1,4 +1,4 @@
-"""Reads from a handler's annotation what it wants to be given."""
+"""Reads a handler's annotation to learn which events it takes, and in what shape."""
 
 import functools
 import inspect
@@ -29,7 +29,7 @@ _CHOICES = "an event class, a union of them, Envelope[...], or Record"
 class HandlerSignature:
     shape: Literal["event", "envelope", "record"]
     events: Mapping[str, type[Event]] | None = None
-    """Classes by wire name and alias; None for every event of the aggregate, without classes."""
+    """Classes by wire name and alias. None means every event of the aggregate, without classes."""
 
 
 def read_signature(
@@ -114,7 +114,7 @@ def _globals_of(function: Any) -> dict[str, Any]:
 
 
 def _unaliased(hint: Any) -> Any:
-    """The value of a `type` statement. Its class is told by name, since Python 3.11 lacks it."""
+    """Unwraps a `type` statement. Its class is matched by name, since Python 3.11 lacks it."""
     return _unaliased(hint.__value__) if type(hint).__name__ == "TypeAliasType" else hint
 
 

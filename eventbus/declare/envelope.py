@@ -1,4 +1,4 @@
-"""An event with the facts of its delivery."""
+"""An event together with its metadata and its position in the log."""
 
 import uuid
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Mistakes in declarations and settings."""
+"""The error for a wrong declaration or setting, and hints for misspelt names."""
 
 import difflib
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 
 class ConfigurationError(ImproperlyConfigured):
-    """Says who is wrong and how to fix it. `code` is its id as a system check."""
+    """Names what is wrong and how to fix it. `code` is its id as a system check."""
 
     def __init__(self, code: str, problem: str, fix: str) -> None:
         super().__init__(code, problem, fix)

@@ -1,4 +1,4 @@
-"""Event classes, and the names they go by on the wire."""
+"""Event classes, and their names on the wire."""
 
 import functools
 import inspect
@@ -35,7 +35,7 @@ class WireIdentity:
     name: str | None = None
     aliases: tuple[str, ...] = ()
     builtin: bool = False
-    """Ours, not a project's: it is received only where it is asked for, and never published."""
+    """Defined by eventbus. Only handlers that name it receive it, and it cannot be published."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -105,7 +105,7 @@ class Event(msgspec.Struct, metaclass=_EventMeta, frozen=True):
 
 
 def named_events(root: type[Event] = Event) -> Iterator[type[Event]]:
-    """`root` and its descendants, as far as they have wire names."""
+    """Yields those of `root` and its subclasses that have a wire name."""
     seen, unvisited = {root}, [root]
     for cls in unvisited:
         if cls.__wire__.name is not None and not cls.__wire__.builtin:
@@ -151,7 +151,7 @@ def validate_event(cls: type[Event]) -> None:
 
 
 def upgrade_of(cls: Any) -> Callable[[dict[str, Any], str], Any] | None:
-    """The class's `upgrade` hook. A field of that name is only a field."""
+    """Returns the class's `upgrade` hook, if it has one that is not just a field."""
     hook: Callable[..., Any] | None = getattr(cls, "upgrade", None)
     if not callable(hook):
         return None

@@ -31,7 +31,7 @@ class Handler:
     dedupe: bool = False
     timeout: float | None = None
     former_names: tuple[str, ...] = ()
-    """Oldest first. Rows stored under them are its own."""
+    """From `renamed_from`, oldest first. It takes over the rows stored under them."""
 
     @property
     def name(self) -> str:

@@ -1,4 +1,4 @@
-"""The options of handlers and subscribers, checked where they are written."""
+"""Validates the options of handlers and subscribers, at the line that declares them."""
 
 import math
 import re

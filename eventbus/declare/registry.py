@@ -13,7 +13,7 @@ from eventbus.declare.subscribers import HandlerDeclaration, SubscriberOptions, 
 
 @dataclass
 class ResolvedHandlers:
-    """Each subscriber's sound handlers, in the order declared, and every mistake found."""
+    """Each subscriber's valid handlers, in the order declared, and every error found."""
 
     handlers: dict[str, list[Handler]] = field(default_factory=dict)
     errors: list[ConfigurationError] = field(default_factory=list)
@@ -54,7 +54,7 @@ def resolve_all() -> ResolvedHandlers:
 
 
 def subscribed_handlers() -> dict[str, list[Handler]]:
-    """Handlers by subscriber name. Raises the first mistake, so that nothing runs half declared."""
+    """Handlers by subscriber name. Raises the first error, so that nothing runs half declared."""
     found = resolve_all()
     if found.errors:
         raise found.errors[0]

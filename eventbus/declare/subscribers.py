@@ -1,4 +1,4 @@
-"""`Subscriber` and `@handler`: they only take notes, which `handlers.py` resolves later."""
+"""`Subscriber` and `@handler`. They only record declarations, which `registry.py` resolves."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field

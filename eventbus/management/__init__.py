@@ -1,0 +1,1 @@
+"""`manage.py consume` and `manage.py eventbus`. Start in `commands/`."""

@@ -18,7 +18,7 @@ from eventbus.processes.reloader import Reloader
 from eventbus.processes.supervisor import Service
 
 _TIME_TO_EXIT = 10.0
-"""What a child gets to exit, beyond the time that it gives its own services."""
+"""Seconds that a child gets to exit, beyond the time that it gives its own services."""
 
 
 def run_children(configs: Sequence[SubscriberConfig], options: dict[str, Any]) -> None:

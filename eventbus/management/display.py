@@ -47,7 +47,7 @@ def _cell(value: Any) -> Text:
 
 
 def plain(text: str) -> str:
-    """On one line, with nothing that a terminal would obey."""
+    """Escapes line breaks and terminal control characters."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -78,7 +78,7 @@ def _runs_as(handler: Handler) -> str:
 
 @contextlib.contextmanager
 def progress_bars(services: Sequence[SubscriberService]) -> Iterator[None]:
-    """One bar for each subscriber: what it has committed, of that and the lag still left."""
+    """Shows a bar for each subscriber: what it has committed, out of that plus its lag."""
     columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     progress = Progress(*columns, console=Console(stderr=True))
     bars = {service: progress.add_task(service.name, total=None) for service in services}

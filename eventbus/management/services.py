@@ -1,4 +1,4 @@
-"""What the commands that run services have in common."""
+"""Runs services from a command: until a signal, with a log on stderr and `--http`."""
 
 import contextlib
 import logging
@@ -29,7 +29,7 @@ def run_until_stopped(
 
 
 def are_idle(services: Sequence[Service]) -> bool:
-    # Twice round, because one service may make work for another that was asked before it.
+    # Each is asked twice, because a service may make work for one that was asked before it.
     return all(service.is_idle() for service in [*services, *services])
 
 
@@ -39,7 +39,7 @@ def stop_timeout() -> float:
 
 class _StderrHandler(logging.StreamHandler):  # type: ignore[type-arg]
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, because a progress bar stands in for it while it is shown.
+        # Looked up each time, because rich replaces it while a progress bar is shown.
         self.stream = sys.stderr
         super().emit(record)
 
@@ -72,7 +72,7 @@ def http_address(text: str) -> str:
 
 
 def serve_http(at: str | None, inspected: Inspectable) -> contextlib.AbstractContextManager[None]:
-    """Takes the port at once, so that nothing starts if it cannot be had."""
+    """Binds the port at once, so that nothing starts if it is taken."""
     if at is None:
         return contextlib.nullcontext()
     try:

@@ -1,4 +1,7 @@
-"""The tables. Each row names its consumer group, so namespaces can share a database."""
+"""The tables. A consumer's rows name its group, so namespaces can share a database.
+
+Start with `dead_letters.py`. `eventbus.store` writes those and the rows of `ownership.py`.
+"""
 
 from eventbus.models.console import Console, Control, LastReading, Presence, Sample
 from eventbus.models.dead_letters import DeadLetter, InboxEntry

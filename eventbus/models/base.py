@@ -1,4 +1,7 @@
-"""The base of eventbus's models, whose rows are no business of a project's signal receivers."""
+"""The base of eventbus's models, which send no model signals.
+
+Django has no public way to do that, so this uses `_raw_delete` and `_save_table`.
+"""
 
 from typing import Any, TypeVar
 
@@ -9,14 +12,14 @@ M = TypeVar("M", bound=models.Model)
 
 class QuietQuerySet(models.QuerySet[M]):
     def delete(self) -> tuple[int, dict[str, int]]:
-        """One statement, with no `pre_delete` or `post_delete`. No table refers to another."""
+        """Deletes in one statement, with no signals. No table refers to another."""
         self._for_write = True
         count = self.order_by()._raw_delete(self.db) or 0
         return count, {self.model._meta.label: count}
 
 
 class Table(models.Model):
-    """Saving and deleting send no signals: a receiver that publishes would set itself off again."""
+    """Saving and deleting send no signals, or a receiver that publishes would trigger itself."""
 
     objects = QuietQuerySet.as_manager()
 

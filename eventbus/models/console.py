@@ -1,7 +1,4 @@
-"""What consumers tell operators, and operators tell consumers.
-
-`group_id` is a digest of the consumer group. Documents are JSON, and carry their version.
-"""
+"""The tables through which consumers report to operators, and operators control consumers."""
 
 import uuid
 from typing import TypeVar
@@ -17,11 +14,12 @@ _GROUPS = uuid.UUID("0b6f3c52-7d0e-4b8a-9c41-5e2a8d17f6b3")
 
 
 def group_id(group: str) -> uuid.UUID:
+    """The key of a consumer group in these tables. It is stored, so it must never change."""
     return uuid.uuid5(_GROUPS, group)
 
 
 def decode(document: bytes | memoryview, kind: type[T]) -> T | None:
-    """None for a document of another version, as during a deploy."""
+    """Decodes a `document` column. Returns None for another version's, as during a deploy."""
     try:
         return msgspec.json.decode(bytes(document), type=kind)
     except msgspec.DecodeError:
@@ -29,7 +27,7 @@ def decode(document: bytes | memoryview, kind: type[T]) -> T | None:
 
 
 class Presence(Table):
-    """One process's latest report on one subscriber. It counts until `expires_at`."""
+    """One process's latest `ProcessReport` on one subscriber. It is valid until `expires_at`."""
 
     id = models.UUIDField(primary_key=True)
     group_id = models.UUIDField()
@@ -39,13 +37,13 @@ class Presence(Table):
 
 
 class LastReading(Table):
-    """What the broker last said of a group, with as much of the past as a verdict needs."""
+    """A consumer group's latest `LagSample`."""
 
     group_id = models.UUIDField(primary_key=True)
     taken_at = models.FloatField()
     """Seconds since the epoch."""
     subscription = models.BooleanField(default=False)
-    """It is of a `subscribe()` call, so no other process can know of it from the code."""
+    """The group belongs to a `subscribe()` call, so other processes know of it only from here."""
     document = models.BinaryField()
 
 
@@ -53,7 +51,7 @@ class Sample(Table):
     """One point of a chart. A group has a fixed number of slots, which are overwritten in turn."""
 
     id = models.UUIDField(primary_key=True)
-    """Of the group, the step and the slot."""
+    """A hash of the group, the step and the slot."""
     group_id = models.UUIDField()
     step = models.IntegerField()
     """Seconds between this chart's points."""
@@ -69,10 +67,12 @@ class Sample(Table):
 
 
 class Control(Table):
-    """A pause, which lasts until it is deleted, or a seek, which its partition's owner deletes."""
+    """An operator's pause or seek."""
 
     class Kind(models.TextChoices):
+        # It lasts until an operator resumes, which deletes the row.
         PAUSE = "pause"
+        # The partition's owner moves to `offset`, then deletes the row.
         SEEK = "seek"
 
     group_id = models.UUIDField(db_index=True)

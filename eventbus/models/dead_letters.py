@@ -1,4 +1,4 @@
-"""Deliveries that the database answers for, so that the commit can move past them."""
+"""Deliveries that are parked in the database, so that the commit can move past them."""
 
 import msgspec
 from django.db import models
@@ -12,32 +12,40 @@ class DeadLetter(Table):
     """A delivery that failed for good, or one that waits in the database for its turn."""
 
     class State(models.TextChoices):
+        # Its handler failed for good. An operator changes this to REPLAYED or DISCARDED.
         FAILED = "failed"
+        # It waits for its turn: held behind a FAILED row, spilled, or replaying. The
+        # partition's owner runs it, then deletes it or changes this to FAILED.
         HELD = "held"
-        # An operator's wishes, until the partition's owner has taken note of them.
+        # An operator asked for a replay. The partition's owner changes this
+        # to HELD at its next poll, then runs the row.
         REPLAYED = "replayed"
+        # An operator dropped it. The partition's owner deletes the row at its
+        # next poll, then runs what was held behind it.
         DISCARDED = "discarded"
 
     identity = models.UUIDField(unique=True)
-    """Of the group, record and handler: storing a delivery again adds no row."""
+    """A hash of the group, record and handler, so that storing a delivery again adds no row."""
     subscriber = models.CharField(max_length=200)
     group = models.CharField(max_length=700)
     handler = models.CharField(max_length=255)
     peers = models.JSONField(default=list)
-    """Every handler that wanted the event, so that none gets it twice if it is read anew."""
+    """Every handler that wanted the event, so that none gets it twice if it is routed again."""
     state = models.CharField(max_length=10, choices=State)
     holds_lane = models.BooleanField(default=True)
+    """While it is FAILED, its lane's later rows wait. False with on_failure="skip"."""
     lane = models.TextField()
     """The lane's key, as JSON."""
     lane_id = models.UUIDField()
-    """Of the group, partition and lane key."""
+    """A hash of the group, partition and lane key."""
     partition_id = models.UUIDField()
-    """Of the group and partition."""
+    """A hash of the group and partition."""
 
     topic = models.CharField(max_length=500)
     partition = models.IntegerField()
     offset = models.BigIntegerField()
     index = models.IntegerField(default=0)
+    """The event's place in its record. `step` is the handler's place among the event's."""
     step = models.IntegerField(default=0)
     timestamp = models.BigIntegerField(default=-1)
     key = models.BinaryField(null=True)
@@ -56,6 +64,7 @@ class DeadLetter(Table):
     attempts = models.IntegerField(default=0)
     stored_at = models.DateTimeField(default=timezone.now)
     failed_at = models.DateTimeField(null=True)
+    """It stays set through a replay, which tells a replayed row from a spilled one."""
 
     class Meta(Table.Meta):
         indexes = [
@@ -72,7 +81,7 @@ class DeadLetter(Table):
 
     @property
     def record(self) -> Record:
-        """The original, whole."""
+        """The original record, with nothing shortened."""
         headers: Headers = msgspec.msgpack.decode(self.headers, type=list[tuple[str, bytes | None]])
         key = None if self.key is None else bytes(self.key)
         value = None if self.value is None else bytes(self.value)
@@ -82,7 +91,7 @@ class DeadLetter(Table):
 
 
 class InboxEntry(Table):
-    """Proof that a delivery's transaction committed."""
+    """Written in a `dedupe=True` handler's transaction, so that a repeated delivery is skipped."""
 
     id = models.UUIDField(primary_key=True)
     """The delivery's idempotency key."""

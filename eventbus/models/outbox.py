@@ -1,4 +1,4 @@
-"""Events that are committed but not yet on the broker, and who is sending them."""
+"""Events that are committed but not yet on the broker, and the relay that sends them."""
 
 from django.db import models
 
@@ -11,11 +11,15 @@ class OutboxRow(Table):
     VERSION = 1
 
     class State(models.IntegerChoices):
+        # The relay sends it, then deletes it or changes this to FAILED.
         READY = 0
-        # A lane has at most one failed or discarded row, and its held rows wait for that one.
+        # The broker has not taken it. The relay retries until it can delete
+        # the row, unless an operator changes this to DISCARDED.
         FAILED = 1
+        # It waits behind its lane's one FAILED or DISCARDED row. The relay
+        # changes this to READY when it deletes that row.
         HELD = 2
-        # An operator's wish, until the relay has taken note of it.
+        # An operator dropped it. The relay deletes the row.
         DISCARDED = 3
 
     version = models.SmallIntegerField(default=VERSION)
@@ -31,7 +35,7 @@ class OutboxRow(Table):
     headers = models.BinaryField()
     """A MessagePack array of [name, bytes or nil]."""
     schedule_id = models.BinaryField(null=True)
-    """Of a schedule or a cancellation: it picks the partition, in place of the key."""
+    """Set on a schedule or a cancellation. It picks the partition, in place of the key."""
     event_id = models.CharField(max_length=255)
     event_type = models.CharField(max_length=255)
     created_at = models.DateTimeField()
@@ -39,9 +43,9 @@ class OutboxRow(Table):
     attempts = models.IntegerField(default=0)
     error = models.TextField(blank=True)
     refused = models.BooleanField(default=False)
-    """The broker answered, and said no."""
+    """The broker rejected the record, as opposed to not answering."""
     retry_at = models.DateTimeField(null=True)
-    """Of a failed row; null while the broker's answer is still awaited."""
+    """When a failed row is sent again. Null while the broker's answer is still awaited."""
 
     class Meta(Table.Meta):
         indexes = [
@@ -59,16 +63,16 @@ class RelayLease(Table):
     channel = models.CharField(max_length=255, primary_key=True)
     token = models.UUIDField(null=True)
     holder = models.CharField(max_length=255, blank=True)
-    """For people: its host and process id."""
+    """The holder's host and process id, for display."""
     expires_at = models.DateTimeField()
     """By the database's clock."""
 
 
 class MalformedSchedule(Table):
-    """A record of a schedule topic that the scheduler set aside, whole, with the cause."""
+    """A copy of a schedule record that the scheduler could not read, with the cause."""
 
     id = models.UUIDField(primary_key=True)
-    """Of the record's place and content: replaying the topic adds no row."""
+    """A hash of the record's position and content, so that reading it again adds no row."""
     topic = models.CharField(max_length=500)
     partition = models.IntegerField()
     offset = models.BigIntegerField()

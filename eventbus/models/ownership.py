@@ -1,4 +1,4 @@
-"""What one owner of a partition leaves for the next."""
+"""What the owner of a partition records for the next owner."""
 
 from django.db import models
 
@@ -9,13 +9,13 @@ class Ownership(Table):
     """Written at each assignment. Only the holder of `token` may change the partition's rows."""
 
     id = models.UUIDField(primary_key=True)
-    """Of the group and partition."""
+    """A hash of the group and partition."""
     token = models.UUIDField(null=True)
-    """Cleared on letting go, so a token found by the next owner tells of an unclean exit."""
+    """Cleared on a revoke, so an owner that finds one knows that the last exited uncleanly."""
     level = models.BigIntegerField()
     """The commit level at the assignment."""
     deaths = models.IntegerField(default=0)
-    """How many owners in a row have exited uncleanly and left that level."""
+    """How many owners in a row have exited uncleanly at that level."""
 
 
 class Handover(Table):
@@ -27,7 +27,7 @@ class Handover(Table):
 
 
 class Suspect(Table):
-    """A delivery started after an unclean exit. The row outlives it only if its process dies."""
+    """A delivery started after an unclean exit. The row remains only if its process dies."""
 
     identity = models.UUIDField(primary_key=True)
     partition_id = models.UUIDField(db_index=True)
@@ -38,7 +38,7 @@ class CommitRecord(Table):
     """A copy of a commit that the broker has accepted, a few seconds old at most."""
 
     id = models.UUIDField(primary_key=True)
-    """Of the group and partition."""
+    """A hash of the group and partition."""
     offset = models.BigIntegerField()
     log_id = models.CharField(max_length=100, blank=True)
     """The broker's id for the topic, which a recreated one does not share."""
@@ -48,7 +48,7 @@ class KnownHandler(Table):
     """A handler that a subscriber has run."""
 
     id = models.UUIDField(primary_key=True)
-    """Of the service, the subscriber and the handler's name."""
+    """A hash of the service, the subscriber and the handler's name."""
     service_id = models.UUIDField(db_index=True)
     subscriber = models.CharField(max_length=200)
     group = models.CharField(max_length=700)

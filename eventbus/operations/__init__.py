@@ -1,0 +1,5 @@
+"""What operators see and do, shared by the admin console and the commands.
+
+`reporting` runs inside `consume` and writes to the database. `health` reads that back and judges
+it. Above both are `actions`, `metrics` and `asyncapi`. Imports point only down that list.
+"""

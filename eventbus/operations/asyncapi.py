@@ -1,4 +1,4 @@
-"""Topics become channels, events messages, and handlers operations."""
+"""Describes a connection's events and handlers as an AsyncAPI 3 document, without a broker."""
 
 import inspect
 import re
@@ -20,7 +20,7 @@ _PROTOCOLS = {"kafka": "kafka", "embedded": "kafka", "nats": "nats"}
 
 
 def document(connection: Connection, *, version: str, sends: Sequence[str] = ()) -> Json:
-    """`sends` are the aggregates that the service publishes, which no declaration tells."""
+    """`sends` names the aggregates that the service publishes, since nothing declares that."""
     everywhere = subscriber_configs()
     here = [config for config in everywhere if config.connection.alias == connection.alias]
     owned: dict[str, list[type[Event]]] = {}
@@ -56,6 +56,8 @@ def document(connection: Connection, *, version: str, sends: Sequence[str] = ())
 
 
 class _DocumentBuilder:
+    """Turns topics into channels, event classes into messages, and handlers into operations."""
+
     def __init__(self, connection: Connection, events: dict[str, list[type[Event]]]) -> None:
         self.channels: Json = {}
         self.messages: Json = {}
@@ -86,7 +88,7 @@ class _DocumentBuilder:
     def add_operation(
         self, name: str, action: str, aggregate: str, classes: Sequence[type[Event]], details: Json
     ) -> None:
-        """With no classes, it stands for every message of the channel."""
+        """With no classes, the operation covers every message of the channel."""
         channel = f"#/channels/{self._connection.topic_of(aggregate)}"
         operation: Json = {"action": action, "channel": {"$ref": channel}}
         if classes:
@@ -114,7 +116,7 @@ def _taken_by(handler: Handler) -> list[type[Event]]:
 
 
 def _unused_key(name: str, taken: Collection[str]) -> str:
-    """Only of the characters that AsyncAPI allows, which also need no escaping in a reference."""
+    """Makes a unique key from the characters that AsyncAPI allows, which need no escaping."""
     key = re.sub(r"[^A-Za-z0-9._-]+", "_", name)
     while key in taken:
         key += "_"
@@ -138,7 +140,7 @@ _TEXT = {"type": "string"}
 
 
 def message_of(cls: type[Event], data: Json, aggregate: Aggregate, *, kafka: bool) -> Json:
-    """`data` is the schema of the event's fields."""
+    """Describes an event as its aggregate's format carries it. `data` is its fields' schema."""
     if cls is Tombstone:
         return {"title": "Tombstone", "description": cls.__doc__, "payload": {"type": "null"}}
     wire = cls.__wire__
@@ -196,7 +198,7 @@ def schemas_of(classes: Sequence[type[Event]]) -> tuple[dict[type[Event], Json],
 
 
 def _in_draft_7(schema: Any) -> Any:
-    """msgspec writes the draft of 2020, with OpenAPI's discriminator."""
+    """Converts msgspec's JSON Schema 2020-12 to draft 7, on which AsyncAPI's dialect builds."""
     if isinstance(schema, list):
         return [_in_draft_7(each) for each in schema]
     if not isinstance(schema, dict):

@@ -1,4 +1,4 @@
-"""How the console's pages write figures. None, for a figure that is not known, is a dash."""
+"""Template filters that format the console's figures. An unknown figure is shown as a dash."""
 
 import re
 import time
@@ -64,7 +64,7 @@ def rate(value: object) -> str:
 
 @register.filter
 def ago(moment: datetime | float | None) -> str:
-    """Or how soon, for a time to come."""
+    """ "5 s ago", or "in 5 s" for a time in the future."""
     if moment is None:
         return _DASH
     seconds = time.time() - (moment.timestamp() if isinstance(moment, datetime) else moment)

@@ -1,4 +1,4 @@
-"""`manage.py consume`."""
+"""`manage.py consume`: builds the subscribers and the other services, and runs them."""
 
 import contextlib
 import dataclasses
@@ -77,9 +77,9 @@ class Command(BaseCommand):
         parser.add_argument("--no-scheduler", action="store_true", help="do not fire schedules")
 
     def run_from_argv(self, argv: list[str]) -> None:
-        """The process is ours here, which it is not under `call_command`."""
+        """Changes process-wide settings, which it must not do under `call_command`."""
         self._owns_process = True
-        # What Django has loaded stays for good, and events hold no cycles worth looking for.
+        # Collect garbage rarely: what Django has loaded is permanent, and events make few cycles.
         gc.freeze()
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
         status = 1

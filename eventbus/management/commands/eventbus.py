@@ -1,4 +1,4 @@
-"""`manage.py eventbus <subcommand>`."""
+"""`manage.py eventbus`: dispatches to the subcommands."""
 
 import copy
 import inspect
@@ -75,7 +75,10 @@ class Command(BaseCommand):
 
 
 def _accept_after_subcommands(parser: ArgumentParser, options: Sequence[Action]) -> None:
-    """People put --settings and the like last, as they do for every other command."""
+    """Lets --settings and Django's other options come last, as they can for any other command.
+
+    argparse has no public way to list or copy options. This module alone uses its private ones.
+    """
     for action in parser._actions:
         for child in action.choices.values() if isinstance(action.choices, dict) else ():
             for option in map(copy.copy, options):

@@ -68,7 +68,7 @@ class TopicsCommand(Subcommand):
         return plans
 
     def _apply(self, connection: Connection, plan: TopicPlan, grow: bool) -> bool:
-        """Whether the topic matches now."""
+        """Returns whether the topic now matches its declaration."""
         apply_plan(connection, plan, add_partitions=grow)
         needs_flag = plan.adds_partitions and not grow
         if plan.found is None:

@@ -1,0 +1,1 @@
+"""What an operator can do: pause, seek, replay, discard, browse events and create topics."""

@@ -1,4 +1,4 @@
-"""Pausing, resuming and seeking. A running consumer obeys within seconds; a later one, at once."""
+"""Pauses, resumes and seeks. These write `Control` rows, which consumers read every second."""
 
 import contextlib
 import time
@@ -30,7 +30,7 @@ _QUICK_TIMEOUT = 1.5
 
 
 def topic_named(config: SubscriberConfig, name: str | None) -> str:
-    """With or without its namespace. A subscriber's only topic needs no naming."""
+    """Resolves a topic's name, with or without its namespace. None means the only topic."""
     if name is None:
         if len(config.topics) > 1:
             raise OperationRefused(
@@ -44,7 +44,7 @@ def topic_named(config: SubscriberConfig, name: str | None) -> str:
 
 
 def pause(config: SubscriberConfig, partition: Partition | None, by: str) -> bool:
-    """False if it was paused already. It works with the broker down."""
+    """Returns False if it was paused already. It works with the broker down."""
     if partition is not None:
         (snapshot,) = subscriber_snapshots([config], _QUICK_TIMEOUT)
         if snapshot.sample is not None:
@@ -60,7 +60,7 @@ def pause(config: SubscriberConfig, partition: Partition | None, by: str) -> boo
 
 
 def resume(config: SubscriberConfig, partition: Partition | None) -> bool:
-    """Without a partition, it ends every pause. False if there was none."""
+    """Without a partition, it ends every pause. Returns False if there was none."""
     pauses = _rows(config, Kind.PAUSE)
     if partition is not None:
         if _controls(config).pause_of(None):
@@ -71,12 +71,14 @@ def resume(config: SubscriberConfig, partition: Partition | None) -> bool:
 
 @dataclass(frozen=True)
 class PartitionMove:
+    """What a seek would do to one partition: move it from the offset `now` to `to`."""
+
     partition: Partition
     now: int
     to: int
     end: int
     ahead: int
-    """Records finished above the commit. Which ones they are is not known here."""
+    """How many records are finished above the commit. Which ones is not known here."""
 
     @property
     def repeats(self) -> int:
@@ -127,7 +129,7 @@ def effect_of(moves: Sequence[PartitionMove]) -> str:
 
 
 def seek(config: SubscriberConfig, offsets: Mapping[Partition, int], by: str) -> bool:
-    """True if it is done; False if it is left for the partitions' owners, present or next."""
+    """Moves an idle group at once and returns True. Otherwise it leaves that to the consumers."""
     database, done = config.connection.database, False
     if not reports.live([config.group], database)[config.group]:
         # The broker refuses if it still counts a member, such as one that was killed just now.
@@ -153,7 +155,7 @@ def outcome_of_seek(config: SubscriberConfig, *, done: bool) -> str:
 
 
 def cancel_seeks(config: SubscriberConfig) -> int:
-    """Of those that no consumer has carried out yet. Returns how many."""
+    """Deletes the seeks that no consumer has carried out yet. Returns how many."""
     return _rows(config, Kind.SEEK).delete()[0]
 
 

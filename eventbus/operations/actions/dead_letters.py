@@ -12,14 +12,14 @@ State = DeadLetter.State
 
 
 def replay(rows: QuerySet[DeadLetter]) -> int:
-    """Has the failed ones among `rows` run again, each followed by its lane. Returns how many."""
+    """Marks the failed `rows` to run again, each followed by its lane. Returns how many."""
     return rows.filter(state=State.FAILED).update(state=State.REPLAYED)
 
 
 def discard(rows: QuerySet[DeadLetter]) -> int:
-    """Drops the failed ones among `rows`, and releases their lanes. Returns how many.
+    """Marks the failed `rows` to be deleted, which releases their lanes. Returns how many.
 
-    Of a subscriber that is gone, it deletes all of `rows`, since no consumer will.
+    If their subscriber no longer exists, it deletes all of `rows` itself, since no consumer will.
     """
     groups = set(rows.values_list("group", flat=True).distinct())
     groups -= {config.group for config in known_subscribers()}
@@ -29,7 +29,7 @@ def discard(rows: QuerySet[DeadLetter]) -> int:
 
 
 def without_handler(rows: QuerySet[DeadLetter]) -> list[tuple[str, str]]:
-    """The subscriber and handler of the failed ones among `rows` that this code cannot run."""
+    """The (subscriber, handler) pairs of the failed `rows` that this code cannot run."""
     names = {
         config.name: {n for each in config.handlers for n in each.names}
         for config in subscriber_configs()

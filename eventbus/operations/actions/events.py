@@ -1,4 +1,4 @@
-"""Records as people read them, and finding recent ones without moving any group."""
+"""Reads and decodes a topic's recent events for display, without moving any consumer group."""
 
 import heapq
 import time
@@ -31,7 +31,7 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 
 @dataclass(frozen=True)
 class EventSource:
-    """A topic, and what decides its format."""
+    """A topic, with the aggregate type that decides its format."""
 
     connection: Connection
     topic: str
@@ -46,7 +46,7 @@ class ShownEvent:
     id: str = ""
     headers: Sequence[tuple[str, str]] = ()
     data: bytes | None = None
-    """JSON; or, with a `problem`, the record's value."""
+    """JSON, or the record's raw value if there is a `problem`."""
     problem: str = ""
 
     @property
@@ -107,7 +107,7 @@ def sources() -> list[EventSource]:
 
 
 def source_named(name: str, alias: str | None = None) -> EventSource:
-    """By its topic or its aggregate type."""
+    """Finds a source by its topic or its aggregate type."""
     wanted = None if alias is None else get_connection(alias)
     known = [each for each in sources() if wanted in (None, each.connection)]
     for source in known:
@@ -118,7 +118,7 @@ def source_named(name: str, alias: str | None = None) -> EventSource:
 
 
 def source_of(connection: Connection, topic: str) -> EventSource:
-    """For a record in hand, whose topic the project may no longer read."""
+    """Like `source_named`, but it also accepts a topic that the project no longer reads."""
     try:
         return source_named(topic, connection.alias)
     except OperationRefused:
@@ -126,7 +126,7 @@ def source_of(connection: Connection, topic: str) -> EventSource:
 
 
 def shown_events(source: EventSource, record: Record, timeout: float) -> list[ShownEvent]:
-    """It never raises for the record's sake. `timeout` is for a schema that is being fetched."""
+    """Decodes a record, and reports a failure as a `problem`. It may wait for a schema."""
     try:
         messages = _read(source, record, time.monotonic() + timeout)
     except Exception as error:
@@ -198,7 +198,7 @@ def at_offset(source: EventSource, number: int, offset: int, timeout: float) -> 
 
 
 class TopicFollower:
-    """Gives each record that is written after it was made, once."""
+    """Yields each event that is written after it was created, once, for `tail --follow`."""
 
     def __init__(self, source: EventSource, key: str | None, timeout: float) -> None:
         self._source, self._key, self._timeout = source, key, timeout

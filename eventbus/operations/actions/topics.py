@@ -1,4 +1,4 @@
-"""The declared topics against the broker's. Nothing here deletes anything."""
+"""Compares the declared topics with the broker's, and applies the difference. It never deletes."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -28,13 +28,13 @@ class TopicPlan:
     tuning: dict[str, str] = field(default_factory=dict)
     """Settings that it is created with if the broker allows them. They are never compared."""
     settings: dict[str, tuple[str | None, str]] = field(default_factory=dict)
-    """Those that differ: what the broker has, and what is declared."""
+    """The settings that differ, each with the broker's value and the declared one."""
     obstacles: list[str] = field(default_factory=list)
-    """Differences that `apply` cannot remove."""
+    """Differences that `apply_plan` cannot remove."""
     ignored: list[str] = field(default_factory=list)
     """What is declared, but means nothing to this kind of broker."""
     danger: str | None = None
-    """Why schedules are at risk as things stand."""
+    """Why the topic's present settings could lose schedules."""
 
     @property
     def adds_partitions(self) -> bool:
@@ -46,7 +46,7 @@ class TopicPlan:
 
 
 def plan_topics(connection: Connection) -> list[TopicPlan]:
-    """Every declared topic, and each schedule topic that is in the settings or in use."""
+    """Plans every declared topic, and each schedule topic that is configured or exists."""
     broker = broker_for(connection)
     capabilities, compaction = broker.capabilities, broker.capabilities.compaction
     events, scheduling = event_specs(connection), list(schedule_topics(connection).values())

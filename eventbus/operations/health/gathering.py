@@ -1,4 +1,4 @@
-"""Gathers each subscriber's standing, in a number of queries and calls that ignores partitions."""
+"""Builds snapshots of subscribers, in a number of queries that does not grow with partitions."""
 
 import contextlib
 import time
@@ -27,7 +27,7 @@ _GRACE = 0.6
 
 
 class BrokerQuery(Generic[T]):
-    """A question for a broker, asked in the background, so that several share one wait."""
+    """Calls `ask(timeout)` on a new thread, so that several brokers can be waited for at once."""
 
     def __init__(self, connection: Connection, ask: Callable[[float], T], timeout: float) -> None:
         self._connection = connection
@@ -37,7 +37,7 @@ class BrokerQuery(Generic[T]):
         pool.shutdown(wait=False)
 
     def answer(self) -> T:
-        """Raises `BrokerError`."""
+        """Blocks until just after the timeout at most. Raises `BrokerError`."""
         try:
             return self._answer.result(max(0.0, self._deadline - time.monotonic()))
         except TimeoutError:
@@ -48,7 +48,7 @@ class BrokerQuery(Generic[T]):
 def subscriber_snapshots(
     configs: Sequence[SubscriberConfig], timeout: float
 ) -> list[SubscriberSnapshot]:
-    """An outage of the broker or of the database is noted in them, and not raised."""
+    """Blocks for about `timeout` at most. An outage is noted in the snapshots, and not raised."""
     by_connection: dict[Connection, list[SubscriberConfig]] = {}
     for config in configs:
         by_connection.setdefault(config.connection, []).append(config)

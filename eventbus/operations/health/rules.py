@@ -1,4 +1,4 @@
-"""Whether a subscriber is well, judged by how its commits and its lag move, never by their size."""
+"""Judges a subscriber's health by how its commits and its lag move, never by their size."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -47,6 +47,7 @@ class Health(NamedTuple):
 
 
 def health_of(snapshot: SubscriberSnapshot) -> Health:
+    """Returns the result of the first of `_RULES` that applies."""
     for rule in _RULES:
         if health := rule(snapshot):
             return health
@@ -56,7 +57,7 @@ def health_of(snapshot: SubscriberSnapshot) -> Health:
 def partition_statuses(
     snapshot: SubscriberSnapshot, overall: HealthStatus
 ) -> dict[Partition, HealthStatus]:
-    """A partition with no trouble of its own shares what concerns the whole subscriber."""
+    """A partition with no problem of its own gets the status of the whole subscriber."""
     retrying = {Partition(b.topic, b.partition) for b in snapshot.blockers if _is_retrying(b)}
     parked = _parked(snapshot)
     otherwise = parked.status if parked else HealthStatus.OK
@@ -83,7 +84,7 @@ def partition_statuses(
 
 
 def warnings(snapshot: SubscriberSnapshot) -> list[str]:
-    """What has happened that an operator should know of, though nothing waits because of it."""
+    """Things that an operator should know of, though they delay no event."""
     unknown: Counter[tuple[str, str]] = Counter()
     for report in snapshot.reports:
         unknown.update({(topic, type): count for topic, type, count in report.unknown_types})
@@ -303,12 +304,12 @@ def _healthy(snapshot: SubscriberSnapshot) -> Health:
 
 
 def _is_retrying(blocker: Blocker) -> bool:
-    """A retry that hangs is a stall, not a wait."""
+    """A retry that has been running for long counts as a stall instead."""
     return bool(blocker.error) and blocker.running_for < _STALLED_AFTER
 
 
 def _stalled_for(snapshot: SubscriberSnapshot, entry: PartitionLag) -> float:
-    """Seconds, or 0. Time spent paused or without a consumer does not count."""
+    """Seconds that the commit has been stalled, or 0. Time paused or unowned does not count."""
     if not (entry.lag and snapshot.sample) or snapshot.controls.pause_of(entry.partition):
         return 0.0
     seconds = snapshot.sample.latest.at - entry.unmoved_since

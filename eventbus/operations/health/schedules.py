@@ -1,4 +1,4 @@
-"""What is scheduled, as the schedulers last reported it."""
+"""Sums up what is scheduled, from the states that the schedulers last published."""
 
 import time
 from dataclasses import dataclass, field, replace
@@ -35,13 +35,13 @@ class ScheduleSummary:
 
     @property
     def due_today(self) -> int:
-        """With any that are overdue."""
+        """Includes those that are overdue."""
         today = datetime.now(UTC).date()
         return sum(count for day, count in self.days.items() if day <= today)
 
     @property
     def silent_for(self) -> float | None:
-        """Seconds, if some partition has missed two reports: no scheduler is serving it."""
+        """Seconds since the oldest report, if that partition's scheduler has missed two."""
         times = [self.asked_at - state.reported_at.timestamp() for state in self.states]
         return max(times) if times and max(times) > 2.5 * REPORT_EVERY else None
 
@@ -54,7 +54,7 @@ _cache: dict[Connection, ScheduleSummary] = {}
 
 
 class ScheduleSummaryQuery:
-    """Reading the states takes a new client, so an answer serves this process for a while."""
+    """Asks the broker in the background. That takes a new client, so answers are cached."""
 
     def __init__(self, connection: Connection, timeout: float) -> None:
         self._last = _cache.get(connection) or ScheduleSummary(connection=connection)

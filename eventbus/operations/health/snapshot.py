@@ -22,7 +22,7 @@ class SubscriberSnapshot:
     config: SubscriberConfig
     now: float
     sample: LagSample | None = None
-    """The last known one, if the broker did not answer."""
+    """The last stored one, if the broker did not answer."""
     reports: Sequence[ProcessReport] = ()
     controls: SubscriberControls = field(default_factory=SubscriberControls)
     stored: DeadLetterCounts = field(default_factory=DeadLetterCounts)
@@ -44,7 +44,7 @@ class SubscriberSnapshot:
 
     @property
     def age(self) -> float | None:
-        """Of the broker's figures, in seconds."""
+        """Seconds since the sample was taken."""
         return max(0.0, self.now - self.sample.latest.at) if self.sample else None
 
     @cached_property
@@ -57,7 +57,7 @@ class SubscriberSnapshot:
 
     @cached_property
     def blockers(self) -> Sequence[Blocker]:
-        """Oldest first, aged to now, without those merely passing through or finished since."""
+        """Those that have failed or lasted a while and are still unfinished, oldest first."""
         commits = {entry.partition: entry.committed or 0 for entry in self.partitions}
         found = []
         for report in self.reports:
@@ -75,7 +75,7 @@ class SubscriberSnapshot:
         return max(map(self.waited, self.partitions), default=None)
 
     def waited(self, entry: PartitionLag) -> float:
-        """The age of the partition's oldest uncommitted event, or the least that it can be."""
+        """The age in seconds of the partition's oldest uncommitted event, or a lower bound."""
         if not entry.lag or self.sample is None:
             return 0.0
         at, written_at = self.sample.latest.at, entry.oldest_written_at
@@ -88,7 +88,7 @@ class SubscriberSnapshot:
 
     @property
     def rate(self) -> float | None:
-        """Records finished a second."""
+        """Records finished per second."""
         return self._change.handled / self._change.at if self._change else None
 
     @property
@@ -110,6 +110,7 @@ class SubscriberSnapshot:
 
     @cached_property
     def _change(self) -> LagPoint | None:
+        """How each field has changed over about the last half minute."""
         if self.sample is None:
             return None
         last = self.sample.latest

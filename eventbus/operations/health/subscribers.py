@@ -15,11 +15,11 @@ _SUBSCRIPTIONS_SHOWN_FOR = 24 * 3600
 
 
 class OperationRefused(Exception):
-    """What an operator asked for cannot be done. It says why, and nothing has changed."""
+    """An operator's request cannot be carried out. The message says why, and nothing changed."""
 
 
 def known_subscribers() -> list[SubscriberConfig]:
-    """Those declared, and, without their handlers, the `subscribe()` calls of the last day."""
+    """The declared subscribers, and the last day's `subscribe()` calls, which lack handlers."""
     found = {config.name: config for config in subscriber_configs()}
     for connection in map(get_connection, aliases()):
         with contextlib.suppress(DatabaseError):

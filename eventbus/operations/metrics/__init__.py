@@ -1,1 +1,4 @@
-"""What `consume --http` serves. All of it is read when asked for, and nothing per event."""
+"""The Prometheus metrics and the probes that `consume --http` serves.
+
+Start with `catalogue.py`. Values are read at each scrape, so an event costs nothing extra.
+"""

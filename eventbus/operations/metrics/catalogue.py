@@ -1,4 +1,4 @@
-"""Every metric. A test holds docs/monitoring.md and the alert rules to this list."""
+"""Defines every metric. A test checks docs/monitoring.md and docs/alerts.yml against it."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Metric:
     labels: tuple[str, ...]
     help: str
     combine: Callable[[Iterable[float]], float]
-    """Makes one value of several processes' values."""
+    """Merges the values of several child processes into one."""
 
     @property
     def is_counter(self) -> bool:

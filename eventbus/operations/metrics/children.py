@@ -1,4 +1,4 @@
-"""The children's metrics and probes, as those of one process."""
+"""Combines the metrics and probes of the child processes of `consume --processes`."""
 
 import threading
 from collections import defaultdict
@@ -16,7 +16,7 @@ _CHILD_TIMEOUT = 2 * ANSWER_TIMEOUT + 0.5
 
 
 class ChildMetrics:
-    """A counter never falls: what a dead or silent child last reported stays in the sum."""
+    """Asks each child. A dead or silent one's last counters stay in the sums, so none falls."""
 
     def __init__(self, supervisors: Sequence[ChildSupervisor]) -> None:
         self._supervisors = supervisors
@@ -25,7 +25,7 @@ class ChildMetrics:
         self._of_dead_children: list[MetricSample] = []
 
     def why_not_live(self) -> list[str]:
-        """A child that is down is no reason, because it is being replaced."""
+        """A child that is down does not count, because it is being replaced."""
         return self._reasons("live", self._up())
 
     def why_not_ready(self) -> list[str]:

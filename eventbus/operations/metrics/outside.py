@@ -1,4 +1,4 @@
-"""The figures that the broker and the database hold."""
+"""The metrics that are read from the broker and the database."""
 
 import logging
 import threading
@@ -25,7 +25,7 @@ State = DeadLetter.State
 
 
 class SharedRead:
-    """Callers share the reading under way, so a server that hangs costs one thread in all."""
+    """Runs `read` on a thread. Callers share a read in progress, so a hang costs one thread."""
 
     def __init__(self, read: Callable[[], Iterator[MetricSample]]) -> None:
         self._read = read

@@ -23,7 +23,7 @@ _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class MetricsServer(socketserver.ThreadingTCPServer):
-    """Making one takes the port, or raises `OSError`."""
+    """Creating it binds the port, or raises `OSError`. It is also a Prometheus collector."""
 
     allow_reuse_address = daemon_threads = True
     request_queue_size = 64
@@ -79,7 +79,7 @@ class _MetricsRequestHandler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Probes come every few seconds."""
+        """Logs nothing, since probes come every few seconds."""
 
     def _reply_to_probe(self, reasons: list[str]) -> None:
         status = HTTPStatus.SERVICE_UNAVAILABLE if reasons else HTTPStatus.OK

@@ -1,1 +1,4 @@
-"""What runs inside `consume` for operators: it reports, samples, and obeys controls."""
+"""Runs inside `consume`: writes reports, samples the lag, and applies pauses and seeks.
+
+Start with `monitor.py`. Consumers and operators communicate only through the database.
+"""

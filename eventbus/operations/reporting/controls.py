@@ -1,4 +1,4 @@
-"""Pauses and seeks, as the database holds them."""
+"""Reads the pauses and seeks that operators have stored as `Control` rows."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ class SubscriberControls:
     """What operators have asked of one subscriber."""
 
     pauses: dict[Partition | None, Control] = field(default_factory=dict)
-    """Under None, a pause of the whole subscriber."""
+    """The key None is a pause of the whole subscriber."""
     seeks: dict[Partition, Control] = field(default_factory=dict)
 
     def pause_of(self, partition: Partition | None) -> Control | None:
@@ -25,7 +25,7 @@ def target_name(subscriber: str, partition: Partition | None) -> str:
 
 
 def load(groups: Iterable[str], database: str) -> dict[str, SubscriberControls]:
-    """Of two seeks of a partition, the later counts."""
+    """Returns each group's controls. Of two seeks of one partition, the later wins."""
     found = {group: SubscriberControls() for group in groups}
     by_id = {group_id(group): controls for group, controls in found.items()}
     for row in Control.objects.using(database).filter(group_id__in=by_id).order_by("pk"):
@@ -38,7 +38,7 @@ def load(groups: Iterable[str], database: str) -> dict[str, SubscriberControls]:
 
 
 def delete_seek(seek: Control, database: str) -> None:
-    """With any earlier one that it replaced."""
+    """Deletes the seek, and any earlier one of its partition."""
     Control.objects.using(database).filter(
         group_id=seek.group_id,
         kind=Control.Kind.SEEK,

@@ -1,4 +1,4 @@
-"""The points of the charts. A group never has more than 984 rows."""
+"""Stores the points of the lag charts. Rows are reused, so a group has at most 984."""
 
 import uuid
 from collections.abc import Iterable
@@ -57,5 +57,5 @@ def load(
 
 
 def prune(database: str, before: float) -> None:
-    """Slots are reused, so this finds only the rows of groups that are gone."""
+    """Deletes old points. Since rows are reused, only groups that are gone have any."""
     Sample.objects.using(database).filter(at__lt=before).delete()

@@ -1,4 +1,4 @@
-"""A group's positions, each reading building on the one before, so that it knows the trend."""
+"""A group's lag at one moment. Each sample builds on the last, and so carries the trend."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
@@ -20,7 +20,7 @@ _GROWTH_SHOWN_FOR = 24 * 3600
 
 
 class PartitionLag(msgspec.Struct, array_like=True):
-    """A group's place in one partition. Times are seconds since the epoch."""
+    """A group's position in one partition. It is stored as an array, so keep the fields' order."""
 
     topic: str
     number: int
@@ -28,16 +28,16 @@ class PartitionLag(msgspec.Struct, array_like=True):
     end: int
     committed: int | None
     level: int
-    """Where a consumer would go on: the commit, if there is one and the log still has it."""
+    """Where a consumer would resume: the commit, if there is one and the log still has it."""
     lag: int
     unmoved_since: float
-    """Since when events have been waiting at this same commit."""
+    """Since when events have been waiting at this same commit, as a Unix time."""
     finished: int
-    """Like the commit, but it counts what is finished above it too."""
+    """`level`, plus the number of records that are finished above it."""
     oldest_written_at: float | None = None
-    """Of the record at the commit, if it had to be fetched for lack of an owner's report."""
+    """The Unix time of the record at `level`. It is fetched only if no owner reports it."""
     rewound_from: int | None = None
-    """The commit before it moved backwards, until it is there again."""
+    """The commit before it moved backwards. None again once it has caught up."""
 
     @property
     def partition(self) -> Partition:
@@ -45,7 +45,7 @@ class PartitionLag(msgspec.Struct, array_like=True):
 
 
 class LagPoint(msgspec.Struct, frozen=True, array_like=True):
-    """`arrived` and `handled` are running totals."""
+    """A group's total lag at a time. `arrived` and `handled` are running totals of records."""
 
     at: float
     lag: int
@@ -73,9 +73,8 @@ class LagSample(msgspec.Struct, kw_only=True):
     past: list[LagPoint] = []
     """The last minute's points, oldest first."""
     peaks: dict[int, int] = {}
-    """By a chart's step, the highest lag within the step that `now` falls in."""
+    """For each chart's step in seconds, the highest lag in the step that `latest` falls in."""
     growths: list[PartitionGrowth] = []
-    """Those of the last day."""
     unknown: list[str] = []
     """Partitions that are not in `partitions`, because the broker could not answer for them."""
 

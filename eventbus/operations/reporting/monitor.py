@@ -1,4 +1,4 @@
-"""The monitor: one for a process, however many subscribers it runs."""
+"""The background service that connects a process's subscribers to the console."""
 
 import contextlib
 import logging
@@ -45,10 +45,11 @@ class _MonitoredSubscriber:
 
 
 class Monitor:
-    """Reports on `services` and steers them. Make it before they run.
+    """Saves reports on `services`, and applies their pauses and seeks. Make it before they run.
 
-    It keeps the history of `elsewhere` too, so that a dead subscriber's lag is still charted.
-    Each connection has threads of its own, and the broker's silence never delays a pause.
+    It also samples the lag of the subscribers in `elsewhere`, so that a dead one is still charted.
+    Each connection has one thread for each of the two jobs, so a silent broker never delays a
+    pause.
     """
 
     name = "The monitor"
@@ -119,7 +120,7 @@ class Monitor:
             reports.delete([each.key for each in subscribers], database)
 
     def _report(self, subscribers: Sequence[_MonitoredSubscriber], database: str) -> None:
-        """A loop that does not answer has its report lapse, and so is shown as stopped."""
+        """If a loop does not answer, its last report expires and it is shown as stopped."""
         asked = {each.key: each.service.ask(each.builder.report) for each in subscribers}
         wait(asked.values(), _POLL_EVERY)
         answers = {key: answer.result() for key, answer in asked.items() if answer.done()}
@@ -147,7 +148,7 @@ class Monitor:
             delay = SAMPLE_EVERY
 
     def _sample(self, configs: Sequence[SubscriberConfig], database: str) -> None:
-        """Of many processes, the first to find a reading due takes it."""
+        """Samples the groups that no process has sampled lately."""
         before = lag_samples.load([config.group for config in configs], database)
         now = time.time()
         fresh = {g for g, each in before.items() if 0 <= now - each.latest.at < 0.8 * SAMPLE_EVERY}

@@ -1,4 +1,4 @@
-"""What only a running consumer knows, as it tells the database."""
+"""What only a running consumer knows. The monitor saves it every few seconds, for the console."""
 
 import uuid
 from collections.abc import Iterable, Mapping
@@ -20,16 +20,15 @@ Activity = Literal["running", "retrying", "queued", "elsewhere", "storing"]
 
 
 class Blocker(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """An unfinished event. Durations are in seconds, as of the report."""
+    """An unfinished event that delays others. Durations are in seconds, as of the report."""
 
     topic: str
     partition: int
     offset: int
     activity: Activity
     age: float
-    """How long it has been in the way."""
     pins_commit: bool
-    """False once its aggregate has moved to the database, and for all but the oldest."""
+    """It is its partition's oldest unfinished record, so the commit cannot pass it."""
     aggregate_id: str | None = None
     event_type: str = ""
     handler: str = ""
@@ -40,7 +39,7 @@ class Blocker(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     error: str = ""
     task_id: str | None = None
     behind: int = 0
-    """Its aggregate's later deliveries that wait in memory."""
+    """How many later deliveries of its aggregate wait in memory."""
 
     def aged_by(self, seconds: float) -> "Blocker":
         return msgspec.structs.replace(
@@ -52,14 +51,14 @@ class Blocker(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class PartitionReport(msgspec.Struct, frozen=True, array_like=True):
-    """One partition that the process owns."""
+    """A partition that the process owns. It is stored as an array, so keep the fields' order."""
 
     topic: str
     number: int
     level: int
     pending: int
     finished: int
-    """The offset that the level would have reached if records had finished in order."""
+    """The commit `level`, plus the number of records that are finished above it."""
     oldest_written_at: float | None
     active_for: float
     """Seconds since it was assigned or resumed."""
@@ -80,7 +79,7 @@ class HandlerStats(msgspec.Struct, frozen=True, kw_only=True):
     rate: float
     error_rate: float
     busy: float
-    """Seconds of the handler's time spent each second."""
+    """Seconds spent in the handler, per second."""
     running: int
     succeeded: int
     failed: int
@@ -100,7 +99,7 @@ class ProcessReport(msgspec.Struct, frozen=True, kw_only=True):
     busiest: dict[str, int] = {}
     """Unfinished deliveries by aggregate id."""
     troubles: list[str] = []
-    """What it is waiting for, each as the rest of a sentence about the process."""
+    """What it is waiting for. Each completes a sentence that starts "The process"."""
     unknown_types: list[tuple[str, str, int]] = []
     """The topic, type and count of events passed over because no class declares their type."""
 
@@ -127,7 +126,7 @@ def prune(database: str) -> None:
 
 
 def live(groups: Iterable[str], database: str) -> dict[str, list[ProcessReport]]:
-    """Each group's reports, oldest first: of two that claim a partition, the later is right."""
+    """Returns each group's unexpired reports, oldest first, so that a partition's owner is last."""
     found: dict[str, list[ProcessReport]] = {group: [] for group in groups}
     rows = Presence.objects.using(database).filter(
         group_id__in=map(group_id, found), expires_at__gt=Now()

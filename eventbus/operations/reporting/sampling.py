@@ -1,4 +1,4 @@
-"""Asks the broker for new readings. It makes no query, so any thread may call it."""
+"""Asks the broker for new lag samples. It makes no database query, so any thread may call it."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,7 @@ def take_samples(
     reports: Mapping[str, Sequence[ProcessReport]],
     timeout: float,
 ) -> dict[str, LagSample]:
-    """By group, for plans of one connection. Raises `BrokerError` within about `timeout`."""
+    """Samples one connection's groups. Blocks for up to `timeout`, then raises `BrokerError`."""
     deadline = time.monotonic() + timeout
     admin = broker_for(configs[0].connection).admin()
     missing: list[Partition] = []
@@ -61,11 +61,11 @@ def _apply_start(
     before: LagSample | None,
     deadline: float,
 ) -> list[GroupPosition]:
-    """In a topic that the subscriber has never joined, it owes nothing from before its `start`."""
+    """In a topic that the subscriber has never joined, records before its `start` are not lag."""
     broker, start = broker_for(config.connection), config.subscriber.start
     begun = {each.partition.topic for each in positions if each.committed is not None}
     if before is not None:
-        # Kafka forgets an idle group's commits, but the subscriber still owes what has come since.
+        # Kafka forgets an idle group's commits, but what has arrived since is still lag.
         begun |= {p.topic for p in before.partitions if p.committed is not None or p.lag}
     new = {p.partition: p.offset_range.end for p in positions if p.partition.topic not in begun}
     if start == "earliest" or not new:
