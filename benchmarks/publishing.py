@@ -199,7 +199,7 @@ def schedules(bench: Bench) -> Iterator[Figure]:
 
 def _write_future_schedules(bench: Bench, count: int) -> None:
     """The records that `schedule` makes, written straight to the topic to save minutes."""
-    from eventbus.brokers.partitioning import partition_for
+    from eventbus.brokers.base import partition_for
     from eventbus.conf import get_connection
     from eventbus.outbox.records import prepare_record
     from eventbus.outbox.topics import SCHEDULE_PARTITIONS, schedule_topic

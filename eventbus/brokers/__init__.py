@@ -24,8 +24,8 @@ from eventbus.brokers.base import (
     RebalanceListener,
     SavedCommit,
     TopicSpec,
+    partition_for,
 )
-from eventbus.brokers.partitioning import partition_for
 from eventbus.brokers.selection import broker_for as broker_for
 from eventbus.clock import uptime
 from eventbus.conf import Connection

@@ -4,6 +4,7 @@ import functools
 import sys
 from collections.abc import Callable
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, NoReturn
 
 from django.conf import settings
@@ -47,6 +48,9 @@ def _connect(connection: Connection) -> Broker:
             f'{connection.setting("URL")} has the unknown scheme "{connection.scheme}".',
             suggest(connection.scheme, _ADAPTERS),
         )
+    if connection.scheme == "nats" and find_spec("nats") is None:
+        problem = f"{connection.setting('URL')} names NATS, but nats-py is not installed."
+        raise ConfigurationError("E005", problem, "Run: pip install nats-py")
     broker: Broker = import_module(_ADAPTERS[connection.scheme]).connect(connection)
     return broker
 

@@ -2,7 +2,7 @@
 
 from eventbus.core.records import Headers, Record
 from eventbus.formats.base import TOMBSTONE, DecodeError, Draft, Format, FormatUnavailable, Message
-from eventbus.formats.choice import format_for as format_for
+from eventbus.formats.selection import format_for as format_for
 
 __all__ = [
     "TOMBSTONE",

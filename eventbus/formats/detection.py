@@ -11,8 +11,7 @@ from eventbus.formats import cloudevents, eventuate, spring
 from eventbus.formats.base import TOMBSTONE, DecodeError, Draft, Message
 from eventbus.formats.headers import HeaderView, foreign_charset, is_json
 from eventbus.formats.jsontext import FIELDS, parse
-from eventbus.formats.limits import Limited, is_deeper
-from eventbus.formats.unreadable import EncodedKeys
+from eventbus.formats.limits import EncodedKeys, Limited, is_deeper
 
 Writer = Callable[[Draft], tuple[bytes | None, Headers]]
 

@@ -13,8 +13,7 @@ from eventbus.formats.base import DecodeError, Draft, Message
 from eventbus.formats.context import key_text
 from eventbus.formats.headers import SOURCE, TIME, context_of, merged
 from eventbus.formats.jsontext import dump, embedded, parse
-from eventbus.formats.limits import check_attributes, check_count
-from eventbus.formats.unreadable import unreadable
+from eventbus.formats.limits import check_attributes, check_count, unreadable
 
 MAGIC = b"a8c79db675e14c4cbf1eb77d0d6d0f00"
 

@@ -2,12 +2,13 @@
 
 import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from eventbus.conf import Limits
 from eventbus.core.records import Headers, Record
-from eventbus.formats.base import DecodeError, Draft, Format, Message
+from eventbus.formats.base import UNTYPED, DecodeError, Draft, Format, Message
+from eventbus.formats.context import key_text
 
 MAX_ATTRIBUTES = 1000
 
@@ -79,3 +80,31 @@ def _past(problem: str, setting: str, limit: int) -> DecodeError:
         f'{problem}, and the limit is {limit:,}. To allow it, raise "{setting}" in the '
         'connection\'s "LIMITS".'
     )
+
+
+def unreadable(aggregate_id: str | None, error: DecodeError) -> Message:
+    """An event of which only the aggregate is known. It becomes a dead letter in that lane."""
+    return Message(UNTYPED, aggregate_id, None, unreadable=str(error))
+
+
+class EncodedKeys:
+    """A format whose keys are not always the aggregate id as it stands.
+
+    A refused record holds the lane of its bare key, which that aggregate's later events would pass.
+    """
+
+    def __init__(self, inner: Format, aggregate_id: Callable[[Record], str | None]) -> None:
+        self._inner = inner
+        self._aggregate_id = aggregate_id
+
+    def read(self, record: Record) -> Sequence[Message]:
+        try:
+            return self._inner.read(record)
+        except DecodeError as error:
+            aggregate_id = self._aggregate_id(record)
+            if aggregate_id == key_text(record.key):
+                raise
+            return (unreadable(aggregate_id, error),)
+
+    def write(self, draft: Draft) -> tuple[bytes | None, Headers]:
+        return self._inner.write(draft)

@@ -15,8 +15,8 @@ from eventbus.brokers.base import (
     FencingBroker,
     OutgoingRecord,
     Producer,
+    partition_for,
 )
-from eventbus.brokers.partitioning import partition_for
 from eventbus.conf import Connection
 from eventbus.models import OutboxRow
 from eventbus.outbox.guarded import GuardedProducer

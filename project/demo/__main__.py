@@ -13,7 +13,7 @@ from django.core.management import CommandError, call_command
 from django.db import DatabaseError, connections
 from honcho.environ import parse_procfile  # type: ignore[import-untyped]
 
-from eventbus.brokers.embedded.address import address_of
+from eventbus.brokers.embedded import address_of
 from eventbus.conf import get_connection
 from eventbus.declare.errors import ConfigurationError
 from project.demo.processes import Processes

@@ -7,8 +7,7 @@ import pytest
 from confluent_kafka import Producer
 
 from eventbus import cancel, schedule
-from eventbus.brokers.base import OutgoingRecord
-from eventbus.brokers.partitioning import partition_for
+from eventbus.brokers.base import OutgoingRecord, partition_for
 from eventbus.outbox.relay import Relay
 from eventbus.scheduler.records import write_cancellation, write_schedule
 from eventbus.scheduler.service import Scheduler

@@ -5,7 +5,7 @@ import importlib
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
 
 from eventbus.brokers.base import BrokerError
-from eventbus.brokers.embedded.address import Address
+from eventbus.brokers.embedded import Address
 
 PARTITIONS = 4
 """Fixed by the mock for the topics that producers create, so used for all."""

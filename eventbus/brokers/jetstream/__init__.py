@@ -1,21 +1,38 @@
 """NATS JetStream, through nats-py. A topic is a stream, and has one partition."""
 
-from importlib.util import find_spec
-
-from eventbus.brokers.base import Broker
+from eventbus.brokers.base import Capabilities, Membership, RebalanceListener
+from eventbus.brokers.jetstream.admin import SETTINGS, JetStreamAdmin
+from eventbus.brokers.jetstream.connection import logger
+from eventbus.brokers.jetstream.consumer import JetStreamConsumer
+from eventbus.brokers.jetstream.producer import JetStreamProducer
+from eventbus.brokers.jetstream.settings import read_settings
 from eventbus.conf import Connection
-from eventbus.declare.errors import ConfigurationError
-
-__all__ = ["connect"]
+from eventbus.troubles import Troubles
 
 
-def connect(connection: Connection) -> Broker:
-    if find_spec("nats") is None:
-        raise ConfigurationError(
-            "E005",
-            f'EVENTBUS["{connection.alias}"]["URL"] names NATS, but nats-py is not installed.',
-            "Run: pip install nats-py",
-        )
-    from eventbus.brokers.jetstream.broker import JetStreamBroker
+class JetStreamBroker:
+    capabilities = Capabilities(
+        commit_metadata=0,
+        acks_each=True,
+        compaction=False,
+        max_partitions=1,
+        topic_settings=SETTINGS,
+    )
 
+    def __init__(self, connection: Connection) -> None:
+        self._settings = read_settings(connection)
+        self._troubles = Troubles(logger)
+        self._admin = JetStreamAdmin(self._settings)
+
+    def consumer(self, membership: Membership, listener: RebalanceListener) -> JetStreamConsumer:
+        return JetStreamConsumer(self._settings, self._troubles, membership, listener)
+
+    def producer(self) -> JetStreamProducer:
+        return JetStreamProducer(self._settings, self._troubles)
+
+    def admin(self) -> JetStreamAdmin:
+        return self._admin
+
+
+def connect(connection: Connection) -> JetStreamBroker:
     return JetStreamBroker(connection)

@@ -3,15 +3,17 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from eventbus.brokers.base import BrokerError, GroupPosition, OffsetRange, TopicSpec
 from eventbus.brokers.forks import PerProcess
-from eventbus.brokers.jetstream import api, streams
+from eventbus.brokers.jetstream import api
+from eventbus.brokers.jetstream.api import NANOSECONDS
 from eventbus.brokers.jetstream.connection import NatsConnection, Session
 from eventbus.brokers.jetstream.lease import DurableLease
 from eventbus.brokers.jetstream.settings import Settings
 from eventbus.brokers.jetstream.takeover import finish_restart, fitting
+from eventbus.brokers.jetstream.wire import name_of, subjects_of
 from eventbus.brokers.offsets import position
 from eventbus.core.records import Partition, Record
 
@@ -88,20 +90,20 @@ class JetStreamAdmin:
 
     def describe_topics(self, topics: Sequence[str], timeout: float) -> dict[str, TopicSpec]:
         found = self._run(lambda session: _streams(session, topics), timeout)
-        return {topic: streams.spec_of(topic, stream.config) for topic, stream in found.items()}
+        return {topic: spec_of(topic, stream.config) for topic, stream in found.items()}
 
     def create_topic(self, spec: TopicSpec, timeout: float) -> None:
         async def create(session: Session) -> None:
             if await api.stream(session, spec.name):
                 raise BrokerError(f'The topic "{spec.name}" already exists.')
-            await api.put_stream(session, "create", streams.new_config(spec))
+            await api.put_stream(session, "create", new_config(spec))
 
         self._run(create, timeout)
 
     def alter_topic(self, spec: TopicSpec, timeout: float) -> None:
         async def alter(session: Session) -> None:
             stream = await api.existing_stream(session, spec.name)
-            await api.put_stream(session, "update", streams.changed_config(stream.config, spec))
+            await api.put_stream(session, "update", changed_config(stream.config, spec))
 
         if spec.partitions > 1:
             raise BrokerError(f'JetStream cannot add partitions to "{spec.name}".')
@@ -152,3 +154,52 @@ async def _read(
         records |= {each.seq: each.record(topic) for each in found if each and each.seq <= last}
         first = found[-1].seq + 1 if found[-1] else last + 1
     return list(records.values())
+
+
+_UNLIMITED = -1
+_DUPLICATE_WINDOW = 120 * NANOSECONDS
+_POLICY = "cleanup.policy"
+# The stream's setting, its units in one of Kafka's, and its value for no limit.
+_LIMITS = {
+    "retention.ms": ("max_age", NANOSECONDS // 1000, 0),
+    "retention.bytes": ("max_bytes", 1, -1),
+    "max.message.bytes": ("max_msg_size", 1, -1),
+}
+SETTINGS = frozenset({_POLICY, *_LIMITS})
+
+
+def new_config(spec: TopicSpec) -> dict[str, Any]:
+    config = {
+        "name": name_of(spec.name),
+        "subjects": [subjects_of(spec.name)],
+        "storage": "file",
+        "retention": "limits",
+        "num_replicas": spec.replication or 1,
+    }
+    return changed_config(config, spec)
+
+
+def changed_config(config: dict[str, Any], spec: TopicSpec) -> dict[str, Any]:
+    config = dict(config)
+    for name, value in spec.config.items():
+        if name in _LIMITS and value.removeprefix("-").isdecimal():
+            setting, unit, unlimited = _LIMITS[name]
+            config[setting] = unlimited if int(value) < 0 else max(int(value), 1) * unit
+        elif (name, value) != (_POLICY, "delete"):
+            raise BrokerError(f'JetStream cannot give "{spec.name}" the setting {name}={value}.')
+    # The server refuses to remember ids for longer than it keeps their messages.
+    window = config.get("duplicate_window") or _DUPLICATE_WINDOW
+    return config | {"duplicate_window": min(window, config.get("max_age") or window)}
+
+
+def spec_of(topic: str, config: dict[str, Any]) -> TopicSpec:
+    limits = {
+        name: str(config[setting] // unit if config.get(setting, 0) > 0 else _UNLIMITED)
+        for name, (setting, unit, _) in _LIMITS.items()
+    }
+    return TopicSpec(
+        name=topic,
+        partitions=1,
+        replication=config["num_replicas"],
+        config={_POLICY: "delete", **limits},
+    )

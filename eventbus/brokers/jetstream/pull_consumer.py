@@ -3,14 +3,14 @@
 import asyncio
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
-from itertools import takewhile
+from datetime import UTC, datetime, timedelta
 
 from nats.aio.msg import Msg
 
 from eventbus.brokers.base import Assignment, FetchResult, OffsetRange
 from eventbus.brokers.jetstream import api
+from eventbus.brokers.jetstream.buffers import FAST, PendingAcks, PullBuffer, Sequencer
 from eventbus.brokers.jetstream.connection import (
     Interrupted,
     Session,
@@ -21,56 +21,11 @@ from eventbus.brokers.jetstream.connection import (
     spawn,
 )
 from eventbus.brokers.jetstream.lease import DurableLease, DurableLost
-from eventbus.brokers.jetstream.pulls import FAST, PullBuffer
-from eventbus.brokers.jetstream.rollback import rolled_back_to
-from eventbus.brokers.jetstream.sequencer import Sequencer
 from eventbus.brokers.jetstream.settings import Settings
 from eventbus.brokers.jetstream.takeover import Inheritance, fitting
 from eventbus.brokers.jetstream.wire import decode
 from eventbus.brokers.offsets import report_jump
 from eventbus.core.records import Checkpoint, Partition, Record
-
-_REMEMBERED = 10_000
-
-
-class PendingAcks:
-    """An ack is kept until the server has confirmed it, or one sent after it on that connection."""
-
-    def __init__(self) -> None:
-        self.open: dict[int, str] = {}
-        """By rising offset, the ack subjects of what is dispatched and unfinished."""
-        self.due: list[str] = []
-        self.unconfirmed: list[str] = []
-        self._confirmed: deque[str] = deque(maxlen=_REMEMBERED)
-
-    @property
-    def is_settled(self) -> bool:
-        return not (self.due or self.unconfirmed)
-
-    def finish(self, checkpoint: Checkpoint) -> None:
-        self.due += [self.open.pop(each) for each in checkpoint.finished if each in self.open]
-        below = list(takewhile(checkpoint.level.__gt__, self.open))
-        self.due += map(self.open.pop, below)
-
-    def send(self) -> list[str]:
-        due, self.due = self.due, []
-        self.unconfirmed += due
-        return due
-
-    def confirm(self, count: int) -> None:
-        self._confirmed += self.unconfirmed[:count]
-        del self.unconfirmed[:count]
-
-    def doubt(self, *, confirmed_too: bool = False) -> None:
-        """A server confirms acks before it stores them, so one that restarts forgets the last.
-
-        Left at that, the next owner would repeat their events but not those that followed.
-        """
-        self.due, self.unconfirmed = self.unconfirmed + self.due, []
-        if confirmed_too:
-            self.due[:0] = self._confirmed
-            self._confirmed.clear()
-
 
 _ACK_AND_NEXT = b"+NXT " + api.pull_body(1, FAST)
 _CONFIRM_EVERY = 0.2
@@ -332,3 +287,25 @@ class PullConsumer:
                 report_jump(logger, self._group, self._partition, hole.start - 1, resumed)
         self._send_due.set()
         return stream.span
+
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+async def rolled_back_to(
+    session: Session, topic: str, span: OffsetRange, delivered: int, newest: Record | None
+) -> int | None:
+    """An offset below which the stream is as it was, or None if all of it is.
+
+    It once reached `delivered`, and `newest` is the last record that was read from it.
+    """
+    if span.end >= delivered:
+        if newest is None:
+            return None
+        found = await api.message(session, topic, seq=newest.offset + 1)
+        if found is None or found.milliseconds == newest.timestamp:
+            return None
+    if newest is None:
+        return span.start
+    written = _EPOCH + timedelta(milliseconds=newest.timestamp)
+    return await api.offset_at(session, topic, span, written)

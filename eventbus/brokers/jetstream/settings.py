@@ -7,8 +7,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from eventbus.brokers.hosts import check_hosts
-from eventbus.conf import Connection, Seconds
+from eventbus.conf import Connection, Seconds, check_hosts
 from eventbus.declare.errors import ConfigurationError, suggest
 
 LARGEST_BUFFER = 10_000

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
@@ -120,3 +121,20 @@ class Calls:
             return self._settings.build(Consumer, settings, self.diagnosis.note)
 
         return self._onlookers.setdefault(group, PerProcess(make)).get()
+
+
+T = TypeVar("T")
+
+
+def in_background(name: str, call: Callable[[], T]) -> Future[T]:
+    """Unlike an executor's thread, this one does not keep the process from exiting."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=f"eventbus-kafka-{name}", daemon=True).start()
+    return future

@@ -19,11 +19,16 @@ from eventbus.brokers.base import (
 )
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.kafka.admin import KafkaAdmin
-from eventbus.brokers.kafka.background import in_background
-from eventbus.brokers.kafka.commits import Commit, CommitSender, Refusals, member_epoch
+from eventbus.brokers.kafka.calls import in_background
+from eventbus.brokers.kafka.commits import (
+    Commit,
+    CommitSender,
+    ReadPosition,
+    Refusals,
+    member_epoch,
+)
 from eventbus.brokers.kafka.errors import Diagnosis, KafkaUnreachable, NotAllowed, logger
 from eventbus.brokers.kafka.messages import PartitionBatch, PollSizer, sort_into_runs
-from eventbus.brokers.kafka.position import ReadPosition
 from eventbus.brokers.kafka.session import GroupSession
 from eventbus.brokers.kafka.settings import ClientSettings
 from eventbus.brokers.kafka.starts import Start, StartOffsets

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 
 from eventbus.brokers.base import BrokerError, Membership
 from eventbus.brokers.kafka.admin import KafkaAdmin
-from eventbus.brokers.kafka.background import in_background
+from eventbus.brokers.kafka.calls import in_background
 from eventbus.brokers.kafka.commits import Commit, Refusals
 from eventbus.brokers.kafka.settings import ClientSettings
 from eventbus.clock import TRUSTED_SHARE, uptime

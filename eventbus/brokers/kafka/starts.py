@@ -15,9 +15,8 @@ from eventbus.brokers.base import (
     SavedCommit,
 )
 from eventbus.brokers.kafka.admin import KafkaAdmin
-from eventbus.brokers.kafka.commits import Commit
+from eventbus.brokers.kafka.commits import Commit, finished_below
 from eventbus.brokers.kafka.errors import logger
-from eventbus.brokers.kafka.position import finished_below
 from eventbus.brokers.offsets import report_jump, report_restored, restored_offset, resume_at
 from eventbus.core.records import Partition
 

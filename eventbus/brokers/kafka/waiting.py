@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from functools import partial
 
 from eventbus.brokers.base import BrokerError
-from eventbus.brokers.kafka.background import in_background
+from eventbus.brokers.kafka.calls import in_background
 from eventbus.brokers.kafka.commits import Commit, Refusals
 from eventbus.brokers.kafka.errors import KafkaUnreachable
 from eventbus.brokers.kafka.starts import LookUpResult, Start, StartOffsets, report_added

@@ -6,9 +6,8 @@ import random
 import time
 from collections.abc import Callable
 
-from eventbus.brokers.base import BrokerError, BrokerUnavailable, OutgoingRecord
+from eventbus.brokers.base import BrokerError, BrokerUnavailable, OutgoingRecord, partition_for
 from eventbus.brokers.memory.cluster import MemoryCluster
-from eventbus.brokers.partitioning import partition_for
 from eventbus.core.records import Partition, Record, packed
 
 _LARGEST_RECORD = 1_000_000  # librdkafka's default, so that a test fails where production would.

@@ -1,5 +1,114 @@
 """Avro, JSON Schema and Protobuf, through Confluent's Schema Registry."""
 
-from eventbus.formats.registry.framing import RegistryFormat
+import functools
+from collections.abc import Sequence
+from uuid import UUID
 
-__all__ = ["RegistryFormat"]
+from eventbus.conf import Aggregate, Connection
+from eventbus.core.records import Headers, Record
+from eventbus.declare.registry import declared_events
+from eventbus.formats.base import TOMBSTONE, UNTYPED, DecodeError, Draft, Message
+from eventbus.formats.context import key_text
+from eventbus.formats.headers import SOURCE, TIME, HeaderView, record_headers
+from eventbus.formats.jsontext import ANY, FIELDS, data_of, key_of, parse
+from eventbus.formats.plain import Labels
+from eventbus.formats.registry.schemas import SchemaId, schemas_of
+
+_VALUE_SCHEMA = "__value_schema_id"
+_KEY_SCHEMA = "__key_schema_id"
+
+
+class RegistryFormat:
+    def __init__(self, connection: Connection, aggregate: Aggregate) -> None:
+        self._schemas = schemas_of(connection)
+        self._labels = Labels(aggregate)
+        self._subject = aggregate.subject or "{topic}-value"
+        # The schema says what the fields are, so none is a type or an id unless a setting says so.
+        self._label_fields = {aggregate.type_from, aggregate.id_from} - {None, ""}
+
+    def read(self, record: Record) -> Sequence[Message]:
+        labels, headers = self._labels, HeaderView(record)
+        key = self.aggregate_id(record)
+        name = data = None
+        if record.value is not None:
+            name, data = self._decode(record.value, headers.raw.get(_VALUE_SCHEMA), "value")
+        elif not labels.type_header(headers):
+            return (Message(TOMBSTONE, key, None),)
+        fields = parse(data, FIELDS, "The value") if data and self._label_fields else {}
+        fields = {name: raw for name, raw in fields.items() if name in self._label_fields}
+        message = Message(
+            type=labels.type_in(headers, fields) or name or UNTYPED,
+            aggregate_id=key,
+            data=data_of(data),
+            id=labels.id_in(headers, fields, key),
+            source=headers.text(SOURCE) or "",
+            time=headers.text(TIME),
+        )
+        return (message,)
+
+    def write(self, draft: Draft) -> tuple[bytes | None, Headers]:
+        subject = self._subject.replace("{topic}", draft.topic).replace("{type}", draft.type)
+        schema_id, codec = self._schemas.latest(subject)
+        try:
+            body = codec.encode(draft.data, _names_of(draft.aggregate_type, draft.type))
+        except Exception as error:
+            raise ValueError(
+                f'"{draft.type}" does not fit schema {schema_id}, the latest of the subject '
+                f'"{subject}": {_first_line(error)}.'
+            ) from None
+        own = {**self._labels.headers_of(draft), _VALUE_SCHEMA: None, _KEY_SCHEMA: None}
+        return b"\0" + schema_id.to_bytes(4) + body, record_headers(draft, own)
+
+    def aggregate_id(self, record: Record) -> str | None:
+        key, header = record.key, dict(record.headers).get(_KEY_SCHEMA)
+        # A Java number starts with zeros too, but a schema's id is never 0, nor that large.
+        if key is not None and (header or (key[:2] == b"\0\0" and any(key[2:5]) and key[5:])):
+            try:
+                return key_of(parse(self._decode(key, header, "key")[1], ANY, "The key"))
+            except DecodeError:
+                if header:
+                    raise
+        return key_text(key)
+
+    def _decode(self, framed: bytes, header: bytes | None, part: str) -> tuple[str | None, bytes]:
+        schema_id, rest = _split(header or framed, f"The {part}", bool(header))
+        codec = self._schemas.by_id(schema_id)
+        try:
+            return codec.decode(framed, rest) if header else codec.decode(rest, None)
+        except RecursionError:
+            raise DecodeError(f"The {part} is nested too deeply.") from None
+        except Exception as error:
+            raise DecodeError(
+                f"The {part} does not fit its schema {schema_id}: {_first_line(error)}."
+            ) from None
+
+
+def _split(framed: bytes, what: str, is_header: bool) -> tuple[SchemaId, bytes]:
+    if framed[:1] == b"\0" and len(framed) >= 5:
+        # The registry answers an id that Java cannot hold as if the whole path were wrong.
+        if framed[1] >= 0x80:
+            raise DecodeError(f"{what} names a negative schema id.")
+        return int.from_bytes(framed[1:5]), framed[5:]
+    if framed[:1] == b"\1" and len(framed) >= 17:
+        return UUID(bytes=framed[1:17]), framed[17:]
+    if is_header:
+        raise DecodeError(f"{what}'s schema header is neither a schema's id nor its GUID.")
+    if framed[:1] in (b"", b"\0", b"\1"):
+        raise DecodeError(f"{what} ends before its schema's id does.")
+    raise DecodeError(
+        f"{what} names no schema: there is no schema header, and its first byte is "
+        f"{framed[0]:#04x}, not the magic byte 0x00."
+    )
+
+
+@functools.cache
+def _names_of(aggregate_type: str, event_type: str) -> frozenset[str]:
+    names = {event_type}
+    for cls in declared_events():
+        if (cls.__wire__.aggregate, cls.__wire__.name) == (aggregate_type, event_type):
+            names.update(cls.__wire__.aliases)
+    return frozenset(names)
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error) or type(error).__name__).splitlines()[0][:300].rstrip(".")

@@ -17,8 +17,7 @@ from eventbus.conf import Connection
 from eventbus.declare.errors import ConfigurationError
 from eventbus.formats.base import DecodeError, FormatUnavailable
 from eventbus.formats.registry.avro import Avro
-from eventbus.formats.registry.codec import Codec
-from eventbus.formats.registry.json_schema import JsonSchema
+from eventbus.formats.registry.codec import Codec, JsonSchema
 from eventbus.formats.registry.protobuf import Protobuf
 
 logger = logging.getLogger("eventbus")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from django.core.management.base import CommandError, OutputWrapper
 
-from eventbus.brokers.embedded.address import DEFAULT_URL, address_of
+from eventbus.brokers.embedded import DEFAULT_URL, address_of
 from eventbus.brokers.embedded.cluster import PARTITIONS
 from eventbus.brokers.embedded.server import serving
 from eventbus.conf import Connection, aliases, get_connection

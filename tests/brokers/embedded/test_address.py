@@ -2,7 +2,7 @@
 
 import pytest
 
-from eventbus.brokers.embedded.address import address_of
+from eventbus.brokers.embedded import address_of
 from eventbus.conf import Connection
 from eventbus.declare.errors import ConfigurationError
 

@@ -5,9 +5,7 @@ import random
 
 import pytest
 
-from eventbus.brokers.jetstream.pull_consumer import PendingAcks
-from eventbus.brokers.jetstream.pulls import Pull, PullBuffer
-from eventbus.brokers.jetstream.sequencer import Sequencer
+from eventbus.brokers.jetstream.buffers import PendingAcks, Pull, PullBuffer, Sequencer
 from eventbus.core.records import Checkpoint
 
 

@@ -9,9 +9,8 @@ from eventbus.declare.errors import ConfigurationError, suggest
 from eventbus.formats import cloudevents, connect, debezium, eventuate, spring
 from eventbus.formats.base import Format
 from eventbus.formats.detection import Detecting, Writer
-from eventbus.formats.limits import Limited
+from eventbus.formats.limits import EncodedKeys, Limited
 from eventbus.formats.plain import PlainJson
-from eventbus.formats.unreadable import EncodedKeys
 
 _DETECTED: dict[str, Writer] = {
     "cloudevents": cloudevents.write_binary,
