@@ -16,7 +16,7 @@ from eventbus.declare.errors import ConfigurationError, suggest
 from eventbus.declare.events import Event, dotted_name, validate_event
 from eventbus.declare.registry import declared_events, resolve_all
 from eventbus.declare.subscribers import SubscriberOptions, declared
-from eventbus.executors import celery
+from eventbus.executors import by_executor
 
 
 def errors() -> Iterator[ConfigurationError]:
@@ -42,7 +42,8 @@ def _subscriber_errors() -> Iterator[ConfigurationError]:
         if (connection := connections.get(subscriber.connection)) is None:
             yield from _unknown_connection(subscriber)
             continue
-        yield from celery.mistakes(handlers, connection)
+        for executor, own in by_executor(handlers).items():
+            yield from executor.check(own, connection)
         for handler in handlers:
             yield from raised_by(connection.topic_of, handler.aggregate)
         with contextlib.suppress(ConfigurationError):

@@ -1,4 +1,4 @@
-"""The thread that owns a subscriber's consumer, which admits only one and cannot be woken."""
+"""The thread that polls and commits. A broker's consumer may be used by only one thread."""
 
 import contextlib
 import itertools
@@ -62,7 +62,7 @@ class Committer:
         self._unsent.pop(partition, None)
 
     def flush(self, consumer: Consumer) -> bool:
-        """True if nothing is left to send."""
+        """Commits, waiting for the broker. Returns whether nothing is left to send."""
         if not self._unsent:
             return True
         try:
@@ -110,83 +110,95 @@ _POLL_ANYWAY_AFTER = 0.1
 _CONFIRM_EVERY = 0.1
 _LAST_COMMIT_TRIES = 3
 RELEASE_GRACE = 2.0
-"""Seconds that letting go waits for the database, after the wait for handlers."""
+"""Seconds that a revoke waits for the database, after the wait for handlers."""
 
 
 class BrokerListener(Protocol):
-    """The loop. Only `post` may be called from here; the rest is for what is posted."""
+    """The loop. The broker thread calls only `post`; other calls are posted."""
 
     def post(self, action: BrokerRequest) -> None: ...
     def assigned(self, assignments: Mapping[int, Assignment]) -> None: ...
     def confirmed(self, proofs: Mapping[Partition, float]) -> None: ...
     def fetched(self, batches: Sequence[FetchResult]) -> None: ...
-    def let_go(
-        self, partitions: Sequence[Partition], patience: float, then: Callable[[Checkpoints], None]
+    def revoke(
+        self,
+        partitions: Sequence[Partition],
+        timeout: float,
+        on_done: Callable[[Checkpoints], None],
     ) -> None: ...
 
 
 class BrokerThread:
     """Polls when the loop asks for more, and often enough anyway to stay in the group.
 
-    The public methods are for any thread: they queue an order. Each assignment gets a new epoch,
-    and an order for an earlier one is dropped.
+    The methods down to `close` are for any thread: they queue a request, which is served between
+    polls. Each assignment gets a new epoch, and a request for an earlier one is dropped.
     """
 
     def __init__(
-        self, config: SubscriberConfig, broker: Broker, client: BrokerListener, keeper: StoreThread
+        self, config: SubscriberConfig, broker: Broker, loop: BrokerListener, store: StoreThread
     ) -> None:
         self.poll_timeout = IDLE_POLL
         self.committer = Committer(config.name, broker.capabilities.commit_metadata, self._save)
-        self.away_since: float | None = None
-        """When it last listened for orders; None while it does."""
+        self.in_call_since: float | None = None
+        """When it last stopped waiting for requests; None while it waits."""
+        self.has_loop = True
+        """False once the loop has ended, and so will answer no revoke."""
         self._config = config
         self._broker = broker
-        self._client = client
-        self._keeper = keeper
+        self._loop = loop
+        self._store = store
         self._log_ids: dict[Partition, str] = {}
         self._proofs: dict[Partition, float] = {}
-        self._orders: queue.SimpleQueue[BrokerRequest] = queue.SimpleQueue()
-        self._restarts: list[tuple[Partition, int, int | None, Future[None]]] = []
+        self._requests: queue.SimpleQueue[BrokerRequest] = queue.SimpleQueue()
+        self._restarts: list[BrokerRequest] = []
         self._epochs: dict[Partition, int] = {}
-        self._numbers = itertools.count(1)
-        self._more_wanted = True
-        self._commit_due = False
-        self._closing = False
-        self.is_abandoned = False
-        """The loop has ended, and will answer no more."""
+        self._epoch_numbers = itertools.count(1)
+        self._is_poll_wanted = True
+        self._is_commit_due = self._is_closing = False
         self._consumer: Consumer
 
-    def more(self) -> None:
-        self._orders.put(partial(setattr, self, "_more_wanted", True))
+    def poll_again(self) -> None:
+        """The loop has room for more records."""
 
-    def fetch(self, command: SetPaused) -> None:
-        def obey() -> None:
+        def request() -> None:
+            self._is_poll_wanted = True
+
+        self._requests.put(request)
+
+    def set_paused(self, command: SetPaused) -> None:
+        def request() -> None:
             if self._epochs.get(command.partition) == command.epoch:
                 act = self._consumer.pause if command.paused else self._consumer.resume
                 act(command.partition)
 
-        self._orders.put(obey)
+        self._requests.put(request)
 
     def commit(self, checkpoints: Sequence[tuple[Partition, int, Checkpoint]]) -> None:
-        def obey() -> None:
+        def request() -> None:
             for partition, epoch, checkpoint in checkpoints:
                 if self._epochs.get(partition) == epoch:
                     self.committer.offer(partition, checkpoint)
-            self._commit_due = True
+            self._is_commit_due = True
 
-        self._orders.put(obey)
+        self._requests.put(request)
 
     def restart(self, partition: Partition, epoch: int, offset: int | None = None) -> Future[None]:
-        """Lets the partition go and takes it again: from `offset`, or else from its commit.
+        """Revokes the partition and assigns it again: from `offset`, or else from its commit.
 
         The future fails with `BrokerError` if the broker no longer takes us for its owner.
         """
         done: Future[None] = Future()
-        self._orders.put(partial(self._restarts.append, (partition, epoch, offset, done)))
+        # Put aside for `run`, since requests are also served in the middle of a revoke.
+        restart = partial(self._restart, partition, epoch, offset, done)
+        self._requests.put(partial(self._restarts.append, restart))
         return done
 
     def close(self) -> None:
-        self._orders.put(partial(setattr, self, "_closing", True))
+        def request() -> None:
+            self._is_closing = True
+
+        self._requests.put(request)
 
     def run(self) -> None:
         config, subscriber = self._config, self._config.subscriber
@@ -195,41 +207,44 @@ class BrokerThread:
             topics=list(config.topics),
             start=subscriber.start,
             max_pending=subscriber.max_pending,
-            saved_commits=self._keeper.saved_commits,
+            saved_commits=self._store.saved_commits,
         )
         self._consumer = self._broker.consumer(membership, self)
         with contextlib.closing(self._consumer):
-            while not self._closing:
+            while not self._is_closing:
                 while self._restarts:
-                    self._restart(*self._restarts.pop(0))
-                if batches := self._consumer.poll(self.poll_timeout if self._more_wanted else 0):
-                    self._more_wanted = False
-                    self._client.post(partial(self._client.fetched, batches))
-                self._obey_until(lambda: self._more_wanted, _POLL_ANYWAY_AFTER)
+                    self._restarts.pop(0)()
+                timeout = self.poll_timeout if self._is_poll_wanted else 0
+                if batches := self._consumer.poll(timeout):
+                    self._is_poll_wanted = False
+                    self._loop.post(partial(self._loop.fetched, batches))
+                self._serve_until(lambda: self._is_poll_wanted, _POLL_ANYWAY_AFTER)
             self.revoked(list(self._epochs), lost=False)
 
-    # The consumer's listener
+    # Called by the consumer, inside `poll`
 
     def assigned(self, assignments: Sequence[Assignment]) -> None:
-        numbered = {next(self._numbers): assignment for assignment in assignments}
+        numbered = {next(self._epoch_numbers): assignment for assignment in assignments}
         for epoch, each in numbered.items():
             self._epochs[each.partition] = epoch
             self._log_ids[each.partition] = each.log_id
             self.committer.committed[each.partition] = Checkpoint(each.offset, each.metadata)
         self._save({each.partition: each.offset for each in assignments})
-        self._client.post(partial(self._client.assigned, numbered))
+        self._loop.post(partial(self._loop.assigned, numbered))
 
     def revoked(self, partitions: Sequence[Partition], *, lost: bool) -> None:
-        if not (partitions := [each for each in partitions if each in self._epochs]):
+        """Blocks the rebalance until the loop has given the partitions up."""
+        partitions = [each for each in partitions if each in self._epochs]
+        if not partitions:
             return
         if lost:
-            logger.warning(
-                "%s has lost %s to its group. What it had not committed will be delivered again.",
-                *(self._config.name, ", ".join(map(str, partitions))),
-            )
+            text = "%s has lost %s to its group. What it had not committed will be delivered again."
+            logger.warning(text, self._config.name, ", ".join(map(str, partitions)))
             for partition in partitions:
                 self._proofs.pop(partition, None)
-        last = self._let_go(partitions, 0 if lost else self._config.connection.drain_timeout)
+        last = self._revoke_in_loop(
+            partitions, 0 if lost else self._config.connection.drain_timeout
+        )
         if not lost:
             self._commit_last(last)
         for partition in partitions:
@@ -238,24 +253,24 @@ class BrokerThread:
 
     def _save(self, offsets: Mapping[Partition, int]) -> None:
         saved = {each: SavedCommit(offset, self._log_ids[each]) for each, offset in offsets.items()}
-        self._keeper.save_commits(saved)
+        self._store.save_commits(saved)
 
     def _confirm(self) -> None:
         if proofs := self._consumer.confirm_ownership():
             self._proofs.update(proofs)
-            self._client.post(partial(self._client.confirmed, proofs))
+            self._loop.post(partial(self._loop.confirmed, proofs))
 
-    def _let_go(self, partitions: Sequence[Partition], patience: float) -> Checkpoints:
+    def _revoke_in_loop(self, partitions: Sequence[Partition], timeout: float) -> Checkpoints:
         answers: list[Checkpoints] = []
 
-        def then(checkpoints: Checkpoints) -> None:
-            self._orders.put(partial(answers.append, checkpoints))
+        def on_done(checkpoints: Checkpoints) -> None:
+            self._requests.put(partial(answers.append, checkpoints))
 
-        self._client.post(partial(self._client.let_go, partitions, patience, then))
-        self._obey_until(lambda: answers, patience + 2 * RELEASE_GRACE)
+        self._loop.post(partial(self._loop.revoke, partitions, timeout, on_done))
+        self._serve_until(lambda: answers, timeout + 2 * RELEASE_GRACE)
         # The loop may still be writing leases. While the partitions are ours, no one can overtake.
-        while not (answers or self.is_abandoned) and self._surely_owns(partitions):
-            self._obey_until(lambda: answers, _CONFIRM_EVERY)
+        while not answers and self.has_loop and self._surely_owns(partitions):
+            self._serve_until(lambda: answers, _CONFIRM_EVERY)
         for partition in partitions:
             del self._epochs[partition]
         return answers[0] if answers else {}
@@ -294,12 +309,14 @@ class BrokerThread:
         except BrokerError as error:
             done.set_exception(error)
             return
-        patience = 0 if offset is None else self._config.connection.drain_timeout
-        self._commit_last(self._let_go([partition], patience))
-        at, refused = self.committer.committed[partition], {}
+        timeout = 0 if offset is None else self._config.connection.drain_timeout
+        self._commit_last(self._revoke_in_loop([partition], timeout))
+        at = self.committer.committed[partition]
+        refused: Mapping[Partition, BrokerError] = {}
         if offset is not None:
             wanted = Checkpoint(min(max(offset, span.start), span.end))
-            if not (refused := self._consumer.commit({partition: wanted})):
+            refused = self._consumer.commit({partition: wanted})
+            if not refused:
                 at = wanted
         self.committer.forget(partition)
         self._consumer.resume(partition)
@@ -313,26 +330,28 @@ class BrokerThread:
         )
         self.assigned([again])
         proof = {partition: self._proofs.get(partition, 0.0)}
-        self._client.post(partial(self._client.confirmed, proof))
+        self._loop.post(partial(self._loop.confirmed, proof))
         if refused:
             done.set_exception(refused[partition])
         else:
             done.set_result(None)
 
-    def _obey_until(self, condition: Callable[[], object], timeout: float) -> None:
+    def _serve_until(self, condition: Callable[[], object], timeout: float) -> None:
+        """Serves requests, commits and confirms ownership, until `condition` or the timeout."""
         deadline = time.monotonic() + timeout
         while True:
-            for _ in range(self._orders.qsize()):
-                self._orders.get()()
+            for _ in range(self._requests.qsize()):
+                self._requests.get()()
             # Commits that queued up behind a slow one have become one.
-            if self._commit_due:
-                self._commit_due = False
+            if self._is_commit_due:
+                self._is_commit_due = False
                 self.committer.flush(self._consumer)
             self._confirm()
-            self.away_since, now = uptime(), time.monotonic()
+            self.in_call_since = uptime()
+            now = time.monotonic()
             if condition() or now >= deadline:
                 return
-            self.away_since = None
+            self.in_call_since = None
             with contextlib.suppress(queue.Empty):
-                self._orders.get(timeout=min(deadline - now, _CONFIRM_EVERY))()
-            self.away_since = uptime()
+                self._requests.get(timeout=min(deadline - now, _CONFIRM_EVERY))()
+            self.in_call_since = uptime()

@@ -17,7 +17,7 @@ class SubscriberConfig:
     topics: Mapping[str, Sequence[Handler]]
     """Each topic's handlers, in the order declared."""
     is_declared: bool = False
-    """It is of `@handler`s, and not of a `subscribe()` call."""
+    """True for `@handler`s, and False for a `subscribe()` call."""
 
     @property
     def name(self) -> str:
@@ -34,10 +34,10 @@ class SubscriberConfig:
 
 
 def subscriber_configs(names: Sequence[str] = ()) -> list[SubscriberConfig]:
-    """The plans of the named subscribers, or of all."""
+    """For the named subscribers, or for all. Raises `ConfigurationError`."""
     found = {name: config_of(handlers) for name, handlers in subscribed_handlers().items()}
-    for mistake in shared_groups(found.values()):
-        raise mistake
+    if error := next(shared_groups(found.values()), None):
+        raise error
     for name in names:
         if name not in found:
             raise ConfigurationError(
@@ -47,13 +47,13 @@ def subscriber_configs(names: Sequence[str] = ()) -> list[SubscriberConfig]:
 
 
 def shared_groups(among: Iterable[SubscriberConfig]) -> Iterator[ConfigurationError]:
+    """An error for each subscriber whose consumer group an earlier one already has."""
     groups: dict[tuple[str, ...], SubscriberConfig] = {}
     for config in among:
         # In the database, a partition's rows are known by group and topic, whatever the broker.
         keys = [(config.connection.database, config.group, topic) for topic in config.topics]
-        others = [
-            groups.setdefault(key, config) for key in [(config.connection.url, config.group), *keys]
-        ]
+        others = [groups.setdefault((config.connection.url, config.group), config)]
+        others += [groups.setdefault(key, config) for key in keys]
         if other := next((each for each in others if each is not config), None):
             yield ConfigurationError(
                 "E124",

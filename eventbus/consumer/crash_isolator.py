@@ -17,10 +17,10 @@ MAX_DEATHS = 3
 _ALONE_FOR = (2.0, 10.0, 60.0)
 """Seconds for which a suspect keeps the others waiting, by the deaths counted against it."""
 
-# Subscribers die together, so they take turns together.
+# A process's subscribers die together, so their suspects take turns together.
 _turn = threading.Lock()
-_on_last_trial: list[Callable[[], object]] = []
-"""For each suspect that has outlasted its last turn: takes the death counted in advance back."""
+_no_longer_alone: list[Callable[[], object]] = []
+"""For each suspect that has outlasted its last turn, a function that uncounts its start."""
 
 
 @dataclass
@@ -28,8 +28,8 @@ class _SuspectRun:
     run: Run
     claim: Claim
     ended: threading.Event = field(default_factory=threading.Event)
-    recalled: bool = False
-    acquitted: bool = False
+    is_cancelled: bool = False
+    is_recorded: bool = False
 
 
 def _use_own_connections() -> bool:
@@ -38,75 +38,73 @@ def _use_own_connections() -> bool:
 
 
 class CrashIsolator:
-    """A suspect has its row before it starts, and loses it only if the process outlives it."""
+    """Records each suspect's start in the database, and clears that if the process outlives it.
+
+    So a start that is still recorded counts as a death. After `MAX_DEATHS`, the event becomes a
+    dead letter without running. The loop calls it, and a thread of its own does the waiting.
+    """
 
     def __init__(self, name: str, start: Callable[[Run], None], report: Report) -> None:
         self._name = name
         self._start = start
         self._report = report
-        self._trials: dict[int, _SuspectRun] = {}
-        self._crew = ThreadPool(f"{name}-probation")
+        self._suspects: dict[Run, _SuspectRun] = {}
+        self._pool = ThreadPool(f"{name}-isolator")
         self._closed = threading.Event()
 
     def submit(self, run: Run, claim: Claim) -> None:
-        if not self._crew.size:
-            self._crew.hire()
-            self._crew.put(_use_own_connections)
-        self._trials[run.number] = trial = _SuspectRun(run, claim)
-        self._crew.put(partial(self._try, trial))
+        if not self._pool.size:
+            self._pool.grow_to(1)
+            self._pool.put(_use_own_connections)
+        self._suspects[run] = suspect = _SuspectRun(run, claim)
+        self._pool.put(partial(self._run_alone, suspect))
 
-    def recall(self, run: Run) -> None:
-        if trial := self._trials.get(run.number):
-            trial.recalled = True
+    def cancel(self, run: Run) -> None:
+        if suspect := self._suspects.get(run):
+            suspect.is_cancelled = True
 
-    def is_recalled(self, run: Run) -> bool:
-        return self._trials[run.number].recalled
+    def is_cancelled(self, run: Run) -> bool:
+        return self._suspects[run].is_cancelled
 
     def ended(self, run: Run) -> None:
-        if trial := self._trials.pop(run.number, None):
-            trial.ended.set()
-            self._crew.put(partial(self._acquit, trial))
+        if suspect := self._suspects.pop(run, None):
+            suspect.ended.set()
+            self._pool.put(partial(self._clear, suspect))
 
     def close(self) -> None:
         self._closed.set()
-        self._crew.retire(self._crew.size)
+        self._pool.remove_threads(self._pool.size)
 
-    def _try(self, trial: _SuspectRun) -> bool:
-        run = trial.run
+    def _run_alone(self, suspect: _SuspectRun) -> bool:
+        run = suspect.run
         with _turn, contextlib.suppress(Abandoned):
-            if trial.recalled:
-                trial.acquitted = True
+            if suspect.is_cancelled:
                 self._report(Outcome(run, 0))
                 return True
-            # The next death would be no proof against one that is no longer alone.
-            while _on_last_trial:
-                _on_last_trial.pop()()
-            deaths = retry_forever(
-                self._name,
-                "record a suspect event",
-                partial(trial.claim.accuse, run.deliveries[0]),
-                self._closed,
-            )
+            # The next death would be no proof against a suspect that now has company.
+            while _no_longer_alone:
+                _no_longer_alone.pop()()
+            suspect.is_recorded = True
+            record = partial(suspect.claim.record_start, run.deliveries[0])
+            deaths = retry_forever(self._name, "record a suspect event", record, self._closed)
             if deaths >= MAX_DEATHS:
                 text = f"The process died {deaths} times while it was handling this event alone."
                 self._report(Outcome(run, 0, Failure("ProcessDied", text, retry=False)))
             else:
                 self._start(run)
-            if trial.ended.wait(_ALONE_FOR[min(deaths, MAX_DEATHS - 1)]):
-                self._acquit(trial)
+            if suspect.ended.wait(_ALONE_FOR[min(deaths, MAX_DEATHS - 1)]):
+                self._clear(suspect)
             elif deaths == MAX_DEATHS - 1:
-                _on_last_trial.append(partial(self._take_back, trial, deaths))
+                _no_longer_alone.append(partial(self._clear_start, suspect, keep=deaths))
         return True
 
-    def _take_back(self, trial: _SuspectRun, deaths: int) -> None:
-        take_back = partial(trial.claim.acquit, trial.run.deliveries[0], keep=deaths)
+    def _clear(self, suspect: _SuspectRun) -> bool:
+        if suspect.is_recorded:
+            suspect.is_recorded = False
+            self._clear_start(suspect, keep=0)
+        return True
+
+    def _clear_start(self, suspect: _SuspectRun, keep: int) -> None:
+        clear = partial(suspect.claim.clear_start, suspect.run.deliveries[0], keep)
         with contextlib.suppress(Abandoned):
-            retry_forever(self._name, "clear a suspect event", take_back, self._closed)
-
-    def _acquit(self, trial: _SuspectRun) -> bool:
-        if not trial.acquitted:
-            trial.acquitted = True
-            acquit = partial(trial.claim.acquit, trial.run.deliveries[0])
-            with contextlib.suppress(Abandoned):
-                retry_forever(self._name, "clear a suspect event", acquit, self._closed)
-        return True
+            retry_forever(self._name, "clear a suspect event", clear, self._closed)

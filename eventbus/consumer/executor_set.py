@@ -1,4 +1,4 @@
-"""A subscriber's executors, behind one door."""
+"""Gives each of a subscriber's runs to the executor of its handler."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -6,27 +6,16 @@ from functools import partial
 from eventbus.consumer.claimed_partition import ClaimedPartition
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.consumer.crash_isolator import CrashIsolator
-from eventbus.core.dispatch import PoolSize
 from eventbus.core.records import Partition
 from eventbus.core.work import Outcome, Run
 from eventbus.declare.handlers import Handler
+from eventbus.executors import by_executor
 from eventbus.executors.base import Executor, Report
-from eventbus.executors.celery import CeleryExecutor
-from eventbus.executors.coroutines import CoroutineExecutor
-from eventbus.executors.threads import ThreadExecutor
-
-
-def pool_sizes(config: SubscriberConfig) -> dict[str, PoolSize]:
-    subscriber = config.subscriber
-    return {
-        # A run waits behind each thread, so that a thread never waits for the loop.
-        "thread": PoolSize(2 * subscriber.concurrency),
-        "async": PoolSize(subscriber.async_concurrency),
-        "celery": PoolSize(subscriber.celery_concurrency, chunks=False),
-    }
 
 
 class ExecutorSet:
+    """Only the loop calls it. A run that may crash this process goes by way of the isolator."""
+
     def __init__(
         self,
         config: SubscriberConfig,
@@ -34,64 +23,56 @@ class ExecutorSet:
         report: Report,
         post: Callable[[Callable[[], None]], None],
     ) -> None:
-        def of_kind(kind: str) -> list[Handler]:
-            return [handler for handler in handlers if handler.policy.pool == kind]
-
-        connection, concurrency = config.connection, config.subscriber.concurrency
-        self._executors: dict[str, Executor] = {
-            "thread": ThreadExecutor(of_kind("thread"), connection, report, concurrency)
-        }
-        if coroutines := of_kind("async"):
-            self._executors["async"] = CoroutineExecutor(
-                coroutines, connection, report, concurrency
-            )
-        self.celery: CeleryExecutor | None = None
-        if tasks := of_kind("celery"):
-            self.celery = CeleryExecutor(tasks, connection, config.group, report)
-            self._executors["celery"] = self.celery
-        self._of_handler = {each.name: self._executors[each.policy.pool] for each in handlers}
+        self._executors: list[Executor] = []
+        self._of_handler: dict[str, Executor] = {}
+        for executor_class, own in by_executor(handlers).items():
+            executor = executor_class(own, config.connection, config.group, report)
+            self._executors.append(executor)
+            self._of_handler |= {handler.name: executor for handler in own}
+        self.fences = [each.fence for each in self._executors if each.fence]
         self._report = report
-        self._probation = CrashIsolator(
-            config.name, lambda run: post(partial(self._try, run)), report
+        self._isolator = CrashIsolator(
+            config.name, lambda run: post(partial(self._start_suspect, run)), report
         )
 
     def is_in_process(self, run: Run) -> bool:
-        return self._of_handler[run.handler] is not self.celery
+        return self._of_handler[run.handler].fence is None
 
-    def submit(self, runs: Sequence[Run], tenures: Mapping[Partition, ClaimedPartition]) -> None:
+    def submit(self, runs: Sequence[Run], claimed: Mapping[Partition, ClaimedPartition]) -> None:
         grouped: dict[Executor, list[Run]] = {}
         for run in runs:
             if run.suspect and self.is_in_process(run):
                 record = run.deliveries[0].record
-                self._probation.submit(
-                    run, tenures[Partition(record.topic, record.partition)].claim
-                )
+                self._isolator.submit(run, claimed[Partition(record.topic, record.partition)].claim)
             else:
                 grouped.setdefault(self._of_handler[run.handler], []).append(run)
         for executor, group in grouped.items():
             executor.submit(group)
 
-    def recall(self, run: Run) -> None:
-        self._probation.recall(run)
-        self._of_handler[run.handler].recall(run)
-
-    def fenced_out(self) -> set[Partition]:
-        return set() if self.celery is None else self.celery.fenced_out()
+    def cancel(self, run: Run) -> None:
+        self._isolator.cancel(run)
+        self._of_handler[run.handler].cancel(run)
 
     def suspect_ended(self, run: Run) -> None:
-        self._probation.ended(run)
+        self._isolator.ended(run)
+
+    def task_id(self, run: Run) -> str | None:
+        return self._of_handler[run.handler].task_id(run)
+
+    def troubles(self) -> list[str | None]:
+        return [executor.trouble() for executor in self._executors]
 
     def watch(self, now: float) -> None:
-        for executor in self._executors.values():
+        for executor in self._executors:
             executor.watch(now)
 
     def close(self) -> None:
-        self._probation.close()
-        for executor in self._executors.values():
+        self._isolator.close()
+        for executor in self._executors:
             executor.close()
 
-    def _try(self, run: Run) -> None:
-        if self._probation.is_recalled(run):
+    def _start_suspect(self, run: Run) -> None:
+        if self._isolator.is_cancelled(run):
             self._report(Outcome(run, 0))
         else:
             self._of_handler[run.handler].submit([run])

@@ -1,8 +1,7 @@
-"""Tells people and signal receivers what went wrong, off the loop."""
+"""Logs failures and sends their signals. Both may block, so neither happens on the loop."""
 
 import logging
 import threading
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,115 +14,114 @@ from eventbus.formats.context import aggregate_id
 from eventbus.models import DeadLetter
 from eventbus.text import one_line, printable
 from eventbus.tracing.context import handling
+from eventbus.troubles import REMINDER, Troubles
 
 logger = logging.getLogger("eventbus")
 
-_REPEAT_DEFERRAL_AFTER = 30.0
-
 
 def describe(delivery: Delivery) -> str:
-    """Outside text is quoted, so that it cannot forge a log line."""
+    """Its aggregate id and position. The id is quoted, so that it cannot forge a log line."""
     record, key = delivery.record, aggregate_id(delivery)
     position = f"{record.topic}[{record.partition}]@{record.offset}"
     return position if key is None else f"{printable(key, 100)!r} ({position})"
 
 
 class FailureReporter:
+    """The loop calls it, and one thread of its own then reports, in order."""
+
     def __init__(self, subscriber: str) -> None:
         self._subscriber = subscriber
-        self._crew = ThreadPool(f"{subscriber}-notices")
-        self._quiet_until: dict[tuple[str, str], float] = {}
+        self._pool = ThreadPool(f"{subscriber}-failures")
+        self._waits = Troubles(logger, repeat_after=REMINDER)
 
-    def failed(self, news: ReportFailure) -> None:
-        if not news.failure.deferred:
-            self._later(partial(self._tell_failure, news))
-            return
-        delivery, now = news.deliveries[0], time.monotonic()
-        # One lock or one shortage may hold up thousands of events.
-        if now >= self._quiet_until.get(subject := (delivery.handler, news.failure.kind), now):
-            self._quiet_until[subject] = now + _REPEAT_DEFERRAL_AFTER
-            self.say(
-                logging.WARNING,
-                f"{delivery.handler} has to wait with {describe(delivery)}, which uses no attempt. "
-                f"{one_line(news.failure.text)}",
-            )
+    def failed(self, report: ReportFailure) -> None:
+        if report.failure.deferred:
+            self._later(partial(self._report_wait, report))
+        elif len(report.deliveries) > 1:
+            self._later(partial(self._report_failed_batch, report))
+        else:
+            self._later(partial(self._report_failure, report))
 
-    def outage(self, news: ReportOutage) -> None:
-        if news.failure is None:
-            self._later(partial(logger.info, "%s works again.", news.handler))
+    def outage(self, report: ReportOutage) -> None:
+        if report.failure is None:
+            self._later(partial(logger.info, "%s works again.", report.handler))
             return
         text = "%s fails for every aggregate, so it backs off and uses up no attempts: %s"
-        cause, exception = one_line(news.failure), news.failure.exception
-        self._later(partial(logger.error, text, news.handler, cause, exc_info=exception))
+        cause, exception = one_line(report.failure), report.failure.exception
+        self._later(partial(logger.error, text, report.handler, cause, exc_info=exception))
 
-    def say(self, level: int, line: str) -> None:
-        self._later(partial(logger.log, level, "%s", line))
+    def warn(self, line: str) -> None:
+        self._later(partial(logger.warning, "%s", line))
 
-    def buried(self, row: DeadLetter) -> None:
-        self._later(partial(self._tell_burial, row))
+    def dead_lettered(self, row: DeadLetter) -> None:
+        self._later(partial(self._report_dead_letter, row))
 
     def close(self, timeout: float) -> None:
-        if self._crew.size:
-            told = threading.Event()
-            self._later(told.set)
-            self._crew.retire()
-            told.wait(timeout)
+        """Waits up to `timeout` for what has yet to be reported."""
+        if self._pool.size:
+            reported = threading.Event()
+            self._later(reported.set)
+            self._pool.remove_threads(1)
+            reported.wait(timeout)
 
     def _later(self, action: Callable[[], Any]) -> None:
         def work() -> bool:
             action()
             return True
 
-        if not self._crew.size:
-            self._crew.hire()
-        self._crew.put(work)
+        self._pool.grow_to(1)
+        self._pool.put(work)
 
-    def _tell_failure(self, news: ReportFailure) -> None:
-        delivery, failure = news.deliveries[0], news.failure
-        if len(news.deliveries) > 1:
-            token = handling.set(list(news.deliveries))
-            logger.warning(
-                "%s failed on a batch of %d, which will be split: %s",
-                *(delivery.handler, len(news.deliveries), one_line(failure)),
-                exc_info=failure.exception,
-            )
-            handling.reset(token)
-            return
-        if news.wait is None:
-            level, outlook = logging.ERROR, f"Attempt {news.attempt} was the last."
-        else:
-            spent = (
-                "It is put down to an outage"
-                if news.excused
-                else f"That was attempt {news.attempt}"
-            )
-            level, outlook = logging.WARNING, f"{spent}; the next is in {news.wait:.1f} s."
-        text = f"{one_line(failure).rstrip('.')}. {outlook}"
-        if failure.exception is None and failure.traceback and not news.excused:
-            text += f"\n{failure.traceback.rstrip()}"
-        token = handling.set(delivery)
-        logger.log(
-            level,
-            # With no exception at hand, error trackers group by this text.
-            delivery.handler.replace("%", "%%") + " failed on %s: %s",
-            *(describe(delivery), text),
-            exc_info=None if news.excused else failure.exception,
+    def _report_wait(self, report: ReportFailure) -> None:
+        """One lock or one shortage may hold up thousands of events, so only some are logged."""
+        delivery, failure = report.deliveries[0], report.failure
+        line = (
+            f"{delivery.handler} has to wait with {describe(delivery)}, which uses no attempt. "
+            f"{one_line(failure.text)}"
         )
+        self._waits.begin(delivery.handler, line, kind=failure.kind)
+
+    def _report_failed_batch(self, report: ReportFailure) -> None:
+        deliveries, failure = list(report.deliveries), report.failure
+        text = "%s failed on a batch of %d, which will be split: %s"
+        handler, cause = deliveries[0].handler, one_line(failure)
+        token = handling.set(deliveries)
+        logger.warning(text, handler, len(deliveries), cause, exc_info=failure.exception)
+        handling.reset(token)
+
+    def _report_failure(self, report: ReportFailure) -> None:
+        delivery, failure = report.deliveries[0], report.failure
+        if report.wait is None:
+            outlook = f"Attempt {report.attempt} was the last."
+        elif report.during_outage:
+            outlook = f"It is put down to an outage; the next is in {report.wait:.1f} s."
+        else:
+            outlook = f"That was attempt {report.attempt}; the next is in {report.wait:.1f} s."
+        text = f"{one_line(failure).rstrip('.')}. {outlook}"
+        if failure.exception is None and failure.traceback and not report.during_outage:
+            text += f"\n{failure.traceback.rstrip()}"
+        level = logging.ERROR if report.wait is None else logging.WARNING
+        # With no exception at hand, error trackers group by the template.
+        template = delivery.handler.replace("%", "%%") + " failed on %s: %s"
+        exception = None if report.during_outage else failure.exception
+        token = handling.set(delivery)
+        logger.log(level, template, describe(delivery), text, exc_info=exception)
         handling.reset(token)
         signals.delivery_failed.send_robust(
             self._subscriber,
             handler=delivery.handler,
             record=delivery.record,
             aggregate_id=aggregate_id(delivery),
-            attempt=news.attempt,
+            attempt=report.attempt,
             error=str(failure),
             exception=failure.exception,
         )
 
-    def _tell_burial(self, row: DeadLetter) -> None:
-        logger.warning(
+    def _report_dead_letter(self, row: DeadLetter) -> None:
+        text = (
             "Dead letter %d is stored%s. Run `manage.py eventbus dead-letters replay %d` once the "
-            "cause is fixed.",
-            *(row.pk, ", and holds its aggregate's later events" if row.holds_lane else "", row.pk),
+            "cause is fixed."
         )
+        holds = ", and holds its aggregate's later events" if row.holds_lane else ""
+        logger.warning(text, row.pk, holds, row.pk)
         signals.dead_lettered.send_robust(self._subscriber, dead_letter=row)

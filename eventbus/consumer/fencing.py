@@ -1,12 +1,15 @@
-"""The thread that claims partitions in Redis, so that a silent Redis delays no database work."""
+"""Claims partitions in the executors' fences, such as Celery's in Redis."""
 
 import logging
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from eventbus.consumer.claimed_partition import ClaimedPartition
+from eventbus.core.records import Partition
+from eventbus.core.work import LaneKey
 from eventbus.database.retrying import explain
 from eventbus.executors.base import Fence
+from eventbus.troubles import Troubles
 
 logger = logging.getLogger("eventbus")
 
@@ -14,20 +17,26 @@ _LOOK_EVERY = 0.5
 
 
 class FenceThread:
-    """Keeps each tenure's `fenced` up to date, and calls `changed` when it has changed one."""
+    """Keeps each partition's `running_in_workers` up to date, and calls `changed` afterwards.
 
-    def __init__(self, subscriber: str, fence: Fence, changed: Callable[[], None]) -> None:
+    It has a thread of its own, so that a silent Redis delays no database work.
+    """
+
+    def __init__(
+        self, subscriber: str, fences: Sequence[Fence], changed: Callable[[], None]
+    ) -> None:
         self._subscriber = subscriber
-        self._fence = fence
+        self._fences = fences
         self._changed = changed
-        self._tenures: list[ClaimedPartition] = []
+        self._watched: list[ClaimedPartition] = []
         self._lock = threading.Lock()
         self._added = threading.Event()
-        self._is_running = self._has_failed = False
+        self._is_running = False
+        self._troubles = Troubles(logger)
 
-    def add(self, tenures: Collection[ClaimedPartition]) -> None:
+    def add(self, partitions: Collection[ClaimedPartition]) -> None:
         with self._lock:
-            self._tenures += tenures
+            self._watched += partitions
             self._added.set()
             if not self._is_running:
                 self._is_running = True
@@ -35,31 +44,39 @@ class FenceThread:
                 threading.Thread(target=self._run, name=name, daemon=True).start()
 
     def _run(self) -> None:
-        while tenures := self._unsettled():
+        while watched := self._still_to_watch():
             try:
-                self._look(tenures)
+                self._look({each.partition: each for each in watched})
             except Exception as error:
-                if not self._has_failed:
-                    text = "%s waits to fence its Celery tasks in Redis: %s"
-                    logger.warning(text, self._subscriber, explain(error))
-                self._has_failed = True
+                line = f"{self._subscriber} waits to fence its tasks: {explain(error)}"
+                self._troubles.begin("fence", line)
             else:
-                self._has_failed = False
+                self._troubles.end("fence")
             self._added.wait(_LOOK_EVERY)
 
-    def _unsettled(self) -> list[ClaimedPartition]:
+    def _still_to_watch(self) -> list[ClaimedPartition]:
         with self._lock:
             self._added.clear()
-            self._tenures = [t for t in self._tenures if not t.ended and t.fenced != set()]
-            self._is_running = bool(self._tenures)
-            return self._tenures.copy()
+            self._watched = [
+                each
+                for each in self._watched
+                if not each.has_ended and each.running_in_workers != set()
+            ]
+            self._is_running = bool(self._watched)
+            return self._watched.copy()
 
-    def _look(self, tenures: list[ClaimedPartition]) -> None:
-        by_partition = {tenure.claim.partition: tenure for tenure in tenures}
-        waiting = {partition: t.fenced for partition, t in by_partition.items() if t.fenced}
-        running = self._fence.still_running(waiting) if waiting else {}
-        if new := [p for p, t in by_partition.items() if t.fenced is None and t.may_claim]:
-            running |= self._fence.claim_all(new)
+    def _look(self, watched: dict[Partition, ClaimedPartition]) -> None:
+        new = [
+            p for p, each in watched.items() if each.running_in_workers is None and each.may_claim
+        ]
+        old = {p: each.running_in_workers for p, each in watched.items() if each.running_in_workers}
+        running: dict[Partition, set[LaneKey]] = {partition: set() for partition in [*new, *old]}
+        for fence in self._fences:
+            found = fence.still_running(old) if old else {}
+            if new:
+                found |= fence.claim_all(new)
+            for partition, lanes in found.items():
+                running[partition] |= lanes
         for partition, lanes in running.items():
-            by_partition[partition].fenced = lanes
+            watched[partition].running_in_workers = lanes
         self._changed()

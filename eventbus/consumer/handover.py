@@ -1,4 +1,4 @@
-"""Keeps the next owner out of lanes whose code is still running here."""
+"""Makes a partition's next owner wait for the lanes whose handlers are still running here."""
 
 import logging
 import threading
@@ -11,6 +11,7 @@ from eventbus.database.retrying import close_connections, explain
 from eventbus.database.waits import use_own_connections
 from eventbus.store.claims import Claim
 from eventbus.store.handovers import LEASE, replace_leases
+from eventbus.troubles import Troubles
 
 logger = logging.getLogger("eventbus")
 
@@ -28,7 +29,6 @@ class Handovers:
     """
 
     def __init__(self, subscriber: str, using: str) -> None:
-        self.trouble: str | None = None
         self._subscriber = subscriber
         self._using = using
         self._running: dict[int, set[_Lane]] = {}
@@ -36,6 +36,11 @@ class Handovers:
         self._written: set[_Lane] = set()
         self._changed = threading.Condition()
         self._is_writing = False
+        self._troubles = Troubles(logger, level=logging.ERROR)
+
+    @property
+    def troubles(self) -> list[str]:
+        return [line.removeprefix(f"{self._subscriber} ") for line in self._troubles.lines]
 
     @property
     def are_open(self) -> bool:
@@ -80,23 +85,20 @@ class Handovers:
             try:
                 leases = replace_leases(leases, list(wanted), self._using)
             except Exception as error:
-                self._report(error, len(wanted))
                 close_connections()
                 if wanted:
+                    line = (
+                        f"{self._subscriber} cannot tell the next owner of {len(wanted)} running "
+                        f"aggregates, and keeps trying: {explain(error)}"
+                    )
+                    self._troubles.begin("leases", line)
                     time.sleep(_RETRY_AFTER)
                     continue
             # Leases that could not be ended run out by themselves.
+            self._troubles.end("leases")
             with self._changed:
-                self._written, self.trouble = wanted, None
+                self._written = wanted
                 if not (wanted or self._running):
                     self._is_writing = False
                     break
         close_connections()
-
-    def _report(self, error: Exception, lanes: int) -> None:
-        if lanes and self.trouble is None:
-            self.trouble = (
-                f"cannot tell the next owner of {lanes} running aggregates, and keeps trying: "
-                f"{explain(error)}"
-            )
-            logger.error("%s %s", self._subscriber, self.trouble)

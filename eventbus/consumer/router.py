@@ -1,20 +1,18 @@
-"""From a record to its deliveries."""
+"""Decodes a record's envelope, and makes a delivery for each handler that wants its event."""
 
 import logging
 from collections.abc import Sequence
 from typing import Any
 
 from eventbus.consumer.config import SubscriberConfig
-from eventbus.core.lanes import RoutingDeferred, lane_key
-from eventbus.core.records import Record
+from eventbus.core.records import Record, key_text
 from eventbus.core.retry import RetryPolicy
-from eventbus.core.work import Delivery, HandlerPolicy
+from eventbus.core.work import Delivery, HandlerPolicy, RoutingDeferred, lane_key
 from eventbus.declare.annotations import HandlerSignature
 from eventbus.declare.handlers import Handler
 from eventbus.declare.registry import declared_events
 from eventbus.formats import format_for
 from eventbus.formats.base import TOMBSTONE, UNTYPED, DecodeError, FormatUnavailable, Message
-from eventbus.formats.context import key_text
 from eventbus.formats.payloads import untyped_error
 from eventbus.models import DeadLetter
 from eventbus.text import printable
@@ -23,17 +21,18 @@ logger = logging.getLogger("eventbus")
 
 _MOST_UNKNOWN_TYPES = 50
 UNREADABLE = "(decoding)"
-"""Stands in for the handlers of a record whose events cannot be told. It always fails."""
+"""The handler of a record that cannot be decoded. It always fails, which makes a dead letter."""
 
 
 class _TopicRoutes:
-    """Handler names, always in the order declared."""
+    """The names of a topic's handlers, by event type, always in the order declared."""
 
     def __init__(self, config: SubscriberConfig, handlers: Sequence[Handler]) -> None:
         self.raw = tuple(each.name for each in handlers if each.signature.shape == "record")
+        """Those that take undecoded records."""
         decoding = [each for each in handlers if each.signature.shape != "record"]
         self.read = (
-            format_for(config.connection, decoding[0].aggregate).read if decoding else _nothing
+            format_for(config.connection, decoding[0].aggregate).read if decoding else _read_nothing
         )
         self.for_other_types = tuple(
             each.name for each in handlers if each.signature.events is None
@@ -43,7 +42,7 @@ class _TopicRoutes:
             name: tuple(each.name for each in handlers if _wants(each, name)) for name in types
         }
         if any(each.signature.events for each in handlers):
-            # It may be one of their events, so it cannot be passed over.
+            # An event without a type may be one of theirs, so it cannot be passed over.
             self.by_type[UNTYPED] = (*self.for_other_types, UNREADABLE)
 
 
@@ -53,7 +52,7 @@ def _wants(handler: Handler, event_type: str) -> bool:
     return event_type in handler.signature.events
 
 
-def _nothing(record: Record) -> Sequence[Message]:
+def _read_nothing(record: Record) -> Sequence[Message]:
     return ()
 
 
@@ -62,9 +61,7 @@ class Router:
 
     def __init__(self, config: SubscriberConfig) -> None:
         self.passed_over = 0
-        """Events that no handler wanted."""
         self.unknown_types: dict[tuple[str, str], int] = {}
-        """Of those, the counts of types that no event class declares, by topic and type."""
         self._subscriber = config.name
         self._declared_types = {
             name for cls in declared_events() for name in cls.__wire__.names
@@ -77,7 +74,7 @@ class Router:
         unreadable = Handler(
             subscriber=config.subscriber,
             aggregate="",
-            target=self._explain,
+            target=self._raise_decode_error,
             signature=HandlerSignature("record"),
             policy=HandlerPolicy(
                 name=UNREADABLE,
@@ -112,12 +109,13 @@ class Router:
         ]
 
     def peers(self, delivery: Delivery) -> Sequence[str]:
+        """Every handler that wants the delivery's event."""
         topic = self._topics[delivery.record.topic]
         if delivery.message is not None:
             return _names(topic, delivery.message, delivery.index)
         return (*topic.raw, UNREADABLE) if delivery.handler == UNREADABLE else topic.raw
 
-    def heirs(self, row: DeadLetter) -> Sequence[Delivery] | None:
+    def deliveries_for_row(self, row: DeadLetter) -> Sequence[Delivery] | None:
         """What a stored row stands for today. None if no handler of its name takes the event."""
         deliveries = self.route(row.record)
         name = self._renamed.get(row.handler)
@@ -148,13 +146,13 @@ class Router:
             counts[key] += 1
         elif len(counts) < _MOST_UNKNOWN_TYPES:
             counts[key] = 1
-            logger.warning(
+            text = (
                 '%s passes over events of the type %r on "%s", which no event class declares. If '
-                "a later deploy is to handle them, they will not come again.",
-                *(self._subscriber, key[1], topic),
+                "a later deploy is to handle them, they will not come again."
             )
+            logger.warning(text, self._subscriber, key[1], topic)
 
-    def _explain(self, record: Record) -> Any:
+    def _raise_decode_error(self, record: Record) -> Any:
         for message in self._topics[record.topic].read(record):
             if message.type == UNTYPED:
                 raise untyped_error(message)

@@ -1,4 +1,4 @@
-"""A subscriber as a service: its loop, its feeder and its keeper, on three threads."""
+"""Runs one subscriber on three threads: its loop, its broker thread and its store thread."""
 
 import threading
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from eventbus.brokers import broker_for
 from eventbus.brokers.base import BrokerError, GroupPosition
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.consumer.loop import EngineLoop
-from eventbus.core.engine import Engine
+from eventbus.consumer.snapshot import ConsumerSnapshot, SubscriberState
 from eventbus.core.records import Partition
 from eventbus.database.retrying import close_connections
 from eventbus.declare.errors import ConfigurationError
@@ -24,24 +24,29 @@ _TIMEOUT = 5.0
 
 
 class SubscriberService:
+    """`run` blocks until the subscriber has stopped. Any thread may call the rest."""
+
     def __init__(self, config: SubscriberConfig) -> None:
         self.config = config
         self.loop = EngineLoop(config)
         self.is_paused: Callable[[Partition], bool] = lambda partition: False
         """What an operator has paused does not count against being idle."""
-        self._feeding = True
         self._crash: BaseException | None = None
 
     @property
     def name(self) -> str:
         return self.config.name
 
+    @property
+    def is_stopping(self) -> bool:
+        return self.loop.state.is_stopping
+
     def run(self) -> None:
         loop = self.loop
-        self._start("keeper", loop.keeper.run)
-        self._start("feeder", self._feed)
+        self._start("store", loop.store.run)
+        self._start("broker", self._run_broker_thread)
         try:
-            while self._feeding and self._crash is None and not loop.gave_up:
+            while loop.state is not SubscriberState.STOPPED and self._crash is None:
                 loop.turn()
         finally:
             loop.close()
@@ -55,18 +60,9 @@ class SubscriberService:
     def stop(self) -> None:
         self.loop.post(self.loop.stop)
 
-    def ask(self, question: Callable[[EngineLoop], T]) -> Future[T]:
-        """Runs `question` on the loop's thread, the only one that may look at the engine."""
-        answer: Future[T] = Future()
-
-        def respond() -> None:
-            try:
-                answer.set_result(question(self.loop))
-            except Exception as error:
-                answer.set_exception(error)
-
-        self.loop.post(respond)
-        return answer
+    def snapshot(self) -> Future[ConsumerSnapshot]:
+        """It stays unresolved while the loop is stalled."""
+        return self._ask(self.loop.snapshot)
 
     def positions(self) -> list[GroupPosition]:
         config = self.config
@@ -74,8 +70,9 @@ class SubscriberService:
         return admin.positions({config.group: list(config.topics)}, _TIMEOUT)
 
     def is_idle(self) -> bool:
+        """Whether nothing is left to do, in memory, in the broker or in the database."""
         try:
-            if not self._has_nothing_in_hand():
+            if not self._is_loop_idle():
                 return False
             config, positions = self.config, self.positions()
             return (
@@ -84,31 +81,31 @@ class SubscriberService:
                 and not has_operator_requests(
                     config.group, config.topics, config.connection.database
                 )
-                and self._has_nothing_in_hand()
+                and self._is_loop_idle()
             )
         except (BrokerError, DatabaseError, InterfaceError, TimeoutError):
             close_connections()
             return False
 
-    def _has_nothing_in_hand(self) -> bool:
-        def look(loop: EngineLoop) -> bool:
-            if idle := loop.joined and (loop.engine.is_idle or self._rests_paused(loop.engine)):
-                loop.commit_soon()
-            return idle
+    def _is_loop_idle(self) -> bool:
+        return self._ask(lambda: self.loop.commit_if_idle(self.is_paused)).result(_TIMEOUT)
 
-        return self.ask(look).result(_TIMEOUT)
+    def _ask(self, question: Callable[[], T]) -> Future[T]:
+        """Calls `question` on the loop's thread."""
+        answer: Future[T] = Future()
 
-    def _rests_paused(self, engine: Engine) -> bool:
-        return any(map(self.is_paused, engine.owned)) and all(
-            engine.is_drained(partition)
-            if self.is_paused(partition)
-            else owner.claimed and not (owner.lanes or owner.released or owner.acks)
-            for partition, owner in engine.owned.items()
-        )
+        def respond() -> None:
+            try:
+                answer.set_result(question())
+            except Exception as error:
+                answer.set_exception(error)
 
-    def _feed(self) -> None:
-        self.loop.feeder.run()
-        self.loop.post(lambda: setattr(self, "_feeding", False))
+        self.loop.post(respond)
+        return answer
+
+    def _run_broker_thread(self) -> None:
+        self.loop.broker.run()
+        self.loop.post(self.loop.left)
 
     def _start(self, role: str, work: Callable[[], None]) -> None:
         def guarded() -> None:

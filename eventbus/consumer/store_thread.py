@@ -13,41 +13,35 @@ from itertools import islice
 from typing import Protocol
 
 from eventbus.brokers.base import BrokerUnavailable, SavedCommit
-from eventbus.consumer.claimed_partition import ClaimedPartition, StoreCommand
+from eventbus.consumer.claimed_partition import ClaimedPartition, Reply
 from eventbus.consumer.config import SubscriberConfig
+from eventbus.consumer.failure_reporter import FailureReporter
 from eventbus.consumer.handover import Handovers
-from eventbus.core.commands import DeleteRows, LoadRows, Park
-from eventbus.core.engine import Engine
-from eventbus.core.lanes import RecoveredState, RoutingDeferred
+from eventbus.core.commands import StoreCommand
+from eventbus.core.engine import Engine, RecoveredState
 from eventbus.core.records import Partition
-from eventbus.core.work import LaneKey
+from eventbus.core.work import LaneKey, RoutingDeferred
 from eventbus.database.retrying import Attempts, close_connections, explain
 from eventbus.database.sqlite import serialize_sqlite_write
 from eventbus.database.waits import short_transaction, use_own_connections
 from eventbus.declare.registry import subscribed_handlers
-from eventbus.models import DeadLetter
 from eventbus.store import claims, commits, known_handlers
-from eventbus.store.dead_letters import DeadLetterStore, stored_lanes, with_operator_requests
+from eventbus.store.dead_letters import stored_lanes, with_operator_requests
 from eventbus.store.handovers import LeaseReader
 
 logger = logging.getLogger("eventbus")
 
-Reply = Callable[[], None]
-
-_ERRANDS_A_TRANSACTION = 200
-_LOOK_EVERY = 0.5
+_COMMANDS_A_TRANSACTION = 200
+_POLL_EVERY = 0.5
 _SAVE_COMMITS_EVERY = 5.0
 _ANSWER_WITHIN = 30.0
 
 
 class StoreListener(Protocol):
-    """The loop. Only `post` may be called from here; the rest is for what is posted."""
-
-    engine: Engine
+    """The loop. The store thread calls only `post`; other calls are posted."""
 
     def post(self, action: Reply) -> None: ...
     def superseded(self, partition: Partition, epoch: int) -> None: ...
-    def buried(self, dead_letter: DeadLetter) -> None: ...
 
 
 class RowLocked(Exception):
@@ -59,43 +53,60 @@ class StoreThread:
 
     Every attempt is bounded. Work that has failed waits for its next attempt while the rest goes
     on, so a lock on one partition's rows stops no other. The public methods are for any thread.
+    It never calls the engine, but posts those calls to the loop.
     """
 
     def __init__(
-        self, config: SubscriberConfig, handovers: Handovers, client: StoreListener
+        self,
+        config: SubscriberConfig,
+        loop: StoreListener,
+        engine: Engine,
+        reporter: FailureReporter,
+        handovers: Handovers,
     ) -> None:
-        self.attempts = Attempts(config.name)
         self._config = config
         self._using = config.connection.database
+        self._loop = loop
+        self._engine = engine
+        self._reporter = reporter
         self._handovers = handovers
-        self._client = client
+        self._attempts = Attempts(config.name)
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._tenures: dict[int, ClaimedPartition] = {}
-        self._with_errands: dict[ClaimedPartition, None] = {}
+        self._by_epoch: dict[int, ClaimedPartition] = {}
+        self._with_commands: dict[ClaimedPartition, None] = {}
         """In the order of their turns."""
         self._unclaimed: dict[ClaimedPartition, None] = {}
-        self._releases: list[tuple[Collection[ClaimedPartition], Reply]] = []
-        self._postponed: list[LoadRows] = []
-        """Loads that wait for a schema, and are given again at the next look."""
+        self._releases: list[tuple[Collection[ClaimedPartition], threading.Event]] = []
+        self._deferred_loads: list[StoreCommand] = []
+        """They wait for a schema, and are tried again at the next poll."""
         self._unsaved: dict[Partition, SavedCommit] = {}
         self._leases = LeaseReader()
-        self._is_registered = self._is_closing = False
-        self._closed = threading.Event()
-        self._next_look = self._next_save = 0.0
+        self._has_registered_handlers = False
+        self._closing, self._closed = threading.Event(), threading.Event()
+        self._next_poll = self._next_save = 0.0
 
-    def claim(self, tenures: Collection[ClaimedPartition]) -> None:
+    @property
+    def troubles(self) -> list[str]:
+        return self._attempts.troubles
+
+    def claim(self, partitions: Collection[ClaimedPartition]) -> None:
+        """Claims each once its ownership is proved, and then calls `Engine.claimed`."""
+
         def add() -> None:
-            self._tenures |= {tenure.epoch: tenure for tenure in tenures}
-            self._unclaimed |= dict.fromkeys(tenures)
+            self._by_epoch |= {each.epoch: each for each in partitions}
+            self._unclaimed |= dict.fromkeys(partitions)
 
         self._inbox.put(add)
 
-    def put(self, errand: StoreCommand) -> None:
-        self._inbox.put(partial(self._queue, errand))
+    def put(self, command: StoreCommand) -> None:
+        self._inbox.put(partial(self._queue, command))
 
-    def release(self, tenures: Collection[ClaimedPartition], then: Reply) -> None:
-        """Ends tenures, after one attempt at what is left of their work. `then` is posted."""
-        self._inbox.put(partial(self._releases.append, (tenures, then)))
+    def release(self, partitions: Collection[ClaimedPartition], done: threading.Event) -> None:
+        """Makes one attempt at what is left of their work, and marks a clean exit."""
+        if partitions:
+            self._inbox.put(partial(self._releases.append, (partitions, done)))
+        else:
+            done.set()
 
     def save_commits(self, accepted: Mapping[Partition, SavedCommit]) -> None:
         self._inbox.put(lambda: self._unsaved.update(accepted))
@@ -127,28 +138,29 @@ class StoreThread:
 
     def close(self, timeout: float) -> None:
         """Waits up to `timeout` for the last commits to be saved."""
-        self._inbox.put(partial(setattr, self, "_is_closing", True))
+        self._inbox.put(self._closing.set)
         self._closed.wait(timeout)
 
     def run(self) -> None:
         use_own_connections()
         try:
-            while not self._is_closing:
-                self._receive(self._work())
+            while not self._closing.is_set():
+                next_due = self._work()
+                self._read_inbox(until=next_due)
             self._next_save = 0.0
             self._save_commits()
         finally:
             self._closed.set()
             close_connections()
 
-    def _queue(self, errand: StoreCommand) -> None:
-        if tenure := self._tenures.get(errand.epoch):
-            tenure.errands.append(errand)
-            self._with_errands[tenure] = None
+    def _queue(self, command: StoreCommand) -> None:
+        if claimed := self._by_epoch.get(command.epoch):
+            claimed.commands.append(command)
+            self._with_commands[claimed] = None
 
-    def _receive(self, until: float) -> None:
+    def _read_inbox(self, until: float) -> None:
         if until > time.monotonic() and self._inbox.empty():
-            if not (self._with_errands or self._watched()):
+            if not (self._with_commands or self._needs_polling()):
                 close_connections()
             timeout = None if until == math.inf else max(0.0, until - time.monotonic())
             with contextlib.suppress(queue.Empty):
@@ -160,202 +172,193 @@ class StoreThread:
         """Makes a few attempts. Returns when there will be more to do."""
         self._release()
         self._claim()
-        self._run_next_errands()
-        if time.monotonic() >= self._next_look:
-            self._next_look = time.monotonic() + _LOOK_EVERY
-            self._look()
+        if claimed := next(filter(self._attempts.is_due, self._with_commands), None):
+            self._execute_commands(claimed)
+        if time.monotonic() >= self._next_poll:
+            self._next_poll = time.monotonic() + _POLL_EVERY
+            self._poll()
         self._save_commits()
-        due = [self.attempts.due_at(tenure) for tenure in self._with_errands]
+        due = [self._attempts.due_at(each) for each in self._with_commands]
         if self._releases:
-            due.append(self.attempts.due_at("release"))
-        if self._unclaimed or self._postponed or self._watched():
-            due.append(self._next_look)
+            due.append(self._attempts.due_at("release"))
+        if self._unclaimed or self._deferred_loads or self._needs_polling():
+            due.append(self._next_poll)
         if self._unsaved:
-            due.append(max(self._next_save, self.attempts.due_at("commits")))
+            due.append(max(self._next_save, self._attempts.due_at("commits")))
         return min(due, default=math.inf)
 
     def _attempt(self, subject: object, what: str, action: Callable[[], object]) -> bool:
-        return self.attempts.make(
-            subject, what, partial(serialize_sqlite_write, self._using, action, urgent=True)
-        )
+        serialized = partial(serialize_sqlite_write, self._using, action, urgent=True)
+        return self._attempts.make(subject, what, serialized)
+
+    def _post(self, method: Callable[..., None], claimed: ClaimedPartition, *more: object) -> None:
+        self._loop.post(partial(method, claimed.partition, claimed.epoch, *more))
 
     # Claiming and releasing
 
     def _claim(self) -> None:
-        ready = [t for t in self._unclaimed if t.fenced is not None and t.may_claim]
         if not self._unclaimed:
-            self.attempts.forget("claim")
-        if not ready:
-            return
-        what = f"claim {_listed(ready)} in the database"
-        self._attempt("claim", what, partial(self._take, ready))
+            self._attempts.forget("claim")
+        ready = [p for p in self._unclaimed if p.running_in_workers is not None and p.may_claim]
+        if ready:
+            what = f"claim {_listed(ready)} in the database"
+            self._attempt("claim", what, partial(self._take_over, ready))
 
-    def _take(self, tenures: Sequence[ClaimedPartition]) -> None:
-        if not self._is_registered:
+    def _take_over(self, partitions: Sequence[ClaimedPartition]) -> None:
+        if not self._has_registered_handlers:
             self._register_handlers()
-        suspicious = claims.take({tenure.claim: tenure.assignment.offset for tenure in tenures})
-        taken = [tenure for tenure in tenures if tenure.claim in suspicious]
-        stored = stored_lanes([tenure.letters for tenure in taken]) if taken else {}
-        for tenure, busy in self._busy_lanes(taken).items():
-            del self._unclaimed[tenure]
-            rows, assignment = stored[tenure.letters], tenure.assignment
-            tenure.has_rows, tenure.busy = rows.below > 0, busy
-            has_suspects = suspicious[tenure.claim]
-            if has_suspects and (assignment.end > assignment.offset or rows.released):
-                logger.warning(
+        has_suspects = claims.take({each.claim: each.assignment.offset for each in partitions})
+        taken = [each for each in partitions if each.claim in has_suspects]
+        stored = stored_lanes([each.store for each in taken]) if taken else {}
+        for claimed, running in self._running_elsewhere(taken).items():
+            del self._unclaimed[claimed]
+            rows, assignment = stored[claimed.store], claimed.assignment
+            claimed.has_rows, claimed.running_elsewhere = rows.below > 0, running
+            if has_suspects[claimed.claim] and (
+                assignment.end > assignment.offset or rows.released
+            ):
+                text = (
                     "%s has died more than once at %s@%d, so it runs events from there singly for "
-                    "a while, to find out whether one of them kills it.",
-                    *(self._config.name, assignment.partition, assignment.offset),
+                    "a while, to find out whether one of them kills it."
                 )
-            left = RecoveredState(
+                logger.warning(text, self._config.name, claimed.partition, assignment.offset)
+            found = RecoveredState(
                 held=rows.held,
                 released=rows.released,
                 stored_below=min(rows.below, assignment.end),
-                busy=busy,
-                suspects_below=assignment.end if has_suspects else 0,
+                running_elsewhere=running,
+                suspects_below=assignment.end if has_suspects[claimed.claim] else 0,
             )
-            self._tell(self._client.engine.inherit, tenure, left)
-        if len(taken) < len(tenures):
+            self._post(self._engine.claimed, claimed, found)
+        if len(taken) < len(partitions):
             raise RowLocked("Another process has locked its row in eventbus_ownership.")
 
     def _register_handlers(self) -> None:
-        config, declared = self._config, subscribed_handlers() if self._config.is_declared else {}
+        config = self._config
+        declared = subscribed_handlers() if config.is_declared else {}
         if config.name in declared:
             known_handlers.register(config.name, config.group, declared, config.connection)
-        self._is_registered = True
+        self._has_registered_handlers = True
 
-    def _busy_lanes(
-        self, tenures: Sequence[ClaimedPartition]
+    def _running_elsewhere(
+        self, partitions: Sequence[ClaimedPartition]
     ) -> dict[ClaimedPartition, set[LaneKey]]:
-        """The lanes that an earlier owner is still running: in Celery, elsewhere, or right here."""
-        if not tenures:
+        """The lanes still running for an earlier assignment: here, in a peer, or in a worker."""
+        if not partitions:
             return {}
-        here = {t: self._handovers.lanes_of(t.claim.partition) for t in tenures}
-        leased = self._leases.busy_lanes([tenure.claim for tenure in tenures], time.monotonic())
-        return {t: here[t] | leased[t.claim] | (t.fenced or set()) for t in tenures}
+        here = {each: self._handovers.lanes_of(each.partition) for each in partitions}
+        leased = self._leases.leased_lanes([each.claim for each in partitions], time.monotonic())
+        return {p: here[p] | leased[p.claim] | (p.running_in_workers or set()) for p in partitions}
 
     def _release(self) -> None:
         if not self._releases:
             return
-        tenures = [tenure for ending, _ in self._releases for tenure in ending]
+        ending = [each for partitions, _ in self._releases for each in partitions]
         can_store = True
-        for tenure in tenures:
+        for claimed in ending:
             # What is dropped was not acked, so the next owner does it again.
-            while can_store and tenure.errands and self.attempts.due_at(tenure) <= time.monotonic():
-                can_store = self._run_errands(tenure)
-            self._drop(tenure)
-        release = partial(claims.release, [tenure.claim for tenure in tenures])
-        if self._attempt("release", f"let {_listed(tenures)} go in the database", release):
-            while self._releases:
-                self._client.post(self._releases.pop(0)[1])
+            while can_store and claimed.commands and self._attempts.is_due(claimed):
+                can_store = self._execute_commands(claimed)
+            self._drop(claimed)
+        release = partial(claims.release, [each.claim for each in ending])
+        if self._attempt("release", f"let {_listed(ending)} go in the database", release):
+            for _, done in self._releases:
+                done.set()
+            self._releases.clear()
 
-    def _drop(self, tenure: ClaimedPartition) -> None:
-        tenure.errands.clear()
-        self._tenures.pop(tenure.epoch, None)
-        self._unclaimed.pop(tenure, None)
-        self._with_errands.pop(tenure, None)
-        self.attempts.forget(tenure)
-        self.attempts.forget((tenure, "replays"))
+    def _drop(self, claimed: ClaimedPartition) -> None:
+        claimed.commands.clear()
+        self._by_epoch.pop(claimed.epoch, None)
+        self._unclaimed.pop(claimed, None)
+        self._with_commands.pop(claimed, None)
+        self._attempts.forget(claimed)
+        self._attempts.forget((claimed, "replays"))
 
     # Dead letters
 
-    def _run_next_errands(self) -> None:
-        now = time.monotonic()
-        if tenure := next((t for t in self._with_errands if self.attempts.due_at(t) <= now), None):
-            self._run_errands(tenure)
+    def _execute_commands(self, claimed: ClaimedPartition) -> bool:
+        """Runs the partition's next commands in one transaction. Returns whether it committed."""
+        commands = list(islice(claimed.commands, _COMMANDS_A_TRANSACTION))
 
-    def _run_errands(self, tenure: ClaimedPartition) -> bool:
-        errands = list(islice(tenure.errands, _ERRANDS_A_TRANSACTION))
-        tenure.has_rows = True
-
-        def perform() -> None:
-            with self._as_owner(tenure):
-                replies = [
-                    reply for each in errands for reply in self._perform(tenure.letters, each)
-                ]
-            for _ in errands:
-                tenure.errands.popleft()
+        def execute() -> None:
+            replies: list[Reply] = []
+            deferred = []
+            with self._transaction_as_owner(claimed):
+                for command in commands:
+                    try:
+                        replies += claimed.execute(command, self._engine, self._reporter)
+                    except RoutingDeferred:
+                        deferred.append(command)
+            for _ in commands:
+                claimed.commands.popleft()
+            self._deferred_loads += deferred
             for reply in replies:
-                self._client.post(reply)
+                self._loop.post(reply)
 
-        went_well = self._fenced(tenure, tenure, "store dead letters", perform)
-        self._with_errands.pop(tenure, None)
-        if tenure.errands:
-            self._with_errands[tenure] = None
+        went_well = self._attempt_as_owner(claimed, claimed, "store dead letters", execute)
+        self._with_commands.pop(claimed, None)
+        if claimed.commands:
+            self._with_commands[claimed] = None
         return went_well
 
-    def _perform(self, letters: DeadLetterStore, errand: StoreCommand) -> Iterator[Reply]:
-        engine = self._client.engine
-        if isinstance(errand, DeleteRows):
-            letters.forget(errand.deliveries)
-        elif isinstance(errand, Park):
-            if errand.verdict is not None:
-                yield partial(self._client.buried, letters.bury(errand.verdict))
-            letters.park(errand.waiting)
-            yield partial(engine.parked, errand)
-        else:
-            try:
-                rows = letters.load(errand.lane, errand.count, errand.size)
-            except RoutingDeferred:
-                yield partial(self._inbox.put, partial(self._postponed.append, errand))
-            else:
-                yield partial(engine.loaded, errand, rows)
-
     @contextlib.contextmanager
-    def _as_owner(self, tenure: ClaimedPartition) -> Iterator[None]:
+    def _transaction_as_owner(self, claimed: ClaimedPartition) -> Iterator[None]:
         with short_transaction(self._using):
-            tenure.claim.verify()
+            claimed.claim.verify()
             yield
 
-    def _fenced(self, tenure: ClaimedPartition, subject: object, what: str, action: Reply) -> bool:
-        """Attempts `action`, and drops the tenure if the partition has another owner by now."""
+    def _attempt_as_owner(
+        self, claimed: ClaimedPartition, subject: object, what: str, action: Callable[[], None]
+    ) -> bool:
+        """Attempts `action`, and drops the partition if another process has claimed it."""
 
         def attempt() -> None:
             try:
                 action()
             except claims.Superseded:
-                self._drop(tenure)
-                self._tell(self._client.superseded, tenure)
+                self._drop(claimed)
+                self._post(self._loop.superseded, claimed)
 
-        return self._attempt(subject, f"{what} of {tenure.claim.partition}", attempt)
+        return self._attempt(subject, f"{what} of {claimed.partition}", attempt)
 
-    # What others have changed
+    # Polling for what operators and earlier owners have changed
 
-    def _watched(self) -> bool:
-        return any(tenure.has_rows or tenure.busy for tenure in self._tenures.values())
+    def _needs_polling(self) -> bool:
+        return any(each.has_rows or each.running_elsewhere for each in self._by_epoch.values())
 
-    def _look(self) -> None:
-        while self._postponed:
-            self._queue(self._postponed.pop(0))
-        if waiting := [tenure for tenure in self._tenures.values() if tenure.busy]:
+    def _poll(self) -> None:
+        while self._deferred_loads:
+            self._queue(self._deferred_loads.pop(0))
+        if waiting := [each for each in self._by_epoch.values() if each.running_elsewhere]:
             what = "tell which aggregates are still being handled elsewhere"
-            self._attempt("leases", what, partial(self._look_for_freed, waiting))
+            self._attempt("leases", what, partial(self._report_ended_elsewhere, waiting))
         else:
-            self.attempts.forget("leases")
-        with_rows = {t.claim: t for t in self._tenures.values() if t.has_rows}
-        wished: list[claims.Claim] = []
-        self._attempt(
-            "replays",
-            "look for replays",
-            lambda: wished.extend(with_operator_requests([*with_rows])),
-        )
-        for tenure in map(with_rows.__getitem__, wished):
-            if self._fenced(
-                tenure, (tenure, "replays"), "start replays", partial(self._grant, tenure)
-            ):
-                self._next_look = 0.0
+            self._attempts.forget("leases")
+        with_rows = {each.claim: each for each in self._by_epoch.values() if each.has_rows}
+        requested: list[claims.Claim] = []
 
-    def _grant(self, tenure: ClaimedPartition) -> None:
-        with self._as_owner(tenure):
+        def find_requests() -> None:
+            requested.extend(with_operator_requests(list(with_rows)))
+
+        self._attempt("replays", "look for replays", find_requests)
+        for claim in requested:
+            claimed = with_rows[claim]
+            start = partial(self._start_replays, claimed)
+            if self._attempt_as_owner(claimed, (claimed, "replays"), "start replays", start):
+                self._next_poll = 0.0
+
+    def _start_replays(self, claimed: ClaimedPartition) -> None:
+        with self._transaction_as_owner(claimed):
             # Told before the commit, whose answer may be lost. The loads that follow wait for it.
-            for lane in tenure.letters.take_wishes():
-                self._tell(self._client.engine.released, tenure, lane)
+            for lane in claimed.store.apply_operator_requests():
+                self._post(self._engine.released, claimed, lane)
 
-    def _look_for_freed(self, tenures: Sequence[ClaimedPartition]) -> None:
-        for tenure, busy in self._busy_lanes(tenures).items():
-            for lane in tenure.busy - busy:
-                self._tell(self._client.engine.freed, tenure, lane)
-            tenure.busy = tenure.busy & busy
+    def _report_ended_elsewhere(self, partitions: Sequence[ClaimedPartition]) -> None:
+        for claimed, running in self._running_elsewhere(partitions).items():
+            for lane in claimed.running_elsewhere - running:
+                self._post(self._engine.ended_elsewhere, claimed, lane)
+            # A new set, since the engine was given the first.
+            claimed.running_elsewhere = claimed.running_elsewhere & running
 
     def _save_commits(self) -> None:
         if self._unsaved and time.monotonic() >= self._next_save:
@@ -364,10 +367,7 @@ class StoreThread:
                 self._unsaved.clear()
                 self._next_save = time.monotonic() + _SAVE_COMMITS_EVERY
 
-    def _tell(self, method: Callable[..., None], tenure: ClaimedPartition, *more: object) -> None:
-        self._client.post(partial(method, tenure.claim.partition, tenure.epoch, *more))
 
-
-def _listed(tenures: Sequence[ClaimedPartition]) -> str:
-    others = f" and {len(tenures) - 1:,} more" if len(tenures) > 1 else ""
-    return f"{tenures[0].claim.partition}{others}"
+def _listed(partitions: Sequence[ClaimedPartition]) -> str:
+    others = f" and {len(partitions) - 1:,} more" if len(partitions) > 1 else ""
+    return f"{partitions[0].partition}{others}"

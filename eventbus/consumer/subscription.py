@@ -21,14 +21,14 @@ logger = logging.getLogger("eventbus")
 
 
 class Subscription:
-    """Runs until it is closed, or the process exits. What `beside` makes runs for as long."""
+    """Consumes on a background thread until it is closed, or the process exits."""
 
     def __init__(
-        self, config: SubscriberConfig, beside: Callable[[SubscriberService], Service]
+        self, config: SubscriberConfig, monitor: Callable[[SubscriberService], Service]
     ) -> None:
         self.id = config.name
         self._service = SubscriberService(config)
-        self._beside = beside(self._service)
+        self._monitor = monitor(self._service)
         self._thread = threading.Thread(target=self._run, name=self.id, daemon=True)
         self._thread.start()
         atexit.register(self.close)
@@ -46,15 +46,15 @@ class Subscription:
         self.close()
 
     def _run(self) -> None:
-        beside = threading.Thread(target=self._beside.run, name=self._beside.name, daemon=True)
-        beside.start()
+        monitor = threading.Thread(target=self._monitor.run, name=self._monitor.name, daemon=True)
+        monitor.start()
         try:
             self._service.run()
         except Exception:
             logger.exception("The subscription %s has ended.", self.id)
         finally:
-            self._beside.stop()
-            beside.join()
+            self._monitor.stop()
+            monitor.join()
 
 
 def subscription_config(

@@ -1,4 +1,4 @@
-"""The ack manager."""
+"""Turns acks, which come in any order, into an offset that is safe to commit."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -13,17 +13,24 @@ class LogRewound(Exception):
 
 @dataclass
 class AckCounters:
+    """For metrics."""
+
     duplicates: int = 0
     """Records fetched again that an earlier owner had finished."""
     skipped: int = 0
     """Offsets that hold no record: compacted, or transaction markers."""
     nacks: int = 0
+    """Deliveries that were stored in the database, and not handled."""
     bad_acks: int = 0
     resets: int = 0
 
 
 class AckManager:
-    """Which offsets of one partition are unfinished. Everything below `level` is done."""
+    """Which offsets of one partition are unfinished. Everything below `level` is done.
+
+    Finished offsets above the level go into the commit's metadata, so that the next owner, who is
+    given that as `inherited`, can skip them.
+    """
 
     def __init__(
         self,
@@ -32,7 +39,7 @@ class AckManager:
         *,
         max_records: int = 10_000,
         max_bytes: int = 1 << 62,
-        journal: bool = False,
+        lists_finished: bool = False,
         counters: AckCounters | None = None,
     ) -> None:
         self.next = start
@@ -43,11 +50,14 @@ class AckManager:
         self._max_bytes = max_bytes
         self._open: dict[int, Record] = {}
         self._extra_acks: dict[int, int] = {}
+        """For a record with several deliveries: how many acks it needs before its last."""
         self._spanning: set[int] = set()
+        """Open records that hold several events."""
         ranges, self._anchor = metadata.decode(start, inherited)
         self._inherited = deque(ranges)
-        self._journal: list[int] | None = [] if journal else None
-        self._last: tuple[tuple[int, ...], Checkpoint] | None = None
+        """Trusted only if the record at `start` has the fingerprint `_anchor`."""
+        self._newly_finished: list[int] | None = [] if lists_finished else None
+        self._cached: tuple[tuple[int, ...], Checkpoint] | None = None
 
     def __len__(self) -> int:
         return len(self._open)
@@ -79,8 +89,8 @@ class AckManager:
         self.next = offset + 1
         if acks != 1:
             if not acks:
-                if self._journal is not None:
-                    self._journal.append(offset)
+                if self._newly_finished is not None:
+                    self._newly_finished.append(offset)
                 return False
             self._extra_acks[offset] = acks - 1
             if spans_lanes:
@@ -94,7 +104,7 @@ class AckManager:
         if end < self.next:
             raise LogRewound
         if end > self.next and self._anchor is not None:
-            self._disinherit()
+            self._drop_inherited()
         self.counters.skipped += end - self.next
         self.next = end
 
@@ -110,11 +120,11 @@ class AckManager:
         except KeyError:
             self.counters.bad_acks += 1
             return
-        if self._journal is not None:
-            self._journal.append(offset)
+        if self._newly_finished is not None:
+            self._newly_finished.append(offset)
 
-    def nack(self, offset: int) -> None:
-        """Ends a delivery that was not handled. Call it only once its row is durable."""
+    def ack_stored(self, offset: int) -> None:
+        """Acks a delivery that was not handled. Call it only once its row is durable."""
         self.counters.nacks += 1
         self.ack(offset)
 
@@ -124,28 +134,28 @@ class AckManager:
             return False
         self.counters.resets += 1
         self.next = start
-        self._disinherit()
+        self._drop_inherited()
         return True
 
     def checkpoint(self, limit: int) -> Checkpoint:
-        """With up to `limit` characters of metadata. It empties the journal."""
-        if self._journal is not None:
-            finished, self._journal = self._journal, []
+        """With up to `limit` characters of metadata. A finished offset is listed only once."""
+        if self._newly_finished is not None:
+            finished, self._newly_finished = self._newly_finished, []
             return Checkpoint(self.level, finished=finished or ())
         state = (self.next, len(self._open), self.counters.resets, limit)
-        if self._last is None or self._last[0] != state:
+        if self._cached is None or self._cached[0] != state:
             anchor = self._anchor if (oldest := self.oldest) is None else fingerprint(oldest)
             text = metadata.encode(
                 self.level, metadata.FinishedOffsets(self._finished(), anchor), limit
             )
-            self._last = state, Checkpoint(self.level, text)
-        return self._last[1]
+            self._cached = state, Checkpoint(self.level, text)
+        return self._cached[1]
 
     def _was_finished(self, record: Record) -> bool:
         offset = record.offset
         self.reach(offset)
         if self._anchor is not None and self._anchor != fingerprint(record):
-            self._disinherit()
+            self._drop_inherited()
         self._anchor = None
         while self._inherited and self._inherited[0].stop <= offset:
             self._inherited.popleft()
@@ -153,7 +163,7 @@ class AckManager:
         self.counters.duplicates += finished
         return finished
 
-    def _disinherit(self) -> None:
+    def _drop_inherited(self) -> None:
         self._inherited.clear()
         self._anchor = None
 

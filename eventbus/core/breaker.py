@@ -1,63 +1,68 @@
-"""Tells a broken dependency from broken events."""
+"""A handler's circuit breaker, which tells a broken dependency from broken events."""
 
 from collections import deque
 from collections.abc import Iterable
 from random import Random
 
 from eventbus.core.lanes import Lane
+from eventbus.core.lifecycle import Lifecycle
 from eventbus.core.records import Partition
 from eventbus.core.retry import backoff
 from eventbus.core.work import LaneKey
 
-LANES = 3
-"""How many lanes must fail, with no success between, before it counts as an outage."""
+_LANES_TO_TRIP = 3
+_FIRST_PROBE_GAP, _LONGEST_PROBE_GAP = 0.05, 1.0
+_RANDOM_PICKS = 8
 
-_FIRST_GAP = 0.05
-_LONGEST_GAP = 1.0
-_PICKS = 8
+
+class BreakerState(Lifecycle):
+    CLOSED = "TRIPPED"
+    # Three lanes have failed with no success between. Deliveries go out one at a time, as probes,
+    # and a failure uses no attempt.
+    TRIPPED = "OPEN CLOSED"
+    # The same, after a probe has failed too. Only now is it reported as an outage.
+    OPEN = "CLOSED"
 
 
 class CircuitBreaker:
-    """Of one handler. While `open`, deliveries go out one at a time, and failures are free.
+    """Runs are numbered as they start, and only one that started after a failure can end it.
 
-    Runs are numbered as they start. Only a success that started after a failure says anything
-    about it: one that was already under way may have got through just before the fault.
+    A run that was already under way may have got through just before the fault.
     """
 
     def __init__(self) -> None:
-        self.open = False
-        self.confirmed = False
-        """A probe has failed too, so it is worth telling people."""
+        self.state = BreakerState.CLOSED
         self.probe_at = 0.0
-        self.sleepers: dict[Lane, None] = {}
-        """Lanes to wake as soon as it is over."""
+        self.waiting_lanes: dict[Lane, None] = {}
+        """Lanes that failed during the outage, to be retried as soon as it is over."""
         self._failing: set[tuple[Partition, LaneKey]] = set()
         self._untried: set[tuple[Partition, int]] = set()
-        self._since = 0
+        self._failing_since_run = 0
         self._newest_success = 0
         self._probes = 0
 
-    def succeeded(self, run: int) -> bool:
-        """True if that ended an outage."""
+    def succeeded(self, run: int) -> BreakerState | None:
+        """Returns the state that this success has ended, if it has closed the breaker."""
         if run > self._newest_success:
             self._newest_success = run
-        if not self._failing or run <= self._since:
-            return False
-        was_open, self.open = self.open, False
+        if not self._failing or run <= self._failing_since_run:
+            return None
         self._failing.clear()
-        return was_open
+        before, self.state = self.state, self.state.to(BreakerState.CLOSED)
+        return None if before is BreakerState.CLOSED else before
 
-    def resume(self, ready: Iterable[Lane]) -> None:
-        """Whatever has waited out the outage gets one free try before another can begin.
+    def allow_one_try(self, ready: Iterable[Lane]) -> None:
+        """Lets what has waited out an outage fail once without tripping the breaker again.
 
-        Otherwise the rest of a run of poison would begin one at once, ahead of good events.
+        Otherwise the rest of a series of bad events would trip it at once, ahead of good ones.
         """
         self._untried = {_position(lane) for lane in ready if not lane.queue[0].failures}
 
     def failed(self, lane: Lane, run: int, newest_run: int) -> bool:
-        """True if the failure is excused."""
-        if self.open:
-            self.confirmed |= run > self._since
+        """Returns whether the failure is put down to an outage, and so uses no attempt."""
+        if self.state is not BreakerState.CLOSED:
+            if run > self._failing_since_run:
+                self.state = self.state.to(BreakerState.OPEN)
             return True
         head = lane.queue[0]
         if head.failures == 1 and _position(lane) in self._untried:
@@ -68,28 +73,29 @@ class CircuitBreaker:
             # Others have succeeded since this event first failed, so the fault is its own.
             return False
         if not self._failing:
-            self._since = newest_run
+            self._failing_since_run = newest_run
         self._failing.add((lane.owner.partition, lane.key))
-        if len(self._failing) >= LANES:
-            self.open, self.confirmed, self._since = True, False, newest_run
-            self.probe_at, self._probes = 0.0, 0
-        return self.open
+        if len(self._failing) < _LANES_TO_TRIP:
+            return False
+        self.state = self.state.to(BreakerState.TRIPPED)
+        self._failing_since_run, self.probe_at, self._probes = newest_run, 0.0, 0
+        return True
 
-    def probe(self, ready: deque[Lane], now: float, random: Random) -> None:
-        """Brings a lane to the front: if it can, one that has not failed yet.
+    def choose_probe(self, ready: deque[Lane], now: float, random: Random) -> None:
+        """Brings a lane to the front of `ready`: if it can, one that has not failed yet.
 
-        Every other probe tries the newest, which is the likeliest to lie past a run of poison.
+        Every other probe tries the newest, which is the likeliest to lie past the bad events.
         """
         if self._probes % 2 == 0:
             candidates: Iterable[Lane] = reversed(ready)
         else:
-            candidates = random.choices(ready, k=_PICKS)
+            candidates = random.choices(ready, k=_RANDOM_PICKS)
         fresh = (lane for lane in candidates if not lane.queue[0].failures)
         lane = next(fresh, None) or random.choice(ready)
         ready.remove(lane)
         ready.appendleft(lane)
         self._probes += 1
-        self.probe_at = now + backoff(self._probes, _FIRST_GAP, _LONGEST_GAP)
+        self.probe_at = now + backoff(self._probes, _FIRST_PROBE_GAP, _LONGEST_PROBE_GAP)
 
 
 def _position(lane: Lane) -> tuple[Partition, int]:

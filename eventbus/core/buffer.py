@@ -1,4 +1,4 @@
-"""The fair buffer between fetching and routing."""
+"""Where fetched records wait until there is room for them in lanes."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""What the engine asks of the world, besides a `Run`. Whoever does them keeps their order."""
+"""What the engine asks its caller to do. Besides these, a `Run` asks for a handler to be called."""
 
 from collections.abc import Sequence
 
@@ -9,13 +9,13 @@ from eventbus.core.work import Delivery, Failure, LaneKey, Run
 
 
 class CancelRun(msgspec.Struct, frozen=True):
-    """Start no more of this run."""
+    """Skip the run's unstarted calls. Its `Outcome` must still come."""
 
     run: Run
 
 
 class PartitionCommand(msgspec.Struct, frozen=True):
-    """Void once the assignment numbered `epoch` has ended."""
+    """It is void once the assignment numbered `epoch` has ended."""
 
     partition: Partition
     epoch: int
@@ -34,7 +34,7 @@ class ReportProof(PartitionCommand, frozen=True):
 
 
 class FinalFailure(msgspec.Struct, frozen=True):
-    """A delivery has failed for good."""
+    """A delivery that is to become a dead letter."""
 
     delivery: Delivery
     failure: Failure
@@ -43,12 +43,12 @@ class FinalFailure(msgspec.Struct, frozen=True):
 
 
 class Park(PartitionCommand, frozen=True):
-    """Store these, all or none, then call `Engine.parked`. One already stored is left as it is."""
+    """Write rows for these, all or none, then call `Engine.parked`. An existing row is kept."""
 
     waiting: Sequence[Delivery]
-    verdict: FinalFailure | None
+    failed: FinalFailure | None
     offsets: Sequence[int]
-    """One for each ack that is owed once they are durable."""
+    """What to ack once the rows are durable: one entry for each delivery that had no row."""
 
 
 class DeleteRows(PartitionCommand, frozen=True):
@@ -58,7 +58,7 @@ class DeleteRows(PartitionCommand, frozen=True):
 
 
 class LoadRows(PartitionCommand, frozen=True):
-    """Read a lane's first stored deliveries, at least one if any, then call `Engine.loaded`."""
+    """Read a lane's first rows, at least one if it has any, then call `Engine.loaded`."""
 
     lane: LaneKey
     count: int
@@ -66,7 +66,7 @@ class LoadRows(PartitionCommand, frozen=True):
 
 
 class ReportFailure(msgspec.Struct, frozen=True):
-    """Tell of a failed attempt."""
+    """Log and signal a failed attempt."""
 
     deliveries: Sequence[Delivery]
     """Several if it was a batch, which will be split."""
@@ -74,33 +74,27 @@ class ReportFailure(msgspec.Struct, frozen=True):
     attempt: int
     wait: float | None
     """Seconds until the next attempt; None if there will be none."""
-    excused: bool = False
-    """It is put down to an outage, and used up no attempt."""
+    during_outage: bool = False
+    """If so, it has used up no attempt."""
 
 
 class ReportOutage(msgspec.Struct, frozen=True):
-    """Tell that a handler has begun, or ended, backing off."""
+    """Log that a handler's circuit breaker has opened, or with no `failure`, closed."""
 
     handler: str
     failure: Failure | None
 
 
 class Stop(msgspec.Struct, frozen=True):
-    """Commit what is done, and exit with an error."""
+    """A handler with on_failure="stop" has failed: commit what is done, and exit with an error."""
 
     delivery: Delivery
     failure: Failure
 
 
+StoreCommand = Park | DeleteRows | LoadRows
+"""A partition's are carried out in the order given."""
+
 Command = (
-    Run
-    | CancelRun
-    | SetPaused
-    | ReportProof
-    | Park
-    | DeleteRows
-    | LoadRows
-    | ReportFailure
-    | ReportOutage
-    | Stop
+    Run | CancelRun | SetPaused | StoreCommand | ReportProof | ReportFailure | ReportOutage | Stop
 )

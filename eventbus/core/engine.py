@@ -1,32 +1,46 @@
-"""One subscriber's state machine: time and inputs go in, commands come out."""
+"""One subscriber's state machine: time and inputs go in, and commands come out."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from random import Random
 
 from eventbus.core.acks import AckCounters, AckManager
+from eventbus.core.breaker import BreakerState
 from eventbus.core.commands import CancelRun, Command, LoadRows, Park, ReportProof
-from eventbus.core.dispatch import Dispatcher, PoolSize, finishes_an_event
+from eventbus.core.dispatch import Dispatcher, may_finish_event
 from eventbus.core.intake import Intake
-from eventbus.core.lanes import EngineLimits, Lane, PartitionState, RecoveredState, Route
+from eventbus.core.lanes import EngineLimits, Lane, PartitionState, Pause, Phase, RecoveredState
 from eventbus.core.outcomes import OutcomeHandler
 from eventbus.core.parking import Parking
 from eventbus.core.records import Checkpoint, Partition, Record
+from eventbus.core.snapshot import EngineSnapshot, take_snapshot
 from eventbus.core.timers import Timers
-from eventbus.core.work import Delivery, HandlerPolicy, LaneKey, Outcome, Progress, Run
+from eventbus.core.work import (
+    Delivery,
+    HandlerPolicy,
+    LaneKey,
+    Outcome,
+    PoolSize,
+    Progress,
+    Route,
+    Run,
+)
+
+__all__ = ["Engine", "EngineLimits", "RecoveredState"]
 
 _FIRST_PROOF_WITHIN = 5.0
 
 
 class Engine:
-    """Call `tick`, then give it any inputs, then do what `step` returns.
+    """Call `tick`, give it any inputs, and carry out what `step` returns. One thread uses it.
 
-    An input that names an epoch is dropped if that assignment has ended.
+    Each assignment of a partition has a number, its epoch. An input that names an epoch is dropped
+    if that assignment has ended.
     """
 
     def __init__(
         self,
-        policy: Iterable[HandlerPolicy],
+        policies: Iterable[HandlerPolicy],
         pools: Mapping[str, PoolSize],
         route: Route,
         limits: EngineLimits,
@@ -34,57 +48,57 @@ class Engine:
         *,
         acks_each: bool = False,
     ) -> None:
-        self.owned: dict[Partition, PartitionState] = {}
-        self.ack_counters = AckCounters()
+        self._partitions: dict[Partition, PartitionState] = {}
+        self._ack_counters = AckCounters()
         self._limits = limits
         self._acks_each = acks_each
-        self._latest: PartitionState | None = None
-        self._review_proofs_at = math.inf
-        self._commands: list[Command] = []
-        self._timers = Timers()
-        shared = self._timers, self._commands
-        self.dispatcher = Dispatcher(policy, pools, *shared, random)
-        self._parking = Parking(limits, self.dispatcher, *shared)
-        self._intake = Intake(route, limits, self.owned, self.dispatcher, self._parking, *shared)
-        self.settler = OutcomeHandler(self.dispatcher, self._parking, self._intake, *shared, random)
+        self._last_fetched: PartitionState | None = None
+        self._next_lapse_at = math.inf
+        self._reported_lapses: set[PartitionState] = set()
+        self._commands = commands = list[Command]()
+        self._timers = timers = Timers()
+        self._dispatcher = dispatcher = Dispatcher(policies, pools, timers, commands, random)
+        self._parking = parking = Parking(limits, dispatcher, timers, commands)
+        self._intake = Intake(
+            route, limits, self._partitions, dispatcher, parking, timers, commands
+        )
+        self._outcomes = OutcomeHandler(dispatcher, parking, self._intake, timers, commands, random)
 
     def tick(self, now: float) -> None:
         self._timers.now = now
 
     def step(self) -> list[Command]:
         self._timers.fire()
-        if self._timers.now >= self._review_proofs_at:
-            self._review_proofs()
+        if self._timers.now >= self._next_lapse_at:
+            self._expire_proofs()
         if self._intake.buffer:
             self._intake.admit()
-        self.dispatcher.dispatch()
+        self._dispatcher.dispatch()
         commands = self._commands.copy()
         self._commands.clear()
         return commands
 
     @property
-    def deadline(self) -> float | None:
-        """When `step` has more to do without any input."""
+    def deadline(self) -> float:
+        """When `step` has more to do without any input; infinite if never."""
         if self._intake.buffer:
             return self._timers.now
-        timer = self._timers.deadline
-        soonest = min(self._review_proofs_at, math.inf if timer is None else timer)
-        return None if soonest == math.inf else soonest
+        return min(self._next_lapse_at, self._timers.deadline)
 
     # From the broker
 
     def assign(self, partition: Partition, epoch: int, offset: int, metadata: str = "") -> None:
-        """Records are buffered from now on, and handled after `confirm` and `inherit`."""
+        """Records are buffered from now on, and handled after `confirm` and `claimed`."""
         acks = AckManager(
             offset,
             metadata,
             max_records=self._limits.max_pending,
             max_bytes=self._limits.max_pending_bytes,
-            journal=self._acks_each,
-            counters=self.ack_counters,
+            lists_finished=self._acks_each,
+            counters=self._ack_counters,
         )
-        self.owned[partition] = owner = PartitionState(partition, epoch, acks)
-        self._intake.review(owner)
+        self._partitions[partition] = owner = PartitionState(partition, epoch, acks)
+        self._intake.update_flow(owner)
         self._timers.after(_FIRST_PROOF_WITHIN, lambda: self._report_lapse(owner))
 
     def confirm(self, proofs: Mapping[Partition, float]) -> None:
@@ -94,190 +108,214 @@ class Engine:
         stops by itself, without being told to.
         """
         for partition, until in proofs.items():
-            if (owner := self.owned.get(partition)) is None or until <= self._timers.now:
+            owner = self._partitions.get(partition)
+            if owner is None or until <= self._timers.now:
                 continue
-            had_proof, owner.owned_until = owner.owned_until is not None, until
-            if owner.lapsed:
-                owner.lapsed = False
+            owner.owned_until = until
+            if owner in self._reported_lapses:
+                self._reported_lapses.remove(owner)
                 self._commands.append(ReportProof(partition, owner.epoch, lapsed=False))
-            if not had_proof:
-                self._review(owner)
-        self._review_proofs()
+            self._set_pause(owner, Pause.NO_PROOF, False)
+        self._expire_proofs()
 
     def fetched(self, partition: Partition, records: Sequence[Record], end: int | None) -> None:
-        if owner := self.owned.get(partition):
-            self._latest = owner
+        """`end` is the log's end offset, if these records reach it."""
+        if owner := self._partitions.get(partition):
+            self._last_fetched = owner
             self._intake.receive(owner, records, end)
-
-    def checkpoint(self, partition: Partition, metadata_limit: int) -> Checkpoint:
-        return self.owned[partition].acks.checkpoint(metadata_limit)
 
     def drain(self, partition: Partition) -> None:
         """Begins no more of the partition's events. Those already begun get all their handlers."""
-        owner = self.owned[partition]
-        if not owner.draining:
-            owner.draining = True
-            self._review(owner)
+        owner = self._partitions[partition]
+        if owner.phase is not Phase.DRAINING:
+            owner.phase = owner.phase.to(Phase.DRAINING)
+            self._apply_state(owner)
 
-    def is_drained(self, partition: Partition) -> bool:
-        owner = self.owned[partition]
-        return not owner.parks_under_way and not any(
-            lane.running or self._is_about_to_run(lane) for lane in owner.lanes.values()
-        )
-
-    def revoke(self, partition: Partition) -> dict[LaneKey, Run]:
-        """Ends the assignment. Returns the lanes whose runs are still open."""
+    def revoke(self, partition: Partition) -> None:
+        """Ends the assignment. Whatever is still running is no longer its concern."""
         self.drain(partition)
-        running = self.running_lanes(partition)
-        owner = self.owned.pop(partition)
-        owner.closed = True
-        self.dispatcher.forbid(owner)
+        owner = self._partitions.pop(partition)
+        owner.phase = owner.phase.to(Phase.CLOSED)
+        self._reported_lapses.discard(owner)
+        self._dispatcher.forbid(owner)
         self._intake.buffer.drop(partition)
-        return running
-
-    def running_lanes(self, partition: Partition) -> dict[LaneKey, Run]:
-        owner = self.owned[partition]
-        return {
-            lane.key: flight.run
-            for flight in self.dispatcher.flights.values()
-            for lane in flight.lanes
-            if lane.owner is owner
-        }
 
     # From executors
 
     def outcome(self, outcome: Outcome) -> None:
-        self.settler.outcome(outcome)
+        self._outcomes.outcome(outcome)
 
     def progress(self, progress: Progress) -> None:
-        self.settler.progress(progress)
+        self._outcomes.progress(progress)
 
     # From the database
 
-    def inherit(self, partition: Partition, epoch: int, left: RecoveredState) -> None:
+    def claimed(self, partition: Partition, epoch: int, found: RecoveredState) -> None:
+        """The partition is claimed in the database, where earlier owners have left `found`."""
         if not (owner := self._owner(partition, epoch)):
             return
-        owner.claimed = True
-        owner.parked.update(left.held, left.released)
-        owner.released = dict.fromkeys(left.released)
-        owner.stored_below = left.stored_below
-        owner.foreign.update(left.busy)
-        for key in left.busy:
-            if key not in owner.parked:
+        owner.rows.parked.update(found.held, found.released)
+        owner.rows.released = dict.fromkeys(found.released)
+        owner.rows.below = found.stored_below
+        owner.running_elsewhere.update(found.running_elsewhere)
+        for key in found.running_elsewhere:
+            if key not in owner.rows.parked:
                 owner.lanes[key] = lane = Lane(key, owner, [])
-                self._parking.stick(lane)
-        if left.suspects_below:
-            owner.suspects_below = left.suspects_below
-            self._timers.after(self._limits.probation, lambda: setattr(owner, "suspects_below", 0))
-        self._intake.review(owner)
+                self._parking.mark_stuck(lane)
+        if found.suspects_below:
+            owner.suspects_below = found.suspects_below
+            self._timers.after(self._limits.isolation_seconds, lambda: _clear_suspects(owner))
+        if owner.phase is Phase.CLAIMING:
+            owner.phase = owner.phase.to(Phase.ACTIVE)
+        self._apply_state(owner)
 
-    def freed(self, partition: Partition, epoch: int, key: LaneKey) -> None:
-        """The earlier owner's code in this lane has ended."""
-        if not (owner := self._owner(partition, epoch)) or key not in owner.foreign:
+    def ended_elsewhere(self, partition: Partition, epoch: int, key: LaneKey) -> None:
+        """An earlier owner's handler in this lane has ended."""
+        owner = self._owner(partition, epoch)
+        if owner is None or key not in owner.running_elsewhere:
             return
-        owner.foreign.remove(key)
+        owner.running_elsewhere.remove(key)
         if (lane := owner.lanes.get(key)) is None:
             self._parking.release(owner, key)
             return
-        if lane.behind is None:
-            lane.unstick()
-            self._parking.revive(owner)
+        if lane.after_rows is None:
+            lane.clear_stuck()
+            self._parking.load_released(owner)
         self._parking.move_on(lane)
 
     def parked(self, command: Park) -> None:
+        """The rows are durable, so their offsets may be committed."""
         if owner := self._owner(command.partition, command.epoch):
-            owner.parks_under_way -= 1
+            owner.rows.parks_under_way -= 1
             for offset in command.offsets:
-                owner.acks.nack(offset)
-            if owner.full:
-                self._intake.eased(owner)
+                owner.acks.ack_stored(offset)
+            self._intake.resume_if_room(owner)
 
     def loaded(self, command: LoadRows, rows: Sequence[Delivery] | None) -> None:
         """`rows` is None if a dead letter holds the lane."""
         if owner := self._owner(command.partition, command.epoch):
             self._parking.loaded(owner, command.lane, rows)
 
+    # From operators
+
     def released(self, partition: Partition, epoch: int, key: LaneKey) -> None:
-        """An operator has replayed or discarded a dead letter of this lane."""
+        """A dead letter of this lane has been replayed or discarded."""
         if owner := self._owner(partition, epoch):
             self._parking.release(owner, key)
 
-    # From operators
-
     def suspend(self, partition: Partition, suspended: bool) -> None:
-        owner = self.owned[partition]
-        if owner.suspended != suspended:
-            owner.suspended = suspended
-            self._review(owner)
+        self._set_pause(self._partitions[partition], Pause.OPERATOR, suspended)
 
     # Questions
 
-    @property
-    def is_idle(self) -> bool:
-        """Nothing that it has been given is left to do; held lanes do not count."""
-        return all(
-            owner.claimed
-            and not (owner.lanes or owner.released or owner.foreign or owner.acks)
-            and not (owner.parks_under_way or self._intake.buffer.waiting(owner.partition))
-            for owner in self.owned.values()
+    def snapshot(self) -> EngineSnapshot:
+        owners, stale = self._partitions.values(), self._outcomes.stale
+        return take_snapshot(owners, self._dispatcher, self._ack_counters, stale, self._timers.now)
+
+    def checkpoint(self, partition: Partition, metadata_limit: int) -> Checkpoint:
+        """What may be committed now."""
+        return self._partitions[partition].acks.checkpoint(metadata_limit)
+
+    def phase(self, partition: Partition) -> Phase:
+        return self._partitions[partition].phase
+
+    def running_lanes(self, partition: Partition) -> dict[LaneKey, Run]:
+        owner = self._partitions[partition]
+        runs = self._dispatcher.active_runs.values()
+        return {lane.key: each.run for each in runs for lane in each.lanes if lane.owner is owner}
+
+    def is_drained(self, partition: Partition) -> bool:
+        """Whether letting the partition go now would leave nothing half done."""
+        owner = self._partitions[partition]
+        return not owner.rows.parks_under_way and not any(map(self._runs_on, owner.lanes.values()))
+
+    def is_idle(self, partition: Partition) -> bool:
+        """Whether all that has been fetched is done. Held lanes do not count."""
+        owner = self._partitions[partition]
+        return owner.phase is not Phase.CLAIMING and not (
+            owner.lanes
+            or owner.acks
+            or owner.running_elsewhere
+            or owner.rows.released
+            or owner.rows.parks_under_way
+            or self._intake.buffer.waiting(partition)
         )
+
+    @property
+    def has_active_runs(self) -> bool:
+        return bool(self._dispatcher.active_runs)
+
+    @property
+    def has_pending(self) -> bool:
+        """Whether a commit or a resume may soon be due."""
+        return any(owner.acks or owner.is_fetch_paused for owner in self._partitions.values())
 
     @property
     def is_saturated(self) -> bool:
-        """More records would only wait, and soon cost a pause and a refetch."""
-        owner = self._latest
-        return bool(self._intake.buffer) or (
-            owner is not None
-            and not (owner.paused or owner.closed)
-            and (not owner.claimed or (owner.acks.load >= 0.5 and self._workers_are_busy))
-        )
+        """Whether more records would only wait, and soon cost a pause and a refetch."""
+        if self._intake.buffer:
+            return True
+        owner = self._last_fetched
+        if owner is None or owner.is_fetch_paused or owner.phase is Phase.CLOSED:
+            return False
+        if owner.phase is Phase.CLAIMING:
+            return True
+        return owner.acks.load >= 0.5 and not all(p.free for p in self._dispatcher.pools.values())
 
-    @property
-    def _workers_are_busy(self) -> bool:
-        return any(not pool.free for pool in self.dispatcher.pools.values())
+    def next_attempt_at(self) -> float:
+        """Of a retry or a probe. It looks at every lane, so it is for the test bus only."""
+        times = [queue.timer_at for queue in self._dispatcher.queues.values()]
+        for owner in self._partitions.values():
+            times += [lane.retry_at or 0.0 for lane in owner.lanes.values()]
+        return min((each for each in times if each > self._timers.now), default=math.inf)
 
     def _owner(self, partition: Partition, epoch: int) -> PartitionState | None:
-        owner = self.owned.get(partition)
+        owner = self._partitions.get(partition)
         return owner if owner is not None and owner.epoch == epoch else None
 
-    def _review_proofs(self) -> None:
+    def _expire_proofs(self) -> None:
         """Halts the partitions whose proofs have run out, and notes when the next one will."""
-        soonest = math.inf
-        for owner in self.owned.values():
-            if owner.owned_until is None:
-                continue
+        self._next_lapse_at = math.inf
+        for owner in self._partitions.values():
             if owner.owned_until > self._timers.now:
-                soonest = min(soonest, owner.owned_until)
-                continue
-            owner.owned_until = None
-            self.dispatcher.forbid(owner)
-            self._review(owner)
-            self._report_lapse(owner)
-        self._review_proofs_at = soonest
-        self.dispatcher.allow_until(soonest)
+                self._next_lapse_at = min(self._next_lapse_at, owner.owned_until)
+            elif Pause.NO_PROOF not in owner.pauses:
+                self._dispatcher.forbid(owner)
+                self._set_pause(owner, Pause.NO_PROOF, True)
+                self._report_lapse(owner)
+        self._dispatcher.allow_until(self._next_lapse_at)
 
     def _report_lapse(self, owner: PartitionState) -> None:
-        if owner.owned_until is None and not (owner.lapsed or owner.closed):
-            owner.lapsed = True
+        is_news = owner.phase is not Phase.CLOSED and owner not in self._reported_lapses
+        if is_news and Pause.NO_PROOF in owner.pauses:
+            self._reported_lapses.add(owner)
             self._commands.append(ReportProof(owner.partition, owner.epoch, lapsed=True))
 
-    def _review(self, owner: PartitionState) -> None:
-        owner.halted = owner.suspended or owner.draining or owner.owned_until is None
-        if owner.halted:
-            self._commands += [
-                CancelRun(flight.run) for flight in self.dispatcher.flights_of(owner)
-            ]
-        # Those that still may not run are shelved again when their turn comes.
-        for lane in owner.shelved:
-            self.dispatcher.enqueue(lane)
-        owner.shelved.clear()
-        self._intake.review(owner)
+    def _set_pause(self, owner: PartitionState, reason: Pause, applies: bool) -> None:
+        if (reason in owner.pauses) != applies:
+            owner.set_pause(reason, applies)
+            self._apply_state(owner)
 
-    def _is_about_to_run(self, lane: Lane) -> bool:
-        return (
-            bool(lane.queue)
-            and lane.owner.owned_until is not None
-            and finishes_an_event(lane.queue[0])
-            and lane.alarm is None
-            and not self.dispatcher.lines[lane.queue[0].handler].outage.open
-        )
+    def _apply_state(self, owner: PartitionState) -> None:
+        """Stops or restarts a partition's lanes and its fetch, after a change of phase or pause."""
+        is_stopped = Pause.OPERATOR in owner.pauses or Pause.NO_PROOF in owner.pauses
+        owner.may_begin = owner.phase is Phase.ACTIVE and not is_stopped
+        if not owner.may_begin:
+            self._commands += [CancelRun(a.run) for a in self._dispatcher.active_runs_of(owner)]
+        # Those that still may not run are halted again when their turn comes.
+        for lane in owner.halted_lanes:
+            self._dispatcher.queue_of(lane).ready.append(lane)
+        owner.halted_lanes.clear()
+        self._intake.update_flow(owner)
+
+    def _runs_on(self, lane: Lane) -> bool:
+        """Whether the lane is running, or is about to although its partition is draining."""
+        if lane.running:
+            return True
+        if not lane.queue or lane.retry_at is not None or not may_finish_event(lane):
+            return False
+        return self._dispatcher.queue_of(lane).breaker.state is BreakerState.CLOSED
+
+
+def _clear_suspects(owner: PartitionState) -> None:
+    owner.suspects_below = 0

@@ -1,4 +1,4 @@
-"""From the buffer into lanes, as far as there is room: back-pressure lives here."""
+"""Takes fetched records from the buffer into lanes, and pauses the fetch when there is no room."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,24 +6,24 @@ from eventbus.core.acks import LogRewound
 from eventbus.core.buffer import RecordBuffer
 from eventbus.core.commands import Command, SetPaused
 from eventbus.core.dispatch import Dispatcher
-from eventbus.core.lanes import EngineLimits, Lane, PartitionState, Route, RoutingDeferred
+from eventbus.core.lanes import EngineLimits, Lane, PartitionState, Pause, Phase
 from eventbus.core.parking import Parking
 from eventbus.core.records import Partition, Record
 from eventbus.core.timers import Timers
-from eventbus.core.work import Delivery
+from eventbus.core.work import Delivery, Route, RoutingDeferred
 
 _RECORDS_A_STEP = 2_000
 _RESUME_BELOW = 0.75
 
 
 class Intake:
-    """A record is tracked before any of it runs, so the level never passes one that is fetched."""
+    """A record is tracked before any of it runs, so no commit passes one that is unfinished."""
 
     def __init__(
         self,
         route: Route,
         limits: EngineLimits,
-        owned: Mapping[Partition, PartitionState],
+        partitions: Mapping[Partition, PartitionState],
         dispatcher: Dispatcher,
         parking: Parking,
         timers: Timers,
@@ -32,70 +32,80 @@ class Intake:
         self.buffer = RecordBuffer()
         self._route = route
         self._limits = limits
-        self._owned = owned
-        self._lines = dispatcher.lines
+        self._partitions = partitions
+        self._queues = dispatcher.queues
         self._parking = parking
         self._timers = timers
         self._commands = commands
 
     def receive(self, owner: PartitionState, records: Sequence[Record], end: int | None) -> None:
         self.buffer.put(owner.partition, records)
-        owner.end = end
-        self.review(owner)
+        owner.log_end = end
+        self.update_flow(owner)
 
     def admit(self) -> None:
-        taken = self.buffer.take(_RECORDS_A_STEP, lambda each: self._owned[each].acks.room)
+        """Moves some of the buffered records into lanes."""
+        taken = self.buffer.take(_RECORDS_A_STEP, lambda each: self._partitions[each].acks.room)
         for partition, records, _ in taken.slices:
-            owner = self._owned[partition]
+            owner = self._partitions[partition]
             self.buffer.put_back(partition, self._admit(owner, records))
             if owner.acks.room <= 0:
-                owner.full = True
-                self._parking.relieve(owner)
-            self.review(owner)
+                owner.pauses.add(Pause.FULL)
+                self._parking.spill_if_full(owner)
+            self.update_flow(owner)
 
-    def eased(self, owner: PartitionState) -> None:
-        """For a full partition, when some of its records have finished."""
-        if not owner.acks if owner.rewound else owner.acks.load <= _RESUME_BELOW:
-            owner.full = False
-            self.review(owner)
+    def resume_if_room(self, owner: PartitionState) -> None:
+        """Call it when some of a paused partition's records have finished."""
+        if Pause.FULL not in owner.pauses or owner.phase is Phase.CLOSED:
+            return
+        if Pause.LOG_REWOUND in owner.pauses:
+            has_room = not owner.acks
+        else:
+            has_room = owner.acks.load <= _RESUME_BELOW
+        if has_room:
+            owner.pauses.remove(Pause.FULL)
+            self.update_flow(owner)
 
-    def review(self, owner: PartitionState) -> None:
-        """Makes the buffer and the fetch agree with the partition's state."""
-        partition, limits = owner.partition, self._limits
+    def update_flow(self, owner: PartitionState) -> None:
+        """Makes the buffer and the fetch agree with the partition's phase and pauses."""
+        partition, limits, pauses = owner.partition, self._limits, owner.pauses
         waiting = self.buffer.waiting(partition)
-        if owner.rewound:
-            start = waiting[0].offset if waiting else owner.end
-            owner.rewound = owner.full = start is None or not owner.acks.reset(start)
+        if Pause.LOG_REWOUND in pauses:
+            start = waiting[0].offset if waiting else owner.log_end
+            must_wait = start is None or not owner.acks.reset(start)
+            owner.set_pause(Pause.LOG_REWOUND, must_wait)
+            owner.set_pause(Pause.FULL, must_wait)
             # The rows are of the old log: the fetch will not come by them again.
-            owner.stored_below = 0
-        if owner.halted or owner.full or owner.unroutable or not owner.claimed:
+            owner.rows.below = 0
+        if pauses or owner.phase is not Phase.ACTIVE:
             self.buffer.block(partition)
-            paused = (
-                owner.suspended
-                or owner.full
-                or (owner.paused and bool(waiting))
+            # A short wait is buffered, since a pause throws away what the client has prefetched.
+            pause_fetch = (
+                Pause.OPERATOR in pauses
+                or Pause.FULL in pauses
+                or (owner.is_fetch_paused and bool(waiting))
                 or len(waiting) >= limits.max_pending
                 or sum(record.size for record in waiting) >= limits.max_pending_bytes
             )
         else:
             self.buffer.unblock(partition)
-            paused = len(waiting) >= (1 if owner.paused else limits.max_pending)
-            if not waiting and owner.end is not None:
+            pause_fetch = len(waiting) >= (1 if owner.is_fetch_paused else limits.max_pending)
+            if not waiting and owner.log_end is not None:
                 try:
-                    owner.acks.reach(owner.end)
+                    owner.acks.reach(owner.log_end)
                 except LogRewound:
-                    owner.rewound = True
-                    self.review(owner)
+                    pauses.add(Pause.LOG_REWOUND)
+                    self.update_flow(owner)
                     return
-            self._parking.revive(owner)
-        if paused != owner.paused:
-            owner.paused = paused
-            self._commands.append(SetPaused(partition, owner.epoch, paused))
+            self._parking.load_released(owner)
+        if pause_fetch != owner.is_fetch_paused:
+            owner.is_fetch_paused = pause_fetch
+            self._commands.append(SetPaused(partition, owner.epoch, pause_fetch))
 
     def _admit(self, owner: PartitionState, records: list[Record]) -> list[Record]:
-        """Returns the records that have to wait."""
-        route, track, lines = self._route, owner.acks.track, self._lines
-        lanes, parked = owner.lanes, owner.parked
+        """Routes each record, and adds its deliveries to lanes. Returns those that have to wait."""
+        route, track, queues = self._route, owner.acks.track, self._queues
+        lanes, parked = owner.lanes, owner.rows.parked
         to_park: list[Delivery] = []
         rest = iter(records)
         try:
@@ -108,25 +118,28 @@ class Intake:
                 for delivery in deliveries:
                     key = delivery.lane
                     lane = lanes.get(key)
-                    if lane is not None:
-                        (lane.queue if lane.behind is None else lane.behind).append(delivery)
-                    elif key in parked:
-                        to_park.append(delivery)
+                    if lane is None:
+                        if key in parked:
+                            to_park.append(delivery)
+                        else:
+                            lanes[key] = lane = Lane(key, owner, [delivery])
+                            queues[delivery.handler].ready.append(lane)
+                    elif lane.after_rows is None:
+                        lane.queue.append(delivery)
                     else:
-                        lanes[key] = lane = Lane(key, owner, [delivery])
-                        lines[delivery.handler].ready.append(lane)
+                        lane.after_rows.append(delivery)
         except LogRewound:
-            owner.rewound = True
+            owner.pauses.add(Pause.LOG_REWOUND)
         except RoutingDeferred as wait:
-            owner.unroutable = True
-            self._timers.after(wait.seconds, lambda: self._try_again(owner))
+            owner.pauses.add(Pause.ROUTING_DEFERRED)
+            self._timers.after(wait.seconds, lambda: self._route_again(owner))
         else:
             return []
         finally:
             self._parking.park(owner, to_park)
         return [record, *rest]
 
-    def _try_again(self, owner: PartitionState) -> None:
-        owner.unroutable = False
-        if not owner.closed:
-            self.review(owner)
+    def _route_again(self, owner: PartitionState) -> None:
+        owner.pauses.discard(Pause.ROUTING_DEFERRED)
+        if owner.phase is not Phase.CLOSED:
+            self.update_flow(owner)

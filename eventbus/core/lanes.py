@@ -1,140 +1,193 @@
-"""The engine's state: the partitions it owns, and their lanes."""
+"""The engine's state: the partitions that it owns, and their lanes."""
 
-from collections.abc import Callable, Collection, Sequence
+import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 
 from eventbus.core.acks import AckManager
-from eventbus.core.records import Partition, Record
-from eventbus.core.work import Delivery, Failure, LaneKey, Ordering
-
-Route = Callable[[Record], Sequence[Delivery]]
-"""A record's deliveries, in order. It may raise `RoutingDeferred`."""
+from eventbus.core.lifecycle import Lifecycle
+from eventbus.core.records import Partition
+from eventbus.core.work import Delivery, Failure, LaneKey
 
 
-class RoutingDeferred(Exception):
-    """The record cannot be routed for now; its partition waits `seconds`."""
+class Phase(Lifecycle):
+    """Of one assignment of a partition."""
 
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
+    # Records are buffered until the database has said what earlier owners left.
+    CLAIMING = "ACTIVE DRAINING"
+    ACTIVE = "DRAINING"
+    # A revoke or a stop is under way. No new event begins, but a begun one gets all its handlers.
+    DRAINING = "CLOSED"
+    # Outcomes that still come are dropped.
+    CLOSED = ""
 
 
-def lane_key(ordering: Ordering, aggregate_id: str | None, offset: int) -> LaneKey:
-    if ordering == "key" and aggregate_id is not None:
-        return aggregate_id
-    return -1 if ordering == "partition" else offset
+class Pause(StrEnum):
+    """Why no more of a partition's records enter lanes. The first two also stop its lanes."""
+
+    # Until the operator resumes it.
+    OPERATOR = auto()
+    # Until the broker confirms that the partition is still ours.
+    NO_PROOF = auto()
+    # At `max_pending`, until a quarter of that has finished.
+    FULL = auto()
+    # The log went backwards. Until the old log's records have finished.
+    LOG_REWOUND = auto()
+    # A format waits for a schema. Until a timer ends.
+    ROUTING_DEFERRED = auto()
+
+
+class LaneState(Lifecycle):
+    """What a lane waits for. It is derived, since storing it would cost time for every event.
+
+    Only the end of that wait moves a lane on. One that has nothing left in memory is deleted.
+    """
+
+    # For a worker, in its handler's queue; or for its partition to go on.
+    READY = "RUNNING"
+    # For the `Outcome` of its run.
+    RUNNING = "READY RETRYING LOADING STOPPED"
+    # For the time of its next attempt.
+    RETRYING = "READY"
+    # For its next rows from the database.
+    LOADING = "READY"
+    # For an earlier owner to finish its handler.
+    RUNNING_ELSEWHERE = "READY LOADING"
+    # For the process to exit, after a failure with on_failure="stop".
+    STOPPED = ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineLimits:
     max_pending: int = 10_000
     max_pending_bytes: int = 32 * 1024 * 1024
-    max_pinned: float = 3600
-    """Seconds for which a stuck lane may hold the commit back."""
-    probation: float = 30
-    """Seconds for which suspects are run singly."""
+    max_stuck_seconds: float = 3600
+    """How long a stuck lane may hold the commit back before it is spilled."""
+    isolation_seconds: float = 30
+    """For how long suspects are run singly."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecoveredState:
-    """What earlier owners of a partition have left."""
+    """What earlier owners of a partition have left in the database."""
 
     held: Collection[LaneKey] = ()
-    """Lanes with stored deliveries behind a dead letter."""
+    """Lanes whose rows wait behind a dead letter."""
     released: Collection[LaneKey] = ()
-    """Lanes with stored deliveries that may run."""
+    """Lanes whose rows may run."""
     stored_below: int = 0
-    """No stored delivery has this offset or a higher one, as far as the log reaches."""
-    busy: Collection[LaneKey] = ()
-    """Lanes whose code is still running elsewhere."""
+    """Every row has a lower offset than this."""
+    running_elsewhere: Collection[LaneKey] = ()
     suspects_below: int = 0
     """Deliveries below this offset may be what killed the previous owner."""
 
 
 class Lane:
-    """One aggregate's unfinished deliveries: `queue`, then rows in the database, then `behind`.
+    """One aggregate's unfinished deliveries: `queue`, then rows in the database, then `after_rows`.
 
-    A lane is in one place at a time: in a line, in a run, asleep, loading, or set aside. Nothing
-    but that place removes the head of its queue, or moves it on.
+    It is *stuck* while it is failing, hung, or working off rows.
     """
 
-    __slots__ = ("alarm", "behind", "failure", "key", "owner", "queue", "running", "stuck_since")
+    __slots__ = (
+        "after_rows",
+        "failure",
+        "key",
+        "owner",
+        "queue",
+        "retry_at",
+        "running",
+        "stuck_since",
+    )
 
     def __init__(self, key: LaneKey, owner: "PartitionState", queue: list[Delivery]) -> None:
         self.key = key
         self.owner = owner
         self.queue = queue
-        self.behind: list[Delivery] | None = None
+        self.after_rows: list[Delivery] | None = None
         """None unless the lane may have rows."""
         self.running = 0
         """How many from the head of the queue are in a run."""
         self.stuck_since: float | None = None
-        self.alarm: float | None = None
-        """While it is asleep, the time of its next attempt."""
+        self.retry_at: float | None = None
+        """Infinite if there will be no other attempt."""
         self.failure: Failure | None = None
 
-    def unstored(self) -> list[Delivery]:
-        """The deliveries that keep their offsets open."""
-        return [delivery for delivery in self.queue if not delivery.stored] + (self.behind or [])
+    @property
+    def state(self) -> LaneState:
+        if self.running:
+            return LaneState.RUNNING
+        if self.retry_at is not None:
+            return LaneState.STOPPED if self.retry_at == math.inf else LaneState.RETRYING
+        if self.key in self.owner.running_elsewhere:
+            return LaneState.RUNNING_ELSEWHERE
+        return LaneState.LOADING if self.key in self.owner.rows.loading else LaneState.READY
 
-    def stick(self, now: float) -> None:
+    def unstored(self) -> list[Delivery]:
+        """The deliveries that have no rows, and so keep their offsets uncommitted."""
+        return [each for each in self.queue if not each.stored] + (self.after_rows or [])
+
+    def mark_stuck(self, now: float) -> None:
         if self.stuck_since is None:
             self.stuck_since = now
             self.owner.stuck[self.key] = self
 
-    def unstick(self) -> None:
+    def clear_stuck(self) -> None:
         self.stuck_since = None
         self.owner.stuck.pop(self.key, None)
 
-    def weigh(self, size: int | None) -> None:
-        """Notes the size of a head that has a row, which acks no longer count. None ends that."""
-        owner = self.owner
-        owner.stored_bytes += (size or 0) - owner.weights.pop(self.key, 0)
+
+@dataclass(slots=True)
+class StoredRows:
+    """What the engine knows of one partition's rows in the database."""
+
+    parked: set[LaneKey] = field(default_factory=set)
+    """Lanes that exist only as rows. Their new deliveries become rows too."""
+    released: dict[LaneKey, None] = field(default_factory=dict)
+    """The parked lanes that no dead letter holds, and that wait for their turn to be loaded."""
+    loading: dict[LaneKey, bool] = field(default_factory=dict)
+    """For each load under way, whether rows may have been added since it was asked for."""
+    head_sizes: dict[LaneKey, int] = field(default_factory=dict)
+    """For each lane that has rows and is in memory, the size of its first record."""
+    head_bytes: int = 0
+    """Their sum, which back-pressure has to count apart because their offsets are acked."""
+    below: int = 0
+    """Every row that an earlier owner left has a lower offset than this."""
+    parks_under_way: int = 0
+
+    def set_head_size(self, key: LaneKey, size: int | None) -> None:
+        self.head_bytes += (size or 0) - self.head_sizes.pop(key, 0)
         if size is not None:
-            owner.weights[self.key] = size
+            self.head_sizes[key] = size
 
 
 @dataclass(eq=False, slots=True)
 class PartitionState:
-    """One assignment of one partition. A key is in `lanes` or in `parked`, never in both."""
+    """One assignment of one partition. A key is in `lanes` or in `rows.parked`, never in both."""
 
     partition: Partition
     epoch: int
     acks: AckManager
+    phase: Phase = Phase.CLAIMING
+    pauses: set[Pause] = field(default_factory=lambda: {Pause.NO_PROOF})
+    owned_until: float = -math.inf
+    """Until then the broker gives the partition to no other member."""
     lanes: dict[LaneKey, Lane] = field(default_factory=dict)
     stuck: dict[LaneKey, Lane] = field(default_factory=dict)
-    """Lanes that are failing, hung, or working off rows."""
-    foreign: set[LaneKey] = field(default_factory=set)
-    """Lanes that an earlier owner is still running."""
-
-    parked: set[LaneKey] = field(default_factory=set)
-    """Lanes that exist only in the database, where their new deliveries go too."""
-    released: dict[LaneKey, None] = field(default_factory=dict)
-    """The parked lanes that wait for their turn to be loaded."""
-    loading: dict[LaneKey, bool] = field(default_factory=dict)
-    """For each load under way, whether rows may have been added since it was asked for."""
-    weights: dict[LaneKey, int] = field(default_factory=dict)
-    """The lanes with rows that have been given a place in memory."""
-    stored_bytes: int = 0
-    """The sum of `weights`: the bytes that lanes with rows cannot do without."""
-    stored_below: int = 0
-    parks_under_way: int = 0
-
-    claimed: bool = False
-    full: bool = False
-    rewound: bool = False
-    unroutable: bool = False
-    paused: bool = False
-    end: int | None = None
-    """The broker's end, to be reached once the buffer is empty."""
-
-    owned_until: float | None = None
-    """Until then no other member can be given the partition. None while there is no such proof."""
-    lapsed: bool = False
-    """The lack of a proof has been reported."""
-    suspended: bool = False
-    draining: bool = False
-    closed: bool = False
-    halted: bool = True
-    """It begins no new event: it lacks a proof, or is one of the three above."""
-    shelved: list[Lane] = field(default_factory=list)
+    halted_lanes: list[Lane] = field(default_factory=list)
+    """Ready lanes whose turn came while the partition could begin nothing."""
+    running_elsewhere: set[LaneKey] = field(default_factory=set)
+    rows: StoredRows = field(default_factory=StoredRows)
     suspects_below: int = 0
+    log_end: int | None = None
+    """The broker's end offset, once the fetch has reached it."""
+    is_fetch_paused: bool = False
+    """What the broker was last told."""
+    may_begin: bool = False
+    """Whether a new event may begin. The engine derives it from `phase` and `pauses`."""
+
+    def set_pause(self, reason: Pause, applies: bool) -> None:
+        if applies:
+            self.pauses.add(reason)
+        else:
+            self.pauses.discard(reason)

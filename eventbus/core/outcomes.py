@@ -1,11 +1,13 @@
-"""What follows from a run's result: acks, retries, splits and dead letters."""
+"""What follows from a run's result: acks, retries, split batches and dead letters."""
 
+import math
 from random import Random
 
+from eventbus.core.breaker import BreakerState
 from eventbus.core.commands import Command, FinalFailure, ReportFailure, ReportOutage, Stop
 from eventbus.core.dispatch import ActiveRun, Dispatcher, HandlerQueue
 from eventbus.core.intake import Intake
-from eventbus.core.lanes import Lane
+from eventbus.core.lanes import Lane, Phase
 from eventbus.core.parking import Parking
 from eventbus.core.retry import RetryPolicy, retry_delay
 from eventbus.core.timers import Timers
@@ -35,193 +37,195 @@ class OutcomeHandler:
         self._commands = commands
         self._random = random
 
-    def progress(self, news: Progress) -> None:
-        flight = self._dispatcher.flights.get(news.run.number)
-        if flight is None:
+    def progress(self, progress: Progress) -> None:
+        active = self._dispatcher.active_runs.get(progress.run.number)
+        if active is None:
             return
-        self._succeed(flight, news.done)
-        if flight.line.policy.batch is None:
-            flight.line.shrink(news.done)
-            self._keep_one(flight)
-        if news.frees_slot and flight.holds_slot:
-            flight.holds_slot = False
-            flight.line.pool.free += 1
-        for lane in flight.lanes:
-            if news.hung and not lane.owner.closed:
-                self._parking.stick(lane)
+        self._succeed(active, progress.done)
+        if active.queue.policy.batch is None:
+            self._cut_short(active, progress.done)
+        if progress.frees_slot and active.holds_slot:
+            active.holds_slot = False
+            active.queue.slots.free += 1
+        for lane in active.lanes:
+            if progress.hung and lane.owner.phase is not Phase.CLOSED:
+                self._parking.mark_stuck(lane)
 
     def outcome(self, outcome: Outcome) -> None:
-        flight = self._dispatcher.flights.pop(outcome.run.number, None)
-        if flight is None:
+        active = self._dispatcher.active_runs.pop(outcome.run.number, None)
+        if active is None:
             return
-        line = flight.line
-        line.pool.free += flight.holds_slot
-        line.seconds += outcome.seconds
+        queue = active.queue
+        if active.holds_slot:
+            queue.slots.free += 1
+        queue.seconds += outcome.seconds
         if outcome.done:
-            line.measure(outcome.done, outcome.seconds)
-            self._succeed(flight, outcome.done)
-        if not flight.lanes:
+            queue.fit_chunks(outcome.done, outcome.seconds)
+            self._succeed(active, outcome.done)
+        if not active.lanes:
             return
         if outcome.failure is None:
-            self._give_back(flight.lanes)
-        elif line.policy.batch is not None and len(outcome.run.deliveries) > 1:
-            self._split(flight, outcome.failure)
+            self._requeue(active.lanes)
+        elif queue.policy.batch is not None and len(outcome.run.deliveries) > 1:
+            self._split_batch(active, outcome.failure)
         else:
-            line.shrink(outcome.done)
-            self._keep_one(flight)
-            self._fail(flight, outcome.failure)
+            self._cut_short(active, outcome.done)
+            self._fail(active, outcome.failure)
 
-    def _succeed(self, flight: ActiveRun, done: int) -> None:
-        left = done - flight.settled
+    def _succeed(self, active: ActiveRun, done: int) -> None:
+        """Finishes the run's first `done` deliveries, less those that are finished already."""
+        left = done - active.done
         if left <= 0:
             return
-        flight.settled = done
-        flight.line.succeeded += left
-        move_on, emptied = self._parking.move_on, 0
-        for lane in flight.lanes:
+        active.done = done
+        active.queue.succeeded += left
+        move_on, closed, emptied = self._parking.move_on, Phase.CLOSED, 0
+        for lane in active.lanes:
             count = lane.running if lane.running < left else left
             left -= count
             lane.running -= count
-            emptied += not lane.running
             owner = lane.owner
             finished = lane.queue[:count]
             del lane.queue[:count]
-            if owner.closed:
+            if owner.phase is closed:
                 self.stale += count
+            elif lane.after_rows is None and lane.stuck_since is None:
+                ack = owner.acks.ack
+                for delivery in finished:
+                    ack(delivery.record.offset)
             else:
-                if lane.behind is None and lane.stuck_since is None:
-                    ack = owner.acks.ack
-                    for delivery in finished:
-                        ack(delivery.record.offset)
-                else:
-                    self._succeed_after_trouble(lane, finished)
-                if owner.full:
-                    self._intake.eased(owner)
-                if not lane.running:
+                self._succeed_in_stuck_lane(lane, finished)
+            if owner.pauses:
+                self._intake.resume_if_room(owner)
+            if not lane.running:
+                emptied += 1
+                if owner.phase is not closed:
                     move_on(lane)
             if not left:
                 break
-        del flight.lanes[:emptied]
-        if flight.line.outage.succeeded(flight.run.number):
-            self._recover(flight.line)
+        del active.lanes[:emptied]
+        if ended := active.queue.breaker.succeeded(active.run.number):
+            self._end_outage(active.queue, ended)
 
-    def _succeed_after_trouble(self, lane: Lane, finished: list[Delivery]) -> None:
+    def _succeed_in_stuck_lane(self, lane: Lane, finished: list[Delivery]) -> None:
         owner = lane.owner
         for delivery in finished:
             if not delivery.stored:
                 owner.acks.ack(delivery.record.offset)
         if stored := [delivery for delivery in finished if delivery.stored]:
-            self._parking.forget(owner, stored)
+            self._parking.delete_rows(owner, stored)
         lane.failure = None
-        if lane.behind is None:
-            lane.unstick()
-            self._parking.revive(owner)
+        if lane.after_rows is None:
+            lane.clear_stuck()
+            self._parking.load_released(owner)
 
-    def _keep_one(self, flight: ActiveRun) -> None:
-        if flight.lanes:
-            flight.lanes[0].running = 1
-            self._give_back(flight.lanes[1:])
-            del flight.lanes[1:]
+    def _cut_short(self, active: ActiveRun, done: int) -> None:
+        """Leaves in the run only the delivery after the `done` ones, and requeues the rest."""
+        active.queue.shrink_chunks(done)
+        if active.lanes:
+            active.lanes[0].running = 1
+            self._requeue(active.lanes[1:])
+            del active.lanes[1:]
 
-    def _give_back(self, lanes: list[Lane]) -> None:
-        """They keep their places at the front of the line."""
+    def _requeue(self, lanes: list[Lane]) -> None:
+        """They keep their places at the front of their queue."""
         for lane in reversed(lanes):
             lane.running = 0
-            self._dispatcher.lines[lane.queue[0].handler].ready.appendleft(lane)
+            self._dispatcher.queue_of(lane).ready.appendleft(lane)
 
-    def _split(self, flight: ActiveRun, failure: Failure) -> None:
-        deliveries = flight.run.deliveries
-        flight.line.failed += not failure.deferred
-        wait = failure.retry_after or 0.0
+    def _split_batch(self, active: ActiveRun, failure: Failure) -> None:
+        deliveries, wait = active.run.deliveries, failure.retry_after or 0.0
+        if not failure.deferred:
+            active.queue.failed += 1
         # A batch that is told how long to wait is not waiting for any one of its events.
         if not (failure.deferred and wait):
             for delivery in deliveries:
-                delivery.cap = (len(deliveries) + 1) // 2
+                delivery.max_batch = (len(deliveries) + 1) // 2
         self._commands.append(ReportFailure(deliveries, failure, deliveries[0].attempt, wait))
         if not wait:
-            self._give_back(flight.lanes)
+            self._requeue(active.lanes)
             return
-        for lane in flight.lanes:
+        for lane in active.lanes:
             lane.running = 0
-            self._sleep(lane, wait)
+            self._retry_after(lane, wait)
 
-    def _fail(self, flight: ActiveRun, failure: Failure) -> None:
-        line, (lane,) = flight.line, flight.lanes
+    def _fail(self, active: ActiveRun, failure: Failure) -> None:
+        """For a run whose one remaining delivery has failed."""
+        queue, (lane,) = active.queue, active.lanes
         lane.running = 0
-        if lane.owner.closed:
+        if lane.owner.phase is Phase.CLOSED:
             self.stale += 1
             return
-        delivery, policy = lane.queue[0], line.policy.retry
-        lane.failure = failure
+        delivery, policy, lane.failure = lane.queue[0], queue.policy.retry, failure
+        attempt, wait = delivery.attempt, failure.retry_after
         if failure.deferred:
-            self._defer(lane, failure)
+            delivery.deferrals += 1
+            wait = wait or retry_delay(_WHILE_DEFERRED, delivery.deferrals, self._random)
+            self._retry(lane, ReportFailure([delivery], failure, attempt, wait))
             return
-        line.failed += 1
+        queue.failed += 1
         delivery.failures += 1
         delivery.first_failure = delivery.first_failure or self._dispatcher.newest_run
-        if line.policy.batch is not None:
-            delivery.cap = 1
-        attempt = delivery.attempt
-        excused = failure.retry and policy.detect_outages and self._excuse(flight, lane, failure)
-        if not excused and not (failure.retry and attempt < policy.attempts):
+        if queue.policy.batch is not None:
+            delivery.max_batch = 1
+        if failure.retry and policy.detect_outages and self._is_outage(active, failure):
+            if wait is None:
+                wait = retry_delay(policy, delivery.failures, self._random)
+                queue.breaker.waiting_lanes[lane] = None
+            self._retry(lane, ReportFailure([delivery], failure, attempt, wait, during_outage=True))
+        elif failure.retry and attempt < policy.attempts:
+            if wait is None:
+                wait = retry_delay(policy, attempt, self._random)
+            delivery.attempt += 1
+            self._retry(lane, ReportFailure([delivery], failure, attempt, wait))
+        else:
             self._commands.append(ReportFailure([delivery], failure, attempt, None))
-            self._give_up(lane, line, failure)
-            return
-        wait = failure.retry_after
-        if wait is None:
-            wait = retry_delay(policy, delivery.failures if excused else attempt, self._random)
-            if excused:
-                line.outage.sleepers[lane] = None
-        delivery.attempt += not excused
-        self._commands.append(ReportFailure([delivery], failure, attempt, wait, excused))
-        self._parking.stick(lane)
-        self._sleep(lane, wait)
+            self._give_up(lane, queue, failure)
 
-    def _defer(self, lane: Lane, failure: Failure) -> None:
+    def _is_outage(self, active: ActiveRun, failure: Failure) -> bool:
+        breaker, run = active.queue.breaker, active.run
+        before = breaker.state
+        is_outage = breaker.failed(active.lanes[0], run.number, self._dispatcher.newest_run)
+        if breaker.state is BreakerState.OPEN and before is not BreakerState.OPEN:
+            self._commands.append(ReportOutage(run.handler, failure))
+        return is_outage
+
+    def _give_up(self, lane: Lane, queue: HandlerQueue, failure: Failure) -> None:
         delivery = lane.queue[0]
-        delivery.deferrals += 1
-        wait = failure.retry_after or retry_delay(_WHILE_DEFERRED, delivery.deferrals, self._random)
-        self._commands.append(ReportFailure([delivery], failure, delivery.attempt, wait))
-        self._parking.stick(lane)
-        self._sleep(lane, wait)
-
-    def _excuse(self, flight: ActiveRun, lane: Lane, failure: Failure) -> bool:
-        outage = flight.line.outage
-        known = outage.open and outage.confirmed
-        excused = outage.failed(lane, flight.run.number, self._dispatcher.newest_run)
-        if outage.open and outage.confirmed and not known:
-            self._commands.append(ReportOutage(flight.run.handler, failure))
-        return excused
-
-    def _give_up(self, lane: Lane, line: HandlerQueue, failure: Failure) -> None:
-        delivery = lane.queue[0]
-        if line.policy.on_failure == "stop":
-            # Set aside, and not stuck: it must neither run nor move to the database.
-            lane.unstick()
+        if queue.policy.on_failure == "stop":
+            # Not stuck, because it must not be spilled: the event stays in the log.
+            lane.clear_stuck()
+            lane.retry_at = math.inf
             self._commands.append(Stop(delivery, failure))
             return
-        line.dead_lettered += 1
-        holds_lane = line.policy.on_failure == "hold"
-        self._parking.bury(lane, FinalFailure(delivery, failure, delivery.attempt, holds_lane))
+        queue.dead_lettered += 1
+        holds_lane = queue.policy.on_failure == "hold"
+        final = FinalFailure(delivery, failure, delivery.attempt, holds_lane)
+        self._parking.dead_letter(lane, final)
 
-    def _sleep(self, lane: Lane, seconds: float) -> None:
-        alarm = lane.alarm = self._timers.now + seconds
+    def _retry(self, lane: Lane, report: ReportFailure) -> None:
+        self._commands.append(report)
+        self._parking.mark_stuck(lane)
+        self._retry_after(lane, report.wait or 0.0)
 
-        def ring() -> None:
-            if lane.alarm == alarm:
-                self._wake(lane)
+    def _retry_after(self, lane: Lane, seconds: float) -> None:
+        retry_at = lane.retry_at = self._timers.now + seconds
 
-        self._timers.at(alarm, ring)
+        def retry_if_still_due() -> None:
+            if lane.retry_at == retry_at:
+                self._retry_now(lane)
 
-    def _wake(self, lane: Lane) -> None:
-        line = self._dispatcher.lines[lane.queue[0].handler]
-        lane.alarm = None
-        line.outage.sleepers.pop(lane, None)
-        line.ready.append(lane)
+        self._timers.at(retry_at, retry_if_still_due)
 
-    def _recover(self, line: HandlerQueue) -> None:
-        if line.outage.confirmed:
-            self._commands.append(ReportOutage(line.policy.name, None))
-        line.outage.resume(line.ready)
-        for lane in list(line.outage.sleepers):
-            self._wake(lane)
+    def _retry_now(self, lane: Lane) -> None:
+        queue = self._dispatcher.queue_of(lane)
+        lane.retry_at = None
+        queue.breaker.waiting_lanes.pop(lane, None)
+        queue.ready.append(lane)
+
+    def _end_outage(self, queue: HandlerQueue, ended: BreakerState) -> None:
+        if ended is BreakerState.OPEN:
+            self._commands.append(ReportOutage(queue.policy.name, None))
+        queue.breaker.allow_one_try(queue.ready)
+        for lane in list(queue.breaker.waiting_lanes):
+            self._retry_now(lane)

@@ -40,6 +40,7 @@ class PackedHeaders(msgspec.Struct, gc=False, eq=False):
 
 
 def packed(headers: Headers) -> Headers:
+    """As `PackedHeaders`, unless a name is repeated."""
     if headers and len(named := dict(headers)) == len(headers):
         return PackedHeaders(_pack(named))  # type: ignore[return-value]
     return headers
@@ -75,8 +76,12 @@ def unpacked(record: Record) -> Record:
     return record
 
 
+def key_text(key: bytes | None) -> str | None:
+    return None if key is None else key.decode(errors="backslashreplace")
+
+
 def fingerprint(record: Record) -> int:
-    """Tells a record from another that took its offset after the topic was recreated."""
+    """A checksum, which tells a record from one at the same offset of a recreated topic."""
     parts = (record.timestamp, record.key, record.value, unpacked(record).headers)
     return zlib.crc32(msgspec.msgpack.encode(parts))
 

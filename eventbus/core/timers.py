@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections.abc import Callable
 
 
@@ -14,8 +15,8 @@ class Timers:
         self._order = itertools.count()
 
     @property
-    def deadline(self) -> float | None:
-        return self._heap[0][0] if self._heap else None
+    def deadline(self) -> float:
+        return self._heap[0][0] if self._heap else math.inf
 
     def at(self, time: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._heap, (time, next(self._order), action))

@@ -1,6 +1,7 @@
 """The units of work that the engine hands to executors, and what they report back."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -14,12 +15,31 @@ LaneKey = str | int
 OnFailure = Literal["hold", "skip", "stop"]
 Ordering = Literal["key", "partition", "none"]
 
+WHOLE_PARTITION = -1
+"""The one lane of a partition with ordering="partition"."""
+
+
+def lane_key(ordering: Ordering, aggregate_id: str | None, offset: int) -> LaneKey:
+    if ordering == "key" and aggregate_id is not None:
+        return aggregate_id
+    return WHOLE_PARTITION if ordering == "partition" else offset
+
+
+class PoolSize(msgspec.Struct, frozen=True):
+    """Of one executor."""
+
+    slots: int
+    """How many runs it may have at once."""
+    chunks: bool = True
+    """Whether a run may hold several calls."""
+
 
 class HandlerPolicy(msgspec.Struct, frozen=True, kw_only=True):
     """All that the engine knows of a handler."""
 
     name: str
     pool: str
+    """The kind of executor that runs it."""
     batch: int | None = None
     retry: RetryPolicy = RetryPolicy()
     on_failure: OnFailure = "hold"
@@ -45,10 +65,21 @@ class Delivery(msgspec.Struct, gc=False, eq=False):
     deferrals: int = 0
     first_failure: int = 0
     """The number of the newest run at the time this first failed."""
-    cap: int = 0
-    """After a failed batch: the largest batch that this may be part of."""
+    max_batch: int = 0
+    """After a failed batch: the largest batch that this may be part of. Otherwise 0."""
     stored: bool = False
-    """It has a row in the database, which answers for it in place of its offset."""
+    """It has a row in the database, so its offset is acked, and finishing it deletes the row."""
+
+
+Route = Callable[[Record], Sequence[Delivery]]
+"""Gives a record's deliveries, in order. It may raise `RoutingDeferred`."""
+
+
+class RoutingDeferred(Exception):
+    """The record cannot be routed for now, so its partition waits for `seconds`."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
 
 
 class Run(msgspec.Struct, eq=False):
@@ -64,6 +95,7 @@ class Run(msgspec.Struct, eq=False):
     suspect: bool = False
     """It may be what killed the previous process, so it must run alone."""
     one_lane: bool = False
+    """All of its deliveries are of one lane, so a long run keeps no other aggregate waiting."""
     begin_by: float = math.inf
     """From this time on no call of it may begin, since its partitions may have another owner.
 
@@ -90,7 +122,7 @@ class Failure(msgspec.Struct, frozen=True):
 
 
 class Outcome(msgspec.Struct, frozen=True):
-    """The last word on a run: none of its code is running, or ever will.
+    """The end of a run: none of its code is running, or ever will.
 
     The first `done` deliveries succeeded. With a `failure`, the next one failed (in a batch, all
     of them). The rest never started, and go back to their lanes.
@@ -103,7 +135,7 @@ class Outcome(msgspec.Struct, frozen=True):
 
 
 class Progress(msgspec.Struct, frozen=True):
-    """News of a run that is still going; its `Outcome` follows.
+    """An interim report on a run, whose `Outcome` follows.
 
     The first `done` deliveries succeeded, the next one is running (in a batch, all of them), and
     the rest will not be started.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connections
+from django.db import connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.utils import DatabaseErrorWrapper
 
@@ -93,12 +93,29 @@ def take_rollback_cause(connection: BaseDatabaseWrapper) -> BaseException | None
     return cause
 
 
+def commit_hooks(connection: BaseDatabaseWrapper) -> list[Callable[[], object]]:
+    """The waiting `on_commit` callbacks."""
+    hooks: list[Any] = connection.run_on_commit
+    return [hook for _, hook, _ in hooks]
+
+
+def drop_commit_hooks(connection: BaseDatabaseWrapper, first: int) -> None:
+    del connection.run_on_commit[first:]
+
+
 def wrap_commit_hooks(
     connection: BaseDatabaseWrapper, first: int, wrap: Callable[[Any], Callable[[], None]]
 ) -> None:
     """Replaces the waiting `on_commit` callbacks, from the `first` on."""
     hooks: list[Any] = connection.run_on_commit
     hooks[first:] = [(savepoints, wrap(hook), robust) for savepoints, hook, robust in hooks[first:]]
+
+
+def atomic_like_a_test(connection: BaseDatabaseWrapper) -> contextlib.AbstractContextManager[None]:
+    """An `atomic` block inside which, as in a `TestCase`, a durable one may be opened."""
+    block: Any = transaction.atomic(connection.alias)
+    block._from_testcase = True
+    return block  # type: ignore[no-any-return]
 
 
 def has_test_transaction(connection: BaseDatabaseWrapper) -> bool:

@@ -23,7 +23,7 @@ _LONGEST_WAIT = 2.0
 
 
 class Abandoned(Exception):
-    """The subscriber, or the assignment that the work was for, has ended."""
+    """`retry_forever` has given up, because its caller is closing."""
 
 
 class Attempts:
@@ -46,6 +46,9 @@ class Attempts:
     def due_at(self, subject: object) -> float:
         """By `time.monotonic()`."""
         return self._failures.get(subject, (0, 0.0))[1]
+
+    def is_due(self, subject: object) -> bool:
+        return self.due_at(subject) <= time.monotonic()
 
     def forget(self, subject: object) -> None:
         self._failures.pop(subject, None)

@@ -20,7 +20,7 @@ class _WriterQueue:
         self.moved = threading.Condition()
 
 
-_lines: dict[str, _WriterQueue] = {}
+_queues: dict[str, _WriterQueue] = {}
 
 
 def has_one_writer(using: str) -> bool:
@@ -33,16 +33,16 @@ def serialize_sqlite_write(
     """On SQLite, this process's callers run in order of arrival; an `urgent` one goes next."""
     if not has_one_writer(using):
         return action(*arguments)
-    line, ticket = _lines.setdefault(using, _WriterQueue()), object()
-    with line.moved:
-        line.waiting.insert(1 if urgent else len(line.waiting), ticket)
-        while line.waiting[0] is not ticket and line.moved.wait(_LONGEST_TURN):
+    writers, ticket = _queues.setdefault(using, _WriterQueue()), object()
+    with writers.moved:
+        writers.waiting.insert(1 if urgent else len(writers.waiting), ticket)
+        while writers.waiting[0] is not ticket and writers.moved.wait(_LONGEST_TURN):
             pass
     try:
         return action(*arguments)
     finally:
-        with line.moved:
-            had_turn = line.waiting[0] is ticket
-            line.waiting.remove(ticket)
+        with writers.moved:
+            had_turn = writers.waiting[0] is ticket
+            writers.waiting.remove(ticket)
             if had_turn:
-                line.moved.notify_all()
+                writers.moved.notify_all()

@@ -52,11 +52,17 @@ def _count_fork() -> None:
 os.register_at_fork(after_in_child=_count_fork)
 
 
-def prepare(handler: Handler, connection: Connection, function: Callable[[Any], Any]) -> Call:
+def prepare(
+    handler: Handler,
+    connection: Connection,
+    function: Callable[[Any], Any],
+    *,
+    shares_thread: bool = False,
+) -> Call:
     """`function` as a callable of deliveries; a coroutine function for an async handler.
 
     It raises what the attempt raises. It returns the function's result, which may be a future
-    that the delivery has to wait for.
+    that the delivery has to wait for. `shares_thread` says that other code runs on its threads.
     """
     arguments, is_async = Arguments(handler), handler.policy.pool == "async"
     build: Callable[[Any], Any] = arguments.build
@@ -64,21 +70,23 @@ def prepare(handler: Handler, connection: Connection, function: Callable[[Any], 
         build = _reusing_envelopes(arguments, handler)
     if handler.policy.batch is not None:
         build = _for_each(build)
-    call = (_async_call if is_async else _sync_call)(function, build, handler)
+    make_call = _async_call if is_async else _sync_call
+    call = make_call(function, build, handler)
     if handler.dedupe:
         call = deduplicated(call, handler, connection.database)
     if connection.middleware:
         call = _through_middleware(call, handler, connection, arguments)
     call = traced_call(call, handler, connection)
-    return _labelled(call) if is_async else isolated(call, handler)
+    return (
+        _labelled(call) if is_async else isolated(call, handler.name, shares_thread=shares_thread)
+    )
 
 
-def isolated(call: Call, handler: Handler) -> Call:
+def isolated(call: Call, name: str, *, shares_thread: bool = False) -> Call:
     """Gives a synchronous `call` a copy of the context, and connections outside any transaction.
 
     A coroutine gets the same from its task, and from the threads that run its queries.
     """
-    name, shares_thread = handler.name, handler.policy.pool == "celery"
 
     def isolated_call(unit: Unit) -> Any:
         opened = of_this_thread()
@@ -155,7 +163,8 @@ def _finished(result: Any, handler: Handler) -> Any:
         # A plain decorator hid a coroutine function.
         return async_to_sync(_await_all)(result, handler)
     if isinstance(result, Future):
-        _follow(result, followed := Future[Any](), handler)
+        followed = Future[Any]()
+        _follow(result, followed, handler)
         return followed
     _refuse_unrun(result, handler)
     return result
@@ -233,10 +242,11 @@ def _refuse_unrun(result: Any, handler: Handler) -> None:
 
 
 def _exit_forked_child() -> NoReturn:
-    """It would go on as a copy of the worker, and end its parent's transaction on the way."""
+    """A child that returned would go on as a worker, and end its parent's transaction."""
     error, status = sys.exception(), 0
     if isinstance(error, SystemExit):
-        status = error.code if isinstance(error.code, int) else int(error.code is not None)
+        if error.code is not None:
+            status = error.code if isinstance(error.code, int) else 1
     elif error is not None:
         traceback.print_exception(error)
         status = 1

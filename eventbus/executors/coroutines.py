@@ -9,13 +9,16 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context, copy_context
 
+from asgiref.sync import async_to_sync
+
 from eventbus.conf import Connection
-from eventbus.core.work import Run
+from eventbus.core.work import PoolSize, Run
 from eventbus.declare.handlers import Handler
-from eventbus.executors.base import Report
-from eventbus.executors.default_threads import DefaultThreads
+from eventbus.declare.subscribers import SubscriberOptions
+from eventbus.executors.base import InlineCall, Report
+from eventbus.executors.calls import isolated, prepare
 from eventbus.executors.jobs import InProcessExecutor, Job
-from eventbus.executors.sync_threads import SyncCalls, SyncThreads, sync_calls
+from eventbus.executors.sync_threads import DefaultThreads, SyncCalls, SyncThreads, sync_calls
 from eventbus.tracing.context import current_run
 
 _starting = threading.Lock()
@@ -33,7 +36,7 @@ def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
 
 
 def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
-    """A handler's task that exits ends `run_forever`, which would leave every coroutine hanging."""
+    """A `sys.exit()` in any task ends `run_forever`, which would leave every coroutine hanging."""
     while True:
         with contextlib.suppress(SystemExit, KeyboardInterrupt):
             loop.run_forever()
@@ -41,15 +44,25 @@ def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
 
 class CoroutineExecutor(InProcessExecutor):
     def __init__(
-        self, handlers: Sequence[Handler], connection: Connection, report: Report, threads: int
+        self, handlers: Sequence[Handler], connection: Connection, group: str, report: Report
     ) -> None:
-        super().__init__(handlers, connection, report)
-        self._sync_threads = SyncThreads(handlers[0].subscriber.name, threads)
+        super().__init__(handlers, connection, group, report)
+        subscriber = handlers[0].subscriber
+        self._sync_threads = SyncThreads(subscriber.name, subscriber.concurrency)
         # The event loop keeps only weak references to its tasks.
         self._tasks: dict[Job, asyncio.Task[None]] = {}
         self._unstarted: dict[Job, Callable[[], None]] = {}
         with _starting:
             self._loop = _event_loop(os.getpid())
+
+    @staticmethod
+    def pool_size(subscriber: SubscriberOptions) -> PoolSize:
+        return PoolSize(subscriber.async_concurrency)
+
+    @staticmethod
+    def inline(handler: Handler, connection: Connection) -> InlineCall:
+        call = isolated(async_to_sync(prepare(handler, connection, handler.target)), handler.name)
+        return lambda unit, retries: call(unit)
 
     def submit(self, runs: Sequence[Run]) -> None:
         self._loop.call_soon_threadsafe(self._start, [self._open(run) for run in runs])
@@ -80,12 +93,13 @@ class CoroutineExecutor(InProcessExecutor):
                 start()
 
     async def _work(self, job: Job, calls: int, started: float, clean: Context) -> None:
-        """A task costs more than a quick call, so calls share one until they leave a trace."""
+        """A task costs more than a quick call, so calls share one until one changes its context."""
         del self._unstarted[job]
         call, todo, timeout = job.call, job.todo, job.handler.timeout
         error: BaseException | None = None
         current_run.set(job.run)
-        sync_calls.set(synchronous := SyncCalls(job.handler.name))
+        synchronous = SyncCalls(job.handler.name)
+        sync_calls.set(synchronous)
         before = copy_context() if len(todo) > 1 else None
         while todo:
             try:
@@ -99,7 +113,7 @@ class CoroutineExecutor(InProcessExecutor):
             if synchronous.were_made:
                 error = await synchronous.end(error)
             if error is not None:
-                # Or the retry would run beside them.
+                # The retry must not run beside a thread that this attempt has left running.
                 for running in synchronous.abandoned:
                     with contextlib.suppress(BaseException):
                         await asyncio.wrap_future(running)

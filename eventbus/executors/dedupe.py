@@ -41,34 +41,36 @@ def deduplicated(call: Call, handler: Handler, using: str) -> Call:
             keyed.setdefault(keys_of(delivery), delivery)
         connection, has_entered = connections[using], False
         opened = of_this_thread()
-        # Those of middleware, which will end them.
+        # Transactions that middleware has opened, and will end.
         outer = opened.in_atomic_blocks()
         now = timezone.now()
-        unearned: set[UUID] = set()
+        # Inbox rows that must not outlive this call, since the handler has not succeeded.
+        to_withdraw: set[UUID] = set()
         try:
             with contextlib.ExitStack() as stack:
                 with answer_within(connection, ANSWER_TIMEOUT):
                     stack.enter_context(transaction.atomic(using))
                     written = inbox.enter((key for keys in keyed for key in keys), using, now)
-                has_entered, first_hook = True, len(connection.run_on_commit)
+                has_entered, first_hook = True, len(drivers.commit_hooks(connection))
                 fresh = [each for keys, each in keyed.items() if written.issuperset(keys)]
                 if not fresh:
                     return None
                 if isinstance(unit, list):
-                    handling.set(unit := fresh)
-                unearned = written
+                    unit = fresh
+                    handling.set(unit)
+                to_withdraw = written
                 result = call(unit)
                 if connection.needs_rollback or drivers.is_aborted(connection):
                     # Neither Django nor the database would raise.
                     raise broken_transaction(handler.name)
                 if drivers.driver_in_transaction(connection) is False:
                     # It ended the transaction itself. If that was a commit, the retry is skipped.
-                    unearned = set()
+                    to_withdraw = set()
                     raise broken_transaction(handler.name)
                 # Once the inbox row is committed, there is no retry for the other databases.
                 opened.end_call(handler.name, failed=False, sparing=[connection, *outer])
                 drivers.wrap_commit_hooks(connection, first_hook, partial(_logging_errors, handler))
-                unearned = set()
+                to_withdraw = set()
                 return result
         except OperationalError as error:
             if not has_entered and isinstance(error, NoAnswer):
@@ -80,9 +82,9 @@ def deduplicated(call: Call, handler: Handler, using: str) -> Call:
             ) from error
         finally:
             # A handler can commit halfway, as any DDL does on MySQL, and fail afterwards.
-            if unearned:
+            if to_withdraw:
                 with contextlib.suppress(Error), answer_within(connection, ANSWER_TIMEOUT):
-                    inbox.withdraw(unearned, using, now)
+                    inbox.withdraw(to_withdraw, using, now)
 
     return call_once
 

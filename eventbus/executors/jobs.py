@@ -1,4 +1,4 @@
-"""What the in-process executors share: runs whose remainder can be taken back."""
+"""What the thread and coroutine executors share: runs whose later calls can be cancelled."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -8,23 +8,32 @@ from typing import Any
 from eventbus.conf import Connection
 from eventbus.core.work import Outcome, Progress, Run
 from eventbus.declare.handlers import Handler
-from eventbus.executors.base import HUNG_AFTER, Report
+from eventbus.executors.base import HUNG_AFTER, Executor, Report
 from eventbus.executors.calls import Call, prepare
 from eventbus.executors.failures import OwnershipLapsed, failure_of
 from eventbus.tracing.context import Unit
 
-_CUT_AFTER = 0.025
-"""Seconds after which a chunk is taken to have met a slow event."""
-_CUT_ONE_LANE_AFTER = 0.15
+_SLOW_AFTER = 0.025
+"""Seconds after which a run of several calls is taken to have met a slow event."""
+_ONE_LANE_SLOW_AFTER = 0.15
 
 
 class Job:
-    """A worker takes calls from the left of `todo` while the loop may empty it from the right.
-
-    Each call goes to exactly one of them, and a worker takes the next only after a success.
+    """A run in progress. Its worker takes calls from the left of `todo`, while the loop may empty
+    it from the right. Each call goes to exactly one of them.
     """
 
-    __slots__ = ("call", "future", "handler", "hung", "is_cut", "run", "since", "size", "todo")
+    __slots__ = (
+        "call",
+        "future",
+        "handler",
+        "hung",
+        "is_last_call",
+        "run",
+        "since",
+        "size",
+        "todo",
+    )
 
     def __init__(self, run: Run, handler: Handler, call: Call) -> None:
         self.run = run
@@ -36,13 +45,13 @@ class Job:
         self.size = len(self.todo)
         self.since: float | None = None
         """The latest time at which the call now running may have begun."""
-        self.is_cut = self.size == 1
+        self.is_last_call = self.size == 1
         self.hung = False
         self.future: Future[Any] | None = None
 
-    def cut(self) -> int:
+    def cancel_remaining(self) -> int:
         """Takes back the calls that have not begun. Returns how many have."""
-        self.is_cut = True
+        self.is_last_call = True
         try:
             while True:
                 self.todo.pop()
@@ -51,8 +60,12 @@ class Job:
             return self.size
 
 
-class InProcessExecutor:
-    def __init__(self, handlers: Sequence[Handler], connection: Connection, report: Report) -> None:
+class InProcessExecutor(Executor):
+    """When a call turns out slow, the rest of its run goes back to the engine for other workers."""
+
+    def __init__(
+        self, handlers: Sequence[Handler], connection: Connection, group: str, report: Report
+    ) -> None:
         self._calls = {
             handler.name: (handler, prepare(handler, connection, handler.target))
             for handler in handlers
@@ -60,10 +73,10 @@ class InProcessExecutor:
         self._report = report
         self._jobs: dict[int, Job] = {}
 
-    def recall(self, run: Run) -> None:
+    def cancel(self, run: Run) -> None:
         if (job := self._jobs.get(run.number)) is None:
             return
-        if begun := job.cut():
+        if begun := job.cancel_remaining():
             self._report(Progress(run, begun - 1))
         else:
             del self._jobs[run.number]
@@ -71,12 +84,12 @@ class InProcessExecutor:
 
     def watch(self, now: float) -> None:
         for job in list(self._jobs.values()):
-            if job.since is None or job.hung or now - job.since < _CUT_AFTER:
+            if job.since is None or job.hung or now - job.since < _SLOW_AFTER:
                 continue
-            if not job.is_cut:
-                if job.run.one_lane and now - job.since < _CUT_ONE_LANE_AFTER:
+            if not job.is_last_call:
+                if job.run.one_lane and now - job.since < _ONE_LANE_SLOW_AFTER:
                     continue
-                self.recall(job.run)
+                self.cancel(job.run)
                 if job.size > 1:
                     job.since = now
             elif now - job.since >= (job.handler.timeout or HUNG_AFTER):
@@ -85,6 +98,7 @@ class InProcessExecutor:
                 self._report(Progress(job.run, job.size - 1, hung=True, frees_slot=replaced))
 
     def _replace_worker(self, job: Job) -> bool:
+        """Returns whether the hung job no longer takes up one of the pool's slots."""
         return False
 
     def _open(self, run: Run) -> Job:
@@ -92,7 +106,7 @@ class InProcessExecutor:
         return job
 
     def _finish(self, job: Job, calls: int, error: BaseException | None, seconds: float) -> None:
-        """`calls` have succeeded. With neither that nor an error, `recall` took them all."""
+        """`calls` have succeeded. With neither that nor an error, `cancel` took them all."""
         if not calls and error is None:
             return
         run, policy = job.run, job.handler.policy

@@ -1,12 +1,16 @@
-"""Where `sync_to_async`, and so Django's async ORM, runs for a subscriber's coroutines."""
+"""The threads on which coroutine handlers run synchronous code, such as Django's async ORM.
+
+Only this module relies on the inner workings of asgiref.
+"""
 
 import asyncio
+import os
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
-from contextvars import ContextVar
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any
 
@@ -14,6 +18,7 @@ from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 
 from eventbus.executors.connections import of_this_thread
 from eventbus.executors.thread_pool import ThreadPool
+from eventbus.tracing.context import handling, members
 
 
 class SyncCalls:
@@ -118,7 +123,7 @@ class SyncThreads(Executor):
 
     def __init__(self, name: str, limit: int) -> None:
         self._limit = limit
-        self._crew = ThreadPool(f"{name}-sync")
+        self._pool = ThreadPool(f"{name}-sync")
         self._lock = threading.Lock()
         self._wanted = 0
         self._is_shut_down = False
@@ -149,16 +154,15 @@ class SyncThreads(Executor):
         if calls.add(work):
             with self._lock:
                 self._wanted += 1
-                if self._crew.size < min(self._wanted, self._limit):
-                    self._crew.hire()
-                self._crew.put(partial(self._serve, calls))
+                self._pool.grow_to(min(self._wanted, self._limit))
+                self._pool.put(partial(self._serve, calls))
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """A coroutine that outlives its subscriber still gets threads."""
         with self._lock:
             self._is_shut_down = True
-            self._crew.retire(self._crew.size)
+            self._pool.remove_threads(self._pool.size)
 
     def _serve(self, calls: SyncCalls) -> bool:
         try:
@@ -167,4 +171,68 @@ class SyncThreads(Executor):
             with self._lock:
                 self._wanted -= 1
                 if self._is_shut_down:
-                    self._crew.retire(self._crew.size)
+                    self._pool.remove_threads(self._pool.size)
+
+
+# As many as asyncio's own executor has.
+_MOST_DEFAULT_THREADS = min(32, (os.cpu_count() or 1) + 4)
+
+
+class _DefaultThreadFuture(Future[Any]):
+    """Tells its handler's call when the coroutine stops waiting for code that is running."""
+
+    def __init__(self, calls: SyncCalls | None) -> None:
+        super().__init__()
+        self._calls = calls
+
+    def cancel(self) -> bool:
+        is_cancelled = super().cancel()
+        if not (is_cancelled or self._calls is None or self._calls.has_ended):
+            self._calls.abandoned += (self,)
+        return is_cancelled
+
+
+class DefaultThreads(ThreadPoolExecutor):
+    """The event loop's default executor, whose threads look after their database connections.
+
+    It runs `asyncio.to_thread` and `sync_to_async(thread_sensitive=False)`. asyncio insists on
+    this base class, none of whose own threads is ever started.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pool = ThreadPool("eventbus-asyncio")
+        self._lock = threading.Lock()
+        self._wanted = 0
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future, unit = _DefaultThreadFuture(sync_calls.get(None)), handling.get()
+
+        def call() -> Any:
+            handling.set(unit)
+            name = "A handler's background task" if unit is None else members(unit)[0].handler
+            try:
+                result = fn(*args, **kwargs)
+            except BaseException:
+                of_this_thread().end_call(name, failed=True)
+                raise
+            of_this_thread().end_call(name, failed=False)
+            return result
+
+        def work() -> bool:
+            try:
+                if future.set_running_or_notify_cancel():
+                    future.set_result(copy_context().run(call))
+            except BaseException as error:
+                future.set_exception(error)
+                return False
+            finally:
+                with self._lock:
+                    self._wanted -= 1
+            return True
+
+        with self._lock:
+            self._wanted += 1
+            self._pool.grow_to(min(self._wanted, _MOST_DEFAULT_THREADS))
+            self._pool.put(work)
+        return future

@@ -45,12 +45,13 @@ class WorkQueue(Generic[Item]):
             with self._mutex:
                 if self._items:
                     continue
-                (bell := threading.Lock()).acquire()
-                self._sleepers.append(bell)
-            was_rung = bell.acquire(timeout=timeout)
+                wakeup = threading.Lock()
+                wakeup.acquire()
+                self._sleepers.append(wakeup)
+            was_woken = wakeup.acquire(timeout=timeout)
             with self._mutex:
-                if not was_rung and bell in self._sleepers:
-                    self._sleepers.remove(bell)
+                if not was_woken and wakeup in self._sleepers:
+                    self._sleepers.remove(wakeup)
                     raise queue.Empty
                 self._is_waking = False
         if self._items and self._sleepers:
@@ -86,31 +87,33 @@ class ThreadPool:
         self._queue: WorkQueue[Work | None] = WorkQueue()
         self.put: Callable[[Work], None] = self._queue.put
 
-    def hire(self) -> None:
-        self.size += 1
-        threading.Thread(target=self._serve, name=f"{self._name}-{self.size}", daemon=True).start()
+    def grow_to(self, size: int) -> None:
+        while self.size < size:
+            self.size += 1
+            name = f"{self._name}-{self.size}"
+            threading.Thread(target=self._serve, name=name, daemon=True).start()
 
-    def retire(self, count: int = 1) -> None:
-        """After the work that is queued now."""
+    def remove_threads(self, count: int) -> None:
+        """They end after the work that is queued now."""
         self.size -= count
         for _ in range(count):
             self._queue.put(None)
 
     def _serve(self) -> None:
         bound_connecting()
-        opened, clock = of_this_thread(), time.monotonic
-        rested_at = clock()
+        opened = of_this_thread()
+        idle_since = time.monotonic()
         work = self._queue.get()
         while work is not None:
-            if clock() - rested_at > _LONGEST_STRETCH:
+            if time.monotonic() - idle_since > _LONGEST_STRETCH:
                 opened.recycle()
                 opened.close_dropped()
             if not self._work_a_stretch(work, opened):
                 break
             reset_queries()
             opened.recycle()
-            rested_at = clock()
-            work = self._rest(opened)
+            idle_since = time.monotonic()
+            work = self._wait_for_work(opened)
         connections.close_all()
 
     def _work_a_stretch(self, work: Work, opened: ThreadConnections) -> bool:
@@ -128,7 +131,8 @@ class ThreadPool:
             work = following
         return True
 
-    def _rest(self, opened: ThreadConnections) -> Work | None:
+    def _wait_for_work(self, opened: ThreadConnections) -> Work | None:
+        """Waits for work, and meanwhile closes its connections if the server runs short."""
         while opened.any_is_open:
             if is_short_of_connections():
                 opened.close()

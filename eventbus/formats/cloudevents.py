@@ -5,9 +5,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from eventbus.core.records import Headers, Record
+from eventbus.core.records import Headers, Record, key_text
 from eventbus.formats.base import DecodeError, Draft, Message
-from eventbus.formats.context import key_text
 from eventbus.formats.headers import HeaderView, check_charset, is_json, media_type, record_headers
 from eventbus.formats.jsontext import ANY, FIELDS, data_of, name_in, parse, quoted
 from eventbus.formats.limits import check_attributes

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 
-from eventbus.core.records import Record, fingerprint
+from eventbus.core.records import Record, fingerprint, key_text
 from eventbus.core.work import Delivery
 from eventbus.formats.base import DecodeError, Message
 from eventbus.formats.headers import CAUSATION, CORRELATION, HeaderView
@@ -15,10 +15,6 @@ from eventbus.formats.jsontext import quoted
 _EPOCH = datetime.fromtimestamp(0, UTC)
 # Java leaves out seconds that are zero, and may add the zone's name in brackets.
 _ISO_TIME = re.compile(r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d[^\[]{0,40})(\[[\w/+:-]+\])?", re.IGNORECASE)
-
-
-def key_text(key: bytes | None) -> str | None:
-    return None if key is None else key.decode(errors="backslashreplace")
 
 
 def aggregate_id(delivery: Delivery) -> str | None:

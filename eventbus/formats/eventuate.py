@@ -8,9 +8,8 @@ from typing import Any
 import msgspec
 
 from eventbus.conf import Limits
-from eventbus.core.records import Headers
+from eventbus.core.records import Headers, key_text
 from eventbus.formats.base import DecodeError, Draft, Message
-from eventbus.formats.context import key_text
 from eventbus.formats.headers import SOURCE, TIME, context_of, merged
 from eventbus.formats.jsontext import dump, embedded, parse
 from eventbus.formats.limits import check_attributes, check_count, unreadable

@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from eventbus.conf import Limits
-from eventbus.core.records import Headers, Record
+from eventbus.core.records import Headers, Record, key_text
 from eventbus.formats.base import UNTYPED, DecodeError, Draft, Format, Message
-from eventbus.formats.context import key_text
 
 MAX_ATTRIBUTES = 1000
 

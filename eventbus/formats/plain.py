@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from eventbus.conf import Aggregate
-from eventbus.core.records import Headers, Record
+from eventbus.core.records import Headers, Record, key_text
 from eventbus.formats.base import TOMBSTONE, UNTYPED, Draft, Message
-from eventbus.formats.context import key_text
 from eventbus.formats.headers import (
     SOURCE,
     TIME,

@@ -2,10 +2,9 @@
 
 import msgspec
 
-from eventbus.core.records import Headers, Record
+from eventbus.core.records import Headers, Record, key_text
 from eventbus.formats.base import DecodeError, Draft, Message
 from eventbus.formats.cloudevents import MARKS
-from eventbus.formats.context import key_text
 from eventbus.formats.headers import (
     SOURCE,
     TIME,

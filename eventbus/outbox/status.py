@@ -10,8 +10,8 @@ from django.db.models.functions import Now
 
 from eventbus import clock
 from eventbus.conf import Connection
+from eventbus.core.records import key_text
 from eventbus.database.waits import own_connection, short_transaction
-from eventbus.formats.context import key_text
 from eventbus.models import OutboxRow
 from eventbus.outbox import wakeups
 from eventbus.outbox.channels import channel_of, has_outbox, lease_of, outbox_databases, rows_of

@@ -1,7 +1,7 @@
-"""Taking partitions over in the database, and letting them go.
+"""Claims partitions in the database, so that an earlier owner can no longer write their rows.
 
-Each function takes the claims of one subscriber, in a number of queries that ignores how many
-they are, and can safely be repeated.
+`take` and `release` are for the claims of one subscriber. Each can safely be repeated, and needs
+no more queries for many partitions than for one.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from eventbus.database.waits import is_lock_timeout, short_transaction
 from eventbus.models import Ownership, Suspect
 from eventbus.store import identity
 
-_DEATHS_BEFORE_PROBATION = 2
+_DEATHS_BEFORE_ISOLATION = 2
 
 
 class Superseded(Exception):
@@ -48,13 +48,13 @@ class Claim:
         return identity.storable(identity.delivery_id(self._digest, delivery), self.using)
 
     def verify(self) -> None:
-        """Inside a transaction, it keeps others from claiming until that ends."""
+        """Raises `Superseded`, or locks the claim until the open transaction ends."""
         mine = Ownership.objects.using(self.using).filter(id=self.id, token=self.token)
         if not mine.update(token=self.token):
             raise Superseded
 
-    def accuse(self, delivery: Delivery) -> int:
-        """Counts a death in advance, for `acquit` to take back. Returns the count before it."""
+    def record_start(self, delivery: Delivery) -> int:
+        """Counts a death, in case `clear_start` is never reached. Returns the count before."""
         suspect = self._suspect(delivery)
         with short_transaction(self.using):
             if suspect.update(deaths=F("deaths") + 1):
@@ -62,8 +62,8 @@ class Claim:
             suspect.create(identity=self.delivery_id(delivery), partition_id=self.id, deaths=1)
         return 0
 
-    def acquit(self, delivery: Delivery, keep: int = 0) -> None:
-        """Leaves `keep` deaths counted."""
+    def clear_start(self, delivery: Delivery, keep: int = 0) -> None:
+        """Sets the delivery's count of deaths back to `keep`."""
         with short_transaction(self.using):
             if keep:
                 self._suspect(delivery).update(deaths=keep)
@@ -75,10 +75,10 @@ class Claim:
 
 
 def take(levels: Mapping[Claim, int]) -> dict[Claim, bool]:
-    """Fences earlier owners, given each partition's commit level.
+    """Claims the partitions, given the offset at which each is committed.
 
-    Returns, for each claim, whether one of its partition's events may be killing them. It leaves
-    out a claim whose row another process has locked.
+    Returns, for each claim, whether one of its partition's events may have killed earlier owners.
+    A claim whose row another process has locked is left out.
     """
     claims = {claim.id: claim for claim in levels}
     using = next(iter(levels)).using
@@ -90,13 +90,14 @@ def take(levels: Mapping[Claim, int]) -> dict[Claim, bool]:
             if row.token is None:
                 row.deaths = 0
             elif row.token != claim.token:
+                # The last owner did not exit cleanly. Only deaths at one offset add up.
                 row.deaths = row.deaths + 1 if row.level == levels[claim] else 1
             row.token, row.level = claim.token, levels[claim]
         upsert(Ownership, rows, using)
         suspects = Suspect.objects.using(using).filter(partition_id__in=claims)
         suspected = set(suspects.values_list("partition_id", flat=True))
     return {
-        claims[row.id]: row.deaths >= _DEATHS_BEFORE_PROBATION or row.id in suspected
+        claims[row.id]: row.deaths >= _DEATHS_BEFORE_ISOLATION or row.id in suspected
         for row in rows
     }
 

@@ -10,10 +10,11 @@ from django.db.models import Count, Max, Q, QuerySet
 from django.utils import timezone
 
 from eventbus.core.commands import FinalFailure
+from eventbus.core.records import key_text
 from eventbus.core.work import Delivery, LaneKey
 from eventbus.database.inserts import insert
 from eventbus.database.waits import short_read, short_transaction
-from eventbus.formats.context import event_id, key_text
+from eventbus.formats.context import event_id
 from eventbus.models import DeadLetter
 from eventbus.store import identity
 from eventbus.store.claims import Claim
@@ -22,18 +23,20 @@ from eventbus.text import printable
 logger = logging.getLogger("eventbus")
 
 State = DeadLetter.State
-WISHES = (State.REPLAYED, State.DISCARDED)
+REQUESTED = (State.REPLAYED, State.DISCARDED)
 _HOLDS = Q(state=State.FAILED, holds_lane=True)
 _WAITS = Q(state__in=(State.HELD, State.REPLAYED))
 _NO_HANDLER = "NoHandler"
 # A handler's own exception of that name would have a traceback.
 _LACKS_HANDLER = _HOLDS & Q(error_type=_NO_HANDLER, traceback="")
 _NIL = UUID(int=0)
-_VERDICT_FIELDS = ("state", "holds_lane", "error_type", "error", "traceback", "failed_at")
+_FAILURE_FIELDS = ("state", "holds_lane", "error_type", "error", "traceback", "failed_at")
 _ROWS_A_STATEMENT = 500
 
 
 class Routes(Protocol):
+    """The consumer's `Router`."""
+
     @property
     def names(self) -> Collection[str]:
         """Of today's handlers, former names included."""
@@ -41,7 +44,7 @@ class Routes(Protocol):
     def peers(self, delivery: Delivery) -> Sequence[str]:
         """Every handler that wants the delivery's event."""
 
-    def heirs(self, row: DeadLetter) -> Sequence[Delivery] | None:
+    def deliveries_for_row(self, row: DeadLetter) -> Sequence[Delivery] | None:
         """What a row stands for under today's handlers. None if its handler is gone."""
 
 
@@ -53,7 +56,7 @@ class StoredLanes(NamedTuple):
 
 
 class DeadLetterStore:
-    """Call it inside a transaction in which the claim has been verified."""
+    """One partition's rows. Call it inside a transaction in which the claim has been verified."""
 
     def __init__(self, claim: Claim, routes: Routes) -> None:
         self.claim = claim
@@ -64,46 +67,44 @@ class DeadLetterStore:
     def park(self, deliveries: Iterable[Delivery]) -> None:
         self._insert([self._row(delivery) for delivery in deliveries])
 
-    def bury(self, verdict: FinalFailure) -> DeadLetter:
-        """A second failure replaces the first, so that replays do not grow the row."""
-        row, failure = self._row(verdict.delivery), verdict.failure
-        row.state, row.holds_lane, row.failed_at = State.FAILED, verdict.holds_lane, timezone.now()
+    def dead_letter(self, failed: FinalFailure) -> DeadLetter:
+        """Writes the dead letter. A second failure replaces the first in the same row."""
+        row, failure = self._row(failed.delivery), failed.failure
+        row.state, row.holds_lane, row.failed_at = State.FAILED, failed.holds_lane, timezone.now()
         row.error_type = printable(failure.kind, 255)
-        row.error, row.traceback, row.attempts = str(failure), failure.traceback, verdict.attempts
-        fields = {name: getattr(row, name) for name in (*_VERDICT_FIELDS, "attempts")}
+        row.error, row.traceback, row.attempts = str(failure), failure.traceback, failed.attempts
+        fields = {name: getattr(row, name) for name in (*_FAILURE_FIELDS, "attempts")}
         if self._table.filter(identity=row.identity).update(**fields):
             return self._table.get(identity=row.identity)
         row.save(using=self.claim.using)
         return row
 
-    def forget(self, deliveries: Sequence[Delivery]) -> None:
+    def delete(self, deliveries: Sequence[Delivery]) -> None:
         keys, deleted = list({self.claim.delivery_id(delivery) for delivery in deliveries}), 0
         for first in range(0, len(keys), _ROWS_A_STATEMENT):
             some = self._table.filter(identity__in=keys[first : first + _ROWS_A_STATEMENT])
             deleted += some.delete()[0]
         if deleted < len(keys):
-            logger.warning(
-                "%s has handled %d stored events of %s whose rows were gone already.",
-                *(self.claim.subscriber, len(keys) - deleted, self.claim.partition),
-            )
+            text = "%s has handled %d stored events of %s whose rows were gone already."
+            logger.warning(text, self.claim.subscriber, len(keys) - deleted, self.claim.partition)
 
     def load(self, lane: LaneKey, count: int, size: int) -> list[Delivery] | None:
         """The lane's first deliveries, up to a dead letter that holds it; None if that is first."""
-        while (rows := self._page(lane, count, size)) is not None:
-            found = [self._adopt(row, lane) for row in rows]
+        while (rows := self._first_rows(lane, count, size)) is not None:
+            found = [self._delivery_of(row, lane) for row in rows]
             if None not in found:
                 return [delivery for delivery in found if delivery]
         return None
 
-    def take_wishes(self) -> set[LaneKey]:
-        """Carries out some of the replays and discards asked for. Returns their lanes."""
-        wishes = self._table.filter(partition_id=self.claim.id, state__in=WISHES)
-        found = dict(wishes.values_list("pk", "lane")[:_ROWS_A_STATEMENT])
-        wishes.filter(pk__in=found, state=State.DISCARDED).delete()
-        wishes.filter(pk__in=found).update(state=State.HELD)
+    def apply_operator_requests(self) -> set[LaneKey]:
+        """Deletes discarded rows and queues replayed ones, up to a limit. Returns their lanes."""
+        requests = self._table.filter(partition_id=self.claim.id, state__in=REQUESTED)
+        found = dict(requests.values_list("pk", "lane")[:_ROWS_A_STATEMENT])
+        requests.filter(pk__in=found, state=State.DISCARDED).delete()
+        requests.filter(pk__in=found).update(state=State.HELD)
         return set(map(identity.lane_from, found.values()))
 
-    def _page(self, lane: LaneKey, count: int, size: int) -> QuerySet[DeadLetter] | None:
+    def _first_rows(self, lane: LaneKey, count: int, size: int) -> QuerySet[DeadLetter] | None:
         rows = self._table.filter(_HOLDS | _WAITS, lane_id=self.claim.lane_id(lane)).order_by(
             "offset", "index", "step", "pk"
         )
@@ -117,24 +118,24 @@ class DeadLetterStore:
             size -= row_size
         return rows.filter(pk__in=chosen).defer("error", "traceback")
 
-    def _adopt(self, row: DeadLetter, lane: LaneKey) -> Delivery | None:
-        """The row's delivery; or None, after rewriting a row that the code has moved away from."""
-        heirs = self.routes.heirs(row)
-        if heirs is None:
+    def _delivery_of(self, row: DeadLetter, lane: LaneKey) -> Delivery | None:
+        """None if the row does not match today's handlers. It is then rewritten, and read again."""
+        found = self.routes.deliveries_for_row(row)
+        if found is None:
             self._mark_without_handler(row)
             return None
-        if len(heirs) == 1 and heirs[0].handler == row.handler:
-            heirs[0].lane = lane
-            key = self.claim.delivery_id(heirs[0])
+        if len(found) == 1 and found[0].handler == row.handler:
+            found[0].lane = lane
+            key = self.claim.delivery_id(found[0])
             if row.identity == key:
-                return heirs[0]
+                return found[0]
             # It was edited by hand. Under its old key it could never be deleted.
             if self._table.filter(identity=key).exists():
                 row.delete()
             else:
                 self._table.filter(pk=row.pk).update(identity=key)
             return None
-        successors = [self._row(heir) for heir in heirs]
+        successors = [self._row(each) for each in found]
         for successor in successors:
             # It may belong to another lane, which has to hear of it.
             successor.state = State.REPLAYED
@@ -160,10 +161,8 @@ class DeadLetterStore:
         )
         if row.handler not in self._missing:
             self._missing.add(row.handler)
-            logger.error(
-                "%s cannot run dead letter %d, so it keeps holding its aggregate. %s",
-                *(self.claim.subscriber, row.pk, error),
-            )
+            text = "%s cannot run dead letter %d, so it keeps holding its aggregate. %s"
+            logger.error(text, self.claim.subscriber, row.pk, error)
 
     def _insert(self, rows: list[DeadLetter]) -> None:
         insert(rows, self.claim.using, unless_same="identity")
@@ -234,15 +233,15 @@ def with_operator_requests(claims: Sequence[Claim]) -> list[Claim]:
     """Those whose partitions have replays or discards waiting, in one query."""
     if not claims:
         return []
-    wishes = _wishes(claims[0].group, claims[0].using)
+    requests = _operator_requests(claims[0].group, claims[0].using)
     with short_read(claims[0].using):
-        partitions = set(wishes.values_list("partition_id", flat=True).distinct())
+        partitions = set(requests.values_list("partition_id", flat=True).distinct())
     return [claim for claim in claims if claim.id in partitions]
 
 
 def has_operator_requests(group: str, topics: Iterable[str], using: str) -> bool:
-    return _wishes(group, using).filter(topic__in=topics).exists()
+    return _operator_requests(group, using).filter(topic__in=topics).exists()
 
 
-def _wishes(group: str, using: str) -> QuerySet[DeadLetter]:
-    return DeadLetter.objects.using(using).filter(state__in=WISHES, group=group)
+def _operator_requests(group: str, using: str) -> QuerySet[DeadLetter]:
+    return DeadLetter.objects.using(using).filter(state__in=REQUESTED, group=group)

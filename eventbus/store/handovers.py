@@ -46,13 +46,13 @@ class LeaseReader:
     def __init__(self) -> None:
         self._expired_since: WeakKeyDictionary[Claim, dict[int, float]] = WeakKeyDictionary()
 
-    def busy_lanes(self, claims: Sequence[Claim], now: float) -> dict[Claim, set[LaneKey]]:
+    def leased_lanes(self, claims: Sequence[Claim], now: float) -> dict[Claim, set[LaneKey]]:
         using, by_id = claims[0].using, {claim.id: claim for claim in claims}
         table = Handover.objects.using(using)
         has_expired = ExpressionWrapper(Q(expires_at__lte=Now()), BooleanField())
         # If this fails, the grace begins again.
         before = {claim: self._expired_since.pop(claim, {}) for claim in claims}
-        busy: dict[Claim, set[LaneKey]] = defaultdict(set)
+        leased: dict[Claim, set[LaneKey]] = defaultdict(set)
         with short_transaction(using):
             leases = table.filter(partition_id__in=by_id).annotate(has_expired=has_expired)
             ended = []
@@ -64,6 +64,6 @@ class LeaseReader:
                     continue
                 if lease.has_expired:
                     self._expired_since.setdefault(claim, {})[lease.pk] = since
-                busy[claim].add(identity.lane_from(lease.lane))
+                leased[claim].add(identity.lane_from(lease.lane))
             table.filter(pk__in=ended).delete()
-        return busy
+        return leased

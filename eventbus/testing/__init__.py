@@ -1,7 +1,9 @@
-"""Testing without a broker: see docs/testing.md."""
+"""Tests handlers without a broker: see docs/testing.md.
 
-from eventbus.testing.bus import Bus
-from eventbus.testing.mixin import BusMixin
+Start with `bus`. It steps the real outbox, `schedules` and each `subscriber`'s engine by hand.
+"""
+
+from eventbus.testing.bus import Bus, BusMixin
 from eventbus.testing.schedules import Scheduled
 
 __all__ = ["Bus", "BusMixin", "Scheduled"]

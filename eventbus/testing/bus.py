@@ -1,6 +1,8 @@
 """The test bus: the real outbox, scheduler and engine, on the caller's thread."""
 
+import contextlib
 import copy
+import unittest
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -9,6 +11,7 @@ from typing import Any, Self
 
 from django.conf import settings
 from django.test import override_settings
+from django.test.testcases import DatabaseOperationForbidden  # type: ignore[attr-defined]
 
 from eventbus.brokers.base import OutgoingRecord
 from eventbus.brokers.selection import overrides
@@ -16,15 +19,15 @@ from eventbus.conf import Connection, aliases, get_connection
 from eventbus.consumer.config import subscriber_configs
 from eventbus.core.records import Record
 from eventbus.declare.events import Event
-from eventbus.models import DeadLetter
+from eventbus.models import DeadLetter, OutboxRow
 from eventbus.operations.actions import dead_letters as actions
 from eventbus.operations.health import dead_letters
+from eventbus.outbox.channels import channel_of, has_outbox, home_database, outbox_databases
 from eventbus.outbox.records import prepare_record
+from eventbus.outbox.relay import Relay
 from eventbus.outbox.topics import schedule_topics
-from eventbus.testing.broker import RecordingBroker
+from eventbus.testing.broker import RecordingBroker, event_in
 from eventbus.testing.clock import Clock
-from eventbus.testing.reading import event_in
-from eventbus.testing.relaying import relay
 from eventbus.testing.schedules import Scheduled, Schedules
 from eventbus.testing.subscriber import InlineSubscriber
 from eventbus.testing.transactions import send_uncommitted
@@ -41,9 +44,9 @@ class Bus:
 
     # So that a misspelt option is an error, and not a test that checks less than it seems to.
     __slots__ = (
-        *("_brokers", "_clock", "_events", "_exit", "_records", "_schedules", "_subscribers"),
-        *("_undecoded", "production", "twice"),
-    )
+        "_brokers", "_clock", "_events", "_exit", "_records", "_schedules", "_subscribers",
+        "_undecoded", "production", "twice",
+    )  # fmt: skip
 
     def __init__(self, *, production: bool = False, twice: bool = False) -> None:
         self.production = production
@@ -104,7 +107,7 @@ class Bus:
     def deliver(
         self, *events: Event, headers: Mapping[str, str] | None = None, connection: str = "default"
     ) -> None:
-        """Has them arrive as if another service had published them, and drains."""
+        """Handles the events as if another service had published them, and drains."""
         __tracebackhide__ = True
         on, now = get_connection(connection), self._clock.now()
         self._arrive([prepare_record(event, on, headers, now).record for event in events], on)
@@ -157,7 +160,7 @@ class Bus:
         target = clock.skipped + delta.total_seconds()
         self.drain()
         while clock.skipped < target:
-            clock.skipped = min([target, *self._appointments()])
+            clock.skipped = min([target, *self._due_times()])
             self.drain()
 
     def replay(self) -> None:
@@ -177,11 +180,11 @@ class Bus:
             self._broker(connection).inject(record)
         self.drain()
 
-    def _appointments(self) -> list[float]:
+    def _due_times(self) -> list[float]:
         now, skipped = self._clock.now(), self._clock.skipped
         waits = [(at - now).total_seconds() for s in self._schedules.values() for at in s.times()]
-        retries = [each.wakes_at for each in self._subscribers or ()]
-        return [skipped + max(wait, 0) + _MICROSECOND for wait in waits] + [*filter(None, retries)]
+        retries = [each.next_retry_at() for each in self._subscribers or ()]
+        return [skipped + max(wait, 0) + _MICROSECOND for wait in waits] + retries
 
     def _send(self) -> None:
         """Takes what has been published to the broker, and notes it."""
@@ -189,8 +192,9 @@ class Bus:
         for connection in map(get_connection, aliases()):
             broker = self._broker(connection)
             # The relay keeps each aggregate's order, but interleaves them.
-            places = {id: place for place, id in enumerate(relay(connection))}
-            unread, broker.unread = sorted(broker.unread, key=lambda u: places.get(u[0], -1)), []
+            places = {id: place for place, id in enumerate(_relay(connection))}
+            unread = sorted(broker.unread, key=lambda entry: places.get(entry[0], -1))
+            broker.unread = []
             internal = self._schedule_topics(connection)
             records = [record for _, record in unread if record.topic not in internal]
             self._records += records
@@ -223,3 +227,43 @@ def _without_schema_registry() -> dict[str, Any] | None:
                 )
                 given["AGGREGATES"] = {**given["AGGREGATES"], name: {"TOPIC": aggregate.topic}}
     return {**settings.EVENTBUS, **changed} if changed else None
+
+
+def _relay(connection: Connection) -> list[str]:
+    """Empties every outbox that the test may use. Returns the ids, in the order published."""
+    ids: list[str] = []
+    for database in outbox_databases(connection):
+        with contextlib.suppress(DatabaseOperationForbidden):
+            if database == home_database(connection) or has_outbox(database):
+                ids += _empty_outbox(connection, database)
+    return ids
+
+
+def _empty_outbox(connection: Connection, database: str) -> list[str]:
+    rows = OutboxRow.objects.using(database).filter(channel=channel_of(connection))
+    ids = list(rows.order_by("id").values_list("event_id", flat=True))
+    if ids and Relay(connection, database).drain() < len(ids) and (stuck := rows.first()):
+        raise AssertionError(f"The outbox could not send {stuck}. {stuck.error}")
+    return ids
+
+
+class BusMixin:
+    """Gives each test a new `self.bus`, from before its `setUp` until after its cleanups."""
+
+    bus: Bus
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if unittest.TestCase in cls.__mro__[: cls.__mro__.index(BusMixin)]:
+            raise TypeError(
+                f"BusMixin has no effect after the test case. Write class {cls.__name__}"
+                "(BusMixin, TestCase)."
+            )
+
+    def run(self, result: Any = None) -> Any:
+        with Bus() as self.bus:
+            return super().run(result)  # type: ignore[misc]
+
+    def debug(self) -> None:
+        with Bus() as self.bus:
+            super().debug()  # type: ignore[misc]

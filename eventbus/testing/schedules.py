@@ -9,8 +9,7 @@ from eventbus.declare.events import Event
 from eventbus.outbox.topics import schedule_topic
 from eventbus.scheduler.records import read_due, read_key, read_record
 from eventbus.scheduler.service import Scheduler
-from eventbus.testing.broker import RecordingBroker
-from eventbus.testing.reading import event_in
+from eventbus.testing.broker import RecordingBroker, event_in
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 

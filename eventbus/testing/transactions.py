@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
-from django.db import DatabaseError, connections, transaction
+from django.db import DatabaseError, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.test import TestCase
 
+from eventbus.database import drivers
 from eventbus.outbox.direct import send_after_commit
 
 
@@ -25,7 +25,7 @@ def as_if_autocommit(action: Callable[[], object]) -> None:
 def send_uncommitted() -> None:
     """Sends what `publish(outbox=False)` has left for a commit that will never come."""
     for connection in _in_transaction():
-        for _, callback, *_ in list(connection.run_on_commit):
+        for callback in drivers.commit_hooks(connection):
             if isinstance(callback, partial) and callback.func is send_after_commit:
                 callback()
 
@@ -38,12 +38,9 @@ def _in_transaction() -> list[BaseDatabaseWrapper]:
 def _savepoint(connection: BaseDatabaseWrapper) -> Iterator[None]:
     """Writes outlive an exception, as they do in production, unless the database has refused."""
     __tracebackhide__ = True
-    block: Any = transaction.atomic(connection.alias)
-    # Lets a handler open a durable block.
-    block._from_testcase = True
     raised = None
     try:
-        with block:
+        with drivers.atomic_like_a_test(connection):
             try:
                 yield
             except Exception as error:
@@ -63,9 +60,9 @@ def _savepoint(connection: BaseDatabaseWrapper) -> Iterator[None]:
 @contextmanager
 def _own_commit_hooks(connection: BaseDatabaseWrapper) -> Iterator[None]:
     __tracebackhide__ = True
-    earlier = len(connection.run_on_commit)
+    earlier = len(drivers.commit_hooks(connection))
     try:
         with TestCase.captureOnCommitCallbacks(using=connection.alias, execute=True):
             yield
     finally:
-        del connection.run_on_commit[earlier:]
+        drivers.drop_commit_hooks(connection, earlier)

@@ -1,0 +1,1 @@
+"""Ties logs, spans and published events to the delivery being handled. Start with `context`."""

@@ -11,10 +11,11 @@ from opentelemetry import context, propagate, trace
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
 from eventbus.conf import Connection
+from eventbus.core.records import key_text
 from eventbus.core.work import Delivery
 from eventbus.declare.handlers import Handler
 from eventbus.formats.base import Draft, Message
-from eventbus.formats.context import event_id, key_text, text_headers
+from eventbus.formats.context import event_id, text_headers
 from eventbus.text import printable
 
 _MOST_LINKS = 128

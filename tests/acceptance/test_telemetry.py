@@ -97,9 +97,9 @@ def test_with_no_broker_it_is_live_but_not_ready_and_the_outbox_shows(site):
 def test_a_stuck_loop_is_not_live(site, kafka):
     kafka.create_topic(site.topic, partitions=1)
     site.install("""
-        from eventbus.consumer.loop import Loop
-        turn = Loop.turn
-        Loop.turn = lambda loop: (wait_for("loop"), turn(loop))
+        from eventbus.consumer.loop import EngineLoop
+        turn = EngineLoop.turn
+        EngineLoop.turn = lambda loop: (wait_for("loop"), turn(loop))
 
         @handler("order")
         def work(event: Stepped): ...

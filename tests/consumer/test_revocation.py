@@ -14,7 +14,7 @@ P = Partition("clock", 0)
 
 
 def test_a_revoke_that_the_loop_hears_late_does_not_end_the_next_assignment(rig):
-    """The feeder waits only so long for a stalled loop, and may then get the partition back."""
+    """The broker thread stops waiting for a stalled loop, and may then get the partition back."""
 
     @rig.handler()
     def work(event: Tick): ...
@@ -23,12 +23,12 @@ def test_a_revoke_that_the_loop_hears_late_does_not_end_the_next_assignment(rig)
     assignment = Assignment(partition=P, offset=0, metadata="", end=0)
     loop.assigned({1: assignment})
 
-    loop.let_go([P], 0, answers.append)
+    loop.revoke([P], 0, answers.append)
     loop.assigned({2: assignment})
     loop.turn()
     loop.close()
 
-    assert {partition: owner.epoch for partition, owner in loop.engine.owned.items()} == {P: 2}
+    assert {each.partition: each.epoch for each in loop.snapshot().engine.partitions} == {P: 2}
 
 
 def test_a_handed_over_lane_is_leased_for_as_long_as_its_thread_runs(rig, monkeypatch):
@@ -54,7 +54,7 @@ def test_a_handed_over_lane_is_leased_for_as_long_as_its_thread_runs(rig, monkey
 
 def test_a_stop_does_not_wait_out_a_commit_that_the_broker_never_answers(rig, monkeypatch, caplog):
     asked, answers = threading.Event(), threading.Event()
-    monkeypatch.setattr("eventbus.consumer.loop._BROKER_PATIENCE", 0.05)
+    monkeypatch.setattr("eventbus.consumer.loop._BROKER_TIMEOUT", 0.05)
     monkeypatch.setattr(Committer, "_send", lambda *_: asked.set() or (answers.wait(120) and {}))
 
     @rig.handler()

@@ -5,11 +5,18 @@ from collections import defaultdict
 from random import Random
 
 from eventbus.core.commands import DeleteRows, LoadRows, Park, SetPaused
-from eventbus.core.dispatch import PoolSize
-from eventbus.core.engine import Engine
-from eventbus.core.lanes import EngineLimits, RecoveredState, lane_key
+from eventbus.core.engine import Engine, EngineLimits, RecoveredState
 from eventbus.core.records import Partition, Record
-from eventbus.core.work import Delivery, Failure, HandlerPolicy, Outcome, Progress, Run
+from eventbus.core.work import (
+    Delivery,
+    Failure,
+    HandlerPolicy,
+    Outcome,
+    PoolSize,
+    Progress,
+    Run,
+    lane_key,
+)
 
 P0, P1 = Partition("orders", 0), Partition("orders", 1)
 ERROR = Failure("ValueError", "bad")
@@ -20,7 +27,7 @@ def record(offset, key="a", size=1, partition=P0):
     return Record(*partition, offset, key.encode(), b"", size=size)
 
 
-def rules(name="h", **options):
+def policy(name="h", **options):
     return HandlerPolicy(name=name, pool="thread", **options)
 
 
@@ -32,7 +39,7 @@ class Bench:
     """The database answers at once, unless `database_is_up` is false."""
 
     def __init__(self, *handlers, slots=8, chunks=False, ordering="key", assign=True, **limits):
-        self._handlers = handlers or [rules()]
+        self._handlers = handlers or [policy()]
         self._ordering = ordering
         pools = {"thread": PoolSize(slots, chunks)}
         self.engine = Engine(self._handlers, pools, self.route, EngineLimits(**limits), Random(1))
@@ -46,7 +53,7 @@ class Bench:
         self.database_is_up = True
         self.epoch = 0
         self._lanes = defaultdict(dict)
-        self._errands = []
+        self._commands = []
         self._next = defaultdict(int)
         self.before_routing = lambda record: None
         if assign:
@@ -67,7 +74,7 @@ class Bench:
         self.paused.discard(partition)
         self.engine.assign(partition, self.epoch, offset, metadata)
         self.engine.confirm({partition: owned_until})
-        self.engine.inherit(partition, self.epoch, RecoveredState(**left))
+        self.engine.claimed(partition, self.epoch, RecoveredState(**left))
         self.step()
 
     def feed(self, keys, size=1, partition=P0):
@@ -153,35 +160,35 @@ class Bench:
                 elif isinstance(command, SetPaused):
                     (self.paused.add if command.paused else self.paused.discard)(command.partition)
                 elif isinstance(command, Park | DeleteRows | LoadRows):
-                    self._errands.append(command)
+                    self._commands.append(command)
             deadline = self.engine.deadline
-            if self.database_is_up and self._errands:
-                errands, self._errands = self._errands, []
-                for errand in errands:
-                    self._answer(errand)
-            elif deadline is None or deadline > self.now:
+            if self.database_is_up and self._commands:
+                commands, self._commands = self._commands, []
+                for command in commands:
+                    self._answer(command)
+            elif deadline > self.now:
                 return
 
     def _advance(self, until):
         deadline = self.engine.deadline
-        is_due = deadline is not None and deadline <= until
+        is_due = deadline <= until
         self.now = deadline if is_due else until
         self.engine.tick(self.now)
         self.step()
         return is_due
 
-    def _answer(self, errand):
-        if isinstance(errand, DeleteRows):
-            for delivery in errand.deliveries:
+    def _answer(self, command):
+        if isinstance(command, DeleteRows):
+            for delivery in command.deliveries:
                 del self._lanes[delivery.lane][_place(delivery)]
-        elif isinstance(errand, Park):
-            if verdict := errand.verdict:
-                self._row(verdict.delivery)[1] = "failed" if verdict.holds_lane else "skipped"
-            for delivery in errand.waiting:
+        elif isinstance(command, Park):
+            if failed := command.failed:
+                self._row(failed.delivery)[1] = "failed" if failed.holds_lane else "skipped"
+            for delivery in command.waiting:
                 self._row(delivery)
-            self.engine.parked(errand)
+            self.engine.parked(command)
         else:
-            self.engine.loaded(errand, self._page(errand))
+            self.engine.loaded(command, self._page(command))
 
     def _row(self, delivery):
         return self._lanes[delivery.lane].setdefault(_place(delivery), [delivery.record, "held"])

@@ -62,7 +62,7 @@ def test_a_record_that_nobody_wants_is_finished_at_once():
 
 def test_the_counters():
     acks = tracking(10, 11, 14, 20, 25, inherited=STORED_EB1)
-    acks.nack(10)
+    acks.ack_stored(10)
     finishing(acks, 10, 99, 14, 20, 25).reset(0)
     assert acks.counters == AckCounters(duplicates=1, skipped=11, nacks=1, bad_acks=2, resets=1)
 
@@ -91,8 +91,8 @@ def test_an_offset_that_goes_backwards_is_refused():
     assert len(acks) == 2
 
 
-def test_the_journal_lists_each_finished_offset_once():
-    acks = finishing(tracking(0, 1, 2, journal=True), 2, 1)
+def test_a_checkpoint_lists_each_finished_offset_once():
+    acks = finishing(tracking(0, 1, 2, lists_finished=True), 2, 1)
     assert acks.checkpoint(0) == Checkpoint(0, finished=[2, 1])
     assert acks.checkpoint(0) == Checkpoint(0)
 

@@ -5,9 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eventbus.core.commands import SetPaused
-from eventbus.core.lanes import RoutingDeferred
-from eventbus.core.work import Run
-from tests.core.bench import P0, P1, Bench, offsets, record, rules
+from eventbus.core.work import RoutingDeferred, Run
+from tests.core.bench import P0, P1, Bench, offsets, policy, record
 
 
 @pytest.mark.parametrize(
@@ -28,7 +27,7 @@ def test_a_slow_aggregate_holds_back_only_itself_and_the_commit():
 
 
 def test_the_handlers_of_an_event_run_in_turn_before_the_next_event():
-    bench = Bench(rules("first"), rules("second"))
+    bench = Bench(policy("first"), policy("second"))
     bench.feed("aa")
     bench.succeed(0)
     assert bench.level == 0
@@ -54,13 +53,13 @@ def test_lanes_take_turns_at_a_worker():
 
 
 def test_a_batch_takes_what_is_ready_without_waiting_to_fill():
-    bench = Bench(rules(batch=3))
+    bench = Bench(policy(batch=3))
     bench.feed("abac")
     assert [offsets(run) for run in bench.runs] == [[0, 2, 1], [3]]
 
 
 def test_a_batch_never_jumps_another_handlers_delivery():
-    bench = Bench(rules("index", batch=10), rules("mail"))
+    bench = Bench(policy("index", batch=10), policy("mail"))
     bench.feed("aab")
     assert [offsets(run) for run in bench.runs] == [[0, 2]]
 
@@ -129,14 +128,14 @@ def test_a_future_frees_its_worker_but_not_its_lane():
     ("rate", "batch", "most"), [(100, None, 1_003), (0.5, None, 6), (100, 50, 1_050)]
 )
 def test_a_rate_is_kept_to_and_reached(rate, batch, most):
-    bench = Bench(rules(rate=rate, batch=batch))
+    bench = Bench(policy(rate=rate, batch=batch))
     bench.feed("-" * 2_000)
     bench.work(10)
     assert rate * 10 <= len(bench.handled) <= most
 
 
 def test_idle_time_buys_no_burst():
-    bench = Bench(rules(rate=10))
+    bench = Bench(policy(rate=10))
     bench.wait(100)
     bench.feed("abcdef")
     assert bench.running == [0]
@@ -203,4 +202,4 @@ def test_exactly_the_first_unfinished_event_of_each_lane_runs(keys, ordering, ra
         assert (bench.running, bench.level) == (heads, left[0])
         bench.succeed(chosen := random.choice(heads))
         left.remove(chosen)
-    assert (bench.level, bench.engine.is_idle) == (len(keys), True)
+    assert (bench.level, bench.engine.is_idle(P0)) == (len(keys), True)

@@ -3,7 +3,7 @@ import pytest
 from eventbus.core.commands import ReportFailure, ReportOutage
 from eventbus.core.retry import RetryPolicy
 from eventbus.core.work import Failure, Run
-from tests.core.bench import ERROR, Bench, rules
+from tests.core.bench import ERROR, Bench, policy
 
 BRIEF = RetryPolicy(attempts=3, delay=1)
 
@@ -19,7 +19,7 @@ def always(offset):
 @pytest.mark.parametrize("batch", [None, 100])
 @pytest.mark.parametrize("lanes", [5, 5_000])
 def test_an_outage_that_outlasts_the_retries_leaves_no_dead_letter(lanes, batch):
-    bench = Bench(rules(retry=BRIEF, batch=batch))
+    bench = Bench(policy(retry=BRIEF, batch=batch))
     bench.feed(distinct(lanes))
     bench.work(120, bad=always)
     assert (bench.rows, bench.level) == ({}, 0)
@@ -29,7 +29,7 @@ def test_an_outage_that_outlasts_the_retries_leaves_no_dead_letter(lanes, batch)
 
 
 def test_an_outage_is_probed_once_a_second():
-    bench = Bench(rules(retry=BRIEF))
+    bench = Bench(policy(retry=BRIEF))
     bench.feed(distinct(500))
     bench.work(10, bad=always)
     before = len(bench.said[Run])
@@ -38,7 +38,7 @@ def test_an_outage_is_probed_once_a_second():
 
 
 def test_one_success_in_the_middle_of_an_outage_does_not_condemn_the_backlog():
-    bench = Bench(rules(retry=BRIEF))
+    bench = Bench(policy(retry=BRIEF))
     bench.feed(distinct(500))
     bench.work(10, bad=always)
     bench.wait(1)
@@ -48,14 +48,14 @@ def test_one_success_in_the_middle_of_an_outage_does_not_condemn_the_backlog():
 
 
 def test_a_run_of_poison_does_not_delay_the_good_events_behind_it():
-    bench = Bench(rules(retry=BRIEF), slots=32)
+    bench = Bench(policy(retry=BRIEF), slots=32)
     bench.feed(distinct(1_200))
     bench.work(0.5, bad=lambda offset: 100 <= offset < 1_100)
     assert sorted(bench.handled) == [*range(100), *range(1_100, 1_200)]
 
 
 def test_a_run_of_poison_among_good_events_becomes_dead_letters():
-    bench = Bench(rules(retry=BRIEF), slots=32)
+    bench = Bench(policy(retry=BRIEF), slots=32)
     bench.feed(distinct(1_110))
     bench.work(10, bad=lambda offset: 100 <= offset < 1_100)
     assert bench.rows == dict.fromkeys(range(100, 1_100), "failed")
@@ -63,7 +63,7 @@ def test_a_run_of_poison_among_good_events_becomes_dead_letters():
 
 
 def test_poison_at_the_end_of_the_log_is_judged_once_an_event_succeeds():
-    bench = Bench(rules(retry=BRIEF))
+    bench = Bench(policy(retry=BRIEF))
     bench.feed("abcde")
     bench.work(60, bad=always)
     assert bench.rows == {}
@@ -73,7 +73,7 @@ def test_poison_at_the_end_of_the_log_is_judged_once_an_event_succeeds():
 
 
 def test_one_aggregate_that_fails_on_every_replay_is_no_outage():
-    bench = Bench(rules(retry=BRIEF))
+    bench = Bench(policy(retry=BRIEF))
     bench.feed("a")
     for _ in range(5):
         bench.work(10, bad=always)
@@ -83,7 +83,7 @@ def test_one_aggregate_that_fails_on_every_replay_is_no_outage():
 
 
 def test_one_aggregate_whose_events_are_all_skipped_is_no_outage():
-    bench = Bench(rules(retry=BRIEF, on_failure="skip"))
+    bench = Bench(policy(retry=BRIEF, on_failure="skip"))
     for _ in range(5):
         bench.feed("a")
         bench.work(10, bad=always)
@@ -91,7 +91,7 @@ def test_one_aggregate_whose_events_are_all_skipped_is_no_outage():
 
 
 def test_a_success_that_was_already_under_way_does_not_end_an_outage():
-    bench = Bench(rules(retry=BRIEF))
+    bench = Bench(policy(retry=BRIEF))
     bench.feed("abcde")
     bench.fail(0, 1, 2)
     bench.succeed(3)
@@ -100,7 +100,7 @@ def test_a_success_that_was_already_under_way_does_not_end_an_outage():
 
 
 def test_giving_up_is_never_excused():
-    bench = Bench(rules(retry=BRIEF))
+    bench = Bench(policy(retry=BRIEF))
     bench.feed("abcd")
     bench.fail(0, 1, 2)
     bench.fail(3, failure=Failure("GiveUp", "", retry=False))
@@ -108,7 +108,7 @@ def test_giving_up_is_never_excused():
 
 
 def test_with_detection_off_an_outage_uses_up_the_attempts():
-    bench = Bench(rules(retry=RetryPolicy(attempts=3, detect_outages=False)))
+    bench = Bench(policy(retry=RetryPolicy(attempts=3, detect_outages=False)))
     bench.feed("abcde")
     bench.work(4, bad=always)
     assert bench.rows == dict.fromkeys(range(5), "failed")

@@ -1,10 +1,10 @@
 """Commits, rebalances, resets and suspects."""
 
 from eventbus.core.commands import CancelRun, Park, ReportProof
-from eventbus.core.lanes import RecoveredState
+from eventbus.core.engine import RecoveredState
 from eventbus.core.retry import RetryPolicy
 from eventbus.core.work import Run
-from tests.core.bench import P0, P1, Bench, offsets, record, rules
+from tests.core.bench import P0, P1, Bench, offsets, policy, record
 
 ONCE = RetryPolicy(attempts=1, detect_outages=False)
 
@@ -34,8 +34,8 @@ def test_nothing_runs_until_the_holds_are_known():
     bench.engine.assign(P0, 1, 0)
     bench.engine.confirm({P0: 10})
     bench.fetch([record(0)], end=1)
-    assert (bench.running, bench.level, bench.engine.is_idle) == ([], 0, False)
-    bench.engine.inherit(P0, 1, RecoveredState())
+    assert (bench.running, bench.level, bench.engine.is_idle(P0)) == ([], 0, False)
+    bench.engine.claimed(P0, 1, RecoveredState())
     bench.step()
     assert bench.running == [0]
 
@@ -46,7 +46,7 @@ def test_the_level_crosses_holes_and_a_last_marker():
     bench.succeed(0, 1)
     assert bench.level == 5
     bench.work()
-    assert (bench.level, bench.engine.ack_counters.skipped) == (11, 7)
+    assert (bench.level, bench.engine.snapshot().acks.skipped) == (11, 7)
 
 
 def test_a_late_outcome_moves_no_offset_and_its_lane_does_not_run_twice():
@@ -54,27 +54,28 @@ def test_a_late_outcome_moves_no_offset_and_its_lane_does_not_run_twice():
     bench.feed("aab")
     bench.succeed(2)
     old = bench.run_of(0)
-    assert bench.engine.revoke(P0) == {"a": old}
-    bench.assign(busy=["a"])
+    assert bench.engine.running_lanes(P0) == {"a": old}
+    bench.engine.revoke(P0)
+    bench.assign(running_elsewhere=["a"])
     bench.feed("aa")
     assert bench.runs == [old]
     bench.succeed(0)
-    assert (bench.level, bench.runs, bench.engine.settler.stale) == (0, [], 1)
-    bench.engine.freed(P0, 2, "a")
+    assert (bench.level, bench.runs, bench.engine.snapshot().stale_outcomes) == (0, [], 1)
+    bench.engine.ended_elsewhere(P0, 2, "a")
     bench.step()
     assert bench.running == [0]
 
 
 def test_a_late_failure_makes_no_dead_letter():
-    bench = Bench(rules(retry=ONCE))
+    bench = Bench(policy(retry=ONCE))
     bench.feed("a")
     bench.engine.revoke(P0)
     bench.fail(0)
-    assert (bench.said[Park], bench.engine.settler.stale) == ([], 1)
+    assert (bench.said[Park], bench.engine.snapshot().stale_outcomes) == ([], 1)
 
 
 def test_a_late_answer_from_the_database_moves_no_offset():
-    bench = Bench(rules(retry=ONCE))
+    bench = Bench(policy(retry=ONCE))
     bench.feed("a")
     bench.database_is_up = False
     bench.fail(0)
@@ -107,7 +108,7 @@ def test_a_partition_that_left_while_paused_starts_afresh():
 
 
 def test_a_drain_begins_no_event_but_finishes_those_begun():
-    bench = Bench(rules("first"), rules("second"))
+    bench = Bench(policy("first"), policy("second"))
     bench.feed("aa")
     bench.engine.drain(P0)
     bench.succeed(0)
@@ -117,7 +118,7 @@ def test_a_drain_begins_no_event_but_finishes_those_begun():
 
 
 def test_a_drain_does_not_wait_for_a_retry():
-    bench = Bench(rules("first"), rules("second"))
+    bench = Bench(policy("first"), policy("second"))
     bench.feed("a")
     bench.succeed(0)
     bench.fail(0)
@@ -126,7 +127,7 @@ def test_a_drain_does_not_wait_for_a_retry():
 
 
 def test_a_recalled_batch_gives_other_partitions_their_events_back():
-    bench = Bench(rules(batch=10))
+    bench = Bench(policy(batch=10))
     bench.assign(P1, offset=7)
     bench.engine.fetched(P0, [record(0)], None)
     bench.feed("b", partition=P1)
@@ -169,7 +170,7 @@ def test_a_recreated_topic_that_is_empty_takes_the_level_back():
 
 
 def test_a_replay_runs_after_the_topic_was_recreated():
-    bench = Bench(rules(retry=ONCE), assign=False)
+    bench = Bench(policy(retry=ONCE), assign=False)
     bench.assign(offset=50)
     bench.feed("a")
     bench.fail(50)
@@ -181,15 +182,15 @@ def test_a_replay_runs_after_the_topic_was_recreated():
 
 
 def test_suspects_run_singly_and_later_events_as_usual():
-    bench = Bench(rules(batch=10), assign=False)
+    bench = Bench(policy(batch=10), assign=False)
     bench.assign(suspects_below=2)
     bench.feed("abcd")
     runs = [(offsets(run), run.suspect) for run in bench.said[Run]]
     assert runs == [([0], True), ([1], True), ([2, 3], False)]
 
 
-def test_probation_ends():
-    bench = Bench(rules(batch=10), assign=False, probation=30)
+def test_isolation_ends():
+    bench = Bench(policy(batch=10), assign=False, isolation_seconds=30)
     bench.assign(suspects_below=3)
     bench.wait(30)
     bench.feed("abc")
@@ -197,7 +198,7 @@ def test_probation_ends():
 
 
 def test_a_suspect_that_waits_behind_a_replay_is_still_run_singly():
-    bench = Bench(rules(batch=10, retry=ONCE))
+    bench = Bench(policy(batch=10, retry=ONCE))
     bench.feed("a")
     bench.fail(0)
     bench.feed("a")
@@ -222,7 +223,7 @@ def test_nothing_runs_before_the_first_proof_of_ownership():
 
 def test_when_the_proof_runs_out_not_even_an_events_second_handler_begins():
     """F38, F39"""
-    bench = Bench(rules("first"), rules("second"), assign=False)
+    bench = Bench(policy("first"), policy("second"), assign=False)
     bench.assign(owned_until=5)
     bench.feed("ab")
     running, queued = bench.runs

@@ -3,7 +3,7 @@
 from eventbus.core.commands import LoadRows, Park, Stop
 from eventbus.core.retry import RetryPolicy
 from eventbus.core.work import Failure
-from tests.core.bench import ERROR, P0, Bench, offsets, rules
+from tests.core.bench import ERROR, P0, Bench, offsets, policy
 
 ONCE = RetryPolicy(attempts=1, detect_outages=False)
 PATIENT = RetryPolicy(attempts=3, delay=10_000, max_delay=10_000, detect_outages=False)
@@ -11,7 +11,7 @@ PATIENT = RetryPolicy(attempts=3, delay=10_000, max_delay=10_000, detect_outages
 
 def holding(keys, **options):
     """The first record has failed for good."""
-    bench = Bench(rules(retry=ONCE, **options))
+    bench = Bench(policy(retry=ONCE, **options))
     bench.feed(keys)
     bench.fail(0)
     return bench
@@ -22,11 +22,11 @@ def test_a_dead_letter_holds_its_lane_and_the_commit_moves_on():
     bench.feed("ab")
     bench.work()
     assert bench.rows == {0: "failed", 1: "held", 3: "held"}
-    assert (bench.handled, bench.level, bench.engine.is_idle) == ([2, 4], 5, True)
+    assert (bench.handled, bench.level, bench.engine.is_idle(P0)) == ([2, 4], 5, True)
 
 
 def test_the_commit_waits_until_the_dead_letter_is_durable():
-    bench = Bench(rules(retry=ONCE))
+    bench = Bench(policy(retry=ONCE))
     bench.database_is_up = False
     bench.feed("ab")
     bench.work(60, bad=lambda offset: offset == 0)
@@ -94,7 +94,7 @@ def test_skip_stores_the_dead_letter_and_goes_on():
 
 
 def test_skip_goes_on_only_once_the_dead_letter_is_durable():
-    bench = Bench(rules(retry=ONCE, on_failure="skip"))
+    bench = Bench(policy(retry=ONCE, on_failure="skip"))
     bench.feed("aa")
     bench.database_is_up = False
     bench.fail(0)
@@ -102,7 +102,7 @@ def test_skip_goes_on_only_once_the_dead_letter_is_durable():
 
 
 def test_skip_waits_for_the_dead_letter_in_a_lane_that_runs_from_rows_too():
-    bench = Bench(rules(retry=ONCE, on_failure="skip"), max_pending=3)
+    bench = Bench(policy(retry=ONCE, on_failure="skip"), max_pending=3)
     bench.feed("aaa")
     bench.progress(0, hung=True)
     bench.wait(1)
@@ -116,7 +116,7 @@ def test_skip_waits_for_the_dead_letter_in_a_lane_that_runs_from_rows_too():
 
 
 def test_stop_leaves_the_offset_open_and_stores_nothing():
-    bench = Bench(rules(retry=ONCE, on_failure="stop"), max_pinned=1)
+    bench = Bench(policy(retry=ONCE, on_failure="stop"), max_stuck_seconds=1)
     bench.feed("abb")
     bench.work(5, bad=lambda offset: offset == 1)
     ((delivery, failure),) = [(stop.delivery, stop.failure) for stop in bench.said[Stop]]
@@ -125,7 +125,7 @@ def test_stop_leaves_the_offset_open_and_stores_nothing():
 
 
 def test_a_failing_lane_that_fills_the_partition_moves_to_the_database():
-    bench = Bench(rules(retry=PATIENT), max_pending=4)
+    bench = Bench(policy(retry=PATIENT), max_pending=4)
     bench.feed("a")
     bench.fail(0)
     bench.feed("aaab")
@@ -144,7 +144,7 @@ def test_a_hung_lane_moves_to_the_database_and_drains_from_there():
 
 
 def test_a_lane_that_fills_the_bytes_moves_too():
-    bench = Bench(rules(retry=PATIENT), max_pending_bytes=100)
+    bench = Bench(policy(retry=PATIENT), max_pending_bytes=100)
     bench.feed("a", size=60)
     bench.fail(0)
     bench.feed("a", size=60)
@@ -159,14 +159,14 @@ def test_a_lane_that_is_merely_busy_gets_back_pressure():
 
 
 def test_a_moved_lane_keeps_its_count_of_attempts():
-    bench = Bench(rules(retry=RetryPolicy(attempts=2)), max_pending=2)
+    bench = Bench(policy(retry=RetryPolicy(attempts=2)), max_pending=2)
     bench.feed("aa")
     bench.work(2, bad=lambda offset: True)
-    assert (bench.rows, bench.said[Park][-1].verdict.attempts) == ({0: "failed", 1: "held"}, 2)
+    assert (bench.rows, bench.said[Park][-1].failed.attempts) == ({0: "failed", 1: "held"}, 2)
 
 
 def test_a_stuck_lane_pins_the_commit_for_an_hour_at_most():
-    bench = Bench(rules(retry=PATIENT))
+    bench = Bench(policy(retry=PATIENT))
     bench.feed("ab")
     bench.work(3_599, bad=lambda offset: offset == 0)
     assert (bench.level, bench.rows) == (0, {})
@@ -175,26 +175,26 @@ def test_a_stuck_lane_pins_the_commit_for_an_hour_at_most():
 
 
 def test_failing_lanes_beyond_max_pending_wait_in_the_database_alone():
-    bench = Bench(rules(retry=PATIENT), max_pending=10)
+    bench = Bench(policy(retry=PATIENT), max_pending=10)
     bench.feed([f"order-{number}" for number in range(200)])
     bench.work(60, bad=lambda offset: offset < 199)
     assert bench.handled == [199]
-    assert len(bench.engine.owned[P0].lanes) <= 20
+    assert len(bench.engine._partitions[P0].lanes) <= 20
     bench.work(10_000)
     assert (sorted(bench.handled), bench.rows) == (list(range(200)), {})
 
 
 def test_large_failing_events_beyond_the_bytes_wait_in_the_database_alone():
-    bench = Bench(rules(retry=PATIENT), max_pending_bytes=1_000)
+    bench = Bench(policy(retry=PATIENT), max_pending_bytes=1_000)
     for number in range(50):
         bench.feed([f"order-{number}"], size=500)
         bench.work(1, bad=lambda offset: True)
-    assert (len(bench.engine.owned[P0].lanes), bench.level) == (3, 49)
+    assert (len(bench.engine._partitions[P0].lanes), bench.level) == (3, 49)
 
 
 def test_a_replay_of_many_large_events_loads_a_few_at_a_time():
     keys = [f"order-{number}" for number in range(1_000)]
-    bench = Bench(rules(retry=ONCE), slots=1_000, max_pending_bytes=1_000)
+    bench = Bench(policy(retry=ONCE), slots=1_000, max_pending_bytes=1_000)
     bench.feed(keys, size=500)
     bench.work(bad=lambda offset: True)
     bench.database_is_up = False
@@ -208,7 +208,7 @@ def test_a_replay_of_many_large_events_loads_a_few_at_a_time():
 
 
 def test_a_batch_from_rows_keeps_its_lane_in_order():
-    bench = Bench(rules(retry=ONCE, batch=3))
+    bench = Bench(policy(retry=ONCE, batch=3))
     bench.feed("a")
     bench.fail(0)
     bench.feed("aaaa")
@@ -217,7 +217,7 @@ def test_a_batch_from_rows_keeps_its_lane_in_order():
 
 
 def test_a_lane_that_waits_for_a_skip_to_be_stored_takes_no_room_from_the_bound():
-    bench = Bench(rules(retry=RetryPolicy(attempts=1), on_failure="skip"), max_pending=2)
+    bench = Bench(policy(retry=RetryPolicy(attempts=1), on_failure="skip"), max_pending=2)
     for number in range(20):
         bench.database_is_up = False
         bench.feed([f"order-{number}"] * 2)
@@ -227,4 +227,4 @@ def test_a_lane_that_waits_for_a_skip_to_be_stored_takes_no_room_from_the_bound(
         bench.wait(1)
         bench.database_is_up = True
         bench.step()
-    assert len(bench.engine.owned[P0].lanes) <= 4
+    assert len(bench.engine._partitions[P0].lanes) <= 4

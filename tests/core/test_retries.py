@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from eventbus.core.commands import Park, ReportFailure
 from eventbus.core.retry import RetryAfter, RetryPolicy, retry_delay
 from eventbus.core.work import Failure, Run
-from tests.core.bench import Bench, offsets, rules
+from tests.core.bench import Bench, offsets, policy
 
 ONCE = RetryPolicy(attempts=1, detect_outages=False)
 
@@ -57,7 +57,7 @@ def test_the_default_is_ten_attempts_in_about_four_minutes():
 
 
 def test_a_retry_runs_only_the_handler_that_failed():
-    bench = Bench(rules("first"), rules("second"))
+    bench = Bench(policy("first"), policy("second"))
     bench.feed("a")
     bench.succeed(0)
     bench.fail(0)
@@ -69,12 +69,12 @@ def test_giving_up_skips_the_retries():
     bench = Bench()
     bench.feed("a")
     bench.fail(0, failure=Failure("GiveUp", "no such customer", retry=False))
-    assert (bench.rows, bench.said[Park][0].verdict.attempts) == ({0: "failed"}, 1)
+    assert (bench.rows, bench.said[Park][0].failed.attempts) == ({0: "failed"}, 1)
 
 
 @pytest.mark.parametrize("batch", [None, 2])
 def test_retry_after_sets_the_wait(batch):
-    bench = Bench(rules(batch=batch))
+    bench = Bench(policy(batch=batch))
     bench.feed("aa")
     bench.fail(0, failure=Failure("RetryAfter", "", retry_after=300))
     bench.wait(299)
@@ -93,7 +93,7 @@ def test_a_failure_in_a_chunk_acks_what_came_before_and_gives_back_the_rest():
 
 
 def test_a_failed_batch_is_split_earlier_half_first_until_the_bad_event_is_alone():
-    bench = Bench(rules(batch=8, retry=ONCE), slots=1)
+    bench = Bench(policy(batch=8, retry=ONCE), slots=1)
     bench.feed("abcdefgh")
     bench.work(bad=lambda offset: offset == 2)
     assert [offsets(run) for run in bench.said[Run]] == [
@@ -103,7 +103,7 @@ def test_a_failed_batch_is_split_earlier_half_first_until_the_bad_event_is_alone
 
 
 def test_an_event_that_has_failed_is_retried_in_a_batch_of_its_own():
-    bench = Bench(rules(batch=8))
+    bench = Bench(policy(batch=8))
     bench.feed("a")
     bench.fail(0)
     bench.feed("aa")
@@ -120,8 +120,8 @@ def test_an_event_that_has_failed_is_retried_in_a_batch_of_its_own():
     st.sampled_from([2, 100]),
 )
 def test_the_result_is_that_of_a_plain_loop(keys, bad, batch, on_failure, max_pending):
-    policy = RetryPolicy(attempts=2, detect_outages=False)
-    bench = Bench(rules(batch=batch, retry=policy, on_failure=on_failure), max_pending=max_pending)
+    retry = RetryPolicy(attempts=2, detect_outages=False)
+    bench = Bench(policy(batch=batch, retry=retry, on_failure=on_failure), max_pending=max_pending)
     bench.feed(keys)
     bench.work(10, bad=bad.__contains__)
 
@@ -141,7 +141,7 @@ def test_the_result_is_that_of_a_plain_loop(keys, bad, batch, on_failure, max_pe
 
 
 def test_a_deferred_delivery_uses_no_attempt_and_opens_no_outage():
-    bench = Bench(rules(retry=RetryPolicy(attempts=1)))
+    bench = Bench(policy(retry=RetryPolicy(attempts=1)))
     bench.feed("abcd")
     for _ in range(3):
         bench.fail(0, 1, 2, 3, failure=Failure("InboxLocked", "", deferred=True))

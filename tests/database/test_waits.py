@@ -13,7 +13,7 @@ from psycopg_pool import PoolTimeout
 
 from eventbus import GiveUp, RetryPolicy
 from eventbus.brokers.base import TopicSpec
-from eventbus.database.watchdog import Watchdog
+from eventbus.database.waits import Watchdog
 from eventbus.declare.envelope import delivery_uuid
 from eventbus.models import DeadLetter, InboxEntry, Ownership
 from tests.consumer.conftest import Tick
@@ -141,12 +141,12 @@ def test_a_locked_claim_stops_only_its_partition_and_is_logged_and_shown(rig, ca
             rig.start()
         wait_until(lambda: stored() == [1], 30)
         wait_until(lambda: "clock[0]" in caplog.text and "lock" in caplog.text)
-        (trouble,) = wait_until(lambda: rig.service.ask(lambda loop: loop.troubles()).result(5))
+        (trouble,) = wait_until(lambda: rig.service.snapshot().result(5).troubles)
         assert "clock[0]" in trouble
     rig.settle()
 
     assert stored() == [0, 1]
-    assert rig.service.ask(lambda loop: loop.troubles()).result(5) == []
+    assert rig.service.snapshot().result(5).troubles == []
 
 
 @pytest.mark.postgres

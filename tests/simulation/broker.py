@@ -22,8 +22,8 @@ class Broker:
 
     def write(self, number, count):
         self.written[number] = min(self.written[number] + count, len(self._scenario.logs[number]))
-        if tenure := self.owners[number]:
-            tenure.consumer.fetch_soon(tenure)
+        if assignment := self.owners[number]:
+            assignment.consumer.fetch_soon(assignment)
 
     def end(self, number):
         log, written = self._scenario.logs[number], self.written[number]
@@ -36,37 +36,41 @@ class Broker:
         last = min(written, first + self._scenario.fetch_size)
         return log[first:last], self.end(number) if last == written else None
 
-    def owns(self, tenure):
-        return self.owners[tenure.number] is tenure
+    def owns(self, assignment):
+        return self.owners[assignment.number] is assignment
 
-    def commit(self, tenure, checkpoint):
-        if self.owns(tenure) and checkpoint != self.commits[tenure.number]:
-            self.commits[tenure.number] = checkpoint
-            self._world.record(Committed(tenure.number, checkpoint.level, checkpoint.metadata))
+    def commit(self, assignment, checkpoint):
+        if self.owns(assignment) and checkpoint != self.commits[assignment.number]:
+            self.commits[assignment.number] = checkpoint
+            self._world.record(Committed(assignment.number, checkpoint.level, checkpoint.metadata))
 
     def heartbeat(self, consumer):
         """Returns the assignments that are still the consumer's."""
         consumer.heard_at = self._world.clock.now
-        return [tenure for tenure in self.owners if tenure and tenure.consumer is consumer]
+        return [
+            assignment
+            for assignment in self.owners
+            if assignment and assignment.consumer is consumer
+        ]
 
     def evict_if_silent(self, consumer):
         if self._world.clock.now - consumer.heard_at >= SESSION:
-            for tenure in filter(None, self.owners):
-                if tenure.consumer is consumer:
-                    self._world.record(Evicted(tenure.epoch))
-                    tenure.evicted = True
-                    self.take_back(tenure)
+            for assignment in filter(None, self.owners):
+                if assignment.consumer is consumer:
+                    self._world.record(Evicted(assignment.epoch))
+                    assignment.evicted = True
+                    self.take_back(assignment)
 
-    def take_back(self, tenure):
-        if self.owns(tenure):
-            self.owners[tenure.number] = None
-            self._world.clock.after(self._world.delay(0.1), self.give_out, tenure.number)
+    def take_back(self, assignment):
+        if self.owns(assignment):
+            self.owners[assignment.number] = None
+            self._world.clock.after(self._world.delay(0.1), self.give_out, assignment.number)
 
     def give_out(self, number):
         members = [
             each for each in self._world.consumers if each.is_reachable and not each.stopping
         ]
-        members = [each for each in members if number not in each.tenures]
+        members = [each for each in members if number not in each.assignments]
         if not members:
             self._world.clock.after(0.1, self.give_out, number)
             return

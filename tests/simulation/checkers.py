@@ -1,19 +1,21 @@
 """The promises, each as a check of a scenario's recorded history."""
 
 from eventbus.core import metadata
+from eventbus.core.lanes import LaneState
 from tests.simulation.history import (
     Buried,
+    Changed,
     Committed,
     Discarded,
     Ended,
     Evicted,
     Finished,
     Forgotten,
+    Measured,
     Mended,
     Started,
     Stored,
     Usurped,
-    Weighed,
 )
 from tests.simulation.scenario import LARGEST_RECORD
 
@@ -71,7 +73,7 @@ def lanes_keep_their_order(scenario, history):
             expected = places.get(lane, next_place.get(lane, 0))
             if skipped := [each for each in order[expected:place] if each not in passed]:
                 raise Broken(f"{task} overtook {skipped[0]}.")
-            may_repeat = scenario.rules[scenario.handler_of[task]].pool == "celery"
+            may_repeat = scenario.policies[scenario.handler_of[task]].pool == "celery"
             may_rewind = lane not in places and (may_repeat or last_epoch.get(lane) != epoch)
             if place < expected and not may_rewind:
                 raise Broken(f"{task} ran again, after {order[expected - 1]}, with no new owner.")
@@ -118,13 +120,24 @@ def an_evicted_member_begins_nothing(scenario, history):
             raise Broken(f"{event.call} began after its consumer had been evicted.")
 
 
+def states_change_as_drawn(scenario, history):
+    for event in history:
+        if isinstance(event, Changed):
+            allowed = event.before.successors
+            # One step may end a lane's wait and start its run.
+            if event.in_step and "READY" in allowed:
+                allowed = [*allowed, *LaneState.READY.successors]
+            if event.after.name not in allowed:
+                raise Broken(f"{event.before} became {event.after.name}.")
+
+
 def memory_is_bounded(scenario, history):
     limits, fetch = scenario.limits, scenario.fetch_size
     widest = max(
         (len({scenario.lane_of[task] for task in each}) for each in scenario.tasks_at.values()),
         default=0,
     )
-    bound = Weighed(
+    bound = Measured(
         unfinished=limits.max_pending,
         unfinished_bytes=2 * limits.max_pending_bytes + (fetch + 1) * LARGEST_RECORD,
         buffered=limits.max_pending + fetch,
@@ -132,7 +145,7 @@ def memory_is_bounded(scenario, history):
         lanes=limits.max_pending * (2 * widest + 2),
     )
     for event in history:
-        if type(event) is Weighed and any(map(int.__gt__, event, bound)):
+        if type(event) is Measured and any(map(int.__gt__, event, bound)):
             raise Broken(f"{event} is more than {bound}.")
 
 
@@ -149,6 +162,7 @@ def everything_finishes(scenario, history):
 
 CHECKERS = (
     nothing_is_lost,
+    states_change_as_drawn,
     no_commit_passes_unfinished_work,
     a_lane_runs_one_call_at_a_time,
     an_evicted_member_begins_nothing,

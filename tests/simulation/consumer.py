@@ -14,20 +14,19 @@ from eventbus.core.commands import (
     SetPaused,
     Stop,
 )
-from eventbus.core.lanes import RoutingDeferred
 from eventbus.core.records import Partition
-from eventbus.core.work import Run
+from eventbus.core.work import RoutingDeferred, Run
 from tests.simulation.broker import SESSION
-from tests.simulation.database import Keeper
+from tests.simulation.database import StoreThread
 from tests.simulation.executors import Job
-from tests.simulation.history import Weighed
+from tests.simulation.history import Changed, Measured
 
 _RELEASE_GRACE = 0.5
 _HEARTBEAT = 0.1
 
 
 @dataclass(eq=False)
-class Tenure:
+class Assignment:
     """One assignment of one partition."""
 
     consumer: "Consumer"
@@ -38,6 +37,7 @@ class Tenure:
     end: int
     paused: bool = False
     fetching: bool = False
+    has_unread_fetch: bool = False
     looking: bool = False
     claimed: bool = False
     cut_off: bool = False
@@ -53,19 +53,20 @@ class Consumer:
         scenario = world.scenario
         self._world = world
         self.engine = world.make_engine(
-            scenario.rules.values(),
+            scenario.policies.values(),
             scenario.pools,
             self._route,
             scenario.limits,
             Random(world.random.random()),
         )
-        self.keeper = Keeper(world, self)
-        self.tenures = {}
+        self.store = StoreThread(world, self)
+        self.assignments = {}
         self.jobs = {}
         self.alive = True
         self.stopping = False
         self._inbox = []
         self._alarm = None
+        self._states = {}
         self.heard_at = world.clock.now
         self.silent_until = self.frozen_until = self.slow_until = 0.0
         """Its packets to the broker are dropped; it is stopped; the broker's answers come late."""
@@ -96,30 +97,32 @@ class Consumer:
             until = sent_at + TRUSTED_SHARE * SESSION if world.stormy else math.inf
             late = world.random.uniform(0, SESSION) if sent_at < self.slow_until else 0
             self.after(late, self.post, self._confirmed, world.broker.heartbeat(self), until)
-            for tenure in self.tenures.values():
-                self.fetch_soon(tenure)
-                if tenure.evicted:
-                    self.after(late, self.post, self.let_go, tenure, 0)
+            for assignment in self.assignments.values():
+                self.fetch_soon(assignment)
+                if assignment.evicted:
+                    self.after(late, self.post, self.revoke, assignment, 0)
         elif self.alive:
             world.broker.evict_if_silent(self)
         if self._is_beating:
             world.clock.after(_HEARTBEAT, self._beat)
 
-    def _confirmed(self, tenures, until):
-        for tenure in filter(self._holds, tenures):
-            tenure.owned_until = max(tenure.owned_until, until)
-            self.engine.confirm({tenure.partition: tenure.owned_until})
+    def _confirmed(self, assignments, until):
+        for assignment in filter(self._holds, assignments):
+            assignment.owned_until = max(assignment.owned_until, until)
+            self.engine.confirm({assignment.partition: assignment.owned_until})
 
-    def _hand_over(self, tenure):
+    def _hand_over(self, assignment):
         """Leases have a thread of their own, and so never wait behind other database work."""
-        running = self.engine.running_lanes(tenure.partition) if self._holds(tenure) else {}
-        jobs = [((tenure.number, key), self.jobs[run.number]) for key, run in running.items()]
+        running = self.engine.running_lanes(assignment.partition) if self._holds(assignment) else {}
+        jobs = [((assignment.number, key), self.jobs[run.number]) for key, run in running.items()]
         leases = [(lane, job) for lane, job in jobs if not job.in_celery]
         world, database = self._world, self._world.database
         wait = max(0, database.down_until - world.clock.now)
         wait += world.delay(world.scenario.slowest_query)
-        if self._holds(tenure):
-            self.after(wait if leases else 0, database.release, tenure, leases, tenure.handovers)
+        if self._holds(assignment):
+            self.after(
+                wait if leases else 0, database.release, assignment, leases, assignment.handovers
+            )
         return wait if leases else 0
 
     def post(self, action, *arguments):
@@ -131,71 +134,87 @@ class Consumer:
         self.alive = False
         for job in self.jobs.values():
             job.die()
-        for tenure in self.tenures.values():
-            self._world.database.release(tenure, [])
-        for tenure in filter(None, self._world.broker.owners):
-            if tenure.consumer is self:
-                self._world.broker.take_back(tenure)
+        for assignment in self.assignments.values():
+            self._world.database.release(assignment, [])
+        for assignment in filter(None, self._world.broker.owners):
+            if assignment.consumer is self:
+                self._world.broker.take_back(assignment)
 
     def assigned(self, number, epoch, commit):
         partition, end = self._world.scenario.partitions[number], self._world.broker.end(number)
-        self.tenures[number] = tenure = Tenure(self, partition, number, epoch, commit.level, end)
+        self.assignments[number] = assignment = Assignment(
+            self, partition, number, epoch, commit.level, end
+        )
         self.post(self.engine.assign, partition, epoch, commit.level, commit.metadata)
-        self.post(self.keeper.put, self.keeper.take, tenure)
-        self.fetch_soon(tenure)
+        self.post(self.store.put, self.store.take, assignment)
+        self.fetch_soon(assignment)
         self.heard_at = self._world.clock.now
         if not self._is_beating:
             self._is_beating = True
             self._world.clock.after(0, self._beat)
-        return tenure
+        return assignment
 
-    def fetch_soon(self, tenure):
-        if not tenure.fetching:
-            tenure.fetching = True
-            self._world.clock.after(0.001 + self._world.delay(0.01), self._fetch, tenure)
+    def fetch_soon(self, assignment):
+        if not assignment.fetching:
+            assignment.fetching = True
+            self._world.clock.after(0.001 + self._world.delay(0.01), self._fetch, assignment)
 
-    def let_go(self, tenure, patience):
-        if self._holds(tenure) and tenure.leave_by is None:
-            tenure.leave_by = self._world.clock.now + patience
-            self.engine.drain(tenure.partition)
-            self._world.clock.at(tenure.leave_by, self.post, int)
+    def revoke(self, assignment, drain_timeout):
+        if self._holds(assignment) and assignment.leave_by is None:
+            assignment.leave_by = self._world.clock.now + drain_timeout
+            self.engine.drain(assignment.partition)
+            self._world.clock.at(assignment.leave_by, self.post, int)
 
-    def superseded(self, tenure):
-        self.let_go(tenure, 0)
+    def superseded(self, assignment):
+        self.revoke(assignment, 0)
 
-    def suspend(self, tenure, suspended):
-        if self._holds(tenure):
-            self.engine.suspend(tenure.partition, suspended)
+    def suspend(self, assignment, suspended):
+        if self._holds(assignment):
+            self.engine.suspend(assignment.partition, suspended)
 
     def ended(self, outcome):
         del self.jobs[outcome.run.number]
         self.engine.outcome(outcome)
 
-    def commit(self, tenure):
-        if self._holds(tenure):
+    def commit(self, assignment):
+        if self._holds(assignment):
             world = self._world
-            world.record(self._weigh(tenure))
-            checkpoint = self.engine.checkpoint(tenure.partition, world.scenario.metadata_limit)
+            world.record(self._measure(assignment))
+            checkpoint = self.engine.checkpoint(assignment.partition, world.scenario.metadata_limit)
             if self.is_reachable and not world.chance(0.3):
-                world.broker.commit(tenure, checkpoint)
+                world.broker.commit(assignment, checkpoint)
 
-    def _holds(self, tenure):
-        return self.tenures.get(tenure.number) is tenure
+    def _holds(self, assignment):
+        return self.assignments.get(assignment.number) is assignment
 
     def _route(self, record):
         if self._world.chance(0.01):
             raise RoutingDeferred(0.05)
         return self._world.scenario.deliveries(record)
 
-    def _fetch(self, tenure):
+    def _fetch(self, assignment):
         broker = self._world.broker
-        tenure.fetching = False
-        if self.is_reachable and self._holds(tenure) and broker.owns(tenure) and not tenure.paused:
-            records, end = broker.read(tenure.number, tenure.position)
-            tenure.position = records[-1].offset + 1 if end is None else end
-            self.post(self.engine.fetched, tenure.partition, records, end)
+        assignment.fetching = False
+        if assignment.has_unread_fetch:
+            # The broker thread polls again when the loop has taken the last poll's records.
+            if self.alive:
+                self.fetch_soon(assignment)
+        elif (
+            self.is_reachable
+            and self._holds(assignment)
+            and broker.owns(assignment)
+            and not assignment.paused
+        ):
+            records, end = broker.read(assignment.number, assignment.position)
+            assignment.position = records[-1].offset + 1 if end is None else end
+            assignment.has_unread_fetch = True
+            self.post(self._fetched, assignment, records, end)
             if end is None:
-                self.fetch_soon(tenure)
+                self.fetch_soon(assignment)
+
+    def _fetched(self, assignment, records, end):
+        assignment.has_unread_fetch = False
+        self.engine.fetched(assignment.partition, records, end)
 
     def _turn(self):
         if not self.alive:
@@ -205,21 +224,34 @@ class Consumer:
         engine.tick(world.clock.now)
         for action, arguments in inbox:
             action(*arguments)
-        for command in engine.step():
+            self._note_transitions(in_step=False)
+        commands = engine.step()
+        self._note_transitions(in_step=True)
+        for command in commands:
             self._carry_out(command)
-        for tenure in list(self.tenures.values()):
-            if tenure.partition not in engine.owned:
+        for assignment in list(self.assignments.values()):
+            if assignment.partition not in engine._partitions:
                 continue
-            if tenure.leave_by is not None and (
-                world.clock.now >= tenure.leave_by or engine.is_drained(tenure.partition)
+            if assignment.leave_by is not None and (
+                world.clock.now >= assignment.leave_by or engine.is_drained(assignment.partition)
             ):
-                self._release(tenure)
+                self._release(assignment)
             elif world.random.random() < world.commit_chance:
-                self.commit(tenure)
+                self.commit(assignment)
         deadline = engine.deadline
-        if deadline is not None and (self._alarm is None or deadline < self._alarm):
+        if deadline < math.inf and (self._alarm is None or deadline < self._alarm):
             self._alarm = deadline
             world.clock.at(max(deadline, world.clock.now), self._ring, deadline)
+
+    def _note_transitions(self, in_step):
+        engine, before = self.engine, self._states
+        self._states = {each: each.breaker.state for each in engine._dispatcher.queues.values()}
+        for owner in engine._partitions.values():
+            self._states[owner] = owner.phase
+            self._states |= {lane: lane.state for lane in owner.lanes.values()}
+        for subject, state in self._states.items():
+            if before.get(subject, state) is not state:
+                self._world.record(Changed(before[subject], state, in_step))
 
     def _ring(self, alarm):
         if self._alarm == alarm:
@@ -232,53 +264,53 @@ class Consumer:
             self.jobs[command.number] = Job(self._world, self, command)
         elif kind is CancelRun:
             if job := self.jobs.get(command.run.number):
-                job.recall()
+                job.cancel()
         elif kind is ReportProof:
-            tenure = self.tenures[command.partition.number]
+            assignment = self.assignments[command.partition.number]
             if command.lapsed:
-                self.post(self._hand_over, tenure)
+                self.post(self._hand_over, assignment)
             else:
-                self._world.database.resume(tenure)
+                self._world.database.resume(assignment)
         elif kind is Stop:
             self.post(self._stop)
         elif kind in (SetPaused, Park, DeleteRows, LoadRows):
-            tenure = self.tenures.get(command.partition.number)
-            if tenure is None or tenure.epoch != command.epoch:
+            assignment = self.assignments.get(command.partition.number)
+            if assignment is None or assignment.epoch != command.epoch:
                 return
             if kind is SetPaused:
-                tenure.paused = command.paused
-                self.fetch_soon(tenure)
+                assignment.paused = command.paused
+                self.fetch_soon(assignment)
             else:
-                self.keeper.put(self.keeper.errand, tenure, command)
+                self.store.put(self.store.execute, assignment, command)
 
     def _stop(self):
         if not self.stopping:
             self.stopping = True
-            for tenure in self.tenures.values():
-                self.post(self.let_go, tenure, self._world.scenario.patience)
+            for assignment in self.assignments.values():
+                self.post(self.revoke, assignment, self._world.scenario.drain_timeout)
             self._world.clock.after(1.5, self._world.restart, self)
 
-    def _release(self, tenure):
+    def _release(self, assignment):
         world = self._world
-        checkpoint = self.engine.checkpoint(tenure.partition, world.scenario.metadata_limit)
-        leases_take = self._hand_over(tenure)
-        self.engine.revoke(tenure.partition)
-        del self.tenures[tenure.number]
+        checkpoint = self.engine.checkpoint(assignment.partition, world.scenario.metadata_limit)
+        leases_take = self._hand_over(assignment)
+        self.engine.revoke(assignment.partition)
+        del self.assignments[assignment.number]
 
         def leave():
             if self.is_reachable and not world.chance(0.2):
-                world.broker.commit(tenure, checkpoint)
-            world.broker.take_back(tenure)
+                world.broker.commit(assignment, checkpoint)
+            world.broker.take_back(assignment)
 
         # It waits a while for its other database work, but for its leases as long as they take.
         self.after(leases_take + 1e-6, self._leave_soon, leave)
 
     def _leave_soon(self, leave):
-        self.keeper.put(leave)
+        self.store.put(leave)
         self.after(_RELEASE_GRACE, leave)
 
-    def _weigh(self, tenure):
-        owner = self.engine.owned[tenure.partition]
-        buffered = len(self.engine._intake.buffer.waiting(tenure.partition))
-        lanes = len(owner.lanes.keys() - owner.foreign)
-        return Weighed(len(owner.acks), owner.acks.bytes, buffered, lanes)
+    def _measure(self, assignment):
+        owner = self.engine._partitions[assignment.partition]
+        buffered = len(self.engine._intake.buffer.waiting(assignment.partition))
+        lanes = len(owner.lanes.keys() - owner.running_elsewhere)
+        return Measured(len(owner.acks), owner.acks.bytes, buffered, lanes)

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from eventbus.core.commands import DeleteRows, Park
-from eventbus.core.lanes import RecoveredState
+from eventbus.core.engine import RecoveredState
 from eventbus.core.records import Record
 from tests.simulation.history import Buried, Discarded, Forgotten, Stored, Usurped
 from tests.simulation.scenario import task_of
@@ -36,23 +36,23 @@ class Database:
         self.down_until = 0.0
         self._unreleased = []
 
-    def claim(self, tenure):
-        self.claims[tenure.number] = tenure
+    def claim(self, assignment):
+        self.claims[assignment.number] = assignment
         for earlier in self._unreleased:
-            if earlier.number == tenure.number and earlier.epoch < tenure.epoch:
+            if earlier.number == assignment.number and earlier.epoch < assignment.epoch:
                 self._world.record(Usurped(earlier.epoch))
-        self._unreleased.append(tenure)
+        self._unreleased.append(assignment)
 
-    def release(self, tenure, leases, handover=None):
-        if tenure in self._unreleased and handover in (None, tenure.handovers):
-            self._unreleased.remove(tenure)
+    def release(self, assignment, leases, handover=None):
+        if assignment in self._unreleased and handover in (None, assignment.handovers):
+            self._unreleased.remove(assignment)
         self.leases += leases
 
-    def resume(self, tenure):
+    def resume(self, assignment):
         """It has a proof again, and may begin what no lease tells of."""
-        tenure.handovers += 1
-        if tenure not in self._unreleased:
-            self._unreleased.append(tenure)
+        assignment.handovers += 1
+        if assignment not in self._unreleased:
+            self._unreleased.append(assignment)
 
     def busy(self, number):
         self.leases = [(lane, job) for lane, job in self.leases if not job.over]
@@ -68,10 +68,10 @@ class Database:
         return list(held), [key for key in waiting if key not in held], below
 
     def park(self, command):
-        if verdict := command.verdict:
-            row = self._insert(verdict.delivery)
-            row.state, row.holds_lane = "failed", verdict.holds_lane
-            self._world.record(Buried(task_of(verdict.delivery), verdict.holds_lane))
+        if failed := command.failed:
+            row = self._insert(failed.delivery)
+            row.state, row.holds_lane = "failed", failed.holds_lane
+            self._world.record(Buried(task_of(failed.delivery), failed.holds_lane))
         for delivery in command.waiting:
             self._insert(delivery)
 
@@ -101,7 +101,7 @@ class Database:
         if state == "discarded":
             self._world.record(Discarded(task))
 
-    def wishes(self, number):
+    def requests(self, number):
         return [
             task
             for task, row in self.rows.items()
@@ -121,7 +121,7 @@ class Database:
         return self.rows[task]
 
 
-class Keeper:
+class StoreThread:
     """One consumer's queue of database work. It dies with the consumer."""
 
     def __init__(self, world, consumer):
@@ -135,28 +135,28 @@ class Keeper:
         if len(self._queue) == 1:
             self._schedule()
 
-    def take(self, tenure):
-        world, number = self._world, tenure.number
-        if tenure.cut_off or self._consumer.tenures.get(number) is not tenure:
+    def take(self, assignment):
+        world, number = self._world, assignment.number
+        if assignment.cut_off or self._consumer.assignments.get(number) is not assignment:
             return
-        if world.clock.now >= tenure.owned_until:
-            world.clock.after(0.02, self.put, self.take, tenure)
+        if world.clock.now >= assignment.owned_until:
+            world.clock.after(0.02, self.put, self.take, assignment)
             return
-        self._database.claim(tenure)
+        self._database.claim(assignment)
         held, released, below = self._database.survey(number)
-        tenure.claimed, tenure.busy = True, self._busy(tenure)
+        assignment.claimed, assignment.busy = True, self._busy(assignment)
         left = RecoveredState(
             held=held,
             released=released,
-            stored_below=min(below, tenure.end),
-            busy=sorted(tenure.busy, key=str),
-            suspects_below=tenure.end if world.chance(0.1) else 0,
+            stored_below=min(below, assignment.end),
+            running_elsewhere=sorted(assignment.busy, key=str),
+            suspects_below=assignment.end if world.chance(0.1) else 0,
         )
-        self._tell(self._consumer.engine.inherit, tenure, left)
+        self._tell(self._consumer.engine.claimed, assignment, left)
 
-    def errand(self, tenure, command):
+    def execute(self, assignment, command):
         engine, database = self._consumer.engine, self._database
-        if not self._is_owner(tenure):
+        if not self._is_owner(assignment):
             return
         if isinstance(command, Park):
             database.park(command)
@@ -166,50 +166,50 @@ class Keeper:
         else:
             self._consumer.post(engine.loaded, command, database.load(command))
 
-    def look(self, tenure):
-        tenure.looking = False
-        if not tenure.claimed:
+    def look(self, assignment):
+        assignment.looking = False
+        if not assignment.claimed:
             return
         engine = self._consumer.engine
-        if (wishes := self._database.wishes(tenure.number)) and self._is_owner(tenure):
-            for task in wishes:
+        if (requests := self._database.requests(assignment.number)) and self._is_owner(assignment):
+            for task in requests:
                 self._database.grant(task)
-            for key in dict.fromkeys(self._world.scenario.lane_of[task][1] for task in wishes):
-                self._tell(engine.released, tenure, key)
-        for key in sorted(tenure.busy - self._busy(tenure), key=str):
-            tenure.busy.remove(key)
-            self._tell(engine.freed, tenure, key)
+            for key in dict.fromkeys(self._world.scenario.lane_of[task][1] for task in requests):
+                self._tell(engine.released, assignment, key)
+        for key in sorted(assignment.busy - self._busy(assignment), key=str):
+            assignment.busy.remove(key)
+            self._tell(engine.ended_elsewhere, assignment, key)
 
-    def _busy(self, tenure):
+    def _busy(self, assignment):
         return (
-            self._database.busy(tenure.number)
-            | self._running_here(tenure)
+            self._database.busy(assignment.number)
+            | self._running_here(assignment)
             | {
                 key
                 for job in self._world.celery_jobs
                 for ((number, key), sender) in job.senders
-                if number == tenure.number and sender is not tenure
+                if number == assignment.number and sender is not assignment
             }
         )
 
-    def _running_here(self, tenure):
+    def _running_here(self, assignment):
         lane_of = self._world.scenario.lane_of
         return {
             lane_of[task][1]
             for job in self._consumer.jobs.values()
             if job.call and not job.over
             for task, epoch in zip(job.call.tasks, job.call.epochs, strict=True)
-            if task.partition == tenure.number and epoch != tenure.epoch
+            if task.partition == assignment.number and epoch != assignment.epoch
         }
 
-    def _is_owner(self, tenure):
-        if self._database.claims.get(tenure.number) is tenure:
+    def _is_owner(self, assignment):
+        if self._database.claims.get(assignment.number) is assignment:
             return True
-        self._consumer.post(self._consumer.superseded, tenure)
+        self._consumer.post(self._consumer.superseded, assignment)
         return False
 
-    def _tell(self, method, tenure, *more):
-        self._consumer.post(method, tenure.partition, tenure.epoch, *more)
+    def _tell(self, method, assignment, *more):
+        self._consumer.post(method, assignment.partition, assignment.epoch, *more)
 
     def _schedule(self):
         world = self._world

@@ -16,11 +16,11 @@ class Job:
         self._world = world
         self._consumer = consumer
         self._run = run
-        rules = world.scenario.rules[run.handler]
-        self._is_batch = rules.batch is not None
-        self.in_celery = rules.pool == "celery"
+        policies = world.scenario.policies[run.handler]
+        self._is_batch = policies.batch is not None
+        self.in_celery = policies.pool == "celery"
         self._tasks = tasks = [task_of(delivery) for delivery in run.deliveries]
-        self._tenures = {task.partition: consumer.tenures[task.partition] for task in tasks}
+        self._tenures = {task.partition: consumer.assignments[task.partition] for task in tasks}
         self._todo = [tasks] if self._is_batch else [[task] for task in tasks]
         self._done = 0
         self._seconds = 0.0
@@ -34,7 +34,7 @@ class Job:
         lane_of = self._world.scenario.lane_of
         return [(lane_of[task], self._tenures[task.partition]) for task in self._tasks]
 
-    def recall(self):
+    def cancel(self):
         if self.over:
             return
         self._todo.clear()
@@ -73,7 +73,7 @@ class Job:
         hangs = not world.mended and not world.scenario.hanging.isdisjoint(tasks)
         self._seconds += seconds
         if self._todo and (hangs or seconds > _CUT_AFTER):
-            self._after(_CUT_AFTER, self.recall)
+            self._after(_CUT_AFTER, self.cancel)
         if hangs or seconds > _HUNG_AFTER:
             self._after(_HUNG_AFTER, self._declare_hung)
         if hangs:
@@ -84,8 +84,8 @@ class Job:
     def _is_fenced_out(self):
         claims = self._world.database.claims
         stale = [each for each in self._tenures.values() if claims[each.number] is not each]
-        for tenure in stale:
-            self._consumer.post(self._consumer.superseded, tenure)
+        for assignment in stale:
+            self._consumer.post(self._consumer.superseded, assignment)
         return bool(stale)
 
     def _is_bad(self):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from eventbus.core.lifecycle import Lifecycle
 from tests.simulation.scenario import Task
 
 
@@ -64,7 +65,7 @@ class Committed(NamedTuple):
     metadata: str
 
 
-class Weighed(NamedTuple):
+class Measured(NamedTuple):
     """What an engine has in memory for one partition."""
 
     unfinished: int
@@ -72,6 +73,14 @@ class Weighed(NamedTuple):
     buffered: int
     lanes: int
     """Not counting those that wait for an earlier owner."""
+
+
+class Changed(NamedTuple):
+    """The state of a partition, a lane or a circuit breaker, at an input or in `Engine.step`."""
+
+    before: Lifecycle
+    after: Lifecycle
+    in_step: bool
 
 
 class Mended(NamedTuple):

@@ -4,11 +4,10 @@ from collections import defaultdict
 from random import Random
 from typing import NamedTuple
 
-from eventbus.core.dispatch import PoolSize
-from eventbus.core.lanes import EngineLimits, lane_key
+from eventbus.core.engine import EngineLimits
 from eventbus.core.records import Partition, Record
 from eventbus.core.retry import RetryPolicy
-from eventbus.core.work import Delivery, HandlerPolicy
+from eventbus.core.work import Delivery, HandlerPolicy, PoolSize, lane_key
 
 LARGEST_RECORD = 40
 TROUBLES = (
@@ -49,19 +48,19 @@ class Scenario:
         self.limits = EngineLimits(
             max_pending=pick([1, 2, 4, 4, 8, 1000]),
             max_pending_bytes=pick([60, 1 << 20, 1 << 20]),
-            max_pinned=pick([0.3, 3600]),
-            probation=0.5,
+            max_stuck_seconds=pick([0.3, 3600]),
+            isolation_seconds=0.5,
         )
         self.metadata_limit = pick([0, 44, 4096, 4096])
         self.fetch_size = pick([1, 3, 8])
-        self.rules = {name: self._rules(name) for name in "abc"[: pick([1, 1, 2, 3])]}
+        self.policies = {name: self._policy(name) for name in "abc"[: pick([1, 1, 2, 3])]}
         self.storm = pick([0.5, 2, 4])
         """Seconds for which records arrive and troubles strike."""
         self.troubles = random.sample(TROUBLES, random.randint(1, 5))
         self.flakiness = pick([0, 0.03, 0.3])
         self.slowest_call = pick([0.0005, 0.02, 0.2])
         self.slowest_query = pick([0.002, 0.03, 0.3])
-        self.patience = pick([0, 0.05, 1])
+        self.drain_timeout = pick([0, 0.05, 1])
 
         self.handler_of, self.lane_of = {}, {}
         self.tasks_at, self.lanes = defaultdict(list), defaultdict(list)
@@ -86,13 +85,13 @@ class Scenario:
         return Delivery(handler, key, record, None, task.index, task.step)
 
     def __str__(self):
-        handlers = "".join(f"\n  {each}" for each in self.rules.values())
+        handlers = "".join(f"\n  {each}" for each in self.policies.values())
         return (
             f"ordering={self.ordering} {self.limits} {self.pools} troubles={self.troubles}\n"
             f"poison={sorted(self.poison)} hanging={sorted(self.hanging)}{handlers}"
         )
 
-    def _rules(self, name):
+    def _policy(self, name):
         pick = self.random.choice
         return HandlerPolicy(
             name=name,
@@ -120,7 +119,7 @@ class Scenario:
             for index in range(random.randint(0, 3) if random.random() < bundles else 1):
                 aggregate = None if random.random() < 0.05 else f"k{random.randrange(keys)}"
                 lane = partition, lane_key(self.ordering, aggregate, offset)
-                wanting = [name for name in self.rules if random.random() < 0.85]
+                wanting = [name for name in self.policies if random.random() < 0.85]
                 for step, name in enumerate(wanting):
                     task = Task(partition, offset, index, step)
                     self.handler_of[task], self.lane_of[task] = name, lane

@@ -9,6 +9,7 @@ import pytest
 from eventbus.core import metadata
 from eventbus.core.commands import DeleteRows, Park, SetPaused
 from eventbus.core.engine import Engine
+from eventbus.core.lanes import LaneState, Phase
 from eventbus.core.records import Checkpoint
 from eventbus.core.work import Outcome
 from tests.simulation import checkers
@@ -29,12 +30,12 @@ class DeletesRowsOnLoading(Engine):
 
 class CommitsWhatItFetched(Engine):
     def checkpoint(self, partition, metadata_limit):
-        return Checkpoint(self.owned[partition].acks.next)
+        return Checkpoint(self._partitions[partition].acks.next)
 
 
 class ListsAllAboveTheLevelAsFinished(Engine):
     def checkpoint(self, partition, metadata_limit):
-        acks = self.owned[partition].acks
+        acks = self._partitions[partition].acks
         ranges = [range(acks.level + 1, acks.next)] if acks else []
         return Checkpoint(
             acks.level,
@@ -55,13 +56,13 @@ class AcksBeforeTheRowIsDurable(Engine):
 
 
 class IgnoresHandovers(Engine):
-    def inherit(self, partition, epoch, left):
-        super().inherit(partition, epoch, dataclasses.replace(left, busy=()))
+    def claimed(self, partition, epoch, left):
+        super().claimed(partition, epoch, dataclasses.replace(left, running_elsewhere=()))
 
 
 class IgnoresHolds(Engine):
-    def inherit(self, partition, epoch, left):
-        super().inherit(partition, epoch, dataclasses.replace(left, held=()))
+    def claimed(self, partition, epoch, left):
+        super().claimed(partition, epoch, dataclasses.replace(left, held=()))
 
 
 class LoadsRowsBackwards(Engine):
@@ -70,16 +71,16 @@ class LoadsRowsBackwards(Engine):
 
 
 class RunsRowsBeforeTheFetchHasPassedThem(Engine):
-    def inherit(self, partition, epoch, left):
-        super().inherit(partition, epoch, dataclasses.replace(left, stored_below=0))
+    def claimed(self, partition, epoch, left):
+        super().claimed(partition, epoch, dataclasses.replace(left, stored_below=0))
 
 
 class RedoesOnlyTheFirstRecord(Engine):
     """As if metadata that did not fit were cut from the bottom."""
 
     def checkpoint(self, partition, metadata_limit):
-        level = self.owned[partition].acks.level
-        if not (finished := self.owned[partition].acks._finished()) or len(finished[-1]) < 2:
+        level = self._partitions[partition].acks.level
+        if not (finished := self._partitions[partition].acks._finished()) or len(finished[-1]) < 2:
             return Checkpoint(level)
         top = metadata.FinishedOffsets([finished[-1][-1:]])
         return Checkpoint(level, metadata.encode(level, top, metadata_limit))
@@ -95,9 +96,25 @@ class LetsWorkersBeginAtAnyTime(Engine):
 
     def step(self):
         commands = super().step()
-        for flight in self.dispatcher.flights.values():
-            flight.run.begin_by = math.inf
+        for active in self._dispatcher.active_runs.values():
+            active.run.begin_by = math.inf
         return commands
+
+
+class ResumesAPartitionThatIsDraining(Engine):
+    def claimed(self, partition, epoch, left):
+        super().claimed(partition, epoch, left)
+        if owner := self._owner(partition, epoch):
+            owner.phase = Phase.ACTIVE
+
+
+class RetriesAStoppedLane(Engine):
+    def step(self):
+        for owner in self._partitions.values():
+            for lane in owner.lanes.values():
+                if lane.state is LaneState.STOPPED:
+                    lane.retry_at = None
+        return super().step()
 
 
 class NeverPauses(Engine):
@@ -141,6 +158,8 @@ class MissesReplays(Engine):
         (checkers.lanes_keep_their_order, LoadsRowsBackwards),
         (checkers.lanes_keep_their_order, RunsRowsBeforeTheFetchHasPassedThem),
         (checkers.no_old_copy_has_the_last_word, RedoesOnlyTheFirstRecord),
+        (checkers.states_change_as_drawn, ResumesAPartitionThatIsDraining),
+        (checkers.states_change_as_drawn, RetriesAStoppedLane),
         (checkers.memory_is_bounded, NeverPauses),
         (checkers.memory_is_bounded, KeepsEveryFailingLaneInMemory),
         (checkers.a_broken_aggregate_stops_no_other, TakesHungLanesForBusy),

@@ -9,7 +9,7 @@ import os
 import pytest
 
 from tests.simulation.checkers import CHECKERS
-from tests.simulation.history import Weighed
+from tests.simulation.history import Measured
 from tests.simulation.scenario import Scenario
 from tests.simulation.world import World
 
@@ -29,7 +29,7 @@ def test_every_promise_is_kept(seeds):
         except Exception as error:
             error.add_note(f"Replay it: EVENTBUS_SEEDS={seed} pytest tests/simulation\n{scenario}")
             if len(SEEDS) == 1:
-                print(*(each for each in world.history if type(each) is not Weighed), sep="\n")
+                print(*(each for each in world.history if type(each) is not Measured), sep="\n")
             raise
 
 

@@ -5,7 +5,7 @@ from tests.simulation.broker import Broker
 from tests.simulation.clock import Clock
 from tests.simulation.consumer import Consumer
 from tests.simulation.database import Database
-from tests.simulation.history import Discarded, Ended, Finished, Mended, Weighed
+from tests.simulation.history import Discarded, Ended, Finished, Measured, Mended
 from tests.simulation.scenario import LARGEST_RECORD
 
 _LOOK_EVERY = 0.25
@@ -48,7 +48,7 @@ class World:
 
     def record(self, event):
         self.history.append(event)
-        if self.stormy and type(event) is not Weighed:
+        if self.stormy and type(event) is not Measured:
             self._moments += 1
             if trouble := self._ambushes.get(self._moments):
                 self.clock.after(self.delay(0.01), trouble)
@@ -96,25 +96,27 @@ class World:
         return left
 
     def _pass_time(self):
-        for tenure in self._owners():
-            consumer = tenure.consumer
-            if not tenure.looking and (tenure.busy or self.database.wishes(tenure.number)):
-                tenure.looking = True
-                consumer.keeper.put(consumer.keeper.look, tenure)
+        for assignment in self._owners():
+            consumer = assignment.consumer
+            if not assignment.looking and (
+                assignment.busy or self.database.requests(assignment.number)
+            ):
+                assignment.looking = True
+                consumer.store.put(consumer.store.look, assignment)
             if self.mended:
-                consumer.post(consumer.commit, tenure)
+                consumer.post(consumer.commit, assignment)
         if "operator" in self.scenario.troubles and self.chance(0.5):
             self._operator()
         self.clock.run_for(_LOOK_EVERY)
 
     def _owners(self):
-        return [tenure for tenure in self.broker.owners if tenure]
+        return [assignment for assignment in self.broker.owners if assignment]
 
     def _bystanders(self):
         scenario = self.scenario
         bad = scenario.poison | scenario.hanging
         if any(
-            scenario.rules[scenario.handler_of[t]].on_failure == "stop" for t in scenario.poison
+            scenario.policies[scenario.handler_of[t]].on_failure == "stop" for t in scenario.poison
         ):
             return []
         # A hung batch takes its other lanes with it, and so does a hung run that is handed over.
@@ -137,9 +139,11 @@ class World:
             "unhandled": list(self._unhandled),
             "rows": self.database.rows,
             "levels short of the end": levels != self.scenario.ends and levels,
-            "engines that are not idle": sum(not engine.is_idle for engine in engines),
+            "engines that are not idle": sum(
+                not all(map(each.is_idle, each._partitions)) for each in engines
+            ),
             "slots never given back": sum(
-                size.slots - engine.dispatcher.pools[name].free
+                size.slots - engine._dispatcher.pools[name].free
                 for engine in engines
                 for name, size in self.scenario.pools.items()
             ),
@@ -152,16 +156,18 @@ class World:
         self.restart(self.random.choice(self.consumers))
 
     def _rebalance(self):
-        if tenure := self.random.choice(self.broker.owners):
-            tenure.consumer.post(tenure.consumer.let_go, tenure, self.scenario.patience)
+        if assignment := self.random.choice(self.broker.owners):
+            assignment.consumer.post(
+                assignment.consumer.revoke, assignment, self.scenario.drain_timeout
+            )
 
     def _cut_off(self):
         """The group gives a partition away, and its owner finds out later."""
-        if tenure := self.random.choice(self.broker.owners):
-            tenure.cut_off = True
-            self.broker.take_back(tenure)
-            consumer = tenure.consumer
-            self.clock.after(self.delay(1), consumer.post, consumer.let_go, tenure, 0)
+        if assignment := self.random.choice(self.broker.owners):
+            assignment.cut_off = True
+            self.broker.take_back(assignment)
+            consumer = assignment.consumer
+            self.clock.after(self.delay(1), consumer.post, consumer.revoke, assignment, 0)
 
     def _silent(self):
         self._impair("silent_until")
@@ -182,14 +188,14 @@ class World:
         self.database.down_until = self.clock.now + self.random.uniform(0.1, 1.5)
 
     def _outage(self):
-        name = self.random.choice(list(self.scenario.rules))
+        name = self.random.choice(list(self.scenario.policies))
         self.outages[name] = self.clock.now + self.random.uniform(0.1, 2)
 
     def _suspend(self):
-        if tenure := self.random.choice(self.broker.owners):
-            consumer = tenure.consumer
-            consumer.post(consumer.suspend, tenure, True)
-            self.clock.after(self.delay(1), consumer.post, consumer.suspend, tenure, False)
+        if assignment := self.random.choice(self.broker.owners):
+            consumer = assignment.consumer
+            consumer.post(consumer.suspend, assignment, True)
+            self.clock.after(self.delay(1), consumer.post, consumer.suspend, assignment, False)
 
     def _operator(self):
         for task in self.database.failed():

@@ -7,10 +7,17 @@ forgets a `retry(throw=False)`, and returns from `replace()`.
 from collections.abc import Callable
 from typing import Any
 
+from celery import states, uuid
 from celery.exceptions import Ignore, Retry
 from celery.result import allow_join_result
 
+from eventbus.conf import Connection
+from eventbus.declare.handlers import Handler
+from eventbus.executors.base import RetryScheduled
+from eventbus.executors.calls import prepare
 from eventbus.executors.celery import messages
+from eventbus.executors.celery.routes import task_of
+from eventbus.tracing.context import Unit
 
 _retries: dict[str, list[Retry]] = {}
 """What each running task has asked for, by task id."""
@@ -21,6 +28,38 @@ class RetryNotSent(Exception):
 
     def __str__(self) -> str:
         return f"{self.args[0]} raised Retry, which sends nothing. Call self.retry() instead."
+
+
+class InlineTask:
+    """A task as the `bus` fixture calls it: an `InlineCall`."""
+
+    def __init__(self, handler: Handler, connection: Connection) -> None:
+        self._handler = handler
+        self._call = prepare(handler, connection, self._apply, shares_thread=True)
+        self._retries = 0
+
+    def __call__(self, unit: Unit, retries: int) -> object:
+        __tracebackhide__ = True
+        self._retries = retries
+        try:
+            return self._call(unit)
+        except Retry as retry:
+            error = retry.exc if isinstance(retry.exc, BaseException) else retry
+            when: Any = retry.when or 0
+            raise RetryScheduled(when, error) from None
+
+    def _apply(self, argument: Any) -> Any:
+        __tracebackhide__ = True
+        task, task_id = task_of(self._handler), uuid()
+
+        def apply() -> Any:
+            __tracebackhide__ = True
+            ended = task.apply((argument,), task_id=task_id, retries=self._retries, throw=True)
+            if ended.state == states.REJECTED:
+                raise ended.result
+            return ended.get()
+
+        return run_eagerly(task, task_id, apply)
 
 
 def run_eagerly(task: Any, task_id: str, run: Callable[[], Any]) -> Any:

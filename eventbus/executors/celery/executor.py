@@ -7,25 +7,28 @@ from collections.abc import Mapping, Sequence
 
 from eventbus.conf import Connection
 from eventbus.core.records import Partition
-from eventbus.core.work import LaneKey, Run
+from eventbus.core.work import LaneKey, PoolSize, Run
+from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.handlers import Handler
-from eventbus.executors.base import HUNG_AFTER, Report
+from eventbus.declare.subscribers import SubscriberOptions
+from eventbus.executors.base import HUNG_AFTER, Executor, InlineCall, Report
 from eventbus.executors.celery import worker
 from eventbus.executors.celery.claims import RedisClaims
+from eventbus.executors.celery.eager import InlineTask
 from eventbus.executors.celery.outages import Outage
 from eventbus.executors.celery.redis_state import RedisState, new_sender
 from eventbus.executors.celery.result_reader import ResultReader
 from eventbus.executors.celery.routes import TaskRoute
 from eventbus.executors.celery.runs import REFUSAL_PAUSE, OpenRun, OpenRuns
 from eventbus.executors.celery.sender import TaskSender
-from eventbus.executors.celery.settings import link_for
+from eventbus.executors.celery.settings import link_for, mistakes
 
 _LAST_WORDS = 1.0
 """Seconds that `close` waits for the tickets to be withdrawn. The next claim voids them anyway."""
 
 
-class CeleryExecutor:
-    """An `Executor` and a `Fence`. However often a run is sent, one copy of it starts."""
+class CeleryExecutor(Executor):
+    """It is its own `Fence`. However often a run is sent, one copy of it starts."""
 
     def __init__(
         self, handlers: Sequence[Handler], connection: Connection, group: str, report: Report
@@ -36,6 +39,7 @@ class CeleryExecutor:
         outage = Outage(f"Redis at {board.link.address}", f"The tasks of {group} wait for it.")
         if eager := [h for h in handlers if routes[h.name].task.app.conf.task_always_eager]:
             worker.serve(eager)
+        self.fence = self
         self._redis_outage = outage
         self._closing = threading.Event()
         self._numbers = itertools.count(1)
@@ -70,6 +74,18 @@ class CeleryExecutor:
             target=self._sender.run, name=f"eventbus-{group}-celery-sender", daemon=True
         ).start()
 
+    @staticmethod
+    def pool_size(subscriber: SubscriberOptions) -> PoolSize:
+        return PoolSize(subscriber.celery_concurrency, chunks=False)
+
+    @staticmethod
+    def inline(handler: Handler, connection: Connection) -> InlineCall:
+        return InlineTask(handler, connection)
+
+    @staticmethod
+    def check(handlers: Sequence[Handler], connection: Connection) -> list[ConfigurationError]:
+        return mistakes(handlers, connection)
+
     def submit(self, runs: Sequence[Run]) -> None:
         entries = []
         for run in runs:
@@ -83,7 +99,7 @@ class CeleryExecutor:
             self._runs.add(entry)
         self._sender.send(entries)
 
-    def recall(self, run: Run) -> None:
+    def cancel(self, run: Run) -> None:
         if (entry := self._runs.of(run)) and self._runs.recall(entry):
             self._monitor.recalls.append(entry)
 
@@ -114,8 +130,8 @@ class CeleryExecutor:
         return self._claims.still_running(lanes)
 
     def trouble(self) -> str | None:
-        """One printable line while Redis or Celery's broker is not answering. It never waits."""
-        return self._redis_outage.trouble or self._sender.broker_outage.trouble
+        line = self._redis_outage.trouble or self._sender.broker_outage.trouble
+        return line and f"cannot run its Celery tasks: {line}"
 
     def fenced_out(self) -> set[Partition]:
         """Partitions whose claim was overwritten or lost, until they are claimed again.

@@ -127,7 +127,7 @@ class _TaskWrapper:
         """Middleware, the inbox and the task's body. It returns once they have committed."""
         if handler not in self._calls:
             connection = get_connection(order.connection)
-            self._calls[handler] = prepare(handler, connection, self._run_body)
+            self._calls[handler] = prepare(handler, connection, self._run_body, shares_thread=True)
         attempt.require_lease()
         result = self._calls[handler](deliveries if handler.policy.batch else deliveries[0])
         return result.result() if isinstance(result, Future) else result

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from uuid import UUID
 
 from eventbus.conf import Aggregate, Connection
-from eventbus.core.records import Headers, Record
+from eventbus.core.records import Headers, Record, key_text
 from eventbus.declare.registry import declared_events
 from eventbus.formats.base import TOMBSTONE, UNTYPED, DecodeError, Draft, Message
-from eventbus.formats.context import key_text
 from eventbus.formats.headers import SOURCE, TIME, HeaderView, record_headers
 from eventbus.formats.jsontext import ANY, FIELDS, data_of, key_of, parse
 from eventbus.formats.plain import Labels

@@ -14,12 +14,12 @@ from eventbus.brokers import broker_for
 from eventbus.brokers.base import OffsetRange
 from eventbus.brokers.offsets import known_offset_ranges
 from eventbus.conf import Connection, aliases, get_connection
-from eventbus.core.records import Partition, Record
+from eventbus.core.records import Partition, Record, key_text
 from eventbus.declare.errors import suggest
 from eventbus.declare.registry import declared_events
 from eventbus.formats import format_for
 from eventbus.formats.base import FormatUnavailable, Message
-from eventbus.formats.context import event_id, key_text, text_headers
+from eventbus.formats.context import event_id, text_headers
 from eventbus.operations.health.subscribers import OperationRefused, known_subscribers
 from eventbus.text import printable
 

@@ -33,8 +33,7 @@ class ControlApplier:
     def is_settled(self) -> bool:
         if (controls := self._controls) is None:
             return False
-        owned = self._service.loop.engine.owned
-        return not any(partition in owned for partition in controls.seeks)
+        return not any(partition in self._service.loop.epochs for partition in controls.seeks)
 
     def obey(self, controls: SubscriberControls) -> None:
         for partition, (seek, result) in list(self._seeking.items()):
@@ -60,10 +59,8 @@ class ControlApplier:
     def _announce(self, before: SubscriberControls, after: SubscriberControls) -> None:
         name = self._service.name
         for partition in after.pauses.keys() - before.pauses.keys():
-            logger.warning(
-                "%s is paused, and handles nothing until `manage.py eventbus resume %s`.",
-                *(target_name(name, partition), name),
-            )
+            text = "%s is paused, and handles nothing until `manage.py eventbus resume %s`."
+            logger.warning(text, target_name(name, partition), name)
         for partition in before.pauses.keys() - after.pauses.keys():
             logger.info("%s is resumed.", target_name(name, partition))
 
@@ -77,7 +74,7 @@ class ControlApplier:
         self._changed()
 
     def _review_all(self) -> None:
-        for partition in self._service.loop.engine.owned:
+        for partition in self._service.loop.epochs:
             self._review(partition)
 
     def _review(self, partition: Partition) -> None:
@@ -87,8 +84,8 @@ class ControlApplier:
         seek = controls and controls.seeks.get(partition)
         if seek and seek.pk <= self._sought.get(partition, 0):
             seek = None
-        loop.engine.suspend(partition, controls is None or bool(seek) or self._is_paused(partition))
-        owner = loop.engine.owned[partition]
-        if seek and not (is_seeking or owner.draining):
-            result = loop.feeder.restart(partition, owner.epoch, seek.offset)
-            self._seeking[partition] = seek, result
+        loop.suspend(partition, controls is None or bool(seek) or self._is_paused(partition))
+        if seek and not is_seeking:
+            assert seek.offset is not None
+            if result := loop.seek(partition, seek.offset):
+                self._seeking[partition] = seek, result

@@ -1,118 +1,174 @@
-"""Makes a subscriber's reports from counters that its engine keeps anyway."""
+"""Turns a running subscriber's snapshots into reports, with rates and what is blocking it."""
 
+import heapq
 import os
 import socket
 import time
-from collections import Counter, deque
-from itertools import islice
+from collections import deque
 from typing import NamedTuple
 
 from eventbus.clock import uptime
-from eventbus.consumer.loop import EngineLoop
 from eventbus.consumer.router import UNREADABLE
-from eventbus.core.dispatch import HandlerQueue
-from eventbus.core.lanes import PartitionState
-from eventbus.core.records import Partition
-from eventbus.operations.reporting.blockers import busiest_aggregates, find_blockers, last_error
-from eventbus.operations.reporting.reports import HandlerStats, PartitionReport, ProcessReport
+from eventbus.consumer.snapshot import ConsumerSnapshot
+from eventbus.core.records import Partition, Record, key_text
+from eventbus.core.snapshot import (
+    EngineSnapshot,
+    HandlerSnapshot,
+    LaneSnapshot,
+    LaneState,
+    PartitionSnapshot,
+    Pause,
+)
+from eventbus.core.work import Failure
+from eventbus.operations.reporting.reports import (
+    Activity,
+    Blocker,
+    HandlerStats,
+    PartitionReport,
+    ProcessReport,
+)
 from eventbus.text import printable
 
-_MOST_TROUBLES = 10
+_MOST_LISTED = 10
 _RATES_OVER = 30.0
 
 
-class _Mark(NamedTuple):
+class _PartitionTimes(NamedTuple):
+    """Since when a partition has been running, and its commit has stood at `oldest`."""
+
     epoch: int
     active_since: float
     oldest: int | None
     oldest_since: float
 
 
-class _Counts(NamedTuple):
-    succeeded: int = 0
-    failed: int = 0
-    seconds: float = 0.0
-
-
 class ReportBuilder:
-    """`report` is for the loop's thread. Its cost grows with partitions, but not with events."""
+    """Remembers enough of the earlier snapshots to tell rates and durations."""
 
     def __init__(self) -> None:
         self._started = uptime()
         self._process = f"{socket.gethostname()}:{os.getpid()}"
-        self._marks: dict[Partition, _Mark] = {}
-        self._past: deque[tuple[float, dict[str, _Counts]]] = deque([(self._started, {})])
+        self._times: dict[Partition, _PartitionTimes] = {}
+        self._past: deque[tuple[float, dict[str, HandlerSnapshot]]] = deque([(self._started, {})])
 
-    def report(self, loop: EngineLoop) -> ProcessReport:
-        now, owned = uptime(), loop.engine.owned
-        self._marks = {partition: self._mark(owner, now) for partition, owner in owned.items()}
-        holdings = [self._holding(owner, now) for owner in owned.values()]
-        pinned = {each.partition: each.pinned_for for each in holdings if each.pending}
+    def report(self, snapshot: ConsumerSnapshot) -> ProcessReport:
+        engine = snapshot.engine
+        self._times = {p.partition: self._times_of(p, engine.now) for p in engine.partitions}
         return ProcessReport(
-            group=loop.config.group,
+            group=snapshot.group,
             process=self._process,
             at=time.time(),
-            uptime=now - self._started,
-            partitions=holdings,
-            blockers=find_blockers(loop, pinned, now),
-            handlers=self._handlers(loop, now),
-            busiest=busiest_aggregates(loop),
-            troubles=[printable(each, 500) for each in loop.troubles()[:_MOST_TROUBLES]],
-            unknown_types=[(*key, count) for key, count in list(loop.router.unknown_types.items())],
+            uptime=engine.now - self._started,
+            partitions=[self._partition(each, engine.now) for each in engine.partitions],
+            blockers=self._blockers(snapshot),
+            handlers=self._handlers(engine),
+            busiest={printable(key, 255): count for key, count in engine.longest_lanes.items()},
+            troubles=[printable(each, 500) for each in snapshot.troubles[:_MOST_LISTED]],
+            unknown_types=[(*key, count) for key, count in snapshot.unknown_types.items()],
         )
 
-    def _mark(self, owner: PartitionState, now: float) -> _Mark:
-        mark = self._marks.get(owner.partition)
-        oldest = owner.acks.level if owner.acks else None
-        if mark is None or mark.epoch != owner.epoch or owner.suspended:
-            return _Mark(owner.epoch, now, oldest, now)
-        return mark if mark.oldest == oldest else mark._replace(oldest=oldest, oldest_since=now)
+    def _times_of(self, state: PartitionSnapshot, now: float) -> _PartitionTimes:
+        times = self._times.get(state.partition)
+        oldest = state.level if state.pending else None
+        if times is None or times.epoch != state.epoch or Pause.OPERATOR in state.pauses:
+            return _PartitionTimes(state.epoch, now, oldest, now)
+        return times if times.oldest == oldest else times._replace(oldest=oldest, oldest_since=now)
 
-    def _holding(self, owner: PartitionState, now: float) -> PartitionReport:
-        mark, acks, oldest = self._marks[owner.partition], owner.acks, owner.acks.oldest
+    def _pinned_for(self, state: PartitionSnapshot, now: float) -> float:
+        return round(now - self._times[state.partition].oldest_since, 1) if state.oldest else 0
+
+    def _partition(self, state: PartitionSnapshot, now: float) -> PartitionReport:
+        oldest = state.oldest
         return PartitionReport(
-            *owner.partition,
-            level=acks.level,
-            pending=len(acks),
-            finished=acks.next - len(acks),
+            *state.partition,
+            level=state.level,
+            pending=state.pending,
+            finished=state.next_offset - state.pending,
             oldest_written_at=oldest.timestamp / 1000 if oldest and oldest.timestamp >= 0 else None,
-            active_for=round(now - mark.active_since, 1),
-            pinned_for=round(now - mark.oldest_since, 1) if oldest else 0,
-            paused=owner.suspended,
-            full=owner.full,
+            active_for=round(now - self._times[state.partition].active_since, 1),
+            pinned_for=self._pinned_for(state, now),
+            paused=Pause.OPERATOR in state.pauses,
+            full=Pause.FULL in state.pauses,
         )
 
-    def _handlers(self, loop: EngineLoop, now: float) -> list[HandlerStats]:
-        dispatcher = loop.engine.dispatcher
-        counts = {
-            name: _Counts(line.succeeded, line.failed, line.seconds)
-            for name, line in dispatcher.lines.items()
-        }
-        while len(self._past) > 1 and now - self._past[1][0] >= _RATES_OVER:
+    def _handlers(self, engine: EngineSnapshot) -> list[HandlerStats]:
+        while len(self._past) > 1 and engine.now - self._past[1][0] >= _RATES_OVER:
             self._past.popleft()
         then, before = self._past[0]
-        self._past.append((now, counts))
-        elapsed = max(now - then, 1.0)
-        running = Counter(flight.run.handler for flight in dispatcher.flights.values())
+        self._past.append((engine.now, engine.handlers))
+        elapsed = max(engine.now - then, 1.0)
         return [
-            HandlerStats(
-                name=name,
-                rate=(count.succeeded - earlier.succeeded) / elapsed,
-                error_rate=(count.failed - earlier.failed) / elapsed,
-                busy=(count.seconds - earlier.seconds) / elapsed,
-                running=running[name],
-                succeeded=count.succeeded,
-                failed=count.failed,
-                outage=_outage(dispatcher.lines[name]),
-            )
-            for name, count in counts.items()
-            if name != UNREADABLE or count.failed
-            for earlier in [before.get(name, _Counts())]
+            _handler_stats(name, handler, before.get(name), elapsed)
+            for name, handler in engine.handlers.items()
+            if name != UNREADABLE or handler.failed
         ]
 
+    def _blockers(self, snapshot: ConsumerSnapshot) -> list[Blocker]:
+        """The oldest record of the longest-pinned partitions, then other lanes that are stuck."""
+        engine = snapshot.engine
+        pinned = [(self._pinned_for(p, engine.now), p) for p in engine.partitions if p.oldest]
+        blockers, named = [], []
+        for age, state in heapq.nlargest(_MOST_LISTED, pinned, key=lambda pair: pair[0]):
+            assert state.oldest is not None
+            blockers.append(_blocker(snapshot, state.oldest, state.oldest_lane, pinned_for=age))
+            named.append(state.oldest_lane)
+        for lane in engine.stuck_lanes:
+            if lane.head and lane not in named:
+                blockers.append(_blocker(snapshot, lane.head.record, lane, pinned_for=None))
+        return blockers
 
-def _outage(line: HandlerQueue) -> str | None:
-    if not (line.outage.open and line.outage.confirmed):
-        return None
-    lanes = [*islice(reversed(line.outage.sleepers), 5), *islice(line.ready, 5)]
-    return next(filter(None, map(last_error, lanes)), "")
+
+def _handler_stats(
+    name: str, now: HandlerSnapshot, before: HandlerSnapshot | None, elapsed: float
+) -> HandlerStats:
+    return HandlerStats(
+        name=name,
+        rate=(now.succeeded - (before.succeeded if before else 0)) / elapsed,
+        error_rate=(now.failed - (before.failed if before else 0)) / elapsed,
+        busy=(now.seconds - (before.seconds if before else 0)) / elapsed,
+        running=now.active_runs,
+        succeeded=now.succeeded,
+        failed=now.failed,
+        outage=_error(now.outage_failure) if now.in_outage else None,
+    )
+
+
+def _blocker(
+    snapshot: ConsumerSnapshot, record: Record, lane: LaneSnapshot | None, pinned_for: float | None
+) -> Blocker:
+    head = lane.head if lane else None
+    message = head.message if head else None
+    aggregate_id = message.aggregate_id if message else key_text(record.key)
+    running_for = lane.running_for if lane else 0.0
+    return Blocker(
+        topic=record.topic,
+        partition=record.partition,
+        offset=record.offset,
+        activity=_activity(lane),
+        age=max(pinned_for or 0.0, running_for, lane.stuck_for if lane else 0.0),
+        running_for=running_for,
+        pins_commit=pinned_for is not None,
+        aggregate_id=None if aggregate_id is None else printable(aggregate_id, 255),
+        event_type=printable(message.type, 255) if message else "",
+        handler=head.handler if head else "",
+        attempt=head.attempt if head else 1,
+        attempts=snapshot.engine.handlers[head.handler].attempts if head else 1,
+        retry_in=lane.retry_in if lane else None,
+        error=_error(lane.failure if lane else None),
+        task_id=snapshot.task_ids[lane.run] if lane and lane.run else None,
+        behind=max(0, lane.length - 1) if lane else 0,
+    )
+
+
+def _activity(lane: LaneSnapshot | None) -> Activity:
+    if lane is None or lane.state is LaneState.LOADING:
+        return "storing"
+    if lane.state is LaneState.RUNNING_ELSEWHERE:
+        return "elsewhere"
+    if lane.state is LaneState.RUNNING:
+        return "running"
+    return "retrying" if lane.failure else "queued"
+
+
+def _error(failure: Failure | None) -> str:
+    return printable(str(failure), 500) if failure else ""

@@ -121,9 +121,13 @@ class Monitor:
 
     def _report(self, subscribers: Sequence[_MonitoredSubscriber], database: str) -> None:
         """If a loop does not answer, its last report expires and it is shown as stopped."""
-        asked = {each.key: each.service.ask(each.builder.report) for each in subscribers}
+        asked = {each: each.service.snapshot() for each in subscribers}
         wait(asked.values(), _POLL_EVERY)
-        answers = {key: answer.result() for key, answer in asked.items() if answer.done()}
+        answers = {
+            each.key: each.builder.report(answer.result())
+            for each, answer in asked.items()
+            if answer.done()
+        }
         with short_transaction(database):
             reports.save(answers, database)
 

@@ -97,7 +97,7 @@ def test_a_recalled_task_that_has_not_started_never_does(staffed):
     task_id = consumer.task_id(queued)
     staffed.main_worker.wait_for_line(f"[{task_id}] received")
     for run in (*running, queued):
-        consumer.executor.recall(run)
+        consumer.executor.cancel(run)
     assert consumer.result(queued) == (0, None)
     assert consumer.outcomes(running[0]) == []
     staffed.journal.open_gate("recall-plug")
@@ -110,7 +110,7 @@ def test_a_recall_ends_a_wait_for_celerys_retry(staffed):
     consumer = staffed.consumer(lease=120)
     run = consumer.send("retrying", "countdown", do="in an hour")
     staffed.main_worker.wait_for_line(f"[{consumer.task_id(run)}] retry")
-    consumer.executor.recall(run)
+    consumer.executor.cancel(run)
     assert consumer.result(run) == (0, None)
 
 
@@ -119,7 +119,7 @@ def test_a_task_recalled_while_running_cannot_retry(staffed):
     run = consumer.send("retrying", "no-retry")
     task_id = consumer.task_id(run)
     staffed.main_worker.wait_for_line(f"[{task_id}] received", count=2)
-    consumer.executor.recall(run)
+    consumer.executor.cancel(run)
     client = staffed.redis.client()
     wait_until(lambda: not client.keys(f"*:{staffed.group}:tickets:*"))
     staffed.journal.open_gate("no-retry")

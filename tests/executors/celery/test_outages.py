@@ -68,7 +68,7 @@ def test_f6_a_purged_task_is_sent_again_unless_it_was_recalled(site, redis):
     consumer = site.consumer(lease=0.5)
     recalled, kept = consumer.send("plain", "recalled"), consumer.send("plain", "kept")
     wait_until(lambda: len(queued(redis)) == 2)
-    consumer.executor.recall(recalled)
+    consumer.executor.cancel(recalled)
     redis.client().delete("celery")
     assert wait_until(lambda: queued(redis)) == [consumer.task_id(kept)]
     assert consumer.result(recalled) == (0, None)
@@ -159,7 +159,7 @@ def test_tasks_wait_for_the_broker_and_can_be_recalled_meanwhile(apart, redis, c
     kept, recalled = consumer.send("plain", "kept"), consumer.send("plain", "recalled")
     wait_until(lambda: warnings(caplog, "Celery's broker is unavailable"))
     assert consumer.executor.trouble().startswith("Celery's broker is unavailable: ")
-    consumer.executor.recall(recalled)
+    consumer.executor.cancel(recalled)
     assert consumer.result(recalled) == (0, None)
     redis.start()
     assert wait_until(lambda: queued(redis)) == [consumer.task_id(kept)]

@@ -6,10 +6,10 @@ from eventbus import Record, Subscriber
 from eventbus.conf import Connection
 from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.registry import subscribed_handlers
-from eventbus.executors.celery import CeleryExecutor, mistakes
+from eventbus.executors.celery import CeleryExecutor
 from eventbus.executors.celery.broker import bound_workers_waits
 from eventbus.executors.celery.routes import time_limits
-from eventbus.executors.celery.settings import link_for, redis_of
+from eventbus.executors.celery.settings import link_for, mistakes, redis_of
 from tests.isolating import isolated_declarations
 
 

@@ -43,7 +43,7 @@ def test_it_works_on_fakeredis(spawn, make_site):
     assert consumer.still_running("held") == set()
     recalled = consumer.send("plain", "recalled")
     consumer.task_id(recalled)
-    consumer.executor.recall(recalled)
+    consumer.executor.cancel(recalled)
     assert consumer.result(recalled) == (0, None)
 
 
