@@ -36,7 +36,7 @@ from eventbus.core.lifecycle import Lifecycle
 from eventbus.core.records import Partition
 from eventbus.core.snapshot import Phase
 from eventbus.core.work import Outcome, Progress, Run
-from eventbus.executors import EXECUTORS
+from eventbus.executors import executor_for
 from eventbus.text import one_line
 
 logger = logging.getLogger("eventbus")
@@ -94,7 +94,7 @@ class EngineLoop:
         self._router = router = Router(config)
         self._engine = Engine(
             [handler.policy for handler in router.handlers],
-            {kind: executor.pool_size(subscriber) for kind, executor in EXECUTORS.items()},
+            {h.policy.pool: executor_for(h).pool_size(subscriber) for h in router.handlers},
             router.route,
             EngineLimits(
                 max_pending=subscriber.max_pending, max_pending_bytes=subscriber.max_pending_bytes

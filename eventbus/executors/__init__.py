@@ -8,22 +8,26 @@ Start with the interface in `base`, then `calls`, which every kind of handler is
 
 from collections.abc import Iterable
 
+from django.utils.module_loading import import_string
+
 from eventbus.declare.handlers import Handler
 from eventbus.executors.base import Executor
-from eventbus.executors.celery import CeleryExecutor
-from eventbus.executors.coroutines import CoroutineExecutor
-from eventbus.executors.threads import ThreadExecutor
 
-EXECUTORS: dict[str, type[Executor]] = {
-    "thread": ThreadExecutor,
-    "async": CoroutineExecutor,
-    "celery": CeleryExecutor,
+# Imported on first use, so that a project with no Celery handler does not pay for Redis's client.
+_EXECUTORS = {
+    "thread": "eventbus.executors.threads.ThreadExecutor",
+    "async": "eventbus.executors.coroutines.CoroutineExecutor",
+    "celery": "eventbus.executors.celery.CeleryExecutor",
 }
-"""By `HandlerPolicy.pool`."""
+
+
+def executor_for(handler: Handler) -> type[Executor]:
+    executor: type[Executor] = import_string(_EXECUTORS[handler.policy.pool])
+    return executor
 
 
 def by_executor(handlers: Iterable[Handler]) -> dict[type[Executor], list[Handler]]:
     grouped: dict[type[Executor], list[Handler]] = {}
     for handler in handlers:
-        grouped.setdefault(EXECUTORS[handler.policy.pool], []).append(handler)
+        grouped.setdefault(executor_for(handler), []).append(handler)
     return grouped

@@ -29,7 +29,7 @@ from eventbus.core.commands import (
 from eventbus.core.engine import Engine, EngineLimits, RecoveredState
 from eventbus.core.records import Partition
 from eventbus.core.work import Outcome, PoolSize, Progress, Run
-from eventbus.executors import EXECUTORS
+from eventbus.executors import executor_for
 from eventbus.executors.base import InlineCall, RetryScheduled
 from eventbus.executors.failures import failure_of
 from eventbus.testing.clock import Clock
@@ -153,7 +153,7 @@ class InlineSubscriber:
         __tracebackhide__ = True
         handler = self._handlers[run.handler]
         if run.handler not in self._inline:
-            executor = EXECUTORS[handler.policy.pool]
+            executor = executor_for(handler)
             self._inline[run.handler] = executor.inline(handler, self._config.connection)
         unit = run.deliveries if handler.policy.batch else run.deliveries[0]
         try:
