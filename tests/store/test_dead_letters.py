@@ -39,7 +39,7 @@ def broken(rig):
 
 def test_a_hundred_replays_do_not_grow_the_row(rig, broken, monkeypatch):
     """F20"""
-    monkeypatch.setattr("eventbus.consumer.store_thread._LOOK_EVERY", 0.001)
+    monkeypatch.setattr("eventbus.consumer.store_thread._POLL_EVERY", 0.001)
     rig.send("a")
     rig.settle()
     before = DeadLetter.objects.get()
