@@ -100,7 +100,9 @@ class Connection(Section, frozen=True, kw_only=True):
 
     @property
     def address(self) -> str:
-        """The hosts of the URL, without credentials: safe to show."""
+        """The hosts of the URL, without credentials: safe to show. A database's is its alias."""
+        if self.url == "database://":
+            return self.database
         return self.url.partition("://")[2].rpartition("@")[2].rstrip("/")
 
     @property

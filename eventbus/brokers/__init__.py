@@ -1,7 +1,7 @@
 """Brokers. Start with base.py, the interface, and then memory/, its shortest implementation.
 
-selection.py picks a connection's adapter: kafka/, jetstream/, embedded/, memory/, or the user's
-own `BACKEND`. `__all__` is what such a backend needs, and is public: see docs/brokers.md.
+selection.py picks a connection's adapter: kafka/, database/, jetstream/, embedded/, memory/, or
+the user's own `BACKEND`. `__all__` is what such a backend needs, and is public (docs/brokers.md).
 """
 
 from eventbus.brokers.base import (

@@ -18,6 +18,7 @@ from eventbus.text import first_line
 # Each module has `connect(connection) -> Broker`, and is imported only when it is used.
 _ADAPTERS = {
     "kafka": "eventbus.brokers.kafka",
+    "database": "eventbus.brokers.database",
     "embedded": "eventbus.brokers.embedded",
     "memory": "eventbus.brokers.memory",
     "nats": "eventbus.brokers.jetstream",

@@ -1,6 +1,6 @@
 """How eventbus uses Django's database connections, whichever table it is after.
 
 Start with `waits`, which bounds the waits for locks and sockets. `retrying` repeats work through
-an outage, and `inserts` writes many rows.
+an outage, `inserts` writes many rows, and `notifications` waits for other processes' commits.
 `drivers` holds what needs the private parts of Django and of the database drivers.
 """

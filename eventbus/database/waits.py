@@ -63,13 +63,13 @@ def bound_connecting() -> None:
             connection.settings_dict = {**connection.settings_dict, "OPTIONS": options}
 
 
-def bound_waits(connection: BaseDatabaseWrapper) -> None:
+def bound_waits(connection: BaseDatabaseWrapper, answer_timeout: float | None = None) -> None:
     """What `use_own_connections` does, for one connection that is not open yet."""
     options = dict(connection.settings_dict["OPTIONS"])
     options.pop("pool", None)
     if connection.vendor in ("postgresql", "mysql"):
         options.setdefault("connect_timeout", CONNECT_TIMEOUT)
-        limit = _AnswerLimit(connection)
+        limit = _AnswerLimit(connection, answer_timeout)
         drivers.around_driver_calls(connection, limit.start, limit.stop)
     connection.settings_dict = {**connection.settings_dict, "OPTIONS": options, "AUTOCOMMIT": True}
 
@@ -94,9 +94,10 @@ def own_connection(using: str) -> Iterator[None]:
 class _AnswerLimit:
     """It doubles each time that it is reached, so that a query that is only slow does finish."""
 
-    def __init__(self, connection: BaseDatabaseWrapper) -> None:
+    def __init__(self, connection: BaseDatabaseWrapper, usual: float | None) -> None:
         self._connection = connection
-        self._seconds = ANSWER_TIMEOUT
+        self._usual = usual
+        self._seconds = usual or ANSWER_TIMEOUT
         self._reached_at = 0.0
         self._depth = 0
 
@@ -104,7 +105,7 @@ class _AnswerLimit:
         self._depth += 1
         if self._depth == 1:
             if time.monotonic() > self._reached_at + 2 * self._seconds:
-                self._seconds = ANSWER_TIMEOUT
+                self._seconds = self._usual or ANSWER_TIMEOUT
             watchdog.start(self._connection, self._seconds)
         else:
             # The queries that set up a new connection, which had no socket at the outer call.

@@ -5,6 +5,15 @@ Start with `dead_letters.py`. `eventbus.store` writes those and the rows of `own
 
 from eventbus.models.console import Console, Control, LastReading, Presence, Sample
 from eventbus.models.dead_letters import DeadLetter, InboxEntry
+from eventbus.models.log import (
+    Log,
+    LogCommit,
+    LogMember,
+    LogPartition,
+    LogReceipt,
+    LogRecord,
+    LogTopic,
+)
 from eventbus.models.outbox import MalformedSchedule, OutboxRow, RelayLease
 from eventbus.models.ownership import CommitRecord, Handover, KnownHandler, Ownership, Suspect
 
@@ -17,6 +26,13 @@ __all__ = [
     "InboxEntry",
     "KnownHandler",
     "LastReading",
+    "Log",
+    "LogCommit",
+    "LogMember",
+    "LogPartition",
+    "LogReceipt",
+    "LogRecord",
+    "LogTopic",
     "MalformedSchedule",
     "OutboxRow",
     "Ownership",

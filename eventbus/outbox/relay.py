@@ -12,14 +12,16 @@ import time
 from django.db import Error, connections, reset_queries
 
 from eventbus.brokers import broker_for
+from eventbus.brokers.database.log import LogUnusable
 from eventbus.conf import Connection, aliases, get_connection
+from eventbus.database.notifications import CommitListener
 from eventbus.database.waits import is_lock_timeout, own_connection, use_own_connections
 from eventbus.outbox.channels import channel_of, has_outbox, home_database, outbox_databases
 from eventbus.outbox.lease import LeaseLost, RelayLeaseHolder
-from eventbus.outbox.sender import OutboxSender
+from eventbus.outbox.log_sender import sender_for
 from eventbus.outbox.status import stuck_rows_in
 from eventbus.outbox.table import OutboxTable
-from eventbus.outbox.wakeups import CommitListener, can_notify
+from eventbus.outbox.wakeups import outbox_listener
 from eventbus.processes.supervisor import Service, ServiceGaveUp
 from eventbus.text import first_line
 from eventbus.troubles import REMINDER, Troubles
@@ -56,7 +58,7 @@ class Relay:
         self._is_home_database = database == home_database(connection)
         self._lease = RelayLeaseHolder(channel_of(connection), database, connection.relay_lease)
         self._table = OutboxTable(channel_of(connection), database, self._lease)
-        self._sender = OutboxSender(connection, database, self._lease)
+        self._sender = sender_for(connection, database, self._lease)
         self._stopping = threading.Event()
         self._has_lease = False
         self._is_failing = False
@@ -77,8 +79,8 @@ class Relay:
         capabilities = broker_for(self._connection).capabilities
         if self._connection.relay_transactions and not capabilities.fencing:
             self._warn("fence", "ignores RELAY_TRANSACTIONS: this broker has no transactions.")
-        listen = self._connection.outbox_notify and can_notify(self._database)
-        listener = CommitListener(self._database, self._stopping, listen=listen)
+        listen = self._connection.outbox_notify
+        listener = outbox_listener(self._database, self._stopping, listen=listen)
         expired = "could not renew its lease in time, and has stopped sending."
         self._sender.producer.start_guard(self.name, lambda: self._warn("lease", expired))
         try:
@@ -88,6 +90,8 @@ class Relay:
                 except LeaseLost:
                     logger.warning("%s was too slow, and another has taken over.", self.name)
                     self._stop_sending()
+                except LogUnusable as error:
+                    raise ServiceGaveUp(str(error)) from error
                 except Error as error:
                     self._back_off(error)
                 reset_queries()
@@ -135,6 +139,7 @@ class Relay:
                 # Updates to these lanes' failed rows were skipped while they were locked.
                 self._next_orphan_check = 0
             self._next_lock_check = time.monotonic() + _LOCK_CHECK_INTERVAL
+        sender.recover(table)
         sender.wait(0)
         sent = self._record_reports()
         retries = []

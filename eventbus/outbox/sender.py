@@ -21,7 +21,7 @@ from eventbus.conf import Connection
 from eventbus.models import OutboxRow
 from eventbus.outbox.guarded import GuardedProducer
 from eventbus.outbox.lease import RelayLeaseHolder
-from eventbus.outbox.table import WINDOW, UnsentRow
+from eventbus.outbox.table import WINDOW, OutboxTable, UnsentRow
 from eventbus.outbox.topics import (
     count_partitions,
     create_if_missing,
@@ -57,6 +57,9 @@ class OutboxSender:
         """By lane, the rows whose reports are awaited."""
         self.delivered: list[UnsentRow] = []
         self.failed: list[tuple[UnsentRow, BrokerError]] = []
+
+    def recover(self, table: OutboxTable) -> None:
+        """Adds to `delivered` what an earlier relay has sent, if the broker can tell."""
 
     def send(self, rows: Iterable[UnsentRow]) -> None:
         """Sends for a fraction of a second. Rows that it does not reach are read again later."""

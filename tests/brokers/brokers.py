@@ -11,11 +11,14 @@ import os
 import pytest
 
 from eventbus.brokers import broker_for
+from tests.brokers.databases import KINDS, add_alias
 from tests.brokers.world import World, connection_to
 
 BACKEND = os.environ.get("EVENTBUS_TEST_BACKEND")
 BACKEND_URL = os.environ.get("EVENTBUS_TEST_BACKEND_URL", "")
+DATABASES = [f"database-{kind}" for kind in KINDS]
 OPTIONS = {
+    **{name: {"session.timeout.ms": 5000} for name in DATABASES},
     "kafka": {"heartbeat.interval.ms": 100},
     "kafka-consumer": {"group.protocol": "consumer"},
     "memory": {},
@@ -34,12 +37,16 @@ FEATURES = {
 
 
 def world_on(name, url):
+    if name in DATABASES:
+        add_alias(url.removeprefix("database://"))
     return World(url, BACKEND if name == "backend" else None, **OPTIONS[name])
 
 
 def on(*names):
     """For a test of these adapters in particular, which is not part of the contract."""
-    return pytest.mark.parametrize("world", names, indirect=True)
+    slow = ("database-sqlite", "database-mariadb", "database-mysql")
+    marked = [pytest.param(n, marks=pytest.mark.slow) if n in slow else n for n in names]
+    return pytest.mark.parametrize("world", marked, indirect=True)
 
 
 def supporting(*features, each_protocol=False, across_processes=False):
@@ -51,7 +58,7 @@ def supporting(*features, each_protocol=False, across_processes=False):
         lacking = ", ".join(_lacking("backend", features))
         skip = pytest.mark.skipif(bool(lacking), reason=f"the backend lacks {lacking}")
         return on(pytest.param("backend", marks=skip))
-    names = ["kafka", "kafka-consumer", "memory", "nats"]
+    names = ["kafka", "kafka-consumer", "memory", "nats", *DATABASES]
     if not each_protocol:
         names.remove("kafka-consumer")
     if across_processes:
@@ -66,6 +73,8 @@ def _lacking(name, features):
 @functools.cache
 def _capabilities(name):
     """Making a broker touches no network, so this needs no server."""
+    if name in DATABASES:
+        return broker_for(connection_to("database://")).capabilities
     if name != "backend":
         return broker_for(connection_to(f"{name.partition('-')[0]}://127.0.0.1:1")).capabilities
     if "://" not in BACKEND_URL:
@@ -80,4 +89,5 @@ everywhere = supporting()
 in_every_kind_of_group = supporting(each_protocol=True)
 with_partitions = supporting("partitions")
 in_partitioned_groups = supporting("partitions", each_protocol=True)
+on_each_database = on(*DATABASES)
 on_both_kafka_protocols = on("kafka", "kafka-consumer")

@@ -104,7 +104,8 @@ def test_a_closed_producer_has_reported_everything_once_and_refuses_more(world):
 
 
 FORKING = """
-import gc, os, sys
+import django, gc, os, sys
+django.setup()
 from eventbus.brokers.base import Membership, OutgoingRecord
 from tests.brokers.brokers import world_on
 from tests.brokers.world import Member

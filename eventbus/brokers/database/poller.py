@@ -1,0 +1,180 @@
+"""The one thread of a process that looks for news in the log, and sends every heartbeat."""
+
+import logging
+import math
+import secrets
+import threading
+from collections.abc import Sequence
+
+from django.db import Error
+
+from eventbus.brokers.base import BrokerError
+from eventbus.brokers.database import groups
+from eventbus.brokers.database.log import CHANNEL, LogUnusable, change_log, refusal
+from eventbus.brokers.database.pool import ConnectionPool, LogConnection, unavailable
+from eventbus.clock import TRUSTED_SHARE, uptime
+from eventbus.database.notifications import CommitListener
+from eventbus.database.sqlite import serialize_sqlite_write
+from eventbus.models.log import log_key
+from eventbus.troubles import Troubles
+
+logger = logging.getLogger("eventbus.database")
+
+_HEARTBEATS_A_SESSION = 5
+_LONGEST_HEARTBEAT_INTERVAL = 2.0
+_POLL_WITHOUT_NOTIFY = 0.1
+_RETRY_AFTER = 0.25
+_ANSWER_TIMEOUT = 3.0
+_STUCK_AFTER = 300.0
+"""A consumer that has not been called for so long gets no heartbeats, as on Kafka."""
+
+
+class Session:
+    """One stay of a consumer in its group. The poller writes to it, and the consumer reads it."""
+
+    def __init__(self, topics: Sequence[str], timeout: int, wake: threading.Event) -> None:
+        self.member_id = secrets.randbits(63)
+        self.topic_ids = {log_key(topic) for topic in topics}
+        self.timeout = timeout
+        """In milliseconds."""
+        self.wake = wake
+        self.confirmed_until = -math.inf
+        """By `uptime`. Until then nobody can evict the member, so its partitions stay its own."""
+        self.used_at = uptime()
+        self.must_rebalance = True
+        self.refusal: LogUnusable | None = None
+
+    def confirm(self, asked_at: float) -> None:
+        self.confirmed_until = asked_at + self.timeout / 1000 * TRUSTED_SHARE
+
+
+class Poller:
+    """Runs while it has sessions, on a connection of its own, and in no transaction.
+
+    When idle, it makes two queries at each heartbeat, however many consumers there are.
+    """
+
+    def __init__(self, pool: ConnectionPool) -> None:
+        self.ends: dict[int, int] = {}
+        """The end offset of each partition, by its id."""
+        self._pool = pool
+        self._lock = threading.Lock()
+        self._sessions: set[Session] = set()
+        self._is_running = False
+        self._wake = threading.Event()
+        self._troubles = Troubles(logger)
+        self._db: LogConnection | None = None
+        self._sequence = self._regrouped = -1
+        self._next_heartbeat = self._evict_from = 0.0
+        pool.on_change = self._wake_unless_listening
+        self._listener = CommitListener(
+            pool.alias, CHANNEL, self._wake, listen=True, logger=logger, who="the log's poller"
+        )
+
+    def add(self, session: Session) -> None:
+        """Call it once the member's row exists."""
+        with self._lock:
+            self._sessions.add(session)
+            self._next_heartbeat = min(self._next_heartbeat, uptime() + _interval([session]))
+            self._wake.set()
+            if not self._is_running:
+                self._is_running = True
+                threading.Thread(target=self._run, name="log-poller", daemon=True).start()
+
+    def remove(self, session: Session) -> None:
+        with self._lock:
+            self._sessions.discard(session)
+            self._wake.set()
+
+    def _wake_unless_listening(self) -> None:
+        if not self._listener.is_listening:
+            self._wake.set()
+
+    def _run(self) -> None:
+        while sessions := self._sessions_or_end():
+            try:
+                self._db = self._db or LogConnection(self._pool.alias, _ANSWER_TIMEOUT)
+                self._look(self._db, sessions)
+            except Exception as error:
+                self._recover(error)
+                continue
+            self._troubles.end("log", f'The log in the database "{self._pool.alias}" is back.')
+            wait = max(self._next_heartbeat - uptime(), 0)
+            is_listening = self._listener.is_listening
+            self._listener.wait(wait if is_listening else min(wait, _POLL_WITHOUT_NOTIFY))
+
+    def _sessions_or_end(self) -> list[Session]:
+        with self._lock:
+            self._wake.clear()
+            if not self._sessions:
+                self._listener.close()
+                self._disconnect()
+                self._is_running = False
+            return list(self._sessions)
+
+    def _recover(self, error: Exception) -> None:
+        # The first failure is often just a connection that the server dropped while idle.
+        if self._sequence < 0:
+            cause = unavailable(self._pool.alias, error) if isinstance(error, Error) else error
+            self._troubles.begin("log", f"{str(cause).rstrip('.')}. Retrying.")
+            self._wake.wait(_RETRY_AFTER)
+        self._disconnect()
+
+    def _disconnect(self) -> None:
+        if self._db is not None:
+            self._db.close()
+        # The next connection may lead to a server that knows less, so it reads everything again.
+        self._db, self._sequence, self._regrouped = None, -1, -1
+
+    def _look(self, db: LogConnection, sessions: Sequence[Session]) -> None:
+        is_heartbeat_due = uptime() >= self._next_heartbeat
+        if is_heartbeat_due:
+            self._heartbeat(db, sessions)
+        rows = db.rows(
+            "SELECT l.version, l.moved_to, l.sequence, l.regrouped, "
+            f"EXISTS(SELECT 1 FROM eventbus_logmember WHERE expires_at < {db.now}), "
+            "p.id, p.topic_id, p.end_offset FROM eventbus_log l "
+            f"LEFT JOIN eventbus_logpartition p ON p.sequence > {self._sequence:d}"
+        )
+        if not rows:
+            return
+        version, moved_to, sequence, regrouped, has_expired_members = rows[0][:5]
+        self.ends.update((id, end) for *_, id, _, end in rows if id is not None)
+        grown = {topic_id for *_, topic_id, _ in rows}
+        error = refusal(db.alias, version, moved_to)
+        # Taken anew: a session that was added during the query must not miss its news.
+        with self._lock:
+            sessions = list(self._sessions)
+        for session in sessions:
+            session.refusal = error
+            if regrouped != self._regrouped:
+                session.must_rebalance = True
+            if error or regrouped != self._regrouped or session.topic_ids & grown:
+                session.wake.set()
+        self._sequence = sequence if sequence >= self._sequence else -1
+        self._regrouped = regrouped
+        if has_expired_members and is_heartbeat_due and uptime() >= self._evict_from:
+            try:
+                change_log(self._pool, groups.evict_expired, 0)
+            except BrokerError as failure:
+                logger.debug("Expired members stay until the next heartbeat: %s", failure)
+
+    def _heartbeat(self, db: LogConnection, sessions: Sequence[Session]) -> None:
+        asked_at, interval = uptime(), _interval(sessions)
+        live = {each.member_id: each for each in sessions if asked_at < each.used_at + _STUCK_AFTER}
+        renewed = serialize_sqlite_write(db.alias, groups.heartbeat, db, live, urgent=True)
+        if any(each.confirmed_until < uptime() for each in live.values()):
+            # What kept our heartbeats back may have kept the others' too. Let them catch up.
+            self._evict_from = uptime() + 2 * interval
+        for member_id, session in live.items():
+            if member_id in renewed:
+                session.confirm(asked_at)
+            else:
+                session.must_rebalance = True
+                session.wake.set()
+        self._next_heartbeat = asked_at + interval
+
+
+def _interval(sessions: Sequence[Session]) -> float:
+    shortest = min(session.timeout for session in sessions) / 1000
+    return min(shortest / _HEARTBEATS_A_SESSION, _LONGEST_HEARTBEAT_INTERVAL)
