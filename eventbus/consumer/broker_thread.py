@@ -303,8 +303,8 @@ class BrokerThread:
                 raise BrokerError(f"{partition} has been assigned anew.")
             span = known_offset_ranges(self._broker.admin(), partition.topic, 5).get(partition)
             at = self.committer.committed[partition]
-            # Only the owner may commit, so a process that the group has dropped gets no further.
-            if span is None or self._consumer.commit({partition: at}):
+            # Only the owner may commit, so a dropped member finds the partition among the refused.
+            if span is None or partition in self._consumer.commit({partition: at}):
                 raise BrokerError(f"The broker does not confirm that we own {partition}.")
         except BrokerError as error:
             done.set_exception(error)

@@ -32,7 +32,7 @@ from eventbus.core.commands import (
     Stop,
 )
 from eventbus.core.engine import Engine, EngineLimits
-from eventbus.core.lifecycle import Lifecycle
+from eventbus.core.lifecycle import Lifecycle, followed_by
 from eventbus.core.records import Partition
 from eventbus.core.snapshot import Phase
 from eventbus.core.work import Outcome, Progress, Run
@@ -53,11 +53,11 @@ _NO_PROOF = "has no recent proof that it still owns its partitions, so it begins
 
 class RevocationState(Lifecycle):
     # Until the running handlers have ended, or the deadline has passed.
-    DRAINING = "RELEASING"
+    DRAINING = followed_by("RELEASING")
     # The engine has let go. Until the database has the leases, and has heard of the clean exit.
-    RELEASING = "DONE"
+    RELEASING = followed_by("DONE")
     # The broker thread has the checkpoints for its last commit.
-    DONE = ""
+    DONE = followed_by()
 
 
 @dataclass

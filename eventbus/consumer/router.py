@@ -57,7 +57,10 @@ def _read_nothing(record: Record) -> Sequence[Message]:
 
 
 class Router:
-    """The same record always gives the same deliveries, so a stored one can be made again."""
+    """The same record always gives the same deliveries, so a stored one can be made again.
+
+    The loop routes fetched records, and the store thread routes rows.
+    """
 
     def __init__(self, config: SubscriberConfig) -> None:
         self.passed_over = 0

@@ -2,21 +2,21 @@
 
 from dataclasses import dataclass
 
-from eventbus.core.lifecycle import Lifecycle
+from eventbus.core.lifecycle import Lifecycle, followed_by
 from eventbus.core.snapshot import EngineSnapshot
 from eventbus.core.work import Run
 
 
 class SubscriberState(Lifecycle):
     # Until the group's first assignment, which may be empty.
-    JOINING = "RUNNING DRAINING"
+    JOINING = followed_by("RUNNING", "DRAINING")
     # Until a signal, or a failure with on_failure="stop".
-    RUNNING = "DRAINING"
+    RUNNING = followed_by("DRAINING")
     # No event begins. Until those begun have finished, or DRAIN_TIMEOUT has passed.
-    DRAINING = "LEAVING"
+    DRAINING = followed_by("LEAVING")
     # Until the broker thread has revoked every partition, committed and left the group.
-    LEAVING = "STOPPED"
-    STOPPED = ""
+    LEAVING = followed_by("STOPPED")
+    STOPPED = followed_by()
 
     @property
     def is_stopping(self) -> bool:

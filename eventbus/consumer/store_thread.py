@@ -351,7 +351,7 @@ class StoreThread:
         with self._transaction_as_owner(claimed):
             # Told before the commit, whose answer may be lost. The loads that follow wait for it.
             for lane in claimed.store.apply_operator_requests():
-                self._post(self._engine.released, claimed, lane)
+                self._post(self._engine.lane_released, claimed, lane)
 
     def _report_ended_elsewhere(self, partitions: Sequence[ClaimedPartition]) -> None:
         for claimed, running in self._running_elsewhere(partitions).items():

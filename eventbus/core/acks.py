@@ -63,6 +63,10 @@ class AckManager:
         return len(self._open)
 
     @property
+    def has_unfinished(self) -> bool:
+        return bool(self._open)
+
+    @property
     def level(self) -> int:
         return next(iter(self._open), self.next)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from random import Random
 
 from eventbus.core.lanes import Lane
-from eventbus.core.lifecycle import Lifecycle
+from eventbus.core.lifecycle import Lifecycle, followed_by
 from eventbus.core.records import Partition
 from eventbus.core.retry import backoff
 from eventbus.core.work import LaneKey
@@ -16,12 +16,12 @@ _RANDOM_PICKS = 8
 
 
 class BreakerState(Lifecycle):
-    CLOSED = "TRIPPED"
+    CLOSED = followed_by("TRIPPED")
     # Three lanes have failed with no success between. Deliveries go out one at a time, as probes,
     # and a failure uses no attempt.
-    TRIPPED = "OPEN CLOSED"
+    TRIPPED = followed_by("OPEN", "CLOSED")
     # The same, after a probe has failed too. Only now is it reported as an outage.
-    OPEN = "CLOSED"
+    OPEN = followed_by("CLOSED")
 
 
 class CircuitBreaker:
@@ -38,13 +38,13 @@ class CircuitBreaker:
         self._failing: set[tuple[Partition, LaneKey]] = set()
         self._untried: set[tuple[Partition, int]] = set()
         self._failing_since_run = 0
-        self._newest_success = 0
+        self._newest_successful_run = 0
         self._probes = 0
 
     def succeeded(self, run: int) -> BreakerState | None:
         """Returns the state that this success has ended, if it has closed the breaker."""
-        if run > self._newest_success:
-            self._newest_success = run
+        if run > self._newest_successful_run:
+            self._newest_successful_run = run
         if not self._failing or run <= self._failing_since_run:
             return None
         self._failing.clear()
@@ -67,9 +67,9 @@ class CircuitBreaker:
         head = lane.queue[0]
         if head.failures == 1 and _position(lane) in self._untried:
             self._untried.remove(_position(lane))
-            head.first_failure = run
+            head.first_failure_run = run
             return True
-        if self._newest_success > head.first_failure:
+        if self._newest_successful_run > head.first_failure_run:
             # Others have succeeded since this event first failed, so the fault is its own.
             return False
         if not self._failing:

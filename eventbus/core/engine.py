@@ -198,7 +198,7 @@ class Engine:
 
     # From operators
 
-    def released(self, partition: Partition, epoch: int, key: LaneKey) -> None:
+    def lane_released(self, partition: Partition, epoch: int, key: LaneKey) -> None:
         """A dead letter of this lane has been replayed or discarded."""
         if owner := self._owner(partition, epoch):
             self._parking.release(owner, key)
@@ -234,7 +234,7 @@ class Engine:
         owner = self._partitions[partition]
         return owner.phase is not Phase.CLAIMING and not (
             owner.lanes
-            or owner.acks
+            or owner.acks.has_unfinished
             or owner.running_elsewhere
             or owner.rows.released
             or owner.rows.parks_under_way
@@ -248,7 +248,9 @@ class Engine:
     @property
     def has_pending(self) -> bool:
         """Whether a commit or a resume may soon be due."""
-        return any(owner.acks or owner.is_fetch_paused for owner in self._partitions.values())
+        return any(
+            each.acks.has_unfinished or each.is_fetch_paused for each in self._partitions.values()
+        )
 
     @property
     def is_saturated(self) -> bool:

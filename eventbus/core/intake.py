@@ -59,7 +59,7 @@ class Intake:
         if Pause.FULL not in owner.pauses or owner.phase is Phase.CLOSED:
             return
         if Pause.LOG_REWOUND in owner.pauses:
-            has_room = not owner.acks
+            has_room = not owner.acks.has_unfinished
         else:
             has_room = owner.acks.load <= _RESUME_BELOW
         if has_room:

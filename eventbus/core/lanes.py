@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
 from eventbus.core.acks import AckManager
-from eventbus.core.lifecycle import Lifecycle
+from eventbus.core.lifecycle import Lifecycle, followed_by
 from eventbus.core.records import Partition
 from eventbus.core.work import Delivery, Failure, LaneKey
 
@@ -15,12 +15,12 @@ class Phase(Lifecycle):
     """Of one assignment of a partition."""
 
     # Records are buffered until the database has said what earlier owners left.
-    CLAIMING = "ACTIVE DRAINING"
-    ACTIVE = "DRAINING"
+    CLAIMING = followed_by("ACTIVE", "DRAINING")
+    ACTIVE = followed_by("DRAINING")
     # A revoke or a stop is under way. No new event begins, but a begun one gets all its handlers.
-    DRAINING = "CLOSED"
+    DRAINING = followed_by("CLOSED")
     # Outcomes that still come are dropped.
-    CLOSED = ""
+    CLOSED = followed_by()
 
 
 class Pause(StrEnum):
@@ -41,21 +41,22 @@ class Pause(StrEnum):
 class LaneState(Lifecycle):
     """What a lane waits for. It is derived, since storing it would cost time for every event.
 
-    Only the end of that wait moves a lane on. One that has nothing left in memory is deleted.
+    Only the end of that wait moves a lane on, which the simulation checks. A lane that has nothing
+    left in memory is deleted.
     """
 
     # For a worker, in its handler's queue; or for its partition to go on.
-    READY = "RUNNING"
+    READY = followed_by("RUNNING")
     # For the `Outcome` of its run.
-    RUNNING = "READY RETRYING LOADING STOPPED"
+    RUNNING = followed_by("READY", "RETRYING", "LOADING", "STOPPED")
     # For the time of its next attempt.
-    RETRYING = "READY"
+    RETRYING = followed_by("READY")
     # For its next rows from the database.
-    LOADING = "READY"
+    LOADING = followed_by("READY")
     # For an earlier owner to finish its handler.
-    RUNNING_ELSEWHERE = "READY LOADING"
+    RUNNING_ELSEWHERE = followed_by("READY", "LOADING")
     # For the process to exit, after a failure with on_failure="stop".
-    STOPPED = ""
+    STOPPED = followed_by()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,8 +146,9 @@ class StoredRows:
     """Lanes that exist only as rows. Their new deliveries become rows too."""
     released: dict[LaneKey, None] = field(default_factory=dict)
     """The parked lanes that no dead letter holds, and that wait for their turn to be loaded."""
-    loading: dict[LaneKey, bool] = field(default_factory=dict)
-    """For each load under way, whether rows may have been added since it was asked for."""
+    loading: set[LaneKey] = field(default_factory=set)
+    outdated_loads: set[LaneKey] = field(default_factory=set)
+    """The loads under way that may miss rows, which were added after they were asked for."""
     head_sizes: dict[LaneKey, int] = field(default_factory=dict)
     """For each lane that has rows and is in memory, the size of its first record."""
     head_bytes: int = 0
@@ -163,7 +165,10 @@ class StoredRows:
 
 @dataclass(eq=False, slots=True)
 class PartitionState:
-    """One assignment of one partition. A key is in `lanes` or in `rows.parked`, never in both."""
+    """One assignment of one partition, which the core's variables call `owner`.
+
+    A key is in `lanes` or in `rows.parked`, never in both.
+    """
 
     partition: Partition
     epoch: int

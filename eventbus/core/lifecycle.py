@@ -6,8 +6,13 @@ from typing import Self, TypeVar
 State = TypeVar("State", bound="Lifecycle")
 
 
+def followed_by(*states: str) -> str:
+    """The value of a state that may change to `states`. A final state names none."""
+    return " ".join(states)
+
+
 class Lifecycle(Enum):
-    """Write each state as `NAME = "NEXT OTHER_NEXT"`, and change state through `to`."""
+    """Write each state as `NAME = followed_by("NEXT", ...)`, and change state through `to`."""
 
     successors: list[str]
 

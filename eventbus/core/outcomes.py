@@ -165,7 +165,7 @@ class OutcomeHandler:
             return
         queue.failed += 1
         delivery.failures += 1
-        delivery.first_failure = delivery.first_failure or self._dispatcher.newest_run
+        delivery.first_failure_run = delivery.first_failure_run or self._dispatcher.newest_run
         if queue.policy.batch is not None:
             delivery.max_batch = 1
         if failure.retry and policy.detect_outages and self._is_outage(active, failure):

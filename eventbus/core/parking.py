@@ -20,7 +20,7 @@ _SWEEP_EVERY = 0.25
 
 
 class Parking:
-    """A lane with rows runs nothing from memory until a load finds that no rows are left.
+    """A lane with rows finishes what it has begun, and then runs only rows until none is left.
 
     The database carries out commands in order, so a load sees every park that came before it.
     """
@@ -114,7 +114,9 @@ class Parking:
 
     def loaded(self, owner: PartitionState, key: LaneKey, page: Sequence[Delivery] | None) -> None:
         """`page` is None if a dead letter holds the lane."""
-        lane, outdated = owner.lanes[key], owner.rows.loading.pop(key)
+        lane, outdated = owner.lanes[key], key in owner.rows.outdated_loads
+        owner.rows.loading.remove(key)
+        owner.rows.outdated_loads.discard(key)
         if page is None and not outdated:
             self._hold(lane)
             return
@@ -193,7 +195,7 @@ class Parking:
             kept = lane.running or 1
             lane.queue, lane.after_rows = lane.queue[:kept], lane.queue[kept:]
         if lane.key in lane.owner.rows.loading:
-            lane.owner.rows.loading[lane.key] = True
+            lane.owner.rows.outdated_loads.add(lane.key)
         self.mark_stuck(lane)
 
     def _hold(self, lane: Lane, failed: FinalFailure | None = None) -> None:
@@ -212,5 +214,5 @@ class Parking:
         sharers = len(owner.stuck) + len(owner.rows.released) or 1
         count = max(1, min(_MAX_PAGE, limits.max_pending // sharers))
         size = limits.max_pending_bytes // sharers
-        owner.rows.loading[lane.key] = False
+        owner.rows.loading.add(lane.key)
         self._commands.append(LoadRows(owner.partition, owner.epoch, lane.key, count, size))

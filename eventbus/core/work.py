@@ -63,12 +63,12 @@ class Delivery(msgspec.Struct, gc=False, eq=False):
     failures: int = 0
     """Counts the failures during an outage too, which `attempt` does not."""
     deferrals: int = 0
-    first_failure: int = 0
+    first_failure_run: int = 0
     """The number of the newest run at the time this first failed."""
     max_batch: int = 0
     """After a failed batch: the largest batch that this may be part of. Otherwise 0."""
     stored: bool = False
-    """It has a row in the database, so its offset is acked, and finishing it deletes the row."""
+    """It has a row, or a `Park` is under way that acks it. Finishing it deletes the row."""
 
 
 Route = Callable[[Record], Sequence[Delivery]]

@@ -89,9 +89,12 @@ class DeadLetterStore:
             logger.warning(text, self.claim.subscriber, len(keys) - deleted, self.claim.partition)
 
     def load(self, lane: LaneKey, count: int, size: int) -> list[Delivery] | None:
-        """The lane's first deliveries, up to a dead letter that holds it; None if that is first."""
+        """The lane's first deliveries, up to a dead letter that holds it; None if that is first.
+
+        It writes too: rows that do not match today's handlers are rewritten, and then read again.
+        """
         while (rows := self._first_rows(lane, count, size)) is not None:
-            found = [self._delivery_of(row, lane) for row in rows]
+            found = [self._delivery_or_rewrite(row, lane) for row in rows]
             if None not in found:
                 return [delivery for delivery in found if delivery]
         return None
@@ -118,8 +121,8 @@ class DeadLetterStore:
             size -= row_size
         return rows.filter(pk__in=chosen).defer("error", "traceback")
 
-    def _delivery_of(self, row: DeadLetter, lane: LaneKey) -> Delivery | None:
-        """None if the row does not match today's handlers. It is then rewritten, and read again."""
+    def _delivery_or_rewrite(self, row: DeadLetter, lane: LaneKey) -> Delivery | None:
+        """None if the row did not match today's handlers, and has been rewritten."""
         found = self.routes.deliveries_for_row(row)
         if found is None:
             self._mark_without_handler(row)
@@ -161,8 +164,9 @@ class DeadLetterStore:
         )
         if row.handler not in self._missing:
             self._missing.add(row.handler)
-            text = "%s cannot run dead letter %d, so it keeps holding its aggregate. %s"
-            logger.error(text, self.claim.subscriber, row.pk, error)
+            holds = ", so it keeps holding its aggregate" if row.holds_lane else ""
+            text = "%s cannot run dead letter %d%s. %s"
+            logger.error(text, self.claim.subscriber, row.pk, holds, error)
 
     def _insert(self, rows: list[DeadLetter]) -> None:
         insert(rows, self.claim.using, unless_same="identity")

@@ -125,7 +125,7 @@ class InlineSubscriber:
         has_news = any(batch.records for batch in batches)
         for partition, claimed in self._claimed.items():
             for lane in claimed.store.apply_operator_requests() if claimed.has_rows else ():
-                self._engine.released(partition, _EPOCH, lane)
+                self._engine.lane_released(partition, _EPOCH, lane)
                 has_news = True
         return has_news
 

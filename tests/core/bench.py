@@ -143,12 +143,12 @@ class Bench:
     def replay(self, key):
         for row in self._lanes[key].values():
             row[1] = "held"
-        self.engine.released(P0, self.epoch, key)
+        self.engine.lane_released(P0, self.epoch, key)
         self.step()
 
     def discard(self, key):
         self._lanes[key] = {at: row for at, row in self._lanes[key].items() if row[1] == "held"}
-        self.engine.released(P0, self.epoch, key)
+        self.engine.lane_released(P0, self.epoch, key)
         self.step()
 
     def step(self):

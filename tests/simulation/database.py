@@ -175,7 +175,7 @@ class StoreThread:
             for task in requests:
                 self._database.grant(task)
             for key in dict.fromkeys(self._world.scenario.lane_of[task][1] for task in requests):
-                self._tell(engine.released, assignment, key)
+                self._tell(engine.lane_released, assignment, key)
         for key in sorted(assignment.busy - self._busy(assignment), key=str):
             assignment.busy.remove(key)
             self._tell(engine.ended_elsewhere, assignment, key)

@@ -139,7 +139,7 @@ class NeverResumes(Engine):
 
 
 class MissesReplays(Engine):
-    def released(self, partition, epoch, key):
+    def lane_released(self, partition, epoch, key):
         pass
 
 

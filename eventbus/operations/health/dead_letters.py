@@ -1,4 +1,4 @@
-"""What an operator does with dead letters. The partition's owner carries it out."""
+"""Queries that list and count dead letters. Replaying and discarding are in `actions`."""
 
 from collections import Counter
 from collections.abc import Sequence
