@@ -1,6 +1,7 @@
 """Logs failures and sends their signals. Both may block, so neither happens on the loop."""
 
 import logging
+import shlex
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 from eventbus import signals
 from eventbus.core.commands import ReportFailure, ReportOutage
 from eventbus.core.work import Delivery
+from eventbus.declare.subscribers import Subscriber
 from eventbus.executors.thread_pool import ThreadPool
 from eventbus.formats.context import aggregate_id
 from eventbus.models import DeadLetter
@@ -29,9 +31,10 @@ def describe(delivery: Delivery) -> str:
 class FailureReporter:
     """The loop calls it, and one thread of its own then reports, in order."""
 
-    def __init__(self, subscriber: str) -> None:
-        self._subscriber = subscriber
-        self._pool = ThreadPool(f"{subscriber}-failures")
+    def __init__(self, subscriber: Subscriber) -> None:
+        self._subscriber = subscriber.name
+        self._connection = subscriber.connection
+        self._pool = ThreadPool(f"{subscriber.name}-failures")
         self._waits = Troubles(logger, repeat_after=REMINDER)
 
     def failed(self, report: ReportFailure) -> None:
@@ -118,10 +121,10 @@ class FailureReporter:
         )
 
     def _report_dead_letter(self, row: DeadLetter) -> None:
-        text = (
-            "Dead letter %d is stored%s. Run `manage.py eventbus dead-letters replay %d` once the "
-            "cause is fixed."
-        )
+        text = "Dead letter %d is stored%s. Run `%s` once the cause is fixed."
+        command = f"manage.py eventbus dead-letters replay {row.pk}"
+        if self._connection != "default":
+            command += f" --connection {shlex.quote(self._connection)}"
         holds = ", and holds its aggregate's later events" if row.holds_lane else ""
-        logger.warning(text, row.pk, holds, row.pk)
+        logger.warning(text, row.pk, holds, command)
         signals.dead_lettered.send_robust(self._subscriber, dead_letter=row)

@@ -102,7 +102,7 @@ class EngineLoop:
             Random(),
             acks_each=self._acks_each,
         )
-        self._reporter = FailureReporter(config.name)
+        self._reporter = FailureReporter(subscriber)
         self._executors = ExecutorSet(config, router.handlers, self._inbox.put, self.post)
         self._handovers = Handovers(config.name, config.connection.database)
         self.store = StoreThread(config, self, self._engine, self._reporter, self._handovers)

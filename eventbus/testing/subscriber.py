@@ -76,7 +76,7 @@ class InlineSubscriber:
             EngineLimits(),
             Random(0),
         )
-        self._reporter = _InlineReporter(config.name)
+        self._reporter = _InlineReporter(config.subscriber)
         self._claimed: dict[Partition, ClaimedPartition] = {}
         self._commands: deque[Command] = deque()
         self._retries: list[_ExecutorRetry] = []
