@@ -1,7 +1,7 @@
-"""Brokers. Start with base.py, the interface, and then memory/, its shortest implementation.
+"""Brokers. Start with base.py, the interface, and then memory.py, its shortest adapter.
 
-selection.py picks a connection's adapter: kafka/, jetstream/, embedded/, memory/, or the user's
-own `BACKEND`. `__all__` is what such a backend needs, and is public: see docs/brokers.md.
+selection.py picks a connection's adapter: kafka/, jetstream/, embedded/, memory.py, or the
+user's own `BACKEND`. `__all__` is what such a backend needs, and is public: see docs/brokers.md.
 """
 
 from eventbus.brokers.base import (

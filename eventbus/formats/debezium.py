@@ -1,7 +1,9 @@
 """Debezium's change events, and what its outbox router makes of them. Both are only read."""
 
-from collections.abc import Sequence
-from datetime import UTC, datetime
+import base64
+from collections.abc import Callable, Sequence
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -9,10 +11,21 @@ import msgspec
 from eventbus.conf import Aggregate
 from eventbus.core.records import Headers, Record
 from eventbus.declare.errors import ConfigurationError
-from eventbus.formats import connect
 from eventbus.formats.base import TOMBSTONE, UNTYPED, DecodeError, Draft, Message
 from eventbus.formats.headers import HeaderView
-from eventbus.formats.jsontext import ANY, FIELDS, data_of, dump, embedded, name_in, parse, quoted
+from eventbus.formats.jsontext import (
+    ANY,
+    FIELDS,
+    PARSE_ERRORS,
+    data_of,
+    dump,
+    embedded,
+    key_of,
+    name_in,
+    parse,
+    quoted,
+    unmarked,
+)
 from eventbus.formats.limits import check_attributes
 from eventbus.formats.plain import Labels
 
@@ -35,13 +48,13 @@ class Outbox(_ReadOnly):
         self._type_names = (aggregate.type_from,) if aggregate.type_from else _TYPE_NAMES
 
     def read(self, record: Record) -> Sequence[Message]:
-        labels, headers, key = self._labels, HeaderView(record), connect.aggregate_id(record)
+        labels, headers, key = self._labels, HeaderView(record), aggregate_id(record)
         if record.value is None and not labels.type_header(headers):
             return (Message(TOMBSTONE, key, None),)
         data = data_of(record.value)
         fields = _fields(data)
         if fields.keys() == {"schema", "payload"}:
-            data = data_of(dump(connect.unwrap(parse(data or b"", ANY, "The value"))))
+            data = data_of(dump(unwrap(parse(data or b"", ANY, "The value"))))
             fields = _fields(data)
         if self._is_envelope(fields, labels.type_header(headers)):
             data = data_of(fields.pop("payload"))
@@ -69,9 +82,9 @@ class Outbox(_ReadOnly):
 
 class Changes(_ReadOnly):
     def read(self, record: Record) -> Sequence[Message]:
-        key = connect.aggregate_id(record)
+        key = aggregate_id(record)
         data = data_of(record.value)
-        change = connect.unwrap(parse(data, ANY, "The change event")) if data else None
+        change = unwrap(parse(data, ANY, "The change event")) if data else None
         if change is None:
             return (Message(TOMBSTONE, key, None),)
         if not isinstance(change, dict) or "op" not in change:
@@ -126,3 +139,96 @@ def _time(milliseconds: Any) -> str | None:
         return datetime.fromtimestamp(int(milliseconds) / 1000, UTC).isoformat()
     except (TypeError, ValueError, OverflowError, OSError):
         return None
+
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_CONNECT = "org.apache.kafka.connect.data."
+_LONGEST_DECIMAL = 1024
+
+
+def unwrap(value: Any) -> Any:
+    """The payload of a `schema` and `payload` pair; anything else as it is."""
+    if isinstance(value, dict) and value.keys() == {"schema", "payload"}:
+        try:
+            return _explained(value["payload"], value["schema"], "$")
+        except RecursionError:
+            raise DecodeError("The value is nested too deeply.") from None
+    return value
+
+
+def aggregate_id(record: Record) -> str | None:
+    """The same id whichever converter wrote the key."""
+    if (key := record.key) is None:
+        return None
+    if unmarked(key).lstrip()[:1] in (b'"', b"{"):
+        try:
+            return key_of(unwrap(ANY.decode(unmarked(key))))
+        except PARSE_ERRORS:
+            pass
+    return key.decode(errors="backslashreplace")
+
+
+def _explained(value: Any, schema: Any, path: str) -> Any:
+    if value is None or not isinstance(schema, dict):
+        return value
+    try:
+        if convert := _LOGICAL.get(schema.get("name", "")):
+            return convert(value, schema)
+        if isinstance(value, dict) and "fields" in schema:
+            fields = {field["field"]: field for field in schema["fields"]}
+            return {k: _explained(v, fields.get(k), f"{path}.{k}") for k, v in value.items()}
+    except (ArithmeticError, ValueError, TypeError, LookupError):
+        raise DecodeError(
+            f"The value at `{path[:200]}` is {quoted(value)}, which does not fit its schema."
+        ) from None
+    if isinstance(value, list) and _may_convert(items := schema.get("items")):
+        path += "[...]"
+        return [_explained(item, items, path) for item in value]
+    return value
+
+
+def _may_convert(schema: Any) -> bool:
+    return isinstance(schema, dict) and not schema.keys().isdisjoint(("name", "fields", "items"))
+
+
+def _decimal(value: Any, scale: Any) -> Any:
+    if not isinstance(value, str):
+        return value  # decimal.format=numeric
+    if len(value) > _LONGEST_DECIMAL:
+        raise ValueError(value)
+    unscaled = int.from_bytes(base64.b64decode(value, validate=True), signed=True)
+    return str(Decimal(f"{unscaled}E{-int(scale)}"))
+
+
+def _moment(per_second: int, part: Callable[[datetime], Any]) -> Callable[[Any, Any], str]:
+    def convert(count: int, schema: Any) -> str:
+        # Unary plus refuses a string, which `*` would repeat.
+        since = timedelta(microseconds=+count * 1_000_000 // per_second)
+        return str(part(_EPOCH + since).isoformat())
+
+    return convert
+
+
+def _date(days: int, schema: Any) -> str:
+    return (date(1970, 1, 1) + timedelta(days)).isoformat()
+
+
+def _local(moment: datetime) -> datetime:
+    # These types stand for columns without a time zone.
+    return moment.replace(tzinfo=None)
+
+
+_LOGICAL: dict[str, Callable[[Any, Any], Any]] = {
+    f"{_CONNECT}Decimal": lambda value, schema: _decimal(value, schema["parameters"]["scale"]),
+    f"{_CONNECT}Date": _date,
+    f"{_CONNECT}Time": _moment(10**3, datetime.time),
+    f"{_CONNECT}Timestamp": _moment(10**3, _local),
+    "io.debezium.data.VariableScaleDecimal": lambda v, schema: _decimal(v["value"], v["scale"]),
+    "io.debezium.time.Date": _date,
+    "io.debezium.time.Timestamp": _moment(10**3, _local),
+    "io.debezium.time.MicroTimestamp": _moment(10**6, _local),
+    "io.debezium.time.NanoTimestamp": _moment(10**9, _local),
+    "io.debezium.time.Time": _moment(10**3, datetime.time),
+    "io.debezium.time.MicroTime": _moment(10**6, datetime.time),
+    "io.debezium.time.NanoTime": _moment(10**9, datetime.time),
+}

@@ -6,7 +6,7 @@ from django.utils.module_loading import import_string
 
 from eventbus.conf import Aggregate, Connection
 from eventbus.declare.errors import ConfigurationError, suggest
-from eventbus.formats import cloudevents, connect, debezium, eventuate, spring
+from eventbus.formats import cloudevents, debezium, eventuate, spring
 from eventbus.formats.base import Format
 from eventbus.formats.detection import Detecting, Writer
 from eventbus.formats.limits import EncodedKeys, Limited
@@ -51,9 +51,9 @@ def format_for(connection: Connection, aggregate_type: str) -> Format:
         case "json":
             return Limited(PlainJson(aggregate), limits)
         case "debezium":
-            return EncodedKeys(Limited(debezium.Changes(), limits), connect.aggregate_id)
+            return EncodedKeys(Limited(debezium.Changes(), limits), debezium.aggregate_id)
         case "debezium-outbox":
-            return EncodedKeys(Limited(debezium.Outbox(aggregate), limits), connect.aggregate_id)
+            return EncodedKeys(Limited(debezium.Outbox(aggregate), limits), debezium.aggregate_id)
         case "registry":
             return _registry(connection, aggregate)
     if name in _DETECTED:

@@ -4,9 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from eventbus.brokers.base import BrokerError, OutgoingRecord, TopicSpec
-from eventbus.brokers.memory import MemoryBroker
-from eventbus.brokers.memory.cluster import MemoryCluster
-from eventbus.brokers.memory.producer import MemoryProducer
+from eventbus.brokers.memory import MemoryBroker, MemoryCluster, MemoryProducer
 from eventbus.conf import Connection
 from eventbus.core.records import Partition, Record
 from eventbus.declare.events import Event

@@ -6,7 +6,7 @@ import pytest
 
 from eventbus import publish, publish_many
 from eventbus.brokers.base import BrokerError
-from eventbus.brokers.memory.producer import MemoryProducer
+from eventbus.brokers.memory import MemoryProducer
 from eventbus.models import OutboxRow
 from eventbus.outbox import relay as relay_module
 from eventbus.outbox import sender, table

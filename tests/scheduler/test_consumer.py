@@ -6,8 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from eventbus import cancel, schedule
-from eventbus.brokers.memory.consumer import MemoryConsumer
-from eventbus.brokers.memory.producer import MemoryProducer
+from eventbus.brokers.memory import MemoryConsumer, MemoryProducer
 from eventbus.clock import uptime
 from eventbus.models import MalformedSchedule
 from eventbus.scheduler.service import Scheduler

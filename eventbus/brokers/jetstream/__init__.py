@@ -2,10 +2,9 @@
 
 from eventbus.brokers.base import Capabilities, Membership, RebalanceListener
 from eventbus.brokers.jetstream.admin import SETTINGS, JetStreamAdmin
-from eventbus.brokers.jetstream.connection import logger
+from eventbus.brokers.jetstream.connection import logger, read_settings
 from eventbus.brokers.jetstream.consumer import JetStreamConsumer
 from eventbus.brokers.jetstream.producer import JetStreamProducer
-from eventbus.brokers.jetstream.settings import read_settings
 from eventbus.conf import Connection
 from eventbus.troubles import Troubles
 

@@ -9,9 +9,8 @@ from eventbus.brokers.base import BrokerError, GroupPosition, OffsetRange, Topic
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.jetstream import api
 from eventbus.brokers.jetstream.api import NANOSECONDS
-from eventbus.brokers.jetstream.connection import NatsConnection, Session
+from eventbus.brokers.jetstream.connection import NatsConnection, Session, Settings
 from eventbus.brokers.jetstream.lease import DurableLease
-from eventbus.brokers.jetstream.settings import Settings
 from eventbus.brokers.jetstream.takeover import finish_restart, fitting
 from eventbus.brokers.jetstream.wire import name_of, subjects_of
 from eventbus.brokers.offsets import position

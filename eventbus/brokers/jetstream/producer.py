@@ -15,8 +15,13 @@ from nats.aio.msg import Msg
 from eventbus.brokers.base import BrokerError, BrokerUnavailable, OutgoingRecord
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.jetstream import api
-from eventbus.brokers.jetstream.connection import LONGEST_SILENCE, NatsConnection, Session, doze
-from eventbus.brokers.jetstream.settings import Settings
+from eventbus.brokers.jetstream.connection import (
+    LONGEST_SILENCE,
+    NatsConnection,
+    Session,
+    Settings,
+    doze,
+)
 from eventbus.brokers.jetstream.wire import encode
 from eventbus.declare.options import NAME
 from eventbus.troubles import Troubles

@@ -14,6 +14,7 @@ from eventbus.brokers.jetstream.buffers import FAST, PendingAcks, PullBuffer, Se
 from eventbus.brokers.jetstream.connection import (
     Interrupted,
     Session,
+    Settings,
     cancel,
     doze,
     logger,
@@ -21,7 +22,6 @@ from eventbus.brokers.jetstream.connection import (
     spawn,
 )
 from eventbus.brokers.jetstream.lease import DurableLease, DurableLost
-from eventbus.brokers.jetstream.settings import Settings
 from eventbus.brokers.jetstream.takeover import Inheritance, fitting
 from eventbus.brokers.jetstream.wire import decode
 from eventbus.brokers.offsets import report_jump

@@ -11,9 +11,8 @@ from nats.aio.msg import Msg
 
 from eventbus.brokers.base import BrokerError, Membership
 from eventbus.brokers.jetstream import api
-from eventbus.brokers.jetstream.connection import Session, doze, logger
+from eventbus.brokers.jetstream.connection import LARGEST_BUFFER, Session, Settings, doze, logger
 from eventbus.brokers.jetstream.lease import DurableLease
-from eventbus.brokers.jetstream.settings import LARGEST_BUFFER, Settings
 from eventbus.brokers.offsets import report_jump, report_restored, restored_offset, resume_at
 from eventbus.core.records import Partition
 

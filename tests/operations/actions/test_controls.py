@@ -7,7 +7,7 @@ from django.db import OperationalError
 
 from eventbus import subscribe
 from eventbus.brokers.base import BrokerUnavailable
-from eventbus.brokers.memory.admin import MemoryAdmin
+from eventbus.brokers.memory import MemoryAdmin
 from eventbus.core.records import Partition
 from eventbus.models import Control
 from eventbus.operations.actions import controls

@@ -10,7 +10,7 @@ from django.core.management import CommandError, call_command
 from django.db import OperationalError, connection
 from django.test.utils import CaptureQueriesContext
 
-from eventbus.brokers.memory.admin import MemoryAdmin
+from eventbus.brokers.memory import MemoryAdmin
 from eventbus.core.records import Partition
 from eventbus.operations.reporting import lag_samples
 from tests.operations.conftest import CONSOLE, text_of
