@@ -20,13 +20,13 @@ class EventbusConfig(AppConfig):
         logs.install()
         discover()
         checks.register()
-        worker_init.connect(_equip_worker)
-        worker_process_init.connect(_equip_worker)
+        worker_init.connect(_set_up_worker)
+        worker_process_init.connect(_set_up_worker)
 
 
-def _equip_worker(sender: Any = None, **kwargs: Any) -> None:
+def _set_up_worker(sender: Any = None, **kwargs: Any) -> None:
     # Imported here, so that only a Celery worker pays for it.
-    from eventbus.executors.celery.worker import equip
+    from eventbus.executors.celery.worker import set_up_worker
 
     # A pool's child gets no worker as sender. If spawned and not forked, it inherited nothing.
-    equip(getattr(sender, "app", current_app), retrace=not hasattr(sender, "app"))
+    set_up_worker(getattr(sender, "app", current_app), retrace=not hasattr(sender, "app"))

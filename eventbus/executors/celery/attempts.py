@@ -14,7 +14,7 @@ from eventbus.core.records import Partition
 from eventbus.core.work import Delivery, Failure, LaneKey
 from eventbus.executors.celery.leases import RenewedLease, renewer
 from eventbus.executors.celery.messages import TaskMessage
-from eventbus.executors.celery.redis_state import Kind, RedisState, ReportDetail, TaskLease
+from eventbus.executors.celery.redis_state import RedisState, ReportDetail, ReportKind, TaskLease
 
 _PAUSE = 0.05
 
@@ -26,7 +26,7 @@ class Stale(Ignore):
 class TaskAttempt:
     """Its lease is renewed from a successful `start` until `end`."""
 
-    def __init__(self, board: RedisState, order: TaskMessage, request: Any) -> None:
+    def __init__(self, state: RedisState, message: TaskMessage, request: Any) -> None:
         self.countdown: float | None = None
         """Set once the task has sent a retry of itself."""
         self.ignore: Ignore | None = None
@@ -36,47 +36,49 @@ class TaskAttempt:
         self.argsrepr = request.get("argsrepr")
         self.task_id: str = request.id
         self.retries: int = request.retries or 0
-        self._board, self._order = board, order
+        self._state, self._message = state, message
         self._hostname = request.hostname or ""
-        self._held: RenewedLease | None = None
+        self._renewed: RenewedLease | None = None
         self._began = 0.0
-        self._sure_until = 0.0
-        self._result: tuple[Kind, ReportDetail] | None = None
+        self._valid_until = 0.0
+        self._result: tuple[ReportKind, ReportDetail] | None = None
 
-    def start(self, deliveries: Sequence[Delivery], family: str) -> bool:
+    def start(self, deliveries: Sequence[Delivery], worker_id: str) -> bool:
         """False if this copy must not run. If that is for want of an answer, another is sent."""
-        order, board = self._order, self._board
+        message, state = self._message, self._state
         lanes: dict[tuple[str, int], set[LaneKey]] = defaultdict(set)
         for delivery in deliveries:
             lanes[delivery.record.topic, delivery.record.partition].add(delivery.lane)
         lease = TaskLease(
-            holder=f"{family}.{os.urandom(6).hex()}",
+            holder=f"{worker_id}.{os.urandom(6).hex()}",
             beat=0,
-            seconds=order.lease,
+            seconds=message.lease,
             worker=self._hostname,
             pid=os.getpid(),
-            lanes={str(Partition(*place)): list(keys) for place, keys in lanes.items()},
+            lanes={str(Partition(*location)): list(keys) for location, keys in lanes.items()},
         )
         asked_at = uptime()
         while True:
             try:
-                verdict = board.start(self.task_id, self.retries, lease, order.claims)
+                result = state.start(self.task_id, self.retries, lease, message.claims)
                 renewer.outage.over()
-                if verdict == "fenced":
-                    board.turn_away(self.task_id, self.retries, "refused", ReportDetail(order.sent))
-                if verdict != "early":
+                if result == "fenced":
+                    state.end_unstarted(
+                        self.task_id, self.retries, "refused", ReportDetail(message.sent)
+                    )
+                if result != "early":
                     break
             except RedisError as error:
                 renewer.outage.failed(error)
-            if uptime() >= asked_at + order.lease:
+            if uptime() >= asked_at + message.lease:
                 return False
             time.sleep(_PAUSE)
-        if verdict != "start":
+        if result != "start":
             return False
         self._began = time.monotonic()
-        self._sure_until = asked_at + order.lease * TRUSTED_SHARE
-        self._held = RenewedLease(board, self.task_id, lease, self._began)
-        renewer.hold(self._held)
+        self._valid_until = asked_at + message.lease * TRUSTED_SHARE
+        self._renewed = RenewedLease(state, self.task_id, lease, self._began)
+        renewer.add(self._renewed)
         if not self._claims_are_current():
             self.conclude("refused")
             return False
@@ -88,27 +90,27 @@ class TaskAttempt:
         Call it just before the user's code: the process may have been frozen since `start`. Only
         then does it ask Redis, once.
         """
-        if uptime() < self._sure_until:
+        if uptime() < self._valid_until:
             return
-        held, asked_at = self._held, uptime()
-        assert held is not None
+        renewed, asked_at = self._renewed, uptime()
+        assert renewed is not None
         try:
-            with held.writing:
-                kept = self._board.confirm(self.task_id, held.next_beat(), self._order.claims)
+            with renewed.writing:
+                kept = self._state.confirm(self.task_id, renewed.next_beat(), self._message.claims)
             if kept and self._claims_are_current():
-                self._sure_until = asked_at + self._order.lease * TRUSTED_SHARE
+                self._valid_until = asked_at + self._message.lease * TRUSTED_SHARE
         except RedisError as error:
             renewer.outage.failed(error)
-        if uptime() >= self._sure_until:
+        if uptime() >= self._valid_until:
             self.lapsed = True
             raise Stale("eventbus: the task's lease lapsed before it began")
 
     def _claims_are_current(self) -> bool:
-        return all(map(self._board.is_current, self._order.claims.values()))
+        return all(map(self._state.is_current, self._message.claims.values()))
 
-    def conclude(self, kind: Kind, failure: Failure | None = None) -> None:
+    def conclude(self, kind: ReportKind, failure: Failure | None = None) -> None:
         detail = ReportDetail(
-            sent=self._order.sent,
+            sent=self._message.sent,
             seconds=time.monotonic() - self._began,
             failure=failure,
             retries=self.retries + 1 if kind == "retry" else 0,
@@ -118,18 +120,18 @@ class TaskAttempt:
 
     def end(self) -> None:
         """Reports the conclusion. With none, the process is exiting, and its parent says why."""
-        held, result = self._held, self._result
-        if held is None:
+        renewed, result = self._renewed, self._result
+        if renewed is None:
             return
 
         def report() -> bool:
-            renewer.release(held)
+            renewer.remove(renewed)
             if result is not None:
-                self._board.finish(self.task_id, held.lease, *result)
+                self._state.finish(self.task_id, renewed.lease, *result)
             return True
 
         try:
             report()
         except Exception:
             # Redis is away, or a soft time limit has struck just now.
-            renewer.insist(report)
+            renewer.report_later(report)

@@ -9,7 +9,7 @@ from kombu.exceptions import ChannelError, OperationalError
 from redis import RedisError
 from redis.exceptions import NoPermissionError
 
-from eventbus.executors.celery.confirms import Confirms
+from eventbus.executors.celery.confirms import PublisherConfirms
 from eventbus.executors.celery.redis_connection import TIMEOUT
 from eventbus.executors.celery.sentinels import SENTINEL_TIMEOUT
 
@@ -32,7 +32,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 _CONFIRMED_AT_ONCE = 100
 
 
-def bound_workers_waits(app: Any) -> None:
+def set_worker_timeouts(app: Any) -> None:
     """Gives a worker those of the options that the project has not set, before it connects.
 
     Otherwise a silent connection keeps it from taking tasks, or keeps a task in `self.retry()`.
@@ -74,7 +74,7 @@ class BrokerConnection:
         urls = app.conf.broker_write_url or ""
         self._urls: list[str] = urls.split(";") if isinstance(urls, str) else list(urls)
         self._producer: Any = None
-        self._confirms: Confirms | None = None
+        self._confirms: PublisherConfirms | None = None
         self._opened_at = 0.0
 
     @property
@@ -149,7 +149,7 @@ class BrokerConnection:
                 # read_timeout does not hold inside a frame, or under TLS.
                 seconds = connection.transport_options["read_timeout"] or TIMEOUT
                 connection.connection.sock.settimeout(seconds)
-                self._confirms = Confirms(connection.default_channel)
+                self._confirms = PublisherConfirms(connection.default_channel)
             return self._app.amqp.Producer(connection.default_channel, auto_declare=False)
         except BaseException:
             _drop(connection)

@@ -9,7 +9,7 @@ from eventbus.core.work import LaneKey
 from eventbus.executors.celery.outages import logger
 from eventbus.executors.celery.redis_state import RedisSnapshot, RedisState, TaskLease
 
-ROLL_CALL = 2.5
+RECOVERY_WAIT = 2.5
 """Seconds for running tasks to put their leases back, when a group finds no state in Redis.
 
 A consumer that has just started cannot tell a loss from a first start, so this is short.
@@ -23,15 +23,15 @@ class Unsettled(Exception):
 class RedisClaims:
     """A lost claim is never taken back here: only the broker knows who the owner is."""
 
-    def __init__(self, board: RedisState, lease: float, closing: threading.Event) -> None:
-        self._board = board
+    def __init__(self, state: RedisState, lease: float, closing: threading.Event) -> None:
+        self._state = state
         self._lease = lease
         self._closing = closing
         self._lock = threading.Lock()
-        self._held: dict[Partition, str] = {}
-        self._lost: set[Partition] = set()
+        self._claims: dict[Partition, str] = {}
+        self._fenced_out: set[Partition] = set()
         self._era: str | None = None
-        self.settled_at = 0.0
+        self.recovered_at = 0.0
         """Until then a running task may have no lease."""
 
     def claim_all(self, partitions: Sequence[Partition]) -> dict[Partition, set[LaneKey]]:
@@ -39,21 +39,21 @@ class RedisClaims:
             return {}
         with self._lock:
             for partition in partitions:
-                self._held.pop(partition, None)
-                self._lost.discard(partition)
-        claim, era, wait = self._board.claim(map(str, partitions), min(ROLL_CALL, self._lease))
+                self._claims.pop(partition, None)
+                self._fenced_out.discard(partition)
+        claim, era, wait = self._state.claim(map(str, partitions), min(RECOVERY_WAIT, self._lease))
         with self._lock:
             if era != self._era:
                 self._lose_era()
                 self._era = era
-        wait = max(wait, self.settled_at - time.monotonic())
-        if wait > ROLL_CALL or self._closing.wait(wait):
+        wait = max(wait, self.recovered_at - time.monotonic())
+        if wait > RECOVERY_WAIT or self._closing.wait(wait):
             raise Unsettled(f"Redis lost its state, so running tasks get {wait:.0f} s to report")
-        era_now, leases = self._board.leases()
-        if era_now != era or not self._board.is_current(era):
+        era_now, leases = self._state.leases()
+        if era_now != era or not self._state.is_current(era):
             raise Unsettled("Redis lost its state while partitions were being claimed")
         with self._lock:
-            self._held.update(dict.fromkeys(partitions, claim))
+            self._claims.update(dict.fromkeys(partitions, claim))
         return _running_lanes(partitions, leases.values())
 
     def still_running(
@@ -61,51 +61,53 @@ class RedisClaims:
     ) -> dict[Partition, set[LaneKey]]:
         if not lanes:
             return {}
-        era, leases = self._board.leases()
-        if era is None or era != self._era or not self._board.is_current(era):
+        era, leases = self._state.leases()
+        if era is None or era != self._era or not self._state.is_current(era):
             # Redis has lost its state, so a missing lease proves nothing.
             return {partition: set(keys) for partition, keys in lanes.items()}
         running = _running_lanes(lanes, leases.values())
         return {partition: keys & running[partition] for partition, keys in lanes.items()}
 
-    def lost(self) -> set[Partition]:
+    def fenced_out(self) -> set[Partition]:
         with self._lock:
-            return set(self._lost)
+            return set(self._fenced_out)
 
-    def in_force(self, partitions: Iterable[Partition]) -> dict[str, str] | None:
+    def current(self, partitions: Iterable[Partition]) -> dict[str, str] | None:
         """None unless every one of the partitions is claimed."""
         try:
-            return {str(partition): self._held[partition] for partition in partitions}
+            return {str(partition): self._claims[partition] for partition in partitions}
         except KeyError:
             return None
 
     def remember(self) -> tuple[str | None, Mapping[Partition, str]]:
         """What the next snapshot should show. Claims made later are not judged by it."""
         with self._lock:
-            return self._era, dict(self._held)
+            return self._era, dict(self._claims)
 
-    def verify(self, era: str | None, held: Mapping[Partition, str], found: RedisSnapshot) -> None:
+    def verify(
+        self, era: str | None, claims: Mapping[Partition, str], found: RedisSnapshot
+    ) -> None:
         with self._lock:
-            intact = era is None or (found.era == era and self._board.is_current(era))
+            intact = era is None or (found.era == era and self._state.is_current(era))
             if not intact and era == self._era:
                 self._lose_era()
-            for partition, claim in held.items():
-                kept = intact and self._board.shows(found, {str(partition): claim})
-                if not kept and self._held.get(partition) == claim:
-                    del self._held[partition]
-                    self._lost.add(partition)
+            for partition, claim in claims.items():
+                kept = intact and self._state.claims_are_valid(found, {str(partition): claim})
+                if not kept and self._claims.get(partition) == claim:
+                    del self._claims[partition]
+                    self._fenced_out.add(partition)
 
     def _lose_era(self) -> None:
         if self._era is None:
             return
         self._era = None
-        self.settled_at = time.monotonic() + self._lease
-        self._lost.update(self._held)
-        self._held.clear()
+        self.recovered_at = time.monotonic() + self._lease
+        self._fenced_out.update(self._claims)
+        self._claims.clear()
         logger.warning(
             "Redis at %s has restarted or lost its state. Celery tasks are sent again in %g s, "
             "once those still running have reported.",
-            self._board.link.address,
+            self._state.redis.address,
             self._lease,
         )
 

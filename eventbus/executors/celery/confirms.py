@@ -6,7 +6,7 @@ from typing import Any
 from amqp.exceptions import MessageNacked
 
 
-class Confirms:
+class PublisherConfirms:
     """Takes the place of py-amqp's `confirm_publish`, which waits for the disk at each message."""
 
     def __init__(self, channel: Any) -> None:

@@ -102,7 +102,7 @@ def _watch(task: Any) -> None:
     def on_replace(signature: Any) -> Any:
         if task.request.id not in _retries:
             return own_on_replace(signature)
-        if messages.is_ours(task.request.id, signature.args):
+        if messages.is_from_consumer(task.request.id, signature.args):
             retry(countdown=0)
         with allow_join_result():
             own_on_replace(signature)

@@ -16,14 +16,14 @@ from eventbus.executors.celery import worker
 from eventbus.executors.celery.claims import RedisClaims
 from eventbus.executors.celery.eager import InlineTask
 from eventbus.executors.celery.outages import Outage
-from eventbus.executors.celery.redis_state import RedisState, new_sender
+from eventbus.executors.celery.redis_state import RedisState, new_sender_name
 from eventbus.executors.celery.result_reader import ResultReader
 from eventbus.executors.celery.routes import TaskRoute
 from eventbus.executors.celery.runs import REFUSAL_PAUSE, OpenRun, OpenRuns
 from eventbus.executors.celery.sender import TaskSender
-from eventbus.executors.celery.settings import link_for, mistakes
+from eventbus.executors.celery.settings import configuration_errors, redis_for
 
-_LAST_WORDS = 1.0
+_CLOSE_TIMEOUT = 1.0
 """Seconds that `close` waits for the tickets to be withdrawn. The next claim voids them anyway."""
 
 
@@ -34,42 +34,42 @@ class CeleryExecutor(Executor):
         self, handlers: Sequence[Handler], connection: Connection, group: str, report: Report
     ) -> None:
         routes = {handler.name: TaskRoute(handler) for handler in handlers}
-        board = RedisState(link_for(handlers, connection), connection, group)
+        state = RedisState(redis_for(handlers, connection), connection, group)
         lease = connection.celery_lease
-        outage = Outage(f"Redis at {board.link.address}", f"The tasks of {group} wait for it.")
+        outage = Outage(f"Redis at {state.redis.address}", f"The tasks of {group} wait for it.")
         if eager := [h for h in handlers if routes[h.name].task.app.conf.task_always_eager]:
-            worker.serve(eager)
+            worker.register_handlers(eager)
         self.fence = self
         self._redis_outage = outage
         self._closing = threading.Event()
         self._numbers = itertools.count(1)
         self._runs = OpenRuns(report)
-        self._claims = RedisClaims(board, lease, self._closing)
+        self._claims = RedisClaims(state, lease, self._closing)
         self._sender = TaskSender(
-            name=new_sender(),
+            name=new_sender_name(),
             alias=connection.alias,
             group=group,
             lease=lease,
             routes=routes,
-            board=board,
+            state=state,
             runs=self._runs,
             redis_outage=outage,
             closing=self._closing,
         )
-        self._monitor = ResultReader(
+        self._reader = ResultReader(
             lease=lease,
             hung_after={handler.name: handler.timeout or HUNG_AFTER for handler in handlers},
-            board=board,
+            state=state,
             runs=self._runs,
             claims=self._claims,
             sender=self._sender,
             outage=outage,
             closing=self._closing,
         )
-        self._monitoring = threading.Thread(
-            target=self._monitor.run, name=f"eventbus-{group}-celery-monitor", daemon=True
+        self._reader_thread = threading.Thread(
+            target=self._reader.run, name=f"eventbus-{group}-celery-reader", daemon=True
         )
-        self._monitoring.start()
+        self._reader_thread.start()
         threading.Thread(
             target=self._sender.run, name=f"eventbus-{group}-celery-sender", daemon=True
         ).start()
@@ -84,24 +84,24 @@ class CeleryExecutor(Executor):
 
     @staticmethod
     def check(handlers: Sequence[Handler], connection: Connection) -> list[ConfigurationError]:
-        return mistakes(handlers, connection)
+        return configuration_errors(handlers, connection)
 
     def submit(self, runs: Sequence[Run]) -> None:
         entries = []
         for run in runs:
-            places = {(d.record.topic, d.record.partition) for d in run.deliveries}
-            claims = self._claims.in_force(Partition(*place) for place in places)
+            locations = {(d.record.topic, d.record.partition) for d in run.deliveries}
+            claims = self._claims.current(Partition(*location) for location in locations)
             entry = OpenRun(run, f"{self._sender.name}-{next(self._numbers)}", claims or {})
             if claims is None:
-                entry.give_back_at = time.monotonic() + REFUSAL_PAUSE
+                entry.return_at = time.monotonic() + REFUSAL_PAUSE
             else:
                 entries.append(entry)
             self._runs.add(entry)
         self._sender.send(entries)
 
     def cancel(self, run: Run) -> None:
-        if (entry := self._runs.of(run)) and self._runs.recall(entry):
-            self._monitor.recalls.append(entry)
+        if (entry := self._runs.of(run)) and self._runs.cancel(entry):
+            self._reader.to_withdraw.append(entry)
 
     def watch(self, now: float) -> None:
         """Nothing to do: the monitor keeps its own time."""
@@ -110,13 +110,13 @@ class CeleryExecutor(Executor):
         """Tasks that have not started never will. Those running go on, and report to no one."""
         self._closing.set()
         self._sender.wake()
-        self._monitoring.join(_LAST_WORDS)
+        self._reader_thread.join(_CLOSE_TIMEOUT)
 
     def claim_all(self, partitions: Sequence[Partition]) -> dict[Partition, set[LaneKey]]:
         """Stops earlier owners' tasks from starting. Returns each partition's running lanes.
 
         It takes three round trips to Redis, however many partitions there are, and may wait
-        `ROLL_CALL` seconds more. If it raises, none of them is claimed: call it again.
+        `RECOVERY_WAIT` seconds more. If it raises, none of them is claimed: call it again.
         """
         return self._claims.claim_all(partitions)
 
@@ -139,7 +139,7 @@ class CeleryExecutor(Executor):
         It includes those that have rightly moved on, so ask the broker before claiming one again.
         It never waits.
         """
-        return self._claims.lost()
+        return self._claims.fenced_out()
 
     def task_id(self, run: Run) -> str | None:
         entry = self._runs.of(run)

@@ -12,15 +12,15 @@ from redis import RedisError
 from eventbus.executors.celery.outages import Outage, logger
 from eventbus.executors.celery.redis_state import RedisState, TaskLease, beat_interval
 
-Errand = Callable[[], bool]
+LateReport = Callable[[], bool]
 """Called until it returns True. It may raise `RedisError`."""
 
-_ERRAND_INTERVAL = 0.1
+_REPORT_INTERVAL = 0.1
 
 
 @dataclass(eq=False, slots=True)
 class RenewedLease:
-    board: RedisState
+    state: RedisState
     task_id: str
     lease: TaskLease
     renewed_at: float
@@ -42,24 +42,24 @@ class LeaseRenewer:
 
     def _reset(self) -> None:
         self.outage = Outage("Redis", "Running tasks go on, and report when it is back.")
-        self._held: set[RenewedLease] = set()
-        self._errands: list[Errand] = []
+        self._renewed: set[RenewedLease] = set()
+        self._late_reports: list[LateReport] = []
         self._starting = threading.Lock()
         self._needed = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def hold(self, held: RenewedLease) -> None:
-        self._held.add(held)
+    def add(self, renewed: RenewedLease) -> None:
+        self._renewed.add(renewed)
         self._wake()
 
-    def release(self, held: RenewedLease) -> None:
+    def remove(self, renewed: RenewedLease) -> None:
         """Once this returns, no renewal can bring the lease back."""
-        self._held.discard(held)
-        with held.writing:
+        self._renewed.discard(renewed)
+        with renewed.writing:
             pass
 
-    def insist(self, errand: Errand) -> None:
-        self._errands.append(errand)
+    def report_later(self, report: LateReport) -> None:
+        self._late_reports.append(report)
         self._wake()
 
     def _wake(self) -> None:
@@ -75,14 +75,14 @@ class LeaseRenewer:
     def _run(self) -> None:
         while True:
             self._needed.clear()
-            if not (self._held or self._errands):
+            if not (self._renewed or self._late_reports):
                 self._needed.wait()
-            pauses = [beat_interval(held.lease.seconds) / 2 for held in self._held.copy()]
-            time.sleep(_ERRAND_INTERVAL if self._errands else min(pauses, default=0.1))
-            for held in self._held.copy():
-                self._attempt(self._renew, held)
-            for errand in self._errands.copy():
-                self._attempt(self._do, errand)
+            pauses = [beat_interval(renewed.lease.seconds) / 2 for renewed in self._renewed.copy()]
+            time.sleep(_REPORT_INTERVAL if self._late_reports else min(pauses, default=0.1))
+            for renewed in self._renewed.copy():
+                self._attempt(self._renew, renewed)
+            for report in self._late_reports.copy():
+                self._attempt(self._do, report)
 
     def _attempt(self, step: Callable[..., None], subject: object) -> None:
         try:
@@ -92,19 +92,19 @@ class LeaseRenewer:
         except Exception:
             logger.exception("Keeping a task's lease failed.")
 
-    def _renew(self, held: RenewedLease) -> None:
+    def _renew(self, renewed: RenewedLease) -> None:
         now = time.monotonic()
-        if now - held.renewed_at < beat_interval(held.lease.seconds) / 2:
+        if now - renewed.renewed_at < beat_interval(renewed.lease.seconds) / 2:
             return
-        with held.writing:
-            if held in self._held:
-                held.board.renew(held.task_id, held.next_beat())
-                held.renewed_at = now
+        with renewed.writing:
+            if renewed in self._renewed:
+                renewed.state.renew(renewed.task_id, renewed.next_beat())
+                renewed.renewed_at = now
                 self.outage.over()
 
-    def _do(self, errand: Errand) -> None:
-        if errand():
-            self._errands.remove(errand)
+    def _do(self, report: LateReport) -> None:
+        if report():
+            self._late_reports.remove(report)
             self.outage.over()
 
 

@@ -45,43 +45,43 @@ class _PackedDelivery(msgspec.Struct, array_like=True, gc=False):
     """If given, they take the place of the record's."""
 
 
-_decode_parcels = msgspec.msgpack.Decoder(list[_PackedDelivery]).decode
+_decode_deliveries = msgspec.msgpack.Decoder(list[_PackedDelivery]).decode
 
 
 def pack(deliveries: Sequence[Delivery]) -> str:
     """Compressed, because Celery goes on to encode the text three more times."""
-    parcels = []
+    items = []
     for delivery in deliveries:
         record, message, packed = delivery.record, delivery.message, None
         if same := message is not None and message.data == record.value:
             message = replace(message, data=None)
         if isinstance(headers := record.headers, PackedHeaders):
             record, packed = replace(record, headers=()), headers.packed
-        parcels.append(
+        items.append(
             _PackedDelivery(
                 delivery.lane, record, message, same, delivery.index, delivery.attempt, packed
             )
         )
-    return base64.b64encode(zlib.compress(msgspec.msgpack.encode(parcels), 1)).decode()
+    return base64.b64encode(zlib.compress(msgspec.msgpack.encode(items), 1)).decode()
 
 
-def unpack(order: TaskMessage) -> list[Delivery]:
+def unpack(task_message: TaskMessage) -> list[Delivery]:
     deliveries = []
-    for parcel in _decode_parcels(zlib.decompress(base64.b64decode(order.deliveries))):
-        record, message = parcel.record, parcel.message
-        if message is not None and parcel.data_is_value:
+    for item in _decode_deliveries(zlib.decompress(base64.b64decode(task_message.deliveries))):
+        record, message = item.record, item.message
+        if message is not None and item.data_is_value:
             message = replace(message, data=record.value)
-        if parcel.packed_headers is not None:
-            record = replace(record, headers=PackedHeaders(parcel.packed_headers))
+        if item.packed_headers is not None:
+            record = replace(record, headers=PackedHeaders(item.packed_headers))
         deliveries.append(
             Delivery(
-                order.handler, parcel.lane, record, message, parcel.index, attempt=parcel.attempt
+                task_message.handler, item.lane, record, message, item.index, attempt=item.attempt
             )
         )
     return deliveries
 
 
-def is_ours(task_id: object, args: Any) -> bool:
+def is_from_consumer(task_id: object, args: Any) -> bool:
     """Whether a task call came from a consumer, and not from `.delay()`."""
     return (
         isinstance(task_id, str)
@@ -93,7 +93,7 @@ def is_ours(task_id: object, args: Any) -> bool:
     )
 
 
-def read_order(argument: dict[str, Any]) -> TaskMessage:
+def read_task_message(argument: dict[str, Any]) -> TaskMessage:
     if argument["eventbus"] != VERSION:
         raise ValueError(
             f"This worker reads version {VERSION} of eventbus's task messages, and was sent "

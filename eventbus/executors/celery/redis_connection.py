@@ -104,7 +104,7 @@ class RedisConnection:
         except redis.RedisError:
             pool.close()
             if self.sentinels:
-                self.sentinels.ask_another_first()
+                self.sentinels.rotate()
             raise
         pool.usable = True
         return pool

@@ -27,8 +27,8 @@ VERSION = 1
 KEEP = 24 * 3600
 """Seconds that a key outlives its last use."""
 
-Verdict = Literal["start", "stale", "fenced", "early"]
-Kind = Literal["done", "failed", "retry", "refused"]
+StartResult = Literal["start", "stale", "fenced", "early"]
+ReportKind = Literal["done", "failed", "retry", "refused"]
 
 _KEEP_LEASES = f"redis.call('EXPIRE', KEYS[2], {KEEP})"
 _START = f"""
@@ -128,7 +128,7 @@ class ReportDetail(msgspec.Struct, frozen=True, omit_defaults=True):
 
 class TaskReport(NamedTuple):
     task_id: str
-    kind: Kind
+    kind: ReportKind
     detail: ReportDetail
 
 
@@ -161,7 +161,7 @@ _decode_detail = msgspec.json.Decoder(ReportDetail).decode
 _decode_lease = msgspec.json.Decoder(TaskLease).decode
 
 
-def new_sender() -> str:
+def new_sender_name() -> str:
     """The ids of a sender's tasks are this, a dash and a number."""
     return TASK_ID_PREFIX + uuid.uuid4().hex[:16]
 
@@ -173,45 +173,45 @@ def beat_interval(lease: float) -> float:
 class RedisState:
     """Every method raises `RedisError` if Redis is away, and may safely be called again."""
 
-    def __init__(self, link: RedisConnection, connection: Connection, group: str) -> None:
-        self.link = link
+    def __init__(self, redis: RedisConnection, connection: Connection, group: str) -> None:
+        self.redis = redis
         self._prefix = connection.prefixed(f"eventbus:{VERSION}:{connection.alias}:{group}:")
         self._claims, self._leases = self._prefix + "claims", self._prefix + "leases"
 
     def is_current(self, claim: str) -> bool:
         """False if an earlier server issued it: its state may have been rolled back."""
-        issuer, server = claim.partition("/")[0], self.link.server
+        issuer, server = claim.partition("/")[0], self.redis.server
         return issuer == server or not (issuer and server)
 
-    def shows(self, found: RedisSnapshot, claims: Mapping[str, str]) -> bool:
+    def claims_are_valid(self, found: RedisSnapshot, claims: Mapping[str, str]) -> bool:
         """Whether a task sent under these claims could start."""
         return all(found.claims.get(p) == c and self.is_current(c) for p, c in claims.items())
 
     # The consumer's side.
 
-    def claim(self, partitions: Iterable[str], roll_call: float) -> tuple[str, str, float]:
+    def claim(self, partitions: Iterable[str], recovery_wait: float) -> tuple[str, str, float]:
         """Returns the claim, the era, and the seconds left of that era's roll call."""
-        with self.link.client() as client:
+        with self.redis.client() as client:
             client.ping()
-        server = f"{self.link.server}/"
+        server = f"{self.redis.server}/"
         claim = server + uuid.uuid4().hex[:16]
         era, left = self._run(
             _CLAIM,
             [self._claims, self._prefix + "roll-call"],
-            [claim, server, max(1, round(roll_call * 1000)), *partitions],
+            [claim, server, max(1, round(recovery_wait * 1000)), *partitions],
         )
         return claim, era.decode(), max(left, 0) / 1000
 
     def leases(self) -> tuple[str | None, dict[str, TaskLease]]:
         """Returns the era, and the leases that it holds by task id."""
-        with self.link.client() as client:
+        with self.redis.client() as client:
             pipeline = client.pipeline().expire(self._claims, KEEP)
             _, era, leases = pipeline.hget(self._claims, "era").hgetall(self._leases).execute()
         return era.decode() if era else None, _leases(leases)
 
-    def issue(self, sender: str, task_ids: Iterable[str]) -> None:
+    def issue_tickets(self, sender: str, task_ids: Iterable[str]) -> None:
         tickets = self._tickets(sender)
-        with self.link.client() as client:
+        with self.redis.client() as client:
             pipeline = client.pipeline(transaction=False)
             pipeline.hset(tickets, mapping=dict.fromkeys(task_ids, 0))
             pipeline.expire(tickets, KEEP).execute()
@@ -221,23 +221,23 @@ class RedisState:
         self._run(_WITHDRAW, self._keys(task_id), [task_id, "refused", _encode(ReportDetail())])
 
     def read(self, sender: str, after: bytes, wait: float) -> tuple[bytes, list[TaskReport]]:
-        with self.link.client() as client:
-            found = client.xread({self._news(sender): after}, block=max(1, round(wait * 1000)))
-        news = []
+        with self.redis.client() as client:
+            found = client.xread({self._reports(sender): after}, block=max(1, round(wait * 1000)))
+        reports = []
         for position, entry in found[0][1] if found else ():
             after = position
             detail = _decode_detail(entry[b"detail"])
-            news.append(TaskReport(entry[b"task"].decode(), entry[b"kind"].decode(), detail))
-        return after, news
+            reports.append(TaskReport(entry[b"task"].decode(), entry[b"kind"].decode(), detail))
+        return after, reports
 
-    def look(self, sender: str, read: bytes) -> RedisSnapshot:
+    def snapshot(self, sender: str, read: bytes) -> RedisSnapshot:
         """Also keeps the keys alive, and trims the news that has been read."""
         tickets = self._tickets(sender)
-        with self.link.client() as client:
+        with self.redis.client() as client:
             pipeline = client.pipeline()
             pipeline.hgetall(self._claims).hkeys(tickets).hgetall(self._leases)
             pipeline.expire(self._claims, KEEP).expire(tickets, KEEP)
-            pipeline.xtrim(self._news(sender), minid=read, approximate=False)
+            pipeline.xtrim(self._reports(sender), minid=read, approximate=False)
             stored, task_ids, leases, *_ = pipeline.execute()
         claims = {name.decode(): claim.decode() for name, claim in stored.items()}
         era = claims.pop("era", None)
@@ -247,14 +247,14 @@ class RedisState:
 
     def discard(self, sender: str, task_ids: Collection[str]) -> None:
         if task_ids:
-            with self.link.client() as client:
+            with self.redis.client() as client:
                 client.hdel(self._tickets(sender), *task_ids)
 
-    def leave(self, sender: str) -> None:
-        with self.link.client() as client:
-            client.delete(self._tickets(sender), self._news(sender))
+    def delete_sender(self, sender: str) -> None:
+        with self.redis.client() as client:
+            client.delete(self._tickets(sender), self._reports(sender))
 
-    def bury(self, task_id: str, lease: TaskLease, failure: Failure) -> None:
+    def fail_lost(self, task_id: str, lease: TaskLease, failure: Failure) -> None:
         """Fails a task whose process is dead, unless its lease has changed since."""
         detail = _encode(ReportDetail(failure=failure))
         self._run(
@@ -265,12 +265,12 @@ class RedisState:
 
     def start(
         self, task_id: str, retries: int, lease: TaskLease, claims: Mapping[str, str]
-    ) -> Verdict:
+    ) -> StartResult:
         """A retry is "early" while the try that sent it is still running."""
         keys = [*self._keys(task_id)[:2], self._claims]
         arguments = [task_id, retries, _encode(lease), *_flat(claims)]
-        verdict: Verdict = self._run(_START, keys, arguments).decode()
-        return verdict
+        result: StartResult = self._run(_START, keys, arguments).decode()
+        return result
 
     def confirm(self, task_id: str, lease: TaskLease, claims: Mapping[str, str]) -> bool:
         """Renews a lease, but only if its task could still start.
@@ -286,14 +286,16 @@ class RedisState:
         """Also puts back a lease that Redis has lost."""
         self._run(_RENEW, [self._leases], [task_id, lease.signature, _encode(lease)])
 
-    def finish(self, task_id: str, lease: TaskLease, kind: Kind, detail: ReportDetail) -> None:
+    def finish(
+        self, task_id: str, lease: TaskLease, kind: ReportKind, detail: ReportDetail
+    ) -> None:
         keys = self._keys(task_id)
         self._run(
             _FINISH, keys, [task_id, kind, _encode(detail), lease.signature, "", detail.retries]
         )
 
-    def turn_away(
-        self, task_id: str, retries: int, kind: Kind, detail: ReportDetail
+    def end_unstarted(
+        self, task_id: str, retries: int, kind: ReportKind, detail: ReportDetail
     ) -> TaskLease | None:
         """Ends a task that is not running, if this copy is current. Else returns its lease."""
         lease = self._run(
@@ -302,17 +304,17 @@ class RedisState:
         return _decode_lease(lease) if lease else None
 
     def _run(self, script: str, keys: list[str], arguments: list[Any]) -> Any:
-        with self.link.client() as client:
+        with self.redis.client() as client:
             return _script(script)(keys, arguments, client)
 
     def _keys(self, task_id: str) -> list[str]:
         sender = task_id.rpartition("-")[0]
-        return [self._tickets(sender), self._leases, self._news(sender)]
+        return [self._tickets(sender), self._leases, self._reports(sender)]
 
     def _tickets(self, sender: str) -> str:
         return f"{self._prefix}tickets:{sender}"
 
-    def _news(self, sender: str) -> str:
+    def _reports(self, sender: str) -> str:
         return f"{self._prefix}news:{sender}"
 
 

@@ -10,7 +10,7 @@ _MOST_LEASES = 32
 _LEASES_BEFORE_A_PROBE = 10
 
 
-class Resends:
+class ResendPolicy:
     """For one handler. A task is sent again only on evidence, so copies cannot pile up.
 
     The evidence is that a worker took a later task, or that the queue is empty. Without either,

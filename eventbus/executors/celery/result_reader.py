@@ -23,8 +23,8 @@ from eventbus.executors.celery.sender import TaskSender
 
 _LONGEST_READ = 0.25
 """Bounds how long a recall waits for this thread."""
-_CROWD = 50
-_PAUSE_A_RUN = 0.000_05
+_MANY_RUNS = 50
+_PAUSE_PER_RUN = 0.000_05
 _LONGEST_PAUSE = 0.02
 
 
@@ -36,21 +36,21 @@ class ResultReader:
         *,
         lease: float,
         hung_after: Mapping[str, float],
-        board: RedisState,
+        state: RedisState,
         runs: OpenRuns,
         claims: RedisClaims,
         sender: TaskSender,
         outage: Outage,
         closing: threading.Event,
     ) -> None:
-        self.recalls: deque[OpenRun] = deque()
+        self.to_withdraw: deque[OpenRun] = deque()
         self._lease, self._hung_after = lease, hung_after
-        self._board, self._runs, self._claims, self._sender = board, runs, claims, sender
+        self._state, self._runs, self._claims, self._sender = state, runs, claims, sender
         self._outage, self._closing = outage, closing
         self._interval = beat_interval(lease)
         self._position = b"0-0"
-        self._looked_at = 0.0
-        self._silences: dict[str, tuple[TaskLease, float]] = {}
+        self._checked_at = 0.0
+        self._unchanged_for: dict[str, tuple[TaskLease, float]] = {}
 
     def run(self) -> None:
         while not self._closing.is_set():
@@ -61,90 +61,90 @@ class ResultReader:
                     self._outage.failed(error)
                 else:
                     logger.exception("Watching Celery tasks failed, and goes on.")
-                self._silences.clear()
+                self._unchanged_for.clear()
                 self._closing.wait(min(self._interval, 0.5))
         with contextlib.suppress(RedisError):
-            self._board.leave(self._sender.name)
-        self._board.link.close()
+            self._state.delete_sender(self._sender.name)
+        self._state.redis.close()
 
     def _step(self) -> None:
-        while self.recalls:
-            self._board.withdraw(self.recalls[0].task_id)
-            self.recalls.popleft()
+        while self.to_withdraw:
+            self._state.withdraw(self.to_withdraw[0].task_id)
+            self.to_withdraw.popleft()
         wait = min(self._interval, _LONGEST_READ)
-        self._position, news = self._board.read(self._sender.name, self._position, wait)
+        self._position, reports = self._state.read(self._sender.name, self._position, wait)
         now = time.monotonic()
-        for item in news:
-            if entry := self._runs.get(item.task_id):
-                self._hear(entry, item, now)
-        if now - self._looked_at >= self._interval:
-            self._look()
-        if news and (open_runs := len(self._runs)) >= _CROWD:
+        for report in reports:
+            if entry := self._runs.get(report.task_id):
+                self._apply(entry, report, now)
+        if now - self._checked_at >= self._interval:
+            self._check_leases()
+        if reports and (open_runs := len(self._runs)) >= _MANY_RUNS:
             # The workers have plenty to do, so let news gather: one read, and one write of tickets.
-            self._closing.wait(min(open_runs * _PAUSE_A_RUN, _LONGEST_PAUSE))
+            self._closing.wait(min(open_runs * _PAUSE_PER_RUN, _LONGEST_PAUSE))
 
-    def _hear(self, entry: OpenRun, news: TaskReport, now: float) -> None:
-        detail = news.detail
+    def _apply(self, entry: OpenRun, report: TaskReport, now: float) -> None:
+        detail = report.detail
         self._sender.resends[entry.run.handler].taken(detail.sent)
-        if news.kind == "done":
-            self._runs.settle(entry, len(entry.run.deliveries), None, detail.seconds)
-        elif news.kind == "failed":
-            self._runs.settle(entry, 0, detail.failure, detail.seconds)
-        elif news.kind == "retry":
+        if report.kind == "done":
+            self._runs.finish(entry, len(entry.run.deliveries), None, detail.seconds)
+        elif report.kind == "failed":
+            self._runs.finish(entry, 0, detail.failure, detail.seconds)
+        elif report.kind == "retry":
             entry.retries = max(entry.retries, detail.retries)
             entry.queued_at, entry.resends = now + detail.countdown, 0
             entry.started_at = entry.started_at or now - detail.seconds
-        elif entry.recalled and now >= self._claims.settled_at:
-            self._runs.settle(entry, 0)
+        elif entry.cancelled and now >= self._claims.recovered_at:
+            self._runs.finish(entry, 0)
         else:
-            entry.give_back_at = now + REFUSAL_PAUSE
+            entry.return_at = now + REFUSAL_PAUSE
 
-    def _look(self) -> None:
+    def _check_leases(self) -> None:
         # Only what was true before the snapshot may be judged by it.
-        era, held = self._claims.remember()
-        entries = [e for e in self._runs.all() if e.has_ticket or e.give_back_at is not None]
-        found = self._board.look(self._sender.name, self._position)
+        era, claims = self._claims.remember()
+        entries = [e for e in self._runs.all() if e.has_ticket or e.return_at is not None]
+        found = self._state.snapshot(self._sender.name, self._position)
         now = time.monotonic()
-        elapsed, self._looked_at = now - self._looked_at, now
-        self._claims.verify(era, held, found)
+        elapsed, self._checked_at = now - self._checked_at, now
+        self._claims.verify(era, claims, found)
         if waiting := [entry for entry in entries if self._is_waiting(entry, found, now)]:
-            self._sender.review(waiting)
-        self._bury_silent(found.leases, min(elapsed, 2 * self._interval))
+            self._sender.resend_if_lost(waiting)
+        self._fail_expired(found.leases, min(elapsed, 2 * self._interval))
         closed = [task_id for task_id in found.tickets if not self._runs.get(task_id)]
-        self._board.discard(self._sender.name, closed)
+        self._state.discard(self._sender.name, closed)
         self._outage.over()
 
     def _is_waiting(self, entry: OpenRun, found: RedisSnapshot, now: float) -> bool:
         running = entry.task_id in found.leases
         if running:
             entry.started_at = entry.started_at or now
-            entry.give_back_at = None
+            entry.return_at = None
         if entry.started_at and now - entry.started_at >= self._hung_after[entry.run.handler]:
             self._runs.mark_hung(entry)
         if running:
             return False
         if entry.task_id not in found.tickets:
-            if entry.give_back_at is None:
+            if entry.return_at is None:
                 # Either its news is about to be read, or Redis has lost it.
-                entry.give_back_at = now + self._lease
-            elif now >= max(entry.give_back_at, self._claims.settled_at):
-                self._runs.settle(entry, 0)
+                entry.return_at = now + self._lease
+            elif now >= max(entry.return_at, self._claims.recovered_at):
+                self._runs.finish(entry, 0)
             return False
-        if entry.recalled or not self._board.shows(found, entry.claims):
-            self.recalls.append(entry)
+        if entry.cancelled or not self._state.claims_are_valid(found, entry.claims):
+            self.to_withdraw.append(entry)
             return False
         return True
 
-    def _bury_silent(self, leases: Mapping[str, TaskLease], elapsed: float) -> None:
+    def _fail_expired(self, leases: Mapping[str, TaskLease], elapsed: float) -> None:
         """Any consumer's tasks: the one that sent them may be dead too."""
-        before, self._silences = self._silences, {}
+        before, self._unchanged_for = self._unchanged_for, {}
         for task_id, lease in leases.items():
-            seen, silence = before.get(task_id, (None, 0.0))
-            silence = silence + elapsed if seen == lease else 0.0
-            self._silences[task_id] = lease, silence
-            if silence >= lease.seconds:
+            seen, unchanged_for = before.get(task_id, (None, 0.0))
+            unchanged_for = unchanged_for + elapsed if seen == lease else 0.0
+            self._unchanged_for[task_id] = lease, unchanged_for
+            if unchanged_for >= lease.seconds:
                 text = (
                     f"Process {lease.pid} of the worker {lease.worker} died while running the "
                     f"task, or could not renew its lease for {lease.seconds:g} s."
                 )
-                self._board.bury(task_id, lease, Failure("WorkerLostError", text))
+                self._state.fail_lost(task_id, lease, Failure("WorkerLostError", text))

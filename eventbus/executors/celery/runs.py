@@ -25,8 +25,8 @@ class OpenRun:
     """Celery's own count."""
     started_at: float | None = None
     hung: bool = False
-    recalled: bool = False
-    give_back_at: float | None = None
+    cancelled: bool = False
+    return_at: float | None = None
     """It cannot start. Unless it turns out to be running, it goes back to the engine then."""
 
 
@@ -58,17 +58,17 @@ class OpenRuns:
 
     def may_publish(self, entry: OpenRun) -> bool:
         with self._lock:
-            if entry.recalled or entry.task_id not in self._by_id:
+            if entry.cancelled or entry.task_id not in self._by_id:
                 return False
             entry.published = True
             return True
 
-    def recall(self, entry: OpenRun) -> bool:
+    def cancel(self, entry: OpenRun) -> bool:
         """Returns whether a copy is out, which only Redis can stop."""
         with self._lock:
-            entry.recalled = True
+            entry.cancelled = True
             if not entry.published:
-                self.settle(entry, 0)
+                self.finish(entry, 0)
             return entry.published
 
     def mark_hung(self, entry: OpenRun) -> None:
@@ -77,7 +77,7 @@ class OpenRuns:
                 entry.hung = True
                 self._report(Progress(entry.run, hung=True))
 
-    def settle(
+    def finish(
         self, entry: OpenRun, done: int, failure: Failure | None = None, seconds: float = 0.0
     ) -> None:
         with self._lock:

@@ -16,7 +16,7 @@ from eventbus.executors.celery import messages
 from eventbus.executors.celery.broker import BrokerConnection, is_outage
 from eventbus.executors.celery.outages import Outage, logger
 from eventbus.executors.celery.redis_state import RedisState, ReportDetail
-from eventbus.executors.celery.resends import Resends
+from eventbus.executors.celery.resends import ResendPolicy
 from eventbus.executors.celery.routes import TaskRoute
 from eventbus.executors.celery.runs import OpenRun, OpenRuns
 from eventbus.executors.failures import failure_of
@@ -40,15 +40,15 @@ class TaskSender:
         group: str,
         lease: float,
         routes: Mapping[str, TaskRoute],
-        board: RedisState,
+        state: RedisState,
         runs: OpenRuns,
         redis_outage: Outage,
         closing: threading.Event,
     ) -> None:
         self.name = name
-        self.resends = {handler: Resends(lease) for handler in routes}
+        self.resends = {handler: ResendPolicy(lease) for handler in routes}
         self._alias, self._group, self._lease = alias, group, lease
-        self._routes, self._board, self._runs = routes, board, runs
+        self._routes, self._state, self._runs = routes, state, runs
         self._redis_outage, self._closing = redis_outage, closing
         self.broker_outage = Outage("Celery's broker", f"The tasks of {group} wait for it.")
         self._unsent: dict[str, deque[OpenRun]] = {handler: deque() for handler in routes}
@@ -68,7 +68,7 @@ class TaskSender:
             self._unsent[entry.run.handler].append(entry)
         self.wake()
 
-    def review(self, waiting: list[OpenRun]) -> None:
+    def resend_if_lost(self, waiting: list[OpenRun]) -> None:
         """These have a ticket and have not started: the lost ones are sent again."""
         self._waiting = waiting
         self.wake()
@@ -95,7 +95,7 @@ class TaskSender:
             broker.close()
 
     def _wait_for_work(self) -> None:
-        due = [self._paused_until[handler] for handler, line in self._unsent.items() if line]
+        due = [self._paused_until[handler] for handler, unsent in self._unsent.items() if unsent]
         wait = min([self._next_check(), *due]) - time.monotonic()
         if wait > 0:
             with contextlib.suppress(queue.Empty):
@@ -104,19 +104,19 @@ class TaskSender:
     def _send_all(self) -> None:
         now = time.monotonic()
         ready = {
-            handler: list(line.copy())
-            for handler, line in self._unsent.items()
-            if line and now >= self._paused_until[handler]
+            handler: list(unsent.copy())
+            for handler, unsent in self._unsent.items()
+            if unsent and now >= self._paused_until[handler]
         }
-        entries = [entry for line in ready.values() for entry in line]
-        if fresh := [entry for entry in entries if not (entry.has_ticket or entry.recalled)]:
-            self._board.issue(self.name, [entry.task_id for entry in fresh])
+        entries = [entry for unsent in ready.values() for entry in unsent]
+        if fresh := [entry for entry in entries if not (entry.has_ticket or entry.cancelled)]:
+            self._state.issue_tickets(self.name, [entry.task_id for entry in fresh])
             for entry in fresh:
                 entry.has_ticket = True
-        for handler, line in ready.items():
-            self._send_line(handler, line)
+        for handler, unsent in ready.items():
+            self._send_for_handler(handler, unsent)
 
-    def _send_line(self, handler: str, entries: list[OpenRun]) -> None:
+    def _send_for_handler(self, handler: str, entries: list[OpenRun]) -> None:
         route, unsent = self._routes[handler], self._unsent[handler]
         broker = self._brokers.get(route.task.app)
         while entries and not self._closing.is_set():
@@ -159,7 +159,7 @@ class TaskSender:
             if len(entries) > 1:
                 return False
             detail = ReportDetail(failure=failure_of(error, route.handler.policy.retry))
-            self._board.turn_away(entries[0].task_id, entries[0].retries, "failed", detail)
+            self._state.end_unstarted(entries[0].task_id, entries[0].retries, "failed", detail)
         else:
             self.broker_outage.over(route.handler.name)
         for entry in entries:
@@ -168,7 +168,7 @@ class TaskSender:
         return True
 
     def _argument(self, entry: OpenRun, sent: float) -> dict[str, Any]:
-        order = messages.TaskMessage(
+        message = messages.TaskMessage(
             eventbus=messages.VERSION,
             connection=self._alias,
             group=self._group,
@@ -179,13 +179,13 @@ class TaskSender:
             sent=sent,
             deliveries=messages.pack(entry.run.deliveries),
         )
-        return msgspec.structs.asdict(order)
+        return msgspec.structs.asdict(message)
 
     def _resend_lost(self) -> None:
         waiting, self._waiting = self._waiting, []
         by_handler = defaultdict(list)
         for entry in waiting:
-            if self._runs.get(entry.task_id) and not entry.recalled:
+            if self._runs.get(entry.task_id) and not entry.cancelled:
                 by_handler[entry.run.handler].append(entry)
         for handler, entries in by_handler.items():
             if self._unsent[handler]:

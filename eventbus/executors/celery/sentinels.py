@@ -23,13 +23,13 @@ class Sentinels:
     """
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        self._places: list[tuple[str, int]] = []
+        self._addresses: list[tuple[str, int]] = []
         given: dict[str, Any] = {}
         for part in filter(None, map(str.strip, url.split(";"))):
             if not part.startswith(SCHEME):
                 raise ValueError("Not every address is a Sentinel's")
             found = parse_url(part.replace(SCHEME, "redis://", 1))  # type: ignore[no-untyped-call]
-            self._places.append((found.pop("host", "localhost"), found.pop("port", _PORT)))
+            self._addresses.append((found.pop("host", "localhost"), found.pop("port", _PORT)))
             given = found | given
 
         tls = {name: value for name, value in given.items() if name.startswith("ssl_")}
@@ -48,25 +48,25 @@ class Sentinels:
                 self._options[name] = value
         if any(name.startswith("ssl_") for name in self.primary_options):
             self.primary_options["connection_class"] = redis.SSLConnection
-        places = ", ".join(f"{host}:{port}" for host, port in self._places)
-        self.address = f'{places} (Sentinel, master "{self.master_name}")'
+        locations = ", ".join(f"{host}:{port}" for host, port in self._addresses)
+        self.address = f'{locations} (Sentinel, master "{self.master_name}")'
 
     def primary(self) -> tuple[str, int]:
         """Its host and port, from the first Sentinel that knows. Raises `RedisError` if none."""
         cause = ""
-        for place in self._places:
+        for location in self._addresses:
             try:
-                with redis.Redis(*place, **self._options) as sentinel:
+                with redis.Redis(*location, **self._options) as sentinel:
                     ask: Any = sentinel.execute_command
                     found = ask("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self.master_name)
                 if found:
                     return found[0].decode(), int(found[1])
-                cause = f"{place[0]}:{place[1]} knows no master of that name"
+                cause = f"{location[0]}:{location[1]} knows no master of that name"
             except redis.RedisError as error:
                 cause = str(error)
-            self.ask_another_first()
+            self.rotate()
         raise redis.ConnectionError(f"No Sentinel names the primary: {cause}")
 
-    def ask_another_first(self) -> None:
+    def rotate(self) -> None:
         """For when the first is down, or may have missed a failover."""
-        self._places = [*self._places[1:], self._places[0]]
+        self._addresses = [*self._addresses[1:], self._addresses[0]]

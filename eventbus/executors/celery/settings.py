@@ -15,7 +15,7 @@ from eventbus.executors.celery.routes import task_of
 from eventbus.executors.celery.sentinels import SCHEME
 
 
-def redis_of(app: Any, connection: Connection) -> tuple[str, dict[str, Any]] | None:
+def redis_location(app: Any, connection: Connection) -> tuple[str, dict[str, Any]] | None:
     """The URL and the client's options: `REDIS_URL`, or else the app's broker if that is Redis."""
     if url := connection.redis_url:
         if url.startswith(SCHEME) and "master_name=" not in url:
@@ -54,46 +54,48 @@ def _tls_options(app: Any) -> dict[str, Any]:
     return dict(tls) if isinstance(tls, dict) else {}
 
 
-def mistakes(handlers: Sequence[Handler], connection: Connection) -> list[ConfigurationError]:
+def configuration_errors(
+    handlers: Sequence[Handler], connection: Connection
+) -> list[ConfigurationError]:
     """Handlers that are not Celery tasks are passed over."""
     handlers = [handler for handler in handlers if handler.policy.pool == "celery"]
     if not handlers:
         return []
     found = []
     try:
-        link_for(handlers, connection)
-    except ConfigurationError as mistake:
-        found.append(mistake)
+        redis_for(handlers, connection)
+    except ConfigurationError as error:
+        found.append(error)
     for handler in handlers:
-        found.extend(_task_mistakes(handler))
+        found.extend(_task_errors(handler))
     return found
 
 
-def link_for(handlers: Sequence[Handler], connection: Connection) -> RedisConnection:
+def redis_for(handlers: Sequence[Handler], connection: Connection) -> RedisConnection:
     """Raises a `ConfigurationError` unless the handlers' tasks have one Redis to report through."""
     setting = f'EVENTBUS["{connection.alias}"]["REDIS_URL"]'
     fix = f'Set {setting} to a URL such as "redis://localhost:6379/0".'
-    places = []
+    locations = []
     for handler in handlers:
-        if (place := redis_of(task_of(handler).app, connection)) is None:
+        if (location := redis_location(task_of(handler).app, connection)) is None:
             raise ConfigurationError(
                 "E201",
                 f"{handler.name} is a Celery task, which reports through Redis, but Celery's "
                 "broker is not a single Redis server.",
                 fix,
             )
-        places.append(place)
-    if any(place != places[0] for place in places):
+        locations.append(location)
+    if any(location != locations[0] for location in locations):
         raise ConfigurationError(
             "E201", "One subscriber's Celery tasks use different brokers.", fix
         )
-    url, options = places[0]
+    url, options = locations[0]
     culprit = setting if connection.redis_url else "Celery's broker_url"
     try:
-        link = RedisConnection(url, connection.celery_lease, **options)
+        redis = RedisConnection(url, connection.celery_lease, **options)
     except ValueError:
         raise ConfigurationError("E202", f"{culprit} is not a Redis URL.", fix) from None
-    if link.sentinels and not link.sentinels.master_name:
+    if redis.sentinels and not redis.sentinels.master_name:
         raise ConfigurationError(
             "E202",
             f"{culprit} names Sentinels, but not which of their masters to use.",
@@ -101,10 +103,10 @@ def link_for(handlers: Sequence[Handler], connection: Connection) -> RedisConnec
             if connection.redis_url
             else 'Set "master_name" in Celery\'s broker_transport_options.',
         )
-    return link
+    return redis
 
 
-def _task_mistakes(handler: Handler) -> Iterator[ConfigurationError]:
+def _task_errors(handler: Handler) -> Iterator[ConfigurationError]:
     task = task_of(handler)
     conf = task.app.conf
     if conf.task_protocol != 2:

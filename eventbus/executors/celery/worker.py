@@ -22,7 +22,7 @@ from eventbus.declare.registry import resolve_all
 from eventbus.executors.calls import Call, prepare
 from eventbus.executors.celery import messages
 from eventbus.executors.celery.attempts import Stale, TaskAttempt
-from eventbus.executors.celery.broker import bound_workers_waits, is_outage
+from eventbus.executors.celery.broker import is_outage, set_worker_timeouts
 from eventbus.executors.celery.eager import RetryNotSent, run_eagerly
 from eventbus.executors.celery.leases import renewer
 from eventbus.executors.celery.messages import TaskMessage
@@ -30,34 +30,34 @@ from eventbus.executors.celery.outages import logger
 from eventbus.executors.celery.redis_connection import RedisConnection
 from eventbus.executors.celery.redis_state import RedisState, ReportDetail, TaskLease
 from eventbus.executors.celery.routes import task_of
-from eventbus.executors.celery.settings import redis_of
+from eventbus.executors.celery.settings import redis_location
 from eventbus.executors.failures import failure_of
 
-_FAMILY = uuid.uuid4().hex[:12]
+_WORKER_ID = uuid.uuid4().hex[:12]
 """Shared by a worker's main process and the children that it forks."""
 
 _ANY_RETRY = 2**31
 
 _handlers: dict[tuple[str, str, str], Handler] = {}
-_served: set[Any] = set()
+_wrapped_tasks: set[Any] = set()
 
 
-def equip(app: Any, *, retrace: bool) -> None:
+def set_up_worker(app: Any, *, retrace: bool) -> None:
     """Readies a worker for every Celery handler. `retrace` if its tracers are already built."""
-    if retrace and _served:
+    if retrace and _wrapped_tasks:
         return
     found = resolve_all()
-    for mistake in found.errors:
-        logger.error("%s", mistake)
+    for error in found.errors:
+        logger.error("%s", error)
     handlers = [h for each in found.handlers.values() for h in each if h.policy.pool == "celery"]
     if handlers:
-        bound_workers_waits(app)
-    for task in serve(handlers, app):
+        set_worker_timeouts(app)
+    for task in register_handlers(handlers, app):
         if retrace:
             task.__trace__ = trace.build_tracer(task.name, task, app.loader, app=app)
 
 
-def serve(handlers: Sequence[Handler], app: Any = None) -> list[Any]:
+def register_handlers(handlers: Sequence[Handler], app: Any = None) -> list[Any]:
     """Returns the tasks that were not served before."""
     signals.task_prerun.connect(_before_task)
     signals.task_postrun.connect(_after_task)
@@ -70,8 +70,8 @@ def serve(handlers: Sequence[Handler], app: Any = None) -> list[Any]:
         task = task_of(handler)
         task = app.tasks.get(task.name, task) if app else task
         _handlers[task.name, handler.subscriber.name, handler.name] = handler
-        if task not in _served:
-            _served.add(task)
+        if task not in _wrapped_tasks:
+            _wrapped_tasks.add(task)
             _intercept(task)
             fresh.append(task)
     return fresh
@@ -98,21 +98,21 @@ class _TaskWrapper:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         request = self._task.request
-        if not messages.is_ours(request.id, args):
+        if not messages.is_from_consumer(request.id, args):
             return self._body(*args, **kwargs)
-        order = messages.read_order(args[0])
-        handler = _handlers.get((self._task.name, order.subscriber, order.handler))
+        message = messages.read_task_message(args[0])
+        handler = _handlers.get((self._task.name, message.subscriber, message.handler))
         if handler is None:
-            raise LookupError(_not_a_handler(order))
-        deliveries = messages.unpack(order)
+            raise LookupError(_not_a_handler(message))
+        deliveries = messages.unpack(message)
         request.args = [messages.Unprintable(args[0])]
         attempt = request.eventbus_attempt = TaskAttempt(
-            _board(self._task.app, order), order, request
+            _state(self._task.app, message), message, request
         )
-        if not attempt.start(deliveries, _FAMILY):
+        if not attempt.start(deliveries, _WORKER_ID):
             raise Stale("eventbus: this copy of the task is stale")
         try:
-            result = self._call(handler, order, deliveries, attempt)
+            result = self._call(handler, message, deliveries, attempt)
         except BaseException as error:
             _conclude(attempt, error, handler)
             raise
@@ -122,11 +122,15 @@ class _TaskWrapper:
         return result
 
     def _call(
-        self, handler: Handler, order: TaskMessage, deliveries: list[Delivery], attempt: TaskAttempt
+        self,
+        handler: Handler,
+        message: TaskMessage,
+        deliveries: list[Delivery],
+        attempt: TaskAttempt,
     ) -> Any:
         """Middleware, the inbox and the task's body. It returns once they have committed."""
         if handler not in self._calls:
-            connection = get_connection(order.connection)
+            connection = get_connection(message.connection)
             self._calls[handler] = prepare(handler, connection, self._run_body, shares_thread=True)
         attempt.require_lease()
         result = self._calls[handler](deliveries if handler.policy.batch else deliveries[0])
@@ -175,35 +179,35 @@ def _conclude(attempt: TaskAttempt, error: BaseException | None, handler: Handle
         attempt.conclude("failed", failure_of(error, handler.policy.retry))
 
 
-def _not_a_handler(order: TaskMessage) -> str:
+def _not_a_handler(message: TaskMessage) -> str:
     return (
-        f'This worker has no handler {order.handler} in the subscriber "{order.subscriber}". '
+        f'This worker has no handler {message.handler} in the subscriber "{message.subscriber}". '
         "Restart it with the code that the consumer runs."
     )
 
 
-def _board(app: Any, order: TaskMessage) -> RedisState:
-    return _board_of(app, get_connection(order.connection), order.group, order.lease)
+def _state(app: Any, message: TaskMessage) -> RedisState:
+    return _state_of(app, get_connection(message.connection), message.group, message.lease)
 
 
 @functools.cache
-def _board_of(app: Any, connection: Any, group: str, lease: float) -> RedisState:
-    return RedisState(_link(app, connection, lease), connection, group)
+def _state_of(app: Any, connection: Any, group: str, lease: float) -> RedisState:
+    return RedisState(_redis(app, connection, lease), connection, group)
 
 
 @functools.cache
-def _link(app: Any, connection: Any, lease: float) -> RedisConnection:
-    if (place := redis_of(app, connection)) is None:
+def _redis(app: Any, connection: Any, lease: float) -> RedisConnection:
+    if (location := redis_location(app, connection)) is None:
         raise LookupError(f'This worker lacks EVENTBUS["{connection.alias}"]["REDIS_URL"].')
-    return RedisConnection(place[0], lease, **place[1])
+    return RedisConnection(location[0], lease, **location[1])
 
 
 def _before_task(task: Any, task_id: str, args: Any, **_: Any) -> None:
-    if task not in _served and messages.is_ours(task_id, args):
+    if task not in _wrapped_tasks and messages.is_from_consumer(task_id, args):
         # A receiver cannot stop a task, but one without its argument cannot start.
         taken = [args.pop()]
-        failure = Failure("LookupError", _not_a_handler(messages.read_order(taken[0])))
-        _give_up(task.app, task_id, taken, task.request.retries, failure)
+        failure = Failure("LookupError", _not_a_handler(messages.read_task_message(taken[0])))
+        _report_failure(task.app, task_id, taken, task.request.retries, failure)
 
 
 def _after_task(task: Any, **_: Any) -> None:
@@ -222,7 +226,9 @@ def _before_publish(sender: str, headers: dict[str, Any], body: Any, **_: Any) -
     is_retry = same_id and (headers.get("retries") or 0) > attempt.retries
     if not is_retry:
         # Its own message again would be ignored as a stale copy, or run without the fence.
-        same_message = isinstance(body, tuple) and messages.is_ours(attempt.task_id, body[0])
+        same_message = isinstance(body, tuple) and messages.is_from_consumer(
+            attempt.task_id, body[0]
+        )
         if not (same_message and (same_id or sender == task.name)):
             return
         headers["id"], headers["retries"] = attempt.task_id, attempt.retries + 1
@@ -235,47 +241,53 @@ def _before_publish(sender: str, headers: dict[str, Any], body: Any, **_: Any) -
 
 def _failed(sender: Any, task_id: str, exception: BaseException, args: Any, **_: Any) -> None:
     request = sender.request
-    if not request.get("eventbus_attempt") and messages.is_ours(task_id, args):
+    if not request.get("eventbus_attempt") and messages.is_from_consumer(task_id, args):
         error = getattr(exception, "exc", exception)
         # Before Celery 5.7 the main process has no request, and so no count of retries.
         retries = request.retries if request.id == task_id else _ANY_RETRY
-        _give_up(sender.app, task_id, args, retries, failure_of(error, RetryPolicy()))
+        _report_failure(sender.app, task_id, args, retries, failure_of(error, RetryPolicy()))
 
 
 def _revoked(sender: Any, request: Any, expired: bool, **_: Any) -> None:
-    if messages.is_ours(request.id, request.args):
+    if messages.is_from_consumer(request.id, request.args):
         text = "The task expired before it started." if expired else "The task was revoked."
         failure = Failure("TaskRevokedError", text)
-        _give_up(sender.app, request.id, request.args, request.retries, failure)
+        _report_failure(sender.app, request.id, request.args, request.retries, failure)
 
 
 def _unknown(sender: Any, message: Any, name: str, id: str, **_: Any) -> None:
-    if str(id).startswith(messages.TASK_ID_PREFIX) and messages.is_ours(id, message.decode()[0]):
+    if str(id).startswith(messages.TASK_ID_PREFIX) and messages.is_from_consumer(
+        id, message.decode()[0]
+    ):
         text = f"The worker {sender.hostname} does not know the task {name}."
         retries = message.headers.get("retries")
-        _give_up(sender.app, id, message.decode()[0], retries, Failure("NotRegistered", text))
+        _report_failure(
+            sender.app, id, message.decode()[0], retries, Failure("NotRegistered", text)
+        )
 
 
-def _give_up(app: Any, task_id: str, args: Any, retries: int | None, failure: Failure) -> None:
+def _report_failure(
+    app: Any, task_id: str, args: Any, retries: int | None, failure: Failure
+) -> None:
     """Fails a task that cannot report for itself, once none of its code can be running.
 
     Celery announces a hard limit or a termination before the child is dead, and announces the
     end of a duplicate while the first copy runs elsewhere.
     """
-    order = messages.read_order(args[0])
-    board, detail = _board(app, order), ReportDetail(order.sent, failure=failure)
-    deadline = time.monotonic() + order.lease
+    message = messages.read_task_message(args[0])
+    state, detail = _state(app, message), ReportDetail(message.sent, failure=failure)
+    deadline = time.monotonic() + message.lease
 
-    def errand() -> bool:
-        lease = board.turn_away(task_id, retries or 0, "failed", detail)
-        if lease is None or not lease.holder.startswith(_FAMILY):
+    def report() -> bool:
+        lease = state.end_unstarted(task_id, retries or 0, "failed", detail)
+        if lease is None or not lease.holder.startswith(_WORKER_ID):
             return True
         if _is_dead(lease):
-            board.bury(task_id, lease, failure)
+            state.fail_lost(task_id, lease, failure)
             return True
         return time.monotonic() >= deadline
 
-    renewer.insist(errand)
+    renewer.report_later(report)
 
 
 def _is_dead(lease: TaskLease) -> bool:

@@ -162,7 +162,7 @@ def handlers():
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
-    monkeypatch.setattr("eventbus.executors.celery.claims.ROLL_CALL", 0.05)
+    monkeypatch.setattr("eventbus.executors.celery.claims.RECOVERY_WAIT", 0.05)
     monkeypatch.delenv("CELERY_BROKER_URL", raising=False)
 
 
@@ -190,7 +190,7 @@ def site(redis, make_site):
 
 
 @pytest.fixture(scope="module")
-def _staffed(handlers, start_module_service, tmp_path_factory):
+def _with_worker(handlers, start_module_service, tmp_path_factory):
     redis = start_module_service(Redis(persistent=False))
     site = Site(handlers, redis.url, tmp_path_factory.mktemp("site"))
     with site.stack:
@@ -199,10 +199,10 @@ def _staffed(handlers, start_module_service, tmp_path_factory):
 
 
 @pytest.fixture
-def staffed(_staffed):
+def with_worker(_with_worker):
     """With a worker of two processes that the module shares, and a group of the test's own."""
-    _staffed.group = f"depot{next(_numbers)}"
-    with contextlib.ExitStack() as _staffed.stack:
-        yield _staffed
-    print(_staffed.main_worker.describe())
-    assert "Signal handler" not in _staffed.main_worker.output
+    _with_worker.group = f"depot{next(_numbers)}"
+    with contextlib.ExitStack() as _with_worker.stack:
+        yield _with_worker
+    print(_with_worker.main_worker.describe())
+    assert "Signal handler" not in _with_worker.main_worker.output

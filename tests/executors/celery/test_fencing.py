@@ -20,58 +20,60 @@ def fill_the_worker(site, consumer, key):
     return runs
 
 
-def test_f23_a_queued_task_of_the_previous_owner_never_starts(staffed):
-    old = staffed.consumer(lease=120)
-    fill_the_worker(staffed, old, "queued-plug")
+def test_f23_a_queued_task_of_the_previous_owner_never_starts(with_worker):
+    old = with_worker.consumer(lease=120)
+    fill_the_worker(with_worker, old, "queued-plug")
     stale = old.send("plain", "queued", 1)
-    staffed.main_worker.wait_for_line(f"[{old.task_id(stale)}] received")
-    new = staffed.consumer(claim=False)
+    with_worker.main_worker.wait_for_line(f"[{old.task_id(stale)}] received")
+    new = with_worker.consumer(claim=False)
     assert new.claim() == {"queued-plug"}
-    staffed.journal.open_gate("queued-plug")
+    with_worker.journal.open_gate("queued-plug")
     for number in (1, 2):
         assert new.result(new.send("plain", "queued", number)) == (1, None)
     assert old.result(stale) == (0, None)
-    assert staffed.journal.story("queued") == ["start 1", "end 1", "start 2", "end 2"]
+    assert with_worker.journal.story("queued") == ["start 1", "end 1", "start 2", "end 2"]
 
 
-def test_f23_the_fence_holds_with_no_help_from_the_previous_owner(staffed, monkeypatch):
-    old = staffed.consumer(lease=120)
-    fill_the_worker(staffed, old, "dead-plug")
+def test_f23_the_fence_holds_with_no_help_from_the_previous_owner(with_worker, monkeypatch):
+    old = with_worker.consumer(lease=120)
+    fill_the_worker(with_worker, old, "dead-plug")
     task_id = old.task_id(old.send("plain", "dead"))
-    staffed.main_worker.wait_for_line(f"[{task_id}] received")
-    monkeypatch.setattr("eventbus.executors.celery.redis_state.RedisState.leave", lambda *_: None)
+    with_worker.main_worker.wait_for_line(f"[{task_id}] received")
+    monkeypatch.setattr(
+        "eventbus.executors.celery.redis_state.RedisState.delete_sender", lambda *_: None
+    )
     old.executor.close()
-    staffed.consumer()
-    staffed.journal.open_gate("dead-plug")
-    staffed.main_worker.wait_for_line(f"[{task_id}] ignored")
-    assert staffed.journal.story("dead") == []
+    with_worker.consumer()
+    with_worker.journal.open_gate("dead-plug")
+    with_worker.main_worker.wait_for_line(f"[{task_id}] ignored")
+    assert with_worker.journal.story("dead") == []
 
 
-def test_f23_a_new_owner_is_told_of_each_running_lane_until_it_ends(staffed):
+def test_f23_a_new_owner_is_told_of_each_running_lane_until_it_ends(with_worker):
     other = Partition("job", 1)
-    old = staffed.consumer()
+    old = with_worker.consumer()
     old.claim(other)
     keyless = delivery("batched", "keyless", partition=1)
     keyless.lane = 17
     old.submit(delivery("batched", "running", do="wait"), keyless)
-    staffed.started("running")
+    with_worker.started("running")
     old.executor.close()
-    new = staffed.consumer(claim=False)
+    new = with_worker.consumer(claim=False)
     assert (new.claim(), new.claim(other)) == ({"running"}, {17})
     assert new.still_running("running", "idle") == {"running"}
-    staffed.journal.open_gate("running")
+    with_worker.journal.open_gate("running")
     wait_until(lambda: not new.still_running("running"))
-    assert staffed.journal.story("running") == ["start 1", "end 1"]
+    assert with_worker.journal.story("running") == ["start 1", "end 1"]
 
 
-def test_f46_500_partitions_take_as_many_round_trips_as_one(staffed, monkeypatch):
+def test_f46_500_partitions_take_as_many_round_trips_as_one(with_worker, monkeypatch):
     """F46: partitions are claimed and watched in bulk."""
     partitions = [Partition("job", number) for number in range(500)]
-    old = staffed.consumer(lease=120)
+    old = with_worker.consumer(lease=120)
     old.claim(partitions[499])
     old.submit(delivery("plain", "bulk", partition=499, do="wait"))
-    staffed.started("bulk")
-    new = staffed.consumer(lease=120)
+    with_worker.started("bulk")
+    new = with_worker.consumer(lease=120)
     senders, send = [], AbstractConnection.send_packed_command
 
     def counted(connection, command, *arguments, **options):
@@ -85,52 +87,52 @@ def test_f46_500_partitions_take_as_many_round_trips_as_one(staffed, monkeypatch
     assert new.executor.claim_all(partitions) == running
     assert new.executor.still_running({each: {"bulk", "idle"} for each in partitions}) == running
     assert senders.count(threading.current_thread()) == 3
-    staffed.journal.open_gate("bulk")
+    with_worker.journal.open_gate("bulk")
     assert new.result(new.submit(delivery("plain", "bulk", 2, partition=250))) == (1, None)
     wait_until(lambda: old.executor.fenced_out() == {JOBS, partitions[499]})
 
 
-def test_a_recalled_task_that_has_not_started_never_does(staffed):
-    consumer = staffed.consumer(lease=120)
-    running = fill_the_worker(staffed, consumer, "recall-plug")
+def test_a_recalled_task_that_has_not_started_never_does(with_worker):
+    consumer = with_worker.consumer(lease=120)
+    running = fill_the_worker(with_worker, consumer, "recall-plug")
     queued = consumer.send("plain", "recalled")
     task_id = consumer.task_id(queued)
-    staffed.main_worker.wait_for_line(f"[{task_id}] received")
+    with_worker.main_worker.wait_for_line(f"[{task_id}] received")
     for run in (*running, queued):
         consumer.executor.cancel(run)
     assert consumer.result(queued) == (0, None)
     assert consumer.outcomes(running[0]) == []
-    staffed.journal.open_gate("recall-plug")
+    with_worker.journal.open_gate("recall-plug")
     assert [consumer.result(run) for run in running] == [(1, None), (1, None)]
-    staffed.main_worker.wait_for_line(f"[{task_id}] ignored")
-    assert staffed.journal.story("recalled") == []
+    with_worker.main_worker.wait_for_line(f"[{task_id}] ignored")
+    assert with_worker.journal.story("recalled") == []
 
 
-def test_a_recall_ends_a_wait_for_celerys_retry(staffed):
-    consumer = staffed.consumer(lease=120)
+def test_a_recall_ends_a_wait_for_celerys_retry(with_worker):
+    consumer = with_worker.consumer(lease=120)
     run = consumer.send("retrying", "countdown", do="in an hour")
-    staffed.main_worker.wait_for_line(f"[{consumer.task_id(run)}] retry")
+    with_worker.main_worker.wait_for_line(f"[{consumer.task_id(run)}] retry")
     consumer.executor.cancel(run)
     assert consumer.result(run) == (0, None)
 
 
-def test_a_task_recalled_while_running_cannot_retry(staffed):
-    consumer = staffed.consumer(lease=120)
+def test_a_task_recalled_while_running_cannot_retry(with_worker):
+    consumer = with_worker.consumer(lease=120)
     run = consumer.send("retrying", "no-retry")
     task_id = consumer.task_id(run)
-    staffed.main_worker.wait_for_line(f"[{task_id}] received", count=2)
+    with_worker.main_worker.wait_for_line(f"[{task_id}] received", count=2)
     consumer.executor.cancel(run)
-    client = staffed.redis.client()
-    wait_until(lambda: not client.keys(f"*:{staffed.group}:tickets:*"))
-    staffed.journal.open_gate("no-retry")
+    client = with_worker.redis.client()
+    wait_until(lambda: not client.keys(f"*:{with_worker.group}:tickets:*"))
+    with_worker.journal.open_gate("no-retry")
     assert consumer.result(run) == (0, None)
-    staffed.main_worker.wait_for_line(f"[{task_id}] ignored")
-    assert staffed.journal.story("no-retry") == ["try 1", "returned 1"]
+    with_worker.main_worker.wait_for_line(f"[{task_id}] ignored")
+    assert with_worker.journal.story("no-retry") == ["try 1", "returned 1"]
 
 
-def test_an_owner_overwritten_by_a_zombie_says_so_and_goes_on_after_a_new_claim(staffed):
-    owner = staffed.consumer()
-    zombie = staffed.consumer()
+def test_an_owner_overwritten_by_a_zombie_says_so_and_goes_on_after_a_new_claim(with_worker):
+    owner = with_worker.consumer()
+    zombie = with_worker.consumer()
     wait_until(lambda: owner.executor.fenced_out() == {JOBS})
     began = time.monotonic()
     assert owner.result(owner.send("plain", "stolen")) == (0, None)
@@ -140,41 +142,41 @@ def test_an_owner_overwritten_by_a_zombie_says_so_and_goes_on_after_a_new_claim(
     assert zombie.result(zombie.send("plain", "stolen", 1)) == (0, None)
     assert owner.result(owner.send("plain", "stolen", 2)) == (1, None)
     assert zombie.executor.fenced_out() == {JOBS}
-    assert staffed.journal.story("stolen") == ["start 2", "end 2"]
+    assert with_worker.journal.story("stolen") == ["start 2", "end 2"]
 
 
-def test_only_a_task_that_has_started_is_reported_as_hung(staffed, monkeypatch):
+def test_only_a_task_that_has_started_is_reported_as_hung(with_worker, monkeypatch):
     monkeypatch.setattr("eventbus.executors.celery.executor.HUNG_AFTER", 0.3)
-    consumer = staffed.consumer()
-    running = fill_the_worker(staffed, consumer, "hung")
+    consumer = with_worker.consumer()
+    running = fill_the_worker(with_worker, consumer, "hung")
     queued = consumer.send("plain", "not-hung")
     task_id = consumer.task_id(queued)
     # It has waited for a lease, and been sent again.
-    staffed.main_worker.wait_for_line(f"[{task_id}] received", count=2)
+    with_worker.main_worker.wait_for_line(f"[{task_id}] received", count=2)
     wait_until(lambda: len(consumer.hung()) >= 2)
     assert sorted(consumer.hung(), key=lambda run: run.number) == running
-    staffed.journal.open_gate("hung")
+    with_worker.journal.open_gate("hung")
     assert [consumer.result(run) for run in (*running, queued)] == [(1, None)] * 3
-    staffed.main_worker.wait_for_line(f"[{task_id}] ignored")
-    assert staffed.journal.story("not-hung") == ["start 1", "end 1"]
+    with_worker.main_worker.wait_for_line(f"[{task_id}] ignored")
+    assert with_worker.journal.story("not-hung") == ["start 1", "end 1"]
 
 
-def test_f7_a_redelivered_task_runs_once(staffed):
-    consumer = staffed.consumer(lease=120)
-    client = staffed.redis.client()
+def test_f7_a_redelivered_task_runs_once(with_worker):
+    consumer = with_worker.consumer(lease=120)
+    client = with_worker.redis.client()
     run = consumer.send("late", "redelivered", do="wait")
-    staffed.started("redelivered")
+    with_worker.started("redelivered")
     task_id = consumer.task_id(run)
     # What Celery does when the visibility timeout passes, during the task and after it.
     (unacked,) = (value for value in client.hvals("unacked") if task_id.encode() in value)
     message = json.dumps(json.loads(unacked)[0])
     client.lpush("celery", message)
-    staffed.main_worker.wait_for_line(f"[{task_id}] ignored")
-    staffed.journal.open_gate("redelivered")
+    with_worker.main_worker.wait_for_line(f"[{task_id}] ignored")
+    with_worker.journal.open_gate("redelivered")
     assert consumer.result(run) == (1, None)
     client.lpush("celery", message)
-    staffed.main_worker.wait_for_line(f"[{task_id}] ignored", count=2)
-    assert staffed.journal.story("redelivered") == ["start 1", "end 1"]
+    with_worker.main_worker.wait_for_line(f"[{task_id}] ignored", count=2)
+    assert with_worker.journal.story("redelivered") == ["start 1", "end 1"]
 
 
 @pytest.mark.parametrize("place", ["start", "middleware"])
@@ -195,13 +197,13 @@ def test_f39_a_worker_frozen_past_its_lease_does_not_begin_the_task(site, place)
     assert site.journal.story("frozen") == ["start 1", "end 1", "start 2", "end 2"]
 
 
-def test_a_task_that_is_held_up_before_its_body_begins_if_its_lease_was_kept(staffed):
-    consumer = staffed.consumer()
+def test_a_task_that_is_held_up_before_its_body_begins_if_its_lease_was_kept(with_worker):
+    consumer = with_worker.consumer()
     run = consumer.send("plain", "slow middleware")
-    client = staffed.redis.client()
-    leases = f"{staffed.namespace}.eventbus:1:default:{staffed.group}:leases"
+    client = with_worker.redis.client()
+    leases = f"{with_worker.namespace}.eventbus:1:default:{with_worker.group}:leases"
     # Beats are at least a tenth of a lease apart.
     wait_until(lambda: any(json.loads(lease)[1] > 10 for lease in client.hvals(leases)))
-    staffed.journal.open_gate("slow middleware")
+    with_worker.journal.open_gate("slow middleware")
     assert consumer.result(run) == (1, None)
-    assert staffed.journal.story("slow middleware") == ["start 1", "end 1"]
+    assert with_worker.journal.story("slow middleware") == ["start 1", "end 1"]

@@ -8,7 +8,7 @@ import pytest
 from eventbus.conf import Connection
 from eventbus.core.records import Record
 from eventbus.core.work import Delivery, Failure
-from eventbus.executors.celery.messages import pack, read_order, unpack
+from eventbus.executors.celery.messages import pack, read_task_message, unpack
 from eventbus.executors.celery.redis_connection import RedisConnection
 from eventbus.executors.celery.redis_state import RedisState, ReportDetail, TaskLease, TaskReport
 from eventbus.formats.base import Message
@@ -32,7 +32,7 @@ MESSAGE = {
 
 @pytest.mark.parametrize("place", [0, 1], ids=["listed headers", "packed headers"])
 def test_a_stored_message_is_read(place):
-    delivery = unpack(read_order({**MESSAGE, "added later": True}))[place]
+    delivery = unpack(read_task_message({**MESSAGE, "added later": True}))[place]
     assert (delivery.handler, delivery.lane, delivery.attempt) == ("plain", "a", 2)
     assert delivery.record == Record("job", 0, 7, b"a", b'{"key":"a"}', [("t", None)], 12, 12)
     assert delivery.message == Message("depot.job", "a", b'{"key":"a"}', "e-1", "shop")
@@ -40,7 +40,7 @@ def test_a_stored_message_is_read(place):
 
 def test_a_later_version_is_refused_with_the_fix():
     with pytest.raises(ValueError, match="Upgrade the workers before the consumers"):
-        read_order({**MESSAGE, "eventbus": 2})
+        read_task_message({**MESSAGE, "eventbus": 2})
 
 
 @pytest.mark.parametrize("value", [None, b"\xff\0"])
@@ -49,7 +49,9 @@ def test_deliveries_survive_json(value, data):
     record = Record("job", 1, 2**40, None, value, [("h", b"\xfe"), ("h", None)])
     message = Message("t", None, data, attributes={"a": "\0"}, before=b"[]", unreadable="why")
     sent = Delivery("plain", 5, record, message, index=3, attempt=4)
-    (read,) = unpack(read_order(json.loads(json.dumps({**MESSAGE, "deliveries": pack([sent])}))))
+    (read,) = unpack(
+        read_task_message(json.loads(json.dumps({**MESSAGE, "deliveries": pack([sent])})))
+    )
     assert msgspec.structs.astuple(read) == msgspec.structs.astuple(sent)
 
 
@@ -61,9 +63,9 @@ def test_stored_keys_are_read(redis):
     detail = '{"sent":1.5,"seconds":0.25,"failure":{"kind":"OSError","text":"full"}}'
     client.xadd(f"{prefix}news:eventbus-ab", {"task": "t", "kind": "failed", "detail": detail})
     connection = Connection(alias="default", url="memory://", service="s", namespace="staging")
-    board = RedisState(RedisConnection(redis.url), connection, "g")
+    state = RedisState(RedisConnection(redis.url), connection, "g")
     lease = TaskLease("w.1", 4, 30.0, "w@h", 77, {"job[0]": ["a", 5]})
-    assert board.leases() == ("/c1", {"eventbus-ab-1": lease})
-    assert board.start("eventbus-ab-2", 0, lease, {"job[0]": "/c1"}) == "start"
-    news = TaskReport("t", "failed", ReportDetail(1.5, 0.25, Failure("OSError", "full")))
-    assert board.read("eventbus-ab", b"0-0", 1)[1] == [news]
+    assert state.leases() == ("/c1", {"eventbus-ab-1": lease})
+    assert state.start("eventbus-ab-2", 0, lease, {"job[0]": "/c1"}) == "start"
+    reports = TaskReport("t", "failed", ReportDetail(1.5, 0.25, Failure("OSError", "full")))
+    assert state.read("eventbus-ab", b"0-0", 1)[1] == [reports]

@@ -110,7 +110,7 @@ def test_f23_redis_and_the_consumer_are_lost_together(site, redis, monkeypatch):
     old.send("plain", "survivor", do="wait")
     site.started("survivor")
     old.executor.close()
-    monkeypatch.setattr("eventbus.executors.celery.claims.ROLL_CALL", 2.5)
+    monkeypatch.setattr("eventbus.executors.celery.claims.RECOVERY_WAIT", 2.5)
     new = site.consumer(lease=30, claim=False)
     redis.client().flushall()
     assert new.claim() == {"survivor"}

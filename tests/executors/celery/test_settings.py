@@ -7,9 +7,9 @@ from eventbus.conf import Connection
 from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.registry import subscribed_handlers
 from eventbus.executors.celery import CeleryExecutor
-from eventbus.executors.celery.broker import bound_workers_waits
+from eventbus.executors.celery.broker import set_worker_timeouts
 from eventbus.executors.celery.routes import time_limits
-from eventbus.executors.celery.settings import link_for, mistakes, redis_of
+from eventbus.executors.celery.settings import configuration_errors, redis_for, redis_location
 from tests.isolating import isolated_declarations
 
 
@@ -46,13 +46,13 @@ def test_a_broker_that_is_not_redis_needs_redis_url():
         'single Redis server. Set EVENTBUS["default"]["REDIS_URL"] to a URL such as '
         '"redis://localhost:6379/0".'
     )
-    assert [mistake.code for mistake in mistakes(handlers, connection())] == ["E201"]
-    assert mistakes(handlers, connection(redis_url="redis://127.0.0.1:1/2")) == []
+    assert [error.code for error in configuration_errors(handlers, connection())] == ["E201"]
+    assert configuration_errors(handlers, connection(redis_url="redis://127.0.0.1:1/2")) == []
 
 
 def test_a_wrong_redis_url_is_named_but_not_shown():
-    (mistake,) = mistakes(declare(), connection(redis_url="http://:secret@cache"))
-    assert (mistake.code, "secret" in str(mistake)) == ("E202", False)
+    (error,) = configuration_errors(declare(), connection(redis_url="http://:secret@cache"))
+    assert (error.code, "secret" in str(error)) == ("E202", False)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,9 @@ def test_a_wrong_redis_url_is_named_but_not_shown():
     ],
 )
 def test_settings_that_endanger_delivery(conf, options, codes):
-    assert [mistake.code for mistake in mistakes(declare(conf, **options), connection())] == codes
+    assert [
+        error.code for error in configuration_errors(declare(conf, **options), connection())
+    ] == codes
 
 
 @pytest.mark.parametrize(
@@ -80,7 +82,7 @@ def test_settings_that_endanger_delivery(conf, options, codes):
     ],
 )
 def test_celerys_spelling_of_a_redis_url_is_understood(broker, url):
-    assert redis_of(celery_app(broker_url=broker), connection()) == (url, {})
+    assert redis_location(celery_app(broker_url=broker), connection()) == (url, {})
 
 
 def test_redis_url_can_name_sentinels():
@@ -88,9 +90,9 @@ def test_redis_url_can_name_sentinels():
         "sentinel://app:p%3Bw@one/2;sentinel://two:26380"
         "?master_name=main&sentinel_password=s&ssl_cert_reqs=required"
     )
-    link = link_for(declare(), connection(redis_url=url))
-    assert link.address == 'one:26379, two:26380 (Sentinel, master "main")'
-    assert link.sentinels.primary_options == {
+    redis = redis_for(declare(), connection(redis_url=url))
+    assert redis.address == 'one:26379, two:26380 (Sentinel, master "main")'
+    assert redis.sentinels.primary_options == {
         "username": "app",
         "password": "p;w",
         "db": 2,
@@ -110,8 +112,10 @@ def test_redis_url_can_name_sentinels():
     ],
 )
 def test_a_wrong_sentinel_url_is_named_with_its_fix(broker, redis_url, fix):
-    (mistake,) = mistakes(declare({"broker_url": broker}), connection(redis_url=redis_url))
-    assert (mistake.code, fix in str(mistake), "secret" in str(mistake)) == ("E202", True, False)
+    (error,) = configuration_errors(
+        declare({"broker_url": broker}), connection(redis_url=redis_url)
+    )
+    assert (error.code, fix in str(error), "secret" in str(error)) == ("E202", True, False)
 
 
 def test_a_worker_keeps_the_transport_options_that_the_project_has_set():
@@ -121,10 +125,10 @@ def test_a_worker_keeps_the_transport_options_that_the_project_has_set():
         "CELERY_BROKER_TRANSPORT_OPTIONS": {"socket_timeout": 60},
     }
     app.config_from_object(settings, namespace="CELERY")
-    bound_workers_waits(app)
+    set_worker_timeouts(app)
     options = app.connection_for_read().transport_options
     assert (options["socket_timeout"], options["socket_connect_timeout"]) == (60, 5)
-    bound_workers_waits(celery_app())
+    set_worker_timeouts(celery_app())
     assert celery_app().conf.broker_transport_options == {}
 
 
