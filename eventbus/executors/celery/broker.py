@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from functools import partial
 from typing import Any
 
 from amqp.exceptions import AMQPError, MessageNacked, PreconditionFailed
@@ -9,9 +10,7 @@ from kombu.exceptions import ChannelError, OperationalError
 from redis import RedisError
 from redis.exceptions import NoPermissionError
 
-from eventbus.executors.celery.confirms import PublisherConfirms
-from eventbus.executors.celery.redis_connection import TIMEOUT
-from eventbus.executors.celery.sentinels import SENTINEL_TIMEOUT
+from eventbus.executors.celery.redis_connection import SENTINEL_TIMEOUT, TIMEOUT
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "redis": {
@@ -162,3 +161,36 @@ def _drop(connection: Any) -> None:
             connection.collect()
         else:
             connection.release()
+
+
+class PublisherConfirms:
+    """Takes the place of py-amqp's `confirm_publish`, which waits for the disk at each message."""
+
+    def __init__(self, channel: Any) -> None:
+        self._channel = channel
+        self._published = 0
+        self._unconfirmed: set[int] = set()
+        self._refused = False
+        channel.confirm_select()
+        channel.events["basic_ack"].add(partial(self._answered, refused=False))
+        channel.events["basic_nack"].add(partial(self._answered, refused=True))
+        # The broker numbers every message, and Celery may publish an event beside a task.
+        self._basic_publish, channel.basic_publish = channel.basic_publish, self._publish
+
+    def wait(self) -> None:
+        """Raises unless the broker has taken every message. The socket's timeout bounds it."""
+        while self._unconfirmed:
+            self._channel.connection.drain_events()
+        if self._refused:
+            raise MessageNacked("It refused a task, as it does when a queue is full")
+
+    def _publish(self, *args: Any, **kwargs: Any) -> Any:
+        self._published += 1
+        self._unconfirmed.add(self._published)
+        return self._basic_publish(*args, **kwargs)
+
+    def _answered(self, number: int, and_earlier: bool, *, refused: bool) -> None:
+        self._refused |= refused
+        self._unconfirmed.discard(number)
+        if and_earlier:
+            self._unconfirmed = {each for each in self._unconfirmed if each > number}

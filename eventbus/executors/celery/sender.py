@@ -16,9 +16,8 @@ from eventbus.executors.celery import messages
 from eventbus.executors.celery.broker import BrokerConnection, is_outage
 from eventbus.executors.celery.outages import Outage, logger
 from eventbus.executors.celery.redis_state import RedisState, ReportDetail
-from eventbus.executors.celery.resends import ResendPolicy
 from eventbus.executors.celery.routes import TaskRoute
-from eventbus.executors.celery.runs import OpenRun, OpenRuns
+from eventbus.executors.celery.runs import OpenRun, OpenRuns, ResendPolicy
 from eventbus.executors.failures import failure_of
 
 _PAUSE = 0.5

@@ -10,9 +10,8 @@ from kombu import serialization
 from eventbus.conf import Connection
 from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.handlers import Handler
-from eventbus.executors.celery.redis_connection import RedisConnection
+from eventbus.executors.celery.redis_connection import SCHEME, RedisConnection
 from eventbus.executors.celery.routes import task_of
-from eventbus.executors.celery.sentinels import SCHEME
 
 
 def redis_location(app: Any, connection: Connection) -> tuple[str, dict[str, Any]] | None:

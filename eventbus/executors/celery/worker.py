@@ -21,10 +21,9 @@ from eventbus.declare.handlers import Handler
 from eventbus.declare.registry import resolve_all
 from eventbus.executors.calls import Call, prepare
 from eventbus.executors.celery import messages
-from eventbus.executors.celery.attempts import Stale, TaskAttempt
+from eventbus.executors.celery.attempts import Stale, TaskAttempt, renewer
 from eventbus.executors.celery.broker import is_outage, set_worker_timeouts
 from eventbus.executors.celery.eager import RetryNotSent, run_eagerly
-from eventbus.executors.celery.leases import renewer
 from eventbus.executors.celery.messages import TaskMessage
 from eventbus.executors.celery.outages import logger
 from eventbus.executors.celery.redis_connection import RedisConnection

@@ -1,5 +1,4 @@
-from eventbus.executors.celery.resends import ResendPolicy
-from eventbus.executors.celery.runs import OpenRun
+from eventbus.executors.celery.runs import OpenRun, ResendPolicy
 
 
 def waiting(since, resends=0):
