@@ -17,7 +17,7 @@ from eventbus.executors.base import Executor
 _EXECUTORS = {
     "thread": "eventbus.executors.threads.ThreadExecutor",
     "async": "eventbus.executors.coroutines.CoroutineExecutor",
-    "celery": "eventbus.executors.celery.CeleryExecutor",
+    "celery": "eventbus.executors.celery.executor.CeleryExecutor",
 }
 
 

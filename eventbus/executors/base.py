@@ -48,7 +48,10 @@ class Fence(Protocol):
         """Which of the lanes that `claim_all` returned are still running."""
 
     def fenced_out(self) -> set[Partition]:
-        """The partitions whose claims were overwritten or lost, and not yet made again."""
+        """The partitions whose claims were overwritten or lost, and not yet made again.
+
+        It includes those that have rightly moved on, so ask the broker before claiming one again.
+        """
 
 
 class Executor(ABC):

@@ -36,8 +36,6 @@ from eventbus.executors.middleware import HandlerCall, load_middleware, wrap
 from eventbus.tracing.context import Call, Unit, current_run, handling, members
 from eventbus.tracing.spans import traced_call
 
-__all__ = ["Call", "isolated", "prepare"]
-
 _LAZY = (GeneratorType, AsyncGeneratorType, CoroutineType, map)
 
 _forks = 0

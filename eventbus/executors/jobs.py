@@ -9,9 +9,9 @@ from eventbus.conf import Connection
 from eventbus.core.work import Outcome, Progress, Run
 from eventbus.declare.handlers import Handler
 from eventbus.executors.base import HUNG_AFTER, Executor, Report
-from eventbus.executors.calls import Call, prepare
+from eventbus.executors.calls import prepare
 from eventbus.executors.failures import OwnershipLapsed, failure_of
-from eventbus.tracing.context import Unit
+from eventbus.tracing.context import Call, Unit
 
 _SLOW_AFTER = 0.025
 """Seconds after which a run of several calls is taken to have met a slow event."""

@@ -1,5 +1,8 @@
-"""Celery tasks as handlers. A task's outcome comes back through Redis, where its lane is fenced."""
+"""Runs handlers that are Celery tasks. Start with `executor`, then the keys in `redis_state`.
 
-from eventbus.executors.celery.executor import CeleryExecutor
+    consumer: executor -> sender -> Celery's broker          result_reader -> Outcome
+    worker:                         worker -> attempts -> Redis ^
+                                                ^ your middleware and task
 
-__all__ = ["CeleryExecutor"]
+`claims` stops the tasks of a partition's former owner. `eager` runs tasks without a worker.
+"""

@@ -1,11 +1,11 @@
-"""One thread in each worker process keeps its leases alive, and delivers its late reports."""
+"""One copy of a task in a worker: it takes a lease, keeps it alive, and reports how it ended."""
 
 import os
 import threading
 import time
+import uuid
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -16,7 +16,7 @@ from eventbus.clock import TRUSTED_SHARE, uptime
 from eventbus.core.records import Partition
 from eventbus.core.work import Delivery, Failure, LaneKey
 from eventbus.executors.celery.messages import TaskMessage
-from eventbus.executors.celery.outages import Outage, logger
+from eventbus.executors.celery.redis_connection import ServerStatus, logger
 from eventbus.executors.celery.redis_state import (
     RedisState,
     ReportDetail,
@@ -25,7 +25,11 @@ from eventbus.executors.celery.redis_state import (
     beat_interval,
 )
 
-_PAUSE = 0.05
+WORKER_ID = uuid.uuid4().hex[:12]
+"""Shared by a worker's main process and the children that it forks."""
+
+_START_INTERVAL = 0.05
+_REPORT_INTERVAL = 0.1
 
 
 class Stale(Ignore):
@@ -35,7 +39,9 @@ class Stale(Ignore):
 class TaskAttempt:
     """Its lease is renewed from a successful `start` until `end`."""
 
-    def __init__(self, state: RedisState, message: TaskMessage, request: Any) -> None:
+    def __init__(
+        self, state: RedisState, message: TaskMessage, deliveries: Sequence[Delivery], request: Any
+    ) -> None:
         self.countdown: float | None = None
         """Set once the task has sent a retry of itself."""
         self.ignore: Ignore | None = None
@@ -45,77 +51,78 @@ class TaskAttempt:
         self.argsrepr = request.get("argsrepr")
         self.task_id: str = request.id
         self.retries: int = request.retries or 0
+        self.renew_every = beat_interval(message.lease) / 2
         self._state, self._message = state, message
-        self._hostname = request.hostname or ""
-        self._renewed: RenewedLease | None = None
-        self._began = 0.0
-        self._valid_until = 0.0
+        self._began = self._renewed_at = self._valid_until = 0.0
         self._result: tuple[ReportKind, ReportDetail] | None = None
-
-    def start(self, deliveries: Sequence[Delivery], worker_id: str) -> bool:
-        """False if this copy must not run. If that is for want of an answer, another is sent."""
-        message, state = self._message, self._state
+        self._writing = threading.Lock()
         lanes: dict[tuple[str, int], set[LaneKey]] = defaultdict(set)
         for delivery in deliveries:
             lanes[delivery.record.topic, delivery.record.partition].add(delivery.lane)
-        lease = TaskLease(
-            holder=f"{worker_id}.{os.urandom(6).hex()}",
+        self._lease = TaskLease(
+            holder=f"{WORKER_ID}.{os.urandom(6).hex()}",
             beat=0,
             seconds=message.lease,
-            worker=self._hostname,
+            worker=request.hostname or "",
             pid=os.getpid(),
-            lanes={str(Partition(*location)): list(keys) for location, keys in lanes.items()},
+            lanes={str(Partition(*place)): list(keys) for place, keys in lanes.items()},
         )
-        asked_at = uptime()
+
+    def start(self) -> bool:
+        """False if this copy must not run. If Redis gave no answer, the consumer sends another."""
+        message, state, asked_at = self._message, self._state, uptime()
         while True:
             try:
-                result = state.start(self.task_id, self.retries, lease, message.claims)
-                renewer.outage.over()
+                result = state.start(self.task_id, self.retries, self._lease, message.claims)
+                renewer.redis_status.succeeded()
                 if result == "fenced":
-                    state.end_unstarted(
-                        self.task_id, self.retries, "refused", ReportDetail(message.sent)
-                    )
+                    detail = ReportDetail(message.sent)
+                    state.end_unstarted(self.task_id, self.retries, "refused", detail)
                 if result != "early":
                     break
             except RedisError as error:
-                renewer.outage.failed(error)
+                renewer.redis_status.failed(error)
             if uptime() >= asked_at + message.lease:
                 return False
-            time.sleep(_PAUSE)
+            time.sleep(_START_INTERVAL)
         if result != "start":
             return False
-        self._began = time.monotonic()
+        self._began = self._renewed_at = time.monotonic()
         self._valid_until = asked_at + message.lease * TRUSTED_SHARE
-        self._renewed = RenewedLease(state, self.task_id, lease, self._began)
-        renewer.add(self._renewed)
+        renewer.add(self)
         if not self._claims_are_current():
             self.conclude("refused")
             return False
         return True
 
     def require_lease(self) -> None:
-        """Raises `Stale` unless no one can have given the task up for dead yet.
+        """Raises `Stale` if a consumer may have failed the task as lost.
 
         Call it just before the user's code: the process may have been frozen since `start`. Only
         then does it ask Redis, once.
         """
-        if uptime() < self._valid_until:
+        if (asked_at := uptime()) < self._valid_until:
             return
-        renewed, asked_at = self._renewed, uptime()
-        assert renewed is not None
         try:
-            with renewed.writing:
-                kept = self._state.confirm(self.task_id, renewed.next_beat(), self._message.claims)
+            with self._writing:
+                kept = self._state.confirm(self.task_id, self._next_beat(), self._message.claims)
             if kept and self._claims_are_current():
                 self._valid_until = asked_at + self._message.lease * TRUSTED_SHARE
         except RedisError as error:
-            renewer.outage.failed(error)
+            renewer.redis_status.failed(error)
         if uptime() >= self._valid_until:
             self.lapsed = True
             raise Stale("eventbus: the task's lease lapsed before it began")
 
-    def _claims_are_current(self) -> bool:
-        return all(map(self._state.is_current, self._message.claims.values()))
+    def renew_if_due(self) -> bool:
+        """The renewer's thread calls it. Returns whether it wrote to Redis."""
+        now = time.monotonic()
+        with self._writing:
+            if now - self._renewed_at < self.renew_every or self not in renewer.running:
+                return False
+            self._state.renew(self.task_id, self._next_beat())
+        self._renewed_at = now
+        return True
 
     def conclude(self, kind: ReportKind, failure: Failure | None = None) -> None:
         detail = ReportDetail(
@@ -128,71 +135,56 @@ class TaskAttempt:
         self._result = kind, detail
 
     def end(self) -> None:
-        """Reports the conclusion. With none, the process is exiting, and its parent says why."""
-        renewed, result = self._renewed, self._result
-        if renewed is None:
-            return
-
-        def report() -> bool:
-            renewer.remove(renewed)
-            if result is not None:
-                self._state.finish(self.task_id, renewed.lease, *result)
-            return True
-
+        """Reports what `conclude` was told. If the process is exiting instead, its parent does."""
         try:
-            report()
+            self._report()
         except Exception:
             # Redis is away, or a soft time limit has struck just now.
-            renewer.report_later(report)
+            renewer.report_later(self._report)
 
+    def _report(self) -> bool:
+        renewer.running.discard(self)
+        # Waits for a renewal that is under way, which could otherwise bring the lease back.
+        with self._writing:
+            pass
+        if self._result is not None:
+            self._state.finish(self.task_id, self._lease, *self._result)
+        return True
 
-LateReport = Callable[[], bool]
-"""Called until it returns True. It may raise `RedisError`."""
+    def _next_beat(self) -> TaskLease:
+        self._lease = msgspec.structs.replace(self._lease, beat=self._lease.beat + 1)
+        return self._lease
 
-_REPORT_INTERVAL = 0.1
-
-
-@dataclass(eq=False, slots=True)
-class RenewedLease:
-    state: RedisState
-    task_id: str
-    lease: TaskLease
-    renewed_at: float
-    writing: threading.Lock = field(default_factory=threading.Lock)
-
-    def next_beat(self) -> TaskLease:
-        """Call it with `writing` held."""
-        self.lease = msgspec.structs.replace(self.lease, beat=self.lease.beat + 1)
-        return self.lease
+    def _claims_are_current(self) -> bool:
+        return all(map(self._state.is_current, self._message.claims.values()))
 
 
 class LeaseRenewer:
-    """A task shorter than a beat costs no renewal, and an idle process does not wake."""
+    """One thread in each worker process, which renews its leases and delivers its late reports.
+
+    A task shorter than a beat costs no renewal, and an idle process does not wake.
+    """
 
     def __init__(self) -> None:
         self._reset()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset)
+        os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self.outage = Outage("Redis", "Running tasks go on, and report when it is back.")
-        self._renewed: set[RenewedLease] = set()
-        self._late_reports: list[LateReport] = []
+        self.redis_status = ServerStatus(
+            "Redis", "Running tasks go on, and report when it is back."
+        )
+        self.running: set[TaskAttempt] = set()
+        self._late_reports: list[Callable[[], bool]] = []
         self._starting = threading.Lock()
         self._needed = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def add(self, renewed: RenewedLease) -> None:
-        self._renewed.add(renewed)
+    def add(self, attempt: TaskAttempt) -> None:
+        self.running.add(attempt)
         self._wake()
 
-    def remove(self, renewed: RenewedLease) -> None:
-        """Once this returns, no renewal can bring the lease back."""
-        self._renewed.discard(renewed)
-        with renewed.writing:
-            pass
-
-    def report_later(self, report: LateReport) -> None:
+    def report_later(self, report: Callable[[], bool]) -> None:
+        """Calls `report` until it returns True. It may raise `RedisError`."""
         self._late_reports.append(report)
         self._wake()
 
@@ -209,37 +201,26 @@ class LeaseRenewer:
     def _run(self) -> None:
         while True:
             self._needed.clear()
-            if not (self._renewed or self._late_reports):
+            if not (self.running or self._late_reports):
                 self._needed.wait()
-            pauses = [beat_interval(renewed.lease.seconds) / 2 for renewed in self._renewed.copy()]
-            time.sleep(_REPORT_INTERVAL if self._late_reports else min(pauses, default=0.1))
-            for renewed in self._renewed.copy():
-                self._attempt(self._renew, renewed)
+            pause = min((attempt.renew_every for attempt in self.running.copy()), default=0.1)
+            time.sleep(_REPORT_INTERVAL if self._late_reports else pause)
+            for attempt in self.running.copy():
+                self._try(attempt.renew_if_due)
             for report in self._late_reports.copy():
-                self._attempt(self._do, report)
+                if self._try(report):
+                    self._late_reports.remove(report)
 
-    def _attempt(self, step: Callable[..., None], subject: object) -> None:
+    def _try(self, write: Callable[[], bool]) -> bool:
         try:
-            step(subject)
+            if write():
+                self.redis_status.succeeded()
+                return True
         except RedisError as error:
-            self.outage.failed(error)
+            self.redis_status.failed(error)
         except Exception:
             logger.exception("Keeping a task's lease failed.")
-
-    def _renew(self, renewed: RenewedLease) -> None:
-        now = time.monotonic()
-        if now - renewed.renewed_at < beat_interval(renewed.lease.seconds) / 2:
-            return
-        with renewed.writing:
-            if renewed in self._renewed:
-                renewed.state.renew(renewed.task_id, renewed.next_beat())
-                renewed.renewed_at = now
-                self.outage.over()
-
-    def _do(self, report: LateReport) -> None:
-        if report():
-            self._late_reports.remove(report)
-            self.outage.over()
+        return False
 
 
 renewer = LeaseRenewer()

@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from functools import partial
 from typing import Any
 
 from amqp.exceptions import AMQPError, MessageNacked, PreconditionFailed
@@ -10,12 +9,12 @@ from kombu.exceptions import ChannelError, OperationalError
 from redis import RedisError
 from redis.exceptions import NoPermissionError
 
-from eventbus.executors.celery.redis_connection import SENTINEL_TIMEOUT, TIMEOUT
+from eventbus.executors.celery.internals import PublisherConfirms, redis_client
+from eventbus.executors.celery.redis_connection import SENTINEL_TIMEOUT, TIMEOUT, timeouts
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "redis": {
-        "socket_timeout": TIMEOUT,
-        "socket_connect_timeout": TIMEOUT,
+        **timeouts(TIMEOUT),
         # How soon a worker notices that its wait for a task gets no answer.
         "health_check_interval": TIMEOUT,
     },
@@ -32,7 +31,7 @@ _CONFIRMED_AT_ONCE = 100
 
 
 def set_worker_timeouts(app: Any) -> None:
-    """Gives a worker those of the options that the project has not set, before it connects.
+    """Gives a worker the default transport options that the project has not set.
 
     Otherwise a silent connection keeps it from taking tasks, or keeps a task in `self.retry()`.
     """
@@ -48,12 +47,8 @@ def set_worker_timeouts(app: Any) -> None:
 def _with_defaults(options: dict[str, Any], driver: str) -> dict[str, Any]:
     options = _DEFAULTS.get(driver, {}) | options
     if "master_name" in options:
-        options["sentinel_kwargs"] = {
-            "socket_timeout": SENTINEL_TIMEOUT,
-            "socket_connect_timeout": SENTINEL_TIMEOUT,
-            "retry": None,
-            **(options.get("sentinel_kwargs") or {}),
-        }
+        given = options.get("sentinel_kwargs") or {}
+        options["sentinel_kwargs"] = {**timeouts(SENTINEL_TIMEOUT), "retry": None, **given}
     return options
 
 
@@ -82,7 +77,7 @@ class BrokerConnection:
         return _CONFIRMED_AT_ONCE if self._confirms else 1
 
     def producer(self) -> Any:
-        """Connects if need be. Whatever keeps it from that is raised as `OperationalError`."""
+        """Connects if need be, and raises any failure to do so as `OperationalError`."""
         if self._producer is None:
             try:
                 self._producer = self._connect()
@@ -103,7 +98,7 @@ class BrokerConnection:
         driver = producer.connection.transport.driver_name
         if driver == "redis":
             # A write that changes nothing: a replica would answer PING.
-            with contextlib.suppress(NoPermissionError), producer.channel.conn_or_acquire() as db:
+            with contextlib.suppress(NoPermissionError), redis_client(producer.channel) as db:
                 db.delete("eventbus:check")
         elif driver == "py-amqp":
             producer.channel.basic_qos(0, 0, False)
@@ -122,7 +117,7 @@ class BrokerConnection:
         return bool(declared.message_count == 0)
 
     def close(self) -> None:
-        """Says goodbye to the broker, which may take a timeout."""
+        """Closes the connection cleanly, which may block for a timeout."""
         if self._producer is not None:
             with contextlib.suppress(Exception):
                 self._producer.connection.release()
@@ -161,36 +156,3 @@ def _drop(connection: Any) -> None:
             connection.collect()
         else:
             connection.release()
-
-
-class PublisherConfirms:
-    """Takes the place of py-amqp's `confirm_publish`, which waits for the disk at each message."""
-
-    def __init__(self, channel: Any) -> None:
-        self._channel = channel
-        self._published = 0
-        self._unconfirmed: set[int] = set()
-        self._refused = False
-        channel.confirm_select()
-        channel.events["basic_ack"].add(partial(self._answered, refused=False))
-        channel.events["basic_nack"].add(partial(self._answered, refused=True))
-        # The broker numbers every message, and Celery may publish an event beside a task.
-        self._basic_publish, channel.basic_publish = channel.basic_publish, self._publish
-
-    def wait(self) -> None:
-        """Raises unless the broker has taken every message. The socket's timeout bounds it."""
-        while self._unconfirmed:
-            self._channel.connection.drain_events()
-        if self._refused:
-            raise MessageNacked("It refused a task, as it does when a queue is full")
-
-    def _publish(self, *args: Any, **kwargs: Any) -> Any:
-        self._published += 1
-        self._unconfirmed.add(self._published)
-        return self._basic_publish(*args, **kwargs)
-
-    def _answered(self, number: int, and_earlier: bool, *, refused: bool) -> None:
-        self._refused |= refused
-        self._unconfirmed.discard(number)
-        if and_earlier:
-            self._unconfirmed = {each for each in self._unconfirmed if each > number}

@@ -1,4 +1,4 @@
-"""Which partitions this consumer may send tasks for."""
+"""This consumer's claims in Redis, without which its tasks cannot start."""
 
 import threading
 import time
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from eventbus.core.records import Partition
 from eventbus.core.work import LaneKey
-from eventbus.executors.celery.outages import logger
+from eventbus.executors.celery.redis_connection import logger
 from eventbus.executors.celery.redis_state import RedisSnapshot, RedisState, TaskLease
 
 RECOVERY_WAIT = 2.5
@@ -21,7 +21,7 @@ class Unsettled(Exception):
 
 
 class RedisClaims:
-    """A lost claim is never taken back here: only the broker knows who the owner is."""
+    """The executor's `Fence`. It never takes a lost claim back: only Kafka knows the owner."""
 
     def __init__(self, state: RedisState, lease: float, closing: threading.Event) -> None:
         self._state = state
@@ -32,11 +32,10 @@ class RedisClaims:
         self._fenced_out: set[Partition] = set()
         self._era: str | None = None
         self.recovered_at = 0.0
-        """Until then a running task may have no lease."""
+        """After Redis has lost its state: until then, a running task may have no lease."""
 
     def claim_all(self, partitions: Sequence[Partition]) -> dict[Partition, set[LaneKey]]:
-        if not partitions:
-            return {}
+        """Three round trips for any number of partitions. If it raises, none is claimed."""
         with self._lock:
             for partition in partitions:
                 self._claims.pop(partition, None)
@@ -59,8 +58,6 @@ class RedisClaims:
     def still_running(
         self, lanes: Mapping[Partition, set[LaneKey]]
     ) -> dict[Partition, set[LaneKey]]:
-        if not lanes:
-            return {}
         era, leases = self._state.leases()
         if era is None or era != self._era or not self._state.is_current(era):
             # Redis has lost its state, so a missing lease proves nothing.
@@ -79,14 +76,11 @@ class RedisClaims:
         except KeyError:
             return None
 
-    def remember(self) -> tuple[str | None, Mapping[Partition, str]]:
-        """What the next snapshot should show. Claims made later are not judged by it."""
+    def verified_snapshot(self, sender: str, position: bytes) -> RedisSnapshot:
+        """Takes a snapshot, and counts as lost the claims from before it that it does not show."""
         with self._lock:
-            return self._era, dict(self._claims)
-
-    def verify(
-        self, era: str | None, claims: Mapping[Partition, str], found: RedisSnapshot
-    ) -> None:
+            era, claims = self._era, dict(self._claims)
+        found = self._state.snapshot(sender, position)
         with self._lock:
             intact = era is None or (found.era == era and self._state.is_current(era))
             if not intact and era == self._era:
@@ -96,6 +90,7 @@ class RedisClaims:
                 if not kept and self._claims.get(partition) == claim:
                     del self._claims[partition]
                     self._fenced_out.add(partition)
+        return found
 
     def _lose_era(self) -> None:
         if self._era is None:

@@ -16,11 +16,11 @@ from eventbus.declare.handlers import Handler
 from eventbus.executors.base import RetryScheduled
 from eventbus.executors.calls import prepare
 from eventbus.executors.celery import messages
-from eventbus.executors.celery.routes import task_of
+from eventbus.executors.celery.internals import task_of
 from eventbus.tracing.context import Unit
 
 _retries: dict[str, list[Retry]] = {}
-"""What each running task has asked for, by task id."""
+"""The retries that each running task has asked for, by task id."""
 
 
 class RetryNotSent(Exception):
@@ -84,7 +84,7 @@ def run_eagerly(task: Any, task_id: str, run: Callable[[], Any]) -> Any:
 
 
 def _watch(task: Any) -> None:
-    """Changes nothing for a call that `run_eagerly` has not made."""
+    """Wraps `retry` and `on_replace`. Only calls that `run_eagerly` makes are affected."""
     own_retry, own_on_replace = task.retry, task.on_replace
 
     def retry(*args: Any, **kwargs: Any) -> Any:

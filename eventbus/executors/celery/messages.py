@@ -57,11 +57,8 @@ def pack(deliveries: Sequence[Delivery]) -> str:
             message = replace(message, data=None)
         if isinstance(headers := record.headers, PackedHeaders):
             record, packed = replace(record, headers=()), headers.packed
-        items.append(
-            _PackedDelivery(
-                delivery.lane, record, message, same, delivery.index, delivery.attempt, packed
-            )
-        )
+        lane, index, attempt = delivery.lane, delivery.index, delivery.attempt
+        items.append(_PackedDelivery(lane, record, message, same, index, attempt, packed))
     return base64.b64encode(zlib.compress(msgspec.msgpack.encode(items), 1)).decode()
 
 
@@ -110,7 +107,7 @@ def describe(deliveries: Sequence[Delivery]) -> str:
 
 
 class Unprintable(dict[str, Any]):
-    """An order as Celery keeps it for retries, whose errors print their arguments."""
+    """The argument as Celery keeps it for retries, whose errors would print the events."""
 
     def __repr__(self) -> str:
         return "<events>"

@@ -1,6 +1,7 @@
-"""The connection to the Redis that holds the tasks' state."""
+"""The connection to the Redis that holds the tasks' state, directly or through Sentinels."""
 
 import contextlib
+import logging
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -11,10 +12,51 @@ from redis.backoff import NoBackoff
 from redis.connection import parse_url
 from redis.retry import Retry
 
+from eventbus.text import printable
+from eventbus.troubles import Troubles
+
+logger = logging.getLogger("eventbus.celery")
+
 TIMEOUT = 5.0
 """The most seconds that Redis or Celery's broker gets to answer."""
+SENTINEL_TIMEOUT = 1.0
+"""Seconds that one Sentinel gets to answer, before the next is asked."""
+SENTINEL_SCHEME = "sentinel://"
 
+_SENTINEL_PORT = 26379
 _LONGEST_USE = 10.0
+
+
+def timeouts(seconds: float) -> dict[str, Any]:
+    return {"socket_timeout": seconds, "socket_connect_timeout": seconds}
+
+
+def _client_options(timeout: float) -> dict[str, Any]:
+    return {"protocol": 2, "retry": Retry(NoBackoff(), 0), **timeouts(timeout)}
+
+
+class ServerStatus:
+    """Words an outage of Redis, or of Celery's broker, for `Troubles`."""
+
+    def __init__(self, server: str, meanwhile: str) -> None:
+        self._server, self._ending = server, f" {meanwhile}"
+        self._troubles = Troubles(logger, end_level=logging.INFO)
+
+    @property
+    def trouble(self) -> str | None:
+        return next((line.removesuffix(self._ending) for line in self._troubles.lines), None)
+
+    def failed(self, error: BaseException, source: str = "") -> None:
+        cause = " ".join(str(error).split())
+        if cause.startswith("No master found"):
+            # redis-py goes on to print each Sentinel's client, in some versions with its password.
+            cause = cause.partition(" : ")[0]
+        cause = printable(cause, 300).rstrip(".") or type(error.__cause__ or error).__name__
+        line = f"{self._server} is unavailable: {cause}.{self._ending}"
+        self._troubles.begin(self._server, line, source=source)
+
+    def succeeded(self, source: str = "") -> None:
+        self._troubles.end(self._server, f"{self._server} is back.", source=source)
 
 
 class RedisConnection:
@@ -29,7 +71,7 @@ class RedisConnection:
 
     def __init__(self, url: str, lease: float = 30.0, **options: Any) -> None:
         self._use_for = min(max(lease / 3, 1.0), _LONGEST_USE)
-        self.sentinels = Sentinels(url, options) if url.startswith(SCHEME) else None
+        self.sentinels = Sentinels(url, options) if url.startswith(SENTINEL_SCHEME) else None
         if self.sentinels:
             options = self.sentinels.primary_options
             self.address = self.sentinels.address
@@ -37,13 +79,7 @@ class RedisConnection:
             options |= parse_url(url)  # type: ignore[no-untyped-call]
             host_and_port = f"{options.get('host')}:{options.get('port', 6379)}"
             self.address = options.get("path") or host_and_port
-        self._options = {
-            "protocol": 2,
-            "retry": Retry(NoBackoff(), 0),
-            "socket_timeout": min(self._use_for, TIMEOUT),
-            "socket_connect_timeout": min(self._use_for, TIMEOUT),
-            **options,
-        }
+        self._options = _client_options(min(self._use_for, TIMEOUT)) | options
         self._pool = _Pool(self._options)
         self._replace_at = 0.0
         try:
@@ -135,16 +171,10 @@ class _Pool:
             self.server, self.usable = server, False
 
 
-SCHEME = "sentinel://"
-SENTINEL_TIMEOUT = 1.0
-"""Seconds that one Sentinel gets to answer, before the next is asked."""
-
-_PORT = 26379
-
-
 class Sentinels:
-    """As in Celery, the URL's user, password and database are those of the primary.
+    """Reads a `sentinel://` URL, and asks those Sentinels where the primary is.
 
+    As in Celery, the URL's user, password and database are those of the primary.
     `options` are the primary's too, but for Celery's `master_name` and `sentinel_kwargs`. The
     URL's own take precedence. It raises `ValueError` if the URL cannot be read.
     """
@@ -153,20 +183,19 @@ class Sentinels:
         self._addresses: list[tuple[str, int]] = []
         given: dict[str, Any] = {}
         for part in filter(None, map(str.strip, url.split(";"))):
-            if not part.startswith(SCHEME):
+            if not part.startswith(SENTINEL_SCHEME):
                 raise ValueError("Not every address is a Sentinel's")
-            found = parse_url(part.replace(SCHEME, "redis://", 1))  # type: ignore[no-untyped-call]
-            self._addresses.append((found.pop("host", "localhost"), found.pop("port", _PORT)))
+            found = parse_url(part.replace(SENTINEL_SCHEME, "redis://", 1))  # type: ignore[no-untyped-call]
+            self._addresses.append(
+                (found.pop("host", "localhost"), found.pop("port", _SENTINEL_PORT))
+            )
             given = found | given
 
         tls = {name: value for name, value in given.items() if name.startswith("ssl_")}
         self.primary_options = {**options, **given}
         self.master_name: str | None = self.primary_options.pop("master_name", None)
         self._options = {
-            "protocol": 2,
-            "retry": Retry(NoBackoff(), 0),
-            "socket_timeout": SENTINEL_TIMEOUT,
-            "socket_connect_timeout": SENTINEL_TIMEOUT,
+            **_client_options(SENTINEL_TIMEOUT),
             **({"ssl": True, **tls} if tls else {}),
             **(self.primary_options.pop("sentinel_kwargs", None) or {}),
         }
@@ -195,5 +224,5 @@ class Sentinels:
         raise redis.ConnectionError(f"No Sentinel names the primary: {cause}")
 
     def rotate(self) -> None:
-        """For when the first is down, or may have missed a failover."""
+        """Has another Sentinel asked first, when this one is down or may have missed a failover."""
         self._addresses = [*self._addresses[1:], self._addresses[0]]

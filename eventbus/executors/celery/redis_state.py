@@ -1,6 +1,6 @@
 """What one consumer group's consumers and workers share in Redis. Each change is atomic.
 
-claims            hash    partition -> its owner's claim; "era" -> names this copy of the state
+claims            hash    partition -> its owner's claim; "era" -> changes when the state is lost
 leases            hash    task id -> who is running it, a beat, and its lanes
 tickets:<sender>  hash    task id -> the lowest Celery retry count that may start
 news:<sender>     stream  what became of the sender's tasks
@@ -13,14 +13,13 @@ Every call writes, so that a former primary refuses it instead of answering from
 import functools
 import uuid
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import msgspec
 from redis.commands.core import Script
 
 from eventbus.conf import Connection
 from eventbus.core.work import Failure, LaneKey
-from eventbus.executors.celery.messages import TASK_ID_PREFIX
 from eventbus.executors.celery.redis_connection import RedisConnection
 
 VERSION = 1
@@ -40,7 +39,7 @@ local retries = tonumber(ARGV[2])
 if not ticket or retries < ticket then return 'stale' end
 if lease then return retries > ticket and 'early' or 'stale' end
 for i = 4, #ARGV, 2 do
-  if redis.call('HGET', KEYS[3], ARGV[i]) ~= ARGV[i + 1] then return 'fenced' end
+  if redis.call('HGET', KEYS[4], ARGV[i]) ~= ARGV[i + 1] then return 'fenced' end
 end
 if retries > ticket then redis.call('HSET', KEYS[1], ARGV[1], ARGV[2]) end
 redis.call('HSET', KEYS[2], ARGV[1], ARGV[3])
@@ -53,7 +52,7 @@ local lease = redis.call('HGET', KEYS[2], ARGV[1])
 if not lease or string.sub(lease, 1, #ARGV[2]) ~= ARGV[2] then return 0 end
 if redis.call('HEXISTS', KEYS[1], ARGV[1]) == 0 then return 0 end
 for i = 4, #ARGV, 2 do
-  if redis.call('HGET', KEYS[3], ARGV[i]) ~= ARGV[i + 1] then return 0 end
+  if redis.call('HGET', KEYS[4], ARGV[i]) ~= ARGV[i + 1] then return 0 end
 end
 redis.call('HSET', KEYS[2], ARGV[1], ARGV[3])
 return 1
@@ -87,7 +86,7 @@ else
 end
 {_POST}
 """
-_TURN_AWAY = f"""
+_END_UNSTARTED = f"""
 {_KEEP_LEASES}
 local kind = ARGV[2]
 local lease = redis.call('HGET', KEYS[2], ARGV[1])
@@ -119,7 +118,7 @@ return {{era, redis.call('PTTL', KEYS[2])}}
 
 class ReportDetail(msgspec.Struct, frozen=True, omit_defaults=True):
     sent: float = 0.0
-    """Of the copy that a worker took."""
+    """The `sent` of the copy that a worker took."""
     seconds: float = 0.0
     failure: Failure | None = None
     retries: int = 0
@@ -133,7 +132,7 @@ class TaskReport(NamedTuple):
 
 
 class TaskLease(msgspec.Struct, frozen=True, array_like=True):
-    """It is alive for as long as its beat keeps changing, so no two clocks are compared."""
+    """Marks a task as running while `beat` keeps changing, so no two clocks are compared."""
 
     holder: str
     beat: int
@@ -161,11 +160,6 @@ _decode_detail = msgspec.json.Decoder(ReportDetail).decode
 _decode_lease = msgspec.json.Decoder(TaskLease).decode
 
 
-def new_sender_name() -> str:
-    """The ids of a sender's tasks are this, a dash and a number."""
-    return TASK_ID_PREFIX + uuid.uuid4().hex[:16]
-
-
 def beat_interval(lease: float) -> float:
     return min(lease / 5, 1.0)
 
@@ -190,7 +184,7 @@ class RedisState:
     # The consumer's side.
 
     def claim(self, partitions: Iterable[str], recovery_wait: float) -> tuple[str, str, float]:
-        """Returns the claim, the era, and the seconds left of that era's roll call."""
+        """Returns the claim, the era, and the seconds left of its recovery wait."""
         with self.redis.client() as client:
             client.ping()
         server = f"{self.redis.server}/"
@@ -217,8 +211,8 @@ class RedisState:
             pipeline.expire(tickets, KEEP).execute()
 
     def withdraw(self, task_id: str) -> None:
-        """No copy starts from now on. Unless one is running, the news is "refused"."""
-        self._run(_WITHDRAW, self._keys(task_id), [task_id, "refused", _encode(ReportDetail())])
+        """No copy starts from now on. Unless one is running, it is reported as "refused"."""
+        self._run_for(task_id, _WITHDRAW, "refused", _encode(ReportDetail()))
 
     def read(self, sender: str, after: bytes, wait: float) -> tuple[bytes, list[TaskReport]]:
         with self.redis.client() as client:
@@ -231,7 +225,7 @@ class RedisState:
         return after, reports
 
     def snapshot(self, sender: str, read: bytes) -> RedisSnapshot:
-        """Also keeps the keys alive, and trims the news that has been read."""
+        """Also keeps the keys alive, and trims the reports that have been read."""
         tickets = self._tickets(sender)
         with self.redis.client() as client:
             pipeline = client.pipeline()
@@ -241,9 +235,7 @@ class RedisState:
             stored, task_ids, leases, *_ = pipeline.execute()
         claims = {name.decode(): claim.decode() for name, claim in stored.items()}
         era = claims.pop("era", None)
-        return RedisSnapshot(
-            era, claims, {task_id.decode() for task_id in task_ids}, _leases(leases)
-        )
+        return RedisSnapshot(era, claims, {each.decode() for each in task_ids}, _leases(leases))
 
     def discard(self, sender: str, task_ids: Collection[str]) -> None:
         if task_ids:
@@ -257,9 +249,7 @@ class RedisState:
     def fail_lost(self, task_id: str, lease: TaskLease, failure: Failure) -> None:
         """Fails a task whose process is dead, unless its lease has changed since."""
         detail = _encode(ReportDetail(failure=failure))
-        self._run(
-            _FINISH, self._keys(task_id), [task_id, "failed", detail, _encode(lease), "held", 0]
-        )
+        self._run_for(task_id, _FINISH, "failed", detail, _encode(lease), "held", 0)
 
     # The worker's side.
 
@@ -267,20 +257,17 @@ class RedisState:
         self, task_id: str, retries: int, lease: TaskLease, claims: Mapping[str, str]
     ) -> StartResult:
         """A retry is "early" while the try that sent it is still running."""
-        keys = [*self._keys(task_id)[:2], self._claims]
-        arguments = [task_id, retries, _encode(lease), *_flat(claims)]
-        result: StartResult = self._run(_START, keys, arguments).decode()
-        return result
+        result = self._run_for(task_id, _START, retries, _encode(lease), *_flat(claims))
+        return cast(StartResult, result.decode())
 
     def confirm(self, task_id: str, lease: TaskLease, claims: Mapping[str, str]) -> bool:
         """Renews a lease, but only if its task could still start.
 
         The lease alone proves nothing, since `renew` puts it back. The ticket does: it is deleted
-        when the task is given up for dead.
+        when a consumer fails the task as lost.
         """
-        keys = [*self._keys(task_id)[:2], self._claims]
-        arguments = [task_id, lease.signature, _encode(lease), *_flat(claims)]
-        return bool(self._run(_CONFIRM, keys, arguments))
+        stored = _encode(lease)
+        return bool(self._run_for(task_id, _CONFIRM, lease.signature, stored, *_flat(claims)))
 
     def renew(self, task_id: str, lease: TaskLease) -> None:
         """Also puts back a lease that Redis has lost."""
@@ -289,27 +276,24 @@ class RedisState:
     def finish(
         self, task_id: str, lease: TaskLease, kind: ReportKind, detail: ReportDetail
     ) -> None:
-        keys = self._keys(task_id)
-        self._run(
-            _FINISH, keys, [task_id, kind, _encode(detail), lease.signature, "", detail.retries]
-        )
+        self._run_for(task_id, _FINISH, kind, _encode(detail), lease.signature, "", detail.retries)
 
     def end_unstarted(
         self, task_id: str, retries: int, kind: ReportKind, detail: ReportDetail
     ) -> TaskLease | None:
-        """Ends a task that is not running, if this copy is current. Else returns its lease."""
-        lease = self._run(
-            _TURN_AWAY, self._keys(task_id), [task_id, kind, _encode(detail), retries]
-        )
+        """Ends the task, unless this copy is stale. If it is running, returns its lease instead."""
+        lease = self._run_for(task_id, _END_UNSTARTED, kind, _encode(detail), retries)
         return _decode_lease(lease) if lease else None
 
     def _run(self, script: str, keys: list[str], arguments: list[Any]) -> Any:
         with self.redis.client() as client:
             return _script(script)(keys, arguments, client)
 
-    def _keys(self, task_id: str) -> list[str]:
+    def _run_for(self, task_id: str, script: str, *arguments: Any) -> Any:
+        """KEYS are the tickets, leases, reports and claims. ARGV[1] is the task's id."""
         sender = task_id.rpartition("-")[0]
-        return [self._tickets(sender), self._leases, self._reports(sender)]
+        keys = [self._tickets(sender), self._leases, self._reports(sender), self._claims]
+        return self._run(script, keys, [task_id, *arguments])
 
     def _tickets(self, sender: str) -> str:
         return f"{self._prefix}tickets:{sender}"

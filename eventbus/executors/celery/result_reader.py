@@ -1,4 +1,4 @@
-"""The thread that turns what Redis shows into outcomes."""
+"""The consumer's thread that turns the workers' reports and leases into outcomes."""
 
 import contextlib
 import threading
@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from redis import RedisError
 
 from eventbus.core.work import Failure
+from eventbus.executors.base import HUNG_AFTER
 from eventbus.executors.celery.claims import RedisClaims
-from eventbus.executors.celery.outages import Outage, logger
+from eventbus.executors.celery.redis_connection import logger
 from eventbus.executors.celery.redis_state import (
     RedisSnapshot,
     RedisState,
@@ -22,32 +23,27 @@ from eventbus.executors.celery.runs import REFUSAL_PAUSE, OpenRun, OpenRuns
 from eventbus.executors.celery.sender import TaskSender
 
 _LONGEST_READ = 0.25
-"""Bounds how long a recall waits for this thread."""
+"""Bounds how long a cancelled run waits for this thread."""
 _MANY_RUNS = 50
 _PAUSE_PER_RUN = 0.000_05
 _LONGEST_PAUSE = 0.02
 
 
 class ResultReader:
-    """Silence counts against a lease only while Redis answers, so an outage fails no task."""
+    """A lease runs out only while Redis answers, so an outage fails no task."""
 
     def __init__(
         self,
-        *,
-        lease: float,
-        hung_after: Mapping[str, float],
         state: RedisState,
         runs: OpenRuns,
         claims: RedisClaims,
         sender: TaskSender,
-        outage: Outage,
         closing: threading.Event,
     ) -> None:
         self.to_withdraw: deque[OpenRun] = deque()
-        self._lease, self._hung_after = lease, hung_after
         self._state, self._runs, self._claims, self._sender = state, runs, claims, sender
-        self._outage, self._closing = outage, closing
-        self._interval = beat_interval(lease)
+        self._closing = closing
+        self._interval = beat_interval(sender.lease)
         self._position = b"0-0"
         self._checked_at = 0.0
         self._unchanged_for: dict[str, tuple[TaskLease, float]] = {}
@@ -58,7 +54,7 @@ class ResultReader:
                 self._step()
             except Exception as error:
                 if isinstance(error, RedisError):
-                    self._outage.failed(error)
+                    self._sender.redis_status.failed(error)
                 else:
                     logger.exception("Watching Celery tasks failed, and goes on.")
                 self._unchanged_for.clear()
@@ -80,12 +76,12 @@ class ResultReader:
         if now - self._checked_at >= self._interval:
             self._check_leases()
         if reports and (open_runs := len(self._runs)) >= _MANY_RUNS:
-            # The workers have plenty to do, so let news gather: one read, and one write of tickets.
+            # The workers have plenty to do, so let reports gather, for fewer reads and writes.
             self._closing.wait(min(open_runs * _PAUSE_PER_RUN, _LONGEST_PAUSE))
 
     def _apply(self, entry: OpenRun, report: TaskReport, now: float) -> None:
         detail = report.detail
-        self._sender.resends[entry.run.handler].taken(detail.sent)
+        self._sender.routes[entry.run.handler].resends.taken(detail.sent)
         if report.kind == "done":
             self._runs.finish(entry, len(entry.run.deliveries), None, detail.seconds)
         elif report.kind == "failed":
@@ -101,32 +97,32 @@ class ResultReader:
 
     def _check_leases(self) -> None:
         # Only what was true before the snapshot may be judged by it.
-        era, claims = self._claims.remember()
         entries = [e for e in self._runs.all() if e.has_ticket or e.return_at is not None]
-        found = self._state.snapshot(self._sender.name, self._position)
+        found = self._claims.verified_snapshot(self._sender.name, self._position)
         now = time.monotonic()
         elapsed, self._checked_at = now - self._checked_at, now
-        self._claims.verify(era, claims, found)
         if waiting := [entry for entry in entries if self._is_waiting(entry, found, now)]:
             self._sender.resend_if_lost(waiting)
         self._fail_expired(found.leases, min(elapsed, 2 * self._interval))
         closed = [task_id for task_id in found.tickets if not self._runs.get(task_id)]
         self._state.discard(self._sender.name, closed)
-        self._outage.over()
+        self._sender.redis_status.succeeded()
 
     def _is_waiting(self, entry: OpenRun, found: RedisSnapshot, now: float) -> bool:
+        """Whether the task can still start. A run that cannot goes back to the engine."""
         running = entry.task_id in found.leases
         if running:
             entry.started_at = entry.started_at or now
             entry.return_at = None
-        if entry.started_at and now - entry.started_at >= self._hung_after[entry.run.handler]:
+        hung_after = self._sender.routes[entry.run.handler].handler.timeout or HUNG_AFTER
+        if entry.started_at and now - entry.started_at >= hung_after:
             self._runs.mark_hung(entry)
         if running:
             return False
         if entry.task_id not in found.tickets:
             if entry.return_at is None:
-                # Either its news is about to be read, or Redis has lost it.
-                entry.return_at = now + self._lease
+                # Either its report is about to be read, or Redis has lost it.
+                entry.return_at = now + self._sender.lease
             elif now >= max(entry.return_at, self._claims.recovered_at):
                 self._runs.finish(entry, 0)
             return False
@@ -136,7 +132,7 @@ class ResultReader:
         return True
 
     def _fail_expired(self, leases: Mapping[str, TaskLease], elapsed: float) -> None:
-        """Any consumer's tasks: the one that sent them may be dead too."""
+        """Fails the tasks whose beat has stopped, whoever sent them: the sender may be dead too."""
         before, self._unchanged_for = self._unchanged_for, {}
         for task_id, lease in leases.items():
             seen, unchanged_for = before.get(task_id, (None, 0.0))

@@ -1,4 +1,4 @@
-"""The runs that have been submitted and have no outcome yet."""
+"""The runs that have no outcome yet, and the rule for sending their tasks again."""
 
 import math
 import threading
@@ -10,7 +10,7 @@ from eventbus.core.work import Failure, Outcome, Progress, Run
 from eventbus.executors.base import Report
 
 REFUSAL_PAUSE = 1.0
-"""Seconds before a run that the fence refused goes back, since it is submitted again at once."""
+"""Seconds before a refused run goes back to the engine, which submits it again at once."""
 
 
 @dataclass(eq=False, slots=True)
@@ -67,7 +67,7 @@ class OpenRuns:
             return True
 
     def cancel(self, entry: OpenRun) -> bool:
-        """Returns whether a copy is out, which only Redis can stop."""
+        """Returns whether a copy was published, in which case its ticket must be withdrawn."""
         with self._lock:
             entry.cancelled = True
             if not entry.published:
@@ -94,10 +94,10 @@ _LEASES_BEFORE_A_PROBE = 10
 
 
 class ResendPolicy:
-    """For one handler. A task is sent again only on evidence, so copies cannot pile up.
+    """Tells one handler's lost tasks from those that wait in a long queue.
 
-    The evidence is that a worker took a later task, or that the queue is empty. Without either,
-    one task is sent again as a probe, ever more rarely: if its copy is taken, it was a later task.
+    A task counts as lost if a worker took a later one, or if the queue is empty. Otherwise one task
+    is sent again as a probe, ever more rarely: if that copy is taken, it has overtaken the rest.
     """
 
     def __init__(self, lease: float) -> None:

@@ -1,22 +1,25 @@
-"""The thread that publishes tasks, each after its ticket is in Redis."""
+"""The consumer's thread that publishes tasks, each after its ticket is in Redis."""
 
 import contextlib
+import itertools
 import queue
 import threading
 import time
+import uuid
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
 from redis import RedisError
 
+from eventbus.conf import Connection
+from eventbus.declare.handlers import Handler
 from eventbus.executors.celery import messages
 from eventbus.executors.celery.broker import BrokerConnection, is_outage
-from eventbus.executors.celery.outages import Outage, logger
+from eventbus.executors.celery.internals import queue_of, task_of
+from eventbus.executors.celery.redis_connection import ServerStatus, logger
 from eventbus.executors.celery.redis_state import RedisState, ReportDetail
-from eventbus.executors.celery.routes import TaskRoute
 from eventbus.executors.celery.runs import OpenRun, OpenRuns, ResendPolicy
 from eventbus.executors.failures import failure_of
 
@@ -25,46 +28,67 @@ _CHECK_EVERY = 5.0
 """Seconds between checks of the broker, so that an outage shows before a task needs it."""
 
 
-class TaskSender:
-    """It alone talks to Celery's broker, so a broker that hangs delays no outcome or recall.
+def time_limits(task: Any, timeout: float | None) -> dict[str, float]:
+    """`timeout` as a soft limit with a hard one behind it. The task's own hold if shorter."""
+    if timeout is None:
+        return {}
+    conf = task.app.conf
+    hard = timeout + min(max(timeout, 1), 10)
+    hard = min(hard, task.time_limit or conf.task_time_limit or hard)
+    soft = min(timeout, task.soft_time_limit or conf.task_soft_time_limit or timeout, hard)
+    return {"soft_time_limit": soft, "time_limit": hard}
 
-    Each handler has its own line of unsent tasks, so a queue that refuses them stops no other.
-    """
+
+class TaskRoute:
+    """One handler's unsent tasks. Each has its own, so a queue that refuses them stops no other."""
+
+    def __init__(self, handler: Handler, broker: BrokerConnection | None, lease: float) -> None:
+        self.handler, self.task = handler, task_of(handler)
+        self.broker = broker
+        """None with `task_always_eager`."""
+        self.time_limits = time_limits(self.task, handler.timeout)
+        self.resends = ResendPolicy(lease)
+        self.unsent: deque[OpenRun] = deque()
+        self.paused_until = 0.0
+        self.was_refused = False
+        """Then its tasks go one at a time, which shows which of them the broker refuses."""
+
+
+class TaskSender:
+    """It alone talks to Celery's broker, so a broker that hangs delays no outcome."""
 
     def __init__(
         self,
-        *,
-        name: str,
-        alias: str,
+        handlers: Sequence[Handler],
+        connection: Connection,
         group: str,
-        lease: float,
-        routes: Mapping[str, TaskRoute],
         state: RedisState,
         runs: OpenRuns,
-        redis_outage: Outage,
         closing: threading.Event,
     ) -> None:
-        self.name = name
-        self.resends = {handler: ResendPolicy(lease) for handler in routes}
-        self._alias, self._group, self._lease = alias, group, lease
-        self._routes, self._state, self._runs = routes, state, runs
-        self._redis_outage, self._closing = redis_outage, closing
-        self.broker_outage = Outage("Celery's broker", f"The tasks of {group} wait for it.")
-        self._unsent: dict[str, deque[OpenRun]] = {handler: deque() for handler in routes}
-        self._paused_until = dict.fromkeys(routes, 0.0)
-        self._refused: set[str] = set()
-        """Handlers whose tasks go one at a time, which shows which of them the broker refuses."""
+        self.name = messages.TASK_ID_PREFIX + uuid.uuid4().hex[:16]
+        """The ids of its tasks are this, a dash and a number."""
+        self.lease = connection.celery_lease
+        meanwhile = f"The tasks of {group} wait for it."
+        self.redis_status = ServerStatus(f"Redis at {state.redis.address}", meanwhile)
+        self.broker_status = ServerStatus("Celery's broker", meanwhile)
+        self._alias, self._group = connection.alias, group
+        self._state, self._runs, self._closing = state, runs, closing
         self._checked_at = time.monotonic()
         self._waiting: list[OpenRun] = []
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
-        apps = {route.task.app for route in routes.values()}
+        apps = {task_of(handler).app for handler in handlers}
         self._brokers = {
             app: BrokerConnection(app) for app in apps if not app.conf.task_always_eager
+        }
+        self.routes = {
+            handler.name: TaskRoute(handler, self._brokers.get(task_of(handler).app), self.lease)
+            for handler in handlers
         }
 
     def send(self, entries: Iterable[OpenRun]) -> None:
         for entry in entries:
-            self._unsent[entry.run.handler].append(entry)
+            self.routes[entry.run.handler].unsent.append(entry)
         self.wake()
 
     def resend_if_lost(self, waiting: list[OpenRun]) -> None:
@@ -80,11 +104,11 @@ class TaskSender:
         while not self._closing.is_set():
             try:
                 self._send_all()
-                self._redis_outage.over("sender")
+                self.redis_status.succeeded("sender")
                 self._resend_lost()
                 self._check_brokers()
             except RedisError as error:
-                self._redis_outage.failed(error, "sender")
+                self.redis_status.failed(error, "sender")
                 self._closing.wait(_PAUSE)
             except Exception:
                 logger.exception("Sending the tasks of %s failed, and goes on.", self._group)
@@ -94,7 +118,7 @@ class TaskSender:
             broker.close()
 
     def _wait_for_work(self) -> None:
-        due = [self._paused_until[handler] for handler, unsent in self._unsent.items() if unsent]
+        due = [route.paused_until for route in self.routes.values() if route.unsent]
         wait = min([self._next_check(), *due]) - time.monotonic()
         if wait > 0:
             with contextlib.suppress(queue.Empty):
@@ -103,39 +127,35 @@ class TaskSender:
     def _send_all(self) -> None:
         now = time.monotonic()
         ready = {
-            handler: list(unsent.copy())
-            for handler, unsent in self._unsent.items()
-            if unsent and now >= self._paused_until[handler]
+            route: list(route.unsent.copy())
+            for route in self.routes.values()
+            if route.unsent and now >= route.paused_until
         }
-        entries = [entry for unsent in ready.values() for entry in unsent]
+        entries = itertools.chain(*ready.values())
         if fresh := [entry for entry in entries if not (entry.has_ticket or entry.cancelled)]:
             self._state.issue_tickets(self.name, [entry.task_id for entry in fresh])
             for entry in fresh:
                 entry.has_ticket = True
-        for handler, unsent in ready.items():
-            self._send_for_handler(handler, unsent)
+        for route, unsent in ready.items():
+            self._send_in_batches(route, unsent)
 
-    def _send_for_handler(self, handler: str, entries: list[OpenRun]) -> None:
-        route, unsent = self._routes[handler], self._unsent[handler]
-        broker = self._brokers.get(route.task.app)
+    def _send_in_batches(self, route: TaskRoute, entries: list[OpenRun]) -> None:
         while entries and not self._closing.is_set():
-            size = broker.batch_size if broker and handler not in self._refused else 1
+            size = route.broker.batch_size if route.broker and not route.was_refused else 1
             batch, entries = entries[:size], entries[size:]
             wanted = [entry for entry in batch if self._runs.may_publish(entry)]
-            if wanted and not self._publish(route, broker, wanted):
+            if wanted and not self._publish(route, wanted):
                 # To the back, in case it is only this message that the broker refuses.
-                unsent.rotate(-1)
-                self._refused.add(handler)
-                self._paused_until[handler] = time.monotonic() + _PAUSE
+                route.unsent.rotate(-1)
+                route.was_refused, route.paused_until = True, time.monotonic() + _PAUSE
                 return
             for _ in batch:
-                unsent.popleft()
-        self._refused.discard(handler)
+                route.unsent.popleft()
+        route.was_refused = False
 
-    def _publish(
-        self, route: TaskRoute, broker: BrokerConnection | None, entries: Sequence[OpenRun]
-    ) -> bool:
-        """False if they must be sent again. With `task_always_eager`, there is no broker."""
+    def _publish(self, route: TaskRoute, entries: Sequence[OpenRun]) -> bool:
+        """False if they must be sent again."""
+        broker = route.broker
         try:
             producer = broker.producer() if broker else None
             for entry in entries:
@@ -145,7 +165,11 @@ class TaskSender:
                     producer=producer,
                     retries=entry.retries,
                     argsrepr=messages.describe(entry.run.deliveries),
-                    **route.options,
+                    kwargsrepr="{}",
+                    # Else the sender would subscribe to every task's result, and never read one.
+                    ignore_result=True,
+                    retry=False,
+                    **route.time_limits,
                 )
             if broker:
                 broker.confirm()
@@ -153,14 +177,14 @@ class TaskSender:
             if broker:
                 broker.drop()
             if broker and is_outage(error):
-                self.broker_outage.failed(error, route.handler.name)
+                self.broker_status.failed(error, route.handler.name)
                 return False
             if len(entries) > 1:
                 return False
             detail = ReportDetail(failure=failure_of(error, route.handler.policy.retry))
             self._state.end_unstarted(entries[0].task_id, entries[0].retries, "failed", detail)
         else:
-            self.broker_outage.over(route.handler.name)
+            self.broker_status.succeeded(route.handler.name)
         for entry in entries:
             if entry.queued_at is None:
                 entry.queued_at = time.monotonic()
@@ -171,10 +195,10 @@ class TaskSender:
             eventbus=messages.VERSION,
             connection=self._alias,
             group=self._group,
-            subscriber=self._routes[entry.run.handler].handler.subscriber.name,
+            subscriber=self.routes[entry.run.handler].handler.subscriber.name,
             handler=entry.run.handler,
             claims=entry.claims,
-            lease=self._lease,
+            lease=self.lease,
             sent=sent,
             deliveries=messages.pack(entry.run.deliveries),
         )
@@ -182,46 +206,40 @@ class TaskSender:
 
     def _resend_lost(self) -> None:
         waiting, self._waiting = self._waiting, []
-        by_handler = defaultdict(list)
+        by_route = defaultdict(list)
         for entry in waiting:
-            if self._runs.get(entry.task_id) and not entry.cancelled:
-                by_handler[entry.run.handler].append(entry)
-        for handler, entries in by_handler.items():
-            if self._unsent[handler]:
-                continue
-            is_empty = partial(self._queue_is_empty, self._routes[handler])
-            if lost := self.resends[handler].choose(entries, time.monotonic(), is_empty):
+            route = self.routes[entry.run.handler]
+            if self._runs.get(entry.task_id) and not (entry.cancelled or route.unsent):
+                by_route[route].append(entry)
+        for route, entries in by_route.items():
+            if lost := route.resends.choose(entries, time.monotonic(), self._queue_is_empty):
                 logger.warning(
                     "%d task(s) of %s have not started, and may be lost: sending them again. "
                     "Is a worker reading their queue?",
                     len(lost),
-                    handler,
+                    route.handler.name,
                 )
             for entry in lost:
                 entry.resends += 1
                 entry.queued_at = None
-            self._unsent[handler].extend(lost)
+            route.unsent.extend(lost)
 
-    def _queue_is_empty(self, route: TaskRoute, entry: OpenRun) -> bool:
-        broker = self._brokers.get(route.task.app)
-        if broker is None:
+    def _queue_is_empty(self, entry: OpenRun) -> bool:
+        route = self.routes[entry.run.handler]
+        if route.broker is None:
             return True
-        name = route.queue(self._argument(entry, 0.0))
-        return name is not None and broker.queue_is_empty(name, sent_ago=self._lease)
+        name = queue_of(route.task, self._argument(entry, 0.0))
+        return name is not None and route.broker.queue_is_empty(name, sent_ago=self.lease)
 
     def _next_check(self) -> float:
-        return self._checked_at + (_PAUSE if self.broker_outage.trouble else _CHECK_EVERY)
+        return self._checked_at + (_PAUSE if self.broker_status.trouble else _CHECK_EVERY)
 
     def _check_brokers(self) -> None:
         """Only for idle handlers. For the others, nothing but a publish shows that it works."""
         if time.monotonic() < self._next_check():
             return
-        for app, broker in self._brokers.items():
-            idle = [
-                handler
-                for handler, route in self._routes.items()
-                if route.task.app is app and not self._unsent[handler]
-            ]
+        for broker in self._brokers.values():
+            idle = [name for name, r in self.routes.items() if r.broker is broker and not r.unsent]
             if not idle or self._closing.is_set():
                 continue
             try:
@@ -229,8 +247,8 @@ class TaskSender:
             except Exception as error:
                 broker.drop()
                 for handler in idle:
-                    self.broker_outage.failed(error, handler)
+                    self.broker_status.failed(error, handler)
             else:
                 for handler in idle:
-                    self.broker_outage.over(handler)
+                    self.broker_status.succeeded(handler)
         self._checked_at = time.monotonic()

@@ -5,19 +5,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
-from kombu import serialization
-
 from eventbus.conf import Connection
 from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.handlers import Handler
-from eventbus.executors.celery.redis_connection import SCHEME, RedisConnection
-from eventbus.executors.celery.routes import task_of
+from eventbus.executors.celery.internals import content_type, has_autoretry, task_of
+from eventbus.executors.celery.redis_connection import SENTINEL_SCHEME, RedisConnection
 
 
 def redis_location(app: Any, connection: Connection) -> tuple[str, dict[str, Any]] | None:
     """The URL and the client's options: `REDIS_URL`, or else the app's broker if that is Redis."""
     if url := connection.redis_url:
-        if url.startswith(SCHEME) and "master_name=" not in url:
+        if url.startswith(SENTINEL_SCHEME) and "master_name=" not in url:
             return url, _sentinel_options(app)
         return url, {}
     url = app.conf.broker_write_url or app.conf.broker_url or ""
@@ -25,7 +23,7 @@ def redis_location(app: Any, connection: Connection) -> tuple[str, dict[str, Any
         url = ";".join(url)
     # Celery spells it CERT_REQUIRED, and redis-py required.
     url = re.sub(r"(?<=ssl_cert_reqs=)CERT_(\w+)", lambda found: found[1].lower(), url)
-    if url.startswith(SCHEME):
+    if url.startswith(SENTINEL_SCHEME):
         return url, _sentinel_options(app)
     if ";" in url:
         return None
@@ -55,19 +53,13 @@ def _tls_options(app: Any) -> dict[str, Any]:
 
 def configuration_errors(
     handlers: Sequence[Handler], connection: Connection
-) -> list[ConfigurationError]:
-    """Handlers that are not Celery tasks are passed over."""
-    handlers = [handler for handler in handlers if handler.policy.pool == "celery"]
-    if not handlers:
-        return []
-    found = []
+) -> Iterator[ConfigurationError]:
     try:
         redis_for(handlers, connection)
     except ConfigurationError as error:
-        found.append(error)
+        yield error
     for handler in handlers:
-        found.extend(_task_errors(handler))
-    return found
+        yield from _task_errors(handler)
 
 
 def redis_for(handlers: Sequence[Handler], connection: Connection) -> RedisConnection:
@@ -114,7 +106,7 @@ def _task_errors(handler: Handler) -> Iterator[ConfigurationError]:
             f"{handler.name} needs version 2 of Celery's message protocol.",
             "Remove Celery's task_protocol setting.",
         )
-    if not _accepted(task.serializer, conf.accept_content):
+    if content_type(task.serializer) not in map(content_type, conf.accept_content):
         yield ConfigurationError(
             "E204",
             f'{handler.name} is sent as "{task.serializer}", which workers would drop unread.',
@@ -134,15 +126,10 @@ def _task_errors(handler: Handler) -> Iterator[ConfigurationError]:
             "ends in a dead letter.",
             "Remove expires=, and check the event's time in the task if old events do not matter.",
         )
-    if task.max_retries is None and hasattr(task, "_orig_run"):
+    if task.max_retries is None and has_autoretry(task):
         yield ConfigurationError(
             "W203",
             f"{handler.name} has autoretry_for with max_retries=None, so a bad event keeps its "
             "aggregate waiting for ever and never becomes a dead letter.",
             "Set max_retries, or remove autoretry_for and rely on the handler's retry=.",
         )
-
-
-def _accepted(serializer: str, accept_content: Any) -> bool:
-    types = serialization.registry.name_to_type  # type: ignore[attr-defined]
-    return types.get(serializer, serializer) in {types.get(name, name) for name in accept_content}

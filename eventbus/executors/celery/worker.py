@@ -1,9 +1,8 @@
-"""The worker's side: a handler's task, when a consumer sent it, runs fenced and reports back."""
+"""The worker's side: wraps handlers' tasks, so that each takes a lease and reports its end."""
 
 import functools
 import os
 import time
-import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from datetime import UTC, datetime
@@ -11,29 +10,25 @@ from typing import Any
 
 from billiard.process import current_process
 from celery import current_task, signals
-from celery.app import trace
 from celery.exceptions import Ignore, Reject, Retry
 
-from eventbus.conf import get_connection
+from eventbus.conf import Connection, get_connection
 from eventbus.core.retry import RetryPolicy
 from eventbus.core.work import Delivery, Failure
 from eventbus.declare.handlers import Handler
 from eventbus.declare.registry import resolve_all
-from eventbus.executors.calls import Call, prepare
+from eventbus.executors.calls import prepare
 from eventbus.executors.celery import messages
-from eventbus.executors.celery.attempts import Stale, TaskAttempt, renewer
+from eventbus.executors.celery.attempts import WORKER_ID, Stale, TaskAttempt, renewer
 from eventbus.executors.celery.broker import is_outage, set_worker_timeouts
 from eventbus.executors.celery.eager import RetryNotSent, run_eagerly
+from eventbus.executors.celery.internals import has_custom_call, rebuild_tracer, task_of
 from eventbus.executors.celery.messages import TaskMessage
-from eventbus.executors.celery.outages import logger
-from eventbus.executors.celery.redis_connection import RedisConnection
-from eventbus.executors.celery.redis_state import RedisState, ReportDetail, TaskLease
-from eventbus.executors.celery.routes import task_of
+from eventbus.executors.celery.redis_connection import RedisConnection, logger
+from eventbus.executors.celery.redis_state import RedisState, ReportDetail
 from eventbus.executors.celery.settings import redis_location
 from eventbus.executors.failures import failure_of
-
-_WORKER_ID = uuid.uuid4().hex[:12]
-"""Shared by a worker's main process and the children that it forks."""
+from eventbus.tracing.context import Call
 
 _ANY_RETRY = 2**31
 
@@ -53,11 +48,11 @@ def set_up_worker(app: Any, *, retrace: bool) -> None:
         set_worker_timeouts(app)
     for task in register_handlers(handlers, app):
         if retrace:
-            task.__trace__ = trace.build_tracer(task.name, task, app.loader, app=app)
+            rebuild_tracer(task, app)
 
 
 def register_handlers(handlers: Sequence[Handler], app: Any = None) -> list[Any]:
-    """Returns the tasks that were not served before."""
+    """Wraps the handlers' tasks, and returns those that were not wrapped before."""
     signals.task_prerun.connect(_before_task)
     signals.task_postrun.connect(_after_task)
     signals.before_task_publish.connect(_before_publish)
@@ -77,8 +72,8 @@ def register_handlers(handlers: Sequence[Handler], app: Any = None) -> list[Any]
 
 
 def _intercept(task: Any) -> None:
-    """Goes around all the user's code, so that a base class's `__call__` is fenced too."""
-    if trace.task_has_custom(task, "__call__"):
+    """Puts a `_TaskWrapper` around all the user's code, a base class's `__call__` included."""
+    if has_custom_call(task):
         method = type(task).__call__
 
         def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -91,6 +86,8 @@ def _intercept(task: Any) -> None:
 
 
 class _TaskWrapper:
+    """Runs a consumer's task as a `TaskAttempt`. Any other call goes straight to the body."""
+
     def __init__(self, task: Any, body: Callable[..., Any]) -> None:
         self._task, self._body = task, body
         self._calls: dict[Handler, Call] = {}
@@ -105,10 +102,9 @@ class _TaskWrapper:
             raise LookupError(_not_a_handler(message))
         deliveries = messages.unpack(message)
         request.args = [messages.Unprintable(args[0])]
-        attempt = request.eventbus_attempt = TaskAttempt(
-            _state(self._task.app, message), message, request
-        )
-        if not attempt.start(deliveries, _WORKER_ID):
+        attempt = TaskAttempt(_state(self._task.app, message), message, deliveries, request)
+        request.eventbus_attempt = attempt
+        if not attempt.start():
             raise Stale("eventbus: this copy of the task is stale")
         try:
             result = self._call(handler, message, deliveries, attempt)
@@ -186,19 +182,16 @@ def _not_a_handler(message: TaskMessage) -> str:
 
 
 def _state(app: Any, message: TaskMessage) -> RedisState:
-    return _state_of(app, get_connection(message.connection), message.group, message.lease)
+    connection = get_connection(message.connection)
+    return RedisState(_redis(app, connection, message.lease), connection, message.group)
 
 
 @functools.cache
-def _state_of(app: Any, connection: Any, group: str, lease: float) -> RedisState:
-    return RedisState(_redis(app, connection, lease), connection, group)
-
-
-@functools.cache
-def _redis(app: Any, connection: Any, lease: float) -> RedisConnection:
+def _redis(app: Any, connection: Connection, lease: float) -> RedisConnection:
     if (location := redis_location(app, connection)) is None:
         raise LookupError(f'This worker lacks EVENTBUS["{connection.alias}"]["REDIS_URL"].')
-    return RedisConnection(location[0], lease, **location[1])
+    url, options = location
+    return RedisConnection(url, lease, **options)
 
 
 def _before_task(task: Any, task_id: str, args: Any, **_: Any) -> None:
@@ -279,9 +272,9 @@ def _report_failure(
 
     def report() -> bool:
         lease = state.end_unstarted(task_id, retries or 0, "failed", detail)
-        if lease is None or not lease.holder.startswith(_WORKER_ID):
+        if lease is None or not lease.holder.startswith(WORKER_ID):
             return True
-        if _is_dead(lease):
+        if _has_exited(lease.pid):
             state.fail_lost(task_id, lease, failure)
             return True
         return time.monotonic() >= deadline
@@ -289,13 +282,9 @@ def _report_failure(
     renewer.report_later(report)
 
 
-def _is_dead(lease: TaskLease) -> bool:
-    if lease.pid == os.getpid():
-        return False
+def _has_exited(pid: int) -> bool:
     try:
-        os.kill(lease.pid, 0)
-    except ProcessLookupError:
-        return True
-    except PermissionError:
-        pass
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
     return False

@@ -13,7 +13,7 @@ from eventbus.conf import Connection
 from eventbus.core.records import Partition, Record
 from eventbus.core.work import Delivery, Outcome, Progress, Run
 from eventbus.declare.registry import subscribed_handlers
-from eventbus.executors.celery import CeleryExecutor
+from eventbus.executors.celery.executor import CeleryExecutor
 from eventbus.formats.base import Message
 from tests.executors.celery.site.app import app
 from tests.executors.celery.site.journal import Journal
@@ -73,13 +73,19 @@ class Consumer:
         """As the runtime does: claims again and sends again, for as long as a run is given back."""
 
         def done():
-            if self.executor.fenced_out():
+            if self.executor.fence.fenced_out():
                 self.claim()
             count, failure = self.result(self.send(*arguments))
             assert failure is None
             return count
 
         wait_until(done)
+
+    def trouble(self):
+        if (line := self.executor.trouble()) is None:
+            return None
+        assert line.startswith("cannot run its Celery tasks: ")
+        return line.partition(": ")[2]
 
     def hung(self):
         return [r.run for r in self.reports if isinstance(r, Progress) and r.hung]
@@ -89,12 +95,12 @@ class Consumer:
 
         def claimed():
             with contextlib.suppress(Exception):
-                return [self.executor.claim_all([partition])[partition]]
+                return [self.executor.fence.claim_all([partition])[partition]]
 
         return wait_until(claimed, interval=0.1)[0]
 
     def still_running(self, *lanes):
-        return self.executor.still_running({JOBS: set(lanes)})[JOBS]
+        return self.executor.fence.still_running({JOBS: set(lanes)})[JOBS]
 
 
 class Site:

@@ -54,7 +54,7 @@ def test_f44_the_former_primary_answers_readonly(proxied, redis, start_service, 
     consumer.handle("plain", "moved", 2)
     assert site.journal.story("moved") == ["start 1", "end 1", "start 2", "end 2"]
     assert worker.running
-    wait_until(lambda: consumer.executor.trouble() is None)
+    wait_until(lambda: consumer.trouble() is None)
 
 
 def test_f44_the_former_primary_goes_on_taking_writes(proxied, start_service):
@@ -65,7 +65,7 @@ def test_f44_the_former_primary_goes_on_taking_writes(proxied, start_service):
     consumer.handle("plain", "moved", 1)
     successor = start_service(Redis(persistent=False))
     site.proxy.move_to(successor)
-    wait_until(lambda: consumer.executor.fenced_out() == {JOBS})
+    wait_until(lambda: consumer.executor.fence.fenced_out() == {JOBS})
     consumer.handle("plain", "moved", 2)
     assert successor.client().keys("*:news:*")
 
@@ -78,13 +78,13 @@ def test_f44_a_replica_is_not_back_until_it_is_promoted(
     site = proxied(role)
     consumer = site.consumer()
     demote(redis, start_service)
-    wait_until(lambda: "read only replica" in (consumer.executor.trouble() or ""))
+    wait_until(lambda: "read only replica" in (consumer.trouble() or ""))
     client = redis.client()
     client.config_resetstat()
     wait_until(lambda: client.info("stats")["total_connections_received"] >= 4)
     assert logged(caplog, "is back") == []
     client.replicaof("NO", "ONE")
-    wait_until(lambda: consumer.executor.trouble() is None)
+    wait_until(lambda: consumer.trouble() is None)
     assert (len(logged(caplog, "is unavailable")), len(logged(caplog, "is back"))) == (1, 1)
 
 
@@ -95,7 +95,7 @@ def test_f44_redis_is_not_back_while_it_refuses_tickets(site, redis, caplog):
     client.execute_command("ACL", "SETUSER", "default", "-hset")
     run = consumer.send("plain", "refused")
     wait_until(lambda: client.info("commandstats")["cmdstat_hset"]["rejected_calls"] >= 4)
-    assert "hset" in consumer.executor.trouble()
+    assert "hset" in consumer.trouble()
     assert logged(caplog, "is back") == []
     client.execute_command("ACL", "SETUSER", "default", "+hset")
     consumer.task_id(run)
@@ -148,7 +148,7 @@ def test_f44_a_black_hole_is_shown_and_its_end_is_noticed(proxied, caplog, role)
     consumer.task_id(consumer.send("plain", "before"))
     site.proxy.silent = True
     run = consumer.send("plain", "during")
-    trouble = wait_until(consumer.executor.trouble)
+    trouble = wait_until(consumer.trouble)
     assert trouble.startswith("Celery's broker" if role == "broker" else "Redis at")
     assert trouble.isprintable()
     site.proxy.strand()

@@ -84,12 +84,14 @@ def test_f46_500_partitions_take_as_many_round_trips_as_one(with_worker, monkeyp
 
     monkeypatch.setattr(AbstractConnection, "send_packed_command", counted)
     running = {partition: set() for partition in partitions} | {partitions[499]: {"bulk"}}
-    assert new.executor.claim_all(partitions) == running
-    assert new.executor.still_running({each: {"bulk", "idle"} for each in partitions}) == running
+    assert new.executor.fence.claim_all(partitions) == running
+    assert (
+        new.executor.fence.still_running({each: {"bulk", "idle"} for each in partitions}) == running
+    )
     assert senders.count(threading.current_thread()) == 3
     with_worker.journal.open_gate("bulk")
     assert new.result(new.submit(delivery("plain", "bulk", 2, partition=250))) == (1, None)
-    wait_until(lambda: old.executor.fenced_out() == {JOBS, partitions[499]})
+    wait_until(lambda: old.executor.fence.fenced_out() == {JOBS, partitions[499]})
 
 
 def test_a_recalled_task_that_has_not_started_never_does(with_worker):
@@ -133,20 +135,20 @@ def test_a_task_recalled_while_running_cannot_retry(with_worker):
 def test_an_owner_overwritten_by_a_zombie_says_so_and_goes_on_after_a_new_claim(with_worker):
     owner = with_worker.consumer()
     zombie = with_worker.consumer()
-    wait_until(lambda: owner.executor.fenced_out() == {JOBS})
+    wait_until(lambda: owner.executor.fence.fenced_out() == {JOBS})
     began = time.monotonic()
     assert owner.result(owner.send("plain", "stolen")) == (0, None)
     assert time.monotonic() - began >= 1, "a refusal at once would make the engine spin"
     owner.claim()
-    assert owner.executor.fenced_out() == set()
+    assert owner.executor.fence.fenced_out() == set()
     assert zombie.result(zombie.send("plain", "stolen", 1)) == (0, None)
     assert owner.result(owner.send("plain", "stolen", 2)) == (1, None)
-    assert zombie.executor.fenced_out() == {JOBS}
+    assert zombie.executor.fence.fenced_out() == {JOBS}
     assert with_worker.journal.story("stolen") == ["start 2", "end 2"]
 
 
 def test_only_a_task_that_has_started_is_reported_as_hung(with_worker, monkeypatch):
-    monkeypatch.setattr("eventbus.executors.celery.executor.HUNG_AFTER", 0.3)
+    monkeypatch.setattr("eventbus.executors.celery.result_reader.HUNG_AFTER", 0.3)
     consumer = with_worker.consumer()
     running = fill_the_worker(with_worker, consumer, "hung")
     queued = consumer.send("plain", "not-hung")

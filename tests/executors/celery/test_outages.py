@@ -93,7 +93,7 @@ def test_f6_redis_restarts_empty_under_a_running_and_a_queued_task(apart, caplog
     worker.wait_for_line(f"[{consumer.task_id(waiting)}] received")
     apart.fences.kill()
     apart.fences.start()
-    wait_until(lambda: consumer.executor.fenced_out() == {JOBS})
+    wait_until(lambda: consumer.executor.fence.fenced_out() == {JOBS})
     assert consumer.claim() == {"running"}
     assert consumer.result(waiting) == (0, None)
     assert consumer.outcomes(running) == []
@@ -146,7 +146,7 @@ def test_a_task_that_ends_while_redis_is_away_reports_later(
     worker.wait_for_line("succeeded")
     unsent = consumer.send("plain", "unsent")
     wait_until(lambda: warnings(caplog, "is unavailable"))
-    assert consumer.executor.trouble().startswith(f"Redis at {private_redis.address} is unavail")
+    assert consumer.trouble().startswith(f"Redis at {private_redis.address} is unavail")
     private_redis.start()
     assert consumer.result(run) == (1, None)
     assert consumer.result(unsent) == (0, None)
@@ -158,13 +158,13 @@ def test_tasks_wait_for_the_broker_and_can_be_recalled_meanwhile(apart, redis, c
     redis.kill()
     kept, recalled = consumer.send("plain", "kept"), consumer.send("plain", "recalled")
     wait_until(lambda: warnings(caplog, "Celery's broker is unavailable"))
-    assert consumer.executor.trouble().startswith("Celery's broker is unavailable: ")
+    assert consumer.trouble().startswith("Celery's broker is unavailable: ")
     consumer.executor.cancel(recalled)
     assert consumer.result(recalled) == (0, None)
     redis.start()
     assert wait_until(lambda: queued(redis)) == [consumer.task_id(kept)]
     assert len(warnings(caplog, "is unavailable")) == 1
-    wait_until(lambda: consumer.executor.trouble() is None)
+    wait_until(lambda: consumer.trouble() is None)
 
 
 def test_a_task_that_cannot_be_sent_is_a_failed_attempt(site, monkeypatch):

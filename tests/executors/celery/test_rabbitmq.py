@@ -67,12 +67,12 @@ def test_f6_the_broker_restarts_under_running_queued_and_unsent_tasks(site, rabb
     wait_until(lambda: rabbitmq.queued("celery"))
     getattr(rabbitmq, end)()
     runs["unsent"] = consumer.send("plain", "unsent")
-    assert wait_until(consumer.executor.trouble).startswith("Celery's broker is unavailable")
+    assert wait_until(consumer.trouble).startswith("Celery's broker is unavailable")
     rabbitmq.start()
     site.journal.open_gate("running")
     for key, run in runs.items():
         assert (consumer.result(run), site.journal.story(key)) == ((1, None), ["start 1", "end 1"])
-    wait_until(lambda: consumer.executor.trouble() is None)
+    wait_until(lambda: consumer.trouble() is None)
     assert (len(logged(caplog, "is unavailable")), len(logged(caplog, "is back"))) == (1, 1)
 
 
@@ -96,12 +96,12 @@ def test_f44_a_publish_into_a_black_hole_does_not_pass_for_sent(proxied, rabbitm
     wait_until(lambda: rabbitmq.queued("celery") == 1)
     proxied.proxy.silent = True
     consumer.send("plain", "during")
-    wait_until(consumer.executor.trouble)
+    wait_until(consumer.trouble)
     # The next connection gets no answer to its greeting.
     wait_until(lambda: proxied.proxy.connections >= 3)
     proxied.proxy.strand()
     proxied.proxy.silent = False
-    wait_until(lambda: consumer.executor.trouble() is None)
+    wait_until(lambda: consumer.trouble() is None)
     assert rabbitmq.queued("celery") >= 2
 
 
@@ -110,9 +110,9 @@ def test_f44_an_idle_consumer_shows_a_black_hole(proxied):
     consumer = proxied.consumer()
     wait_until(lambda: proxied.proxy.connections)
     proxied.proxy.silent = True
-    wait_until(consumer.executor.trouble)
+    wait_until(consumer.trouble)
     proxied.proxy.silent = False
-    wait_until(lambda: consumer.executor.trouble() is None)
+    wait_until(lambda: consumer.trouble() is None)
 
 
 def test_f44_stranded_connections_are_replaced(proxied):
@@ -139,7 +139,7 @@ def test_a_full_queue_holds_up_only_its_own_handler(site, rabbitmq, monkeypatch,
     consumer = site.consumer(lease=120)
     for number in range(200):
         consumer.send("routed", f"k{number}")
-    assert "a queue is full" in wait_until(consumer.executor.trouble)
+    assert "a queue is full" in wait_until(consumer.trouble)
     consumer.send("plain", "free")
     assert wait_until(lambda: rabbitmq.queued("celery")) == 1
     assert (consumer.reports, logged(caplog, "is back")) == ([], [])

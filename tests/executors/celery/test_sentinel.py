@@ -55,7 +55,7 @@ def test_f44_a_failover_loses_no_task_and_runs_none_twice(site, servers, caplog,
         servers.sentinels[0].client().execute_command("SENTINEL", "FAILOVER", MASTER_NAME)
     else:
         servers.primary.process.signal(signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
-    wait_until(lambda: consumer.executor.fenced_out() == {JOBS})
+    wait_until(lambda: consumer.executor.fence.fenced_out() == {JOBS})
     assert consumer.claim() == {"running"}
     consumer.handle("plain", "other", 2)
     site.journal.open_gate("running")
@@ -90,13 +90,13 @@ def test_tasks_go_on_while_every_sentinel_is_down(servers, redis, make_site):
     wait_until(lambda: client.info("commandstats").get("cmdstat_xtrim", {"calls": 0})["calls"] > 6)
     site.journal.open_gate("running")
     assert consumer.result(running) == (1, None)
-    assert consumer.executor.trouble() is None
+    assert consumer.trouble() is None
 
 
 def test_a_wrong_master_name_is_shown_without_the_passwords(servers, redis, make_site):
     options = f"?master_name=wrong&sentinel_password={SENTINEL_PASSWORD}"
     consumer = make_site(redis.url, servers.url + options).consumer(claim=False)
-    trouble = wait_until(consumer.executor.trouble)
+    trouble = wait_until(consumer.trouble)
     assert '(Sentinel, master "wrong") is unavailable: No Sentinel names the primary' in trouble
     assert "-secret" not in trouble
 
@@ -109,5 +109,5 @@ def test_a_broker_whose_sentinels_are_down_is_shown_without_the_passwords(
     for sentinel in servers.sentinels:
         sentinel.kill()
     consumer.send("plain", "waiting")
-    trouble = wait_until(consumer.executor.trouble)
+    trouble = wait_until(consumer.trouble)
     assert trouble == "Celery's broker is unavailable: No master found for 'main'."

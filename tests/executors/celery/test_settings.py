@@ -6,9 +6,9 @@ from eventbus import Record, Subscriber
 from eventbus.conf import Connection
 from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.registry import subscribed_handlers
-from eventbus.executors.celery import CeleryExecutor
 from eventbus.executors.celery.broker import set_worker_timeouts
-from eventbus.executors.celery.routes import time_limits
+from eventbus.executors.celery.executor import CeleryExecutor
+from eventbus.executors.celery.sender import time_limits
 from eventbus.executors.celery.settings import configuration_errors, redis_for, redis_location
 from tests.isolating import isolated_declarations
 
@@ -47,7 +47,7 @@ def test_a_broker_that_is_not_redis_needs_redis_url():
         '"redis://localhost:6379/0".'
     )
     assert [error.code for error in configuration_errors(handlers, connection())] == ["E201"]
-    assert configuration_errors(handlers, connection(redis_url="redis://127.0.0.1:1/2")) == []
+    assert list(configuration_errors(handlers, connection(redis_url="redis://127.0.0.1:1/2"))) == []
 
 
 def test_a_wrong_redis_url_is_named_but_not_shown():
