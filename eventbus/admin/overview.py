@@ -13,6 +13,7 @@ from eventbus.admin.pages import BROKER_TIMEOUT, page
 from eventbus.conf import aliases, get_connection
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.models import MalformedSchedule
+from eventbus.operations.actions.retention import HoldersQuery
 from eventbus.operations.health.gathering import subscriber_snapshots
 from eventbus.operations.health.rules import HealthStatus, health_of
 from eventbus.operations.health.schedules import ScheduleSummaryQuery
@@ -29,6 +30,7 @@ _MOST_MALFORMED = 20
 def overview(request: HttpRequest) -> HttpResponse:
     connections = [get_connection(alias) for alias in aliases()]
     queries = [ScheduleSummaryQuery(each, BROKER_TIMEOUT) for each in connections]
+    holders = HoldersQuery(BROKER_TIMEOUT)
     found = subscriber_snapshots(known_subscribers(), BROKER_TIMEOUT)
     points = _histories([each.config for each in found])
     rows: list[dict[str, Any]] = [
@@ -50,6 +52,7 @@ def overview(request: HttpRequest) -> HttpResponse:
         without_broker=list(
             {each.broker_error: each for each in found if each.broker_error}.values()
         ),
+        holders=holders.answer(),
         **outbox_figures(),
         upcoming=[query.answer() for query in queries],
         several_connections=len(connections) > 1,

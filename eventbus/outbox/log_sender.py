@@ -33,12 +33,14 @@ class LogSender(OutboxSender):
     committed, first deletes the rows on the receipt.
     """
 
+    poll_with_notify = 2.0
+
     def __init__(
         self, connection: Connection, database: str, lease: RelayLeaseHolder, broker: DatabaseBroker
     ) -> None:
         super().__init__(connection, database, lease)
         self._writer = broker.outbox_writer(channel_of(connection), database, lambda: lease.valid)
-        self._outage: BrokerUnavailable | None = None
+        self._outage: BrokerError | None = None
         """Why `recover` has failed in this pass."""
 
     def recover(self, table: OutboxTable) -> None:
@@ -88,23 +90,20 @@ class LogSender(OutboxSender):
     def _append(self, batch: Sequence[tuple[UnsentRow, OutgoingRecord]]) -> None:
         rows = [row for row, _ in batch]
         receipt = [(row.id, row.lane, row.event_id) for row in (*self.delivered, *rows)]
-        if self._outage is not None:
-            self._fail(rows, self._outage)
-            return
+        records, error = [record for _, record in batch], self._outage
         try:
-            records = [record for _, record in batch]
-            if self._writer.append(records, msgspec.msgpack.encode(receipt)):
+            if error is None and self._writer.append(records, msgspec.msgpack.encode(receipt)):
                 self.delivered += rows
+                return
         except LogUnusable:
             raise
-        except BrokerError as error:
-            self._fail(rows, error)
-
-    def _fail(self, rows: Sequence[UnsentRow], error: BrokerError) -> None:
-        """Fails the first row of each lane. The others wait behind it."""
+        except BrokerError as raised:
+            error = raised
+        # Only a lane's first row may be marked as failed, since a failed row is retried first.
         firsts = {row.lane: row for row in reversed(rows)}
         self.failed = [entry for entry in self.failed if entry[0].lane not in firsts]
-        self.failed += [(row, error) for row in firsts.values()]
+        if error is not None:
+            self.failed += [(row, error) for row in firsts.values()]
 
 
 def _appended_row(id: int, lane: int, event_id: str) -> UnsentRow:

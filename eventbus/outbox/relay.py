@@ -20,7 +20,7 @@ from eventbus.outbox.channels import channel_of, has_outbox, home_database, outb
 from eventbus.outbox.lease import LeaseLost, RelayLeaseHolder
 from eventbus.outbox.log_sender import sender_for
 from eventbus.outbox.status import stuck_rows_in
-from eventbus.outbox.table import OutboxTable
+from eventbus.outbox.table import OutboxTable, UnsentRow
 from eventbus.outbox.wakeups import outbox_listener
 from eventbus.processes.supervisor import Service, ServiceGaveUp
 from eventbus.text import first_line
@@ -29,7 +29,6 @@ from eventbus.troubles import REMINDER, Troubles
 logger = logging.getLogger("eventbus.relay")
 
 OVERDUE_AFTER = 3.0
-_POLL_WITH_NOTIFY = 0.5
 _POLL_WITHOUT_NOTIFY = 0.1
 _STANDBY_POLL = 1.0
 _WAIT_AFTER_LOCK = 0.25
@@ -142,15 +141,7 @@ class Relay:
         sender.recover(table)
         sender.wait(0)
         sent = self._record_reports()
-        retries = []
-        if now >= self._next_orphan_check:
-            self._next_orphan_check = now + _ORPHAN_CHECK_INTERVAL
-            table.release_orphans()
-            table.retry_stranded(sender.in_flight)
-        if now >= self._next_failed_check:
-            table.drop_discarded(sender.in_flight)
-            retries = table.due(sender.topics_retrying_refused())
-            self._next_failed_check = 0 if retries else now + _FAILED_CHECK_INTERVAL
+        retries = self._check_stuck_rows(now)
         sender.send(retries + table.ready(sender.saturated_topics()))
         return sent + self._record_reports()
 
@@ -178,6 +169,24 @@ class Relay:
         finally:
             self._stop_sending()
         self._lease.release()
+
+    def _check_stuck_rows(self, now: float) -> list[UnsentRow]:
+        """Tends the rows that are not ready, when that is due. Returns those to retry now."""
+        table, sender = self._table, self._sender
+        if now < min(self._next_orphan_check, self._next_failed_check):
+            return []
+        if not table.has_stuck_rows():
+            # Only this relay makes such rows, and it then asks for a check.
+            self._next_orphan_check = self._next_failed_check = now + _ORPHAN_CHECK_INTERVAL
+            return []
+        if now >= self._next_orphan_check:
+            self._next_orphan_check = now + _ORPHAN_CHECK_INTERVAL
+            table.release_orphans()
+            table.retry_stranded(sender.in_flight)
+        table.drop_discarded(sender.in_flight)
+        retries = table.due(sender.topics_retrying_refused())
+        self._next_failed_check = 0 if retries else now + _FAILED_CHECK_INTERVAL
+        return retries
 
     def _lacks_outbox(self) -> bool:
         return not (self._is_home_database or has_outbox(self._database))
@@ -209,7 +218,9 @@ class Relay:
         elif self._sender.expects_reports:
             self._sender.wait(0.05)
         else:
-            default = _POLL_WITH_NOTIFY if listener.is_listening else _POLL_WITHOUT_NOTIFY
+            default = (
+                self._sender.poll_with_notify if listener.is_listening else _POLL_WITHOUT_NOTIFY
+            )
             listener.wait(min(self._connection.relay_poll or default, self._lease.renew_every))
 
     def _back_off(self, error: Error) -> None:
@@ -269,6 +280,7 @@ class Relay:
                 "does not exist."
             )
             self._table.set_overdue(late, no_answer)
+            self._next_failed_check = 0
             for topic in {row.topic for row in late}:
                 self._warn(topic, f'is waiting to send to "{topic}". {no_answer}')
         return sent

@@ -44,6 +44,9 @@ class OutboxSender:
     on past a record that the broker refuses.
     """
 
+    poll_with_notify = 0.5
+    """Seconds between an idle relay's reads, in case it has missed a notification."""
+
     def __init__(self, connection: Connection, database: str, lease: RelayLeaseHolder) -> None:
         self._connection = connection
         self._database = database

@@ -24,6 +24,7 @@ from eventbus.management.services import (
     run_until_stopped,
     serve_http,
 )
+from eventbus.operations.actions.retention import cleaners
 from eventbus.operations.metrics.inspector import ProcessInspector
 from eventbus.operations.reporting.monitor import Monitor
 from eventbus.outbox.relay import relays
@@ -122,7 +123,7 @@ class Command(BaseCommand):
         options: dict[str, Any],
         parent: ParentConnection | None,
     ) -> None:
-        others: list[Service] = []
+        others: list[Service] = cleaners()
         if not options["no_relay"]:
             others += relays()
         if not options["no_scheduler"]:

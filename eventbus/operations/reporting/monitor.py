@@ -128,8 +128,7 @@ class Monitor:
             for each, answer in asked.items()
             if answer.done()
         }
-        with short_transaction(database):
-            reports.save(answers, database)
+        reports.save(answers, database)
 
     def _keep_history(self, connection: Connection) -> None:
         database, prune_at = connection.database, 0.0

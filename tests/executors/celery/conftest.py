@@ -13,7 +13,7 @@ from eventbus.conf import Connection
 from eventbus.core.records import Partition, Record
 from eventbus.core.work import Delivery, Outcome, Progress, Run
 from eventbus.declare.registry import subscribed_handlers
-from eventbus.executors.celery import CeleryExecutor
+from eventbus.executors.celery.executor import CeleryExecutor
 from eventbus.formats.base import Message
 from tests.executors.celery.site.app import app
 from tests.executors.celery.site.journal import Journal
@@ -73,13 +73,19 @@ class Consumer:
         """As the runtime does: claims again and sends again, for as long as a run is given back."""
 
         def done():
-            if self.executor.fenced_out():
+            if self.executor.fence.fenced_out():
                 self.claim()
             count, failure = self.result(self.send(*arguments))
             assert failure is None
             return count
 
         wait_until(done)
+
+    def trouble(self):
+        if (line := self.executor.trouble()) is None:
+            return None
+        assert line.startswith("cannot run its Celery tasks: ")
+        return line.partition(": ")[2]
 
     def hung(self):
         return [r.run for r in self.reports if isinstance(r, Progress) and r.hung]
@@ -89,12 +95,12 @@ class Consumer:
 
         def claimed():
             with contextlib.suppress(Exception):
-                return [self.executor.claim_all([partition])[partition]]
+                return [self.executor.fence.claim_all([partition])[partition]]
 
         return wait_until(claimed, interval=0.1)[0]
 
     def still_running(self, *lanes):
-        return self.executor.still_running({JOBS: set(lanes)})[JOBS]
+        return self.executor.fence.still_running({JOBS: set(lanes)})[JOBS]
 
 
 class Site:
@@ -162,7 +168,7 @@ def handlers():
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
-    monkeypatch.setattr("eventbus.executors.celery.claims.ROLL_CALL", 0.05)
+    monkeypatch.setattr("eventbus.executors.celery.claims.RECOVERY_WAIT", 0.05)
     monkeypatch.delenv("CELERY_BROKER_URL", raising=False)
 
 
@@ -190,7 +196,7 @@ def site(redis, make_site):
 
 
 @pytest.fixture(scope="module")
-def _staffed(handlers, start_module_service, tmp_path_factory):
+def _with_worker(handlers, start_module_service, tmp_path_factory):
     redis = start_module_service(Redis(persistent=False))
     site = Site(handlers, redis.url, tmp_path_factory.mktemp("site"))
     with site.stack:
@@ -199,10 +205,10 @@ def _staffed(handlers, start_module_service, tmp_path_factory):
 
 
 @pytest.fixture
-def staffed(_staffed):
+def with_worker(_with_worker):
     """With a worker of two processes that the module shares, and a group of the test's own."""
-    _staffed.group = f"depot{next(_numbers)}"
-    with contextlib.ExitStack() as _staffed.stack:
-        yield _staffed
-    print(_staffed.main_worker.describe())
-    assert "Signal handler" not in _staffed.main_worker.output
+    _with_worker.group = f"depot{next(_numbers)}"
+    with contextlib.ExitStack() as _with_worker.stack:
+        yield _with_worker
+    print(_with_worker.main_worker.describe())
+    assert "Signal handler" not in _with_worker.main_worker.output
