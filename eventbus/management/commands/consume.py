@@ -156,4 +156,8 @@ def _with_concurrency(config: SubscriberConfig, concurrency: int | None) -> Subs
     if concurrency is None:
         return config
     subscriber = SubscriberOptions(**{**vars(config.subscriber), "concurrency": concurrency})
-    return dataclasses.replace(config, subscriber=subscriber)
+    topics = {
+        topic: [dataclasses.replace(each, subscriber=subscriber) for each in handlers]
+        for topic, handlers in config.topics.items()
+    }
+    return dataclasses.replace(config, subscriber=subscriber, topics=topics)
