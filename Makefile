@@ -13,6 +13,8 @@ demo: .venv/installed ## Run the example shop until Ctrl-C; PORT=8000 is the adm
 	@exec $(BIN)/python -m project.demo
 
 test: .venv/installed-dev ## Run the tests and list those skipped; ARGS="..." goes to pytest
+	@# Hundreds of processes start, and with PYTHONDONTWRITEBYTECODE each would compile the package.
+	@$(BIN)/python -m compileall -q eventbus project tests
 	$(BIN)/python -m pytest -q --ds project.settings project
 	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile -m 'not slow' $(ARGS)
 

@@ -30,6 +30,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "row_locks: Django's test database cannot be SQLite")
     config.addinivalue_line("markers", "slow: only `make test-all` runs it")
     if hasattr(config, "workerinput"):
+        # Linux shares the CPU out by session, and every spawned process has one. In a single
+        # session, all the workers and their proxies would get one share between them.
+        os.setsid()
         config.stash[SHARED] = Borrower(config.workerinput["services"])
     else:
         config.stash[SHARED] = owner = Owner()

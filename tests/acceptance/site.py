@@ -61,7 +61,7 @@ class Site:
     Topics, groups and Redis keys have a namespace of their own.
     """
 
-    def __init__(self, folder, spawn, broker_url, database_url, redis_url=None):
+    def __init__(self, folder, spawn, broker_url, database_url, redis_url=None, *, migrated=False):
         self.folder = folder
         self.namespace = f"t{uuid.uuid4().hex[:10]}"
         self.topic = f"{self.namespace}.order"
@@ -71,7 +71,7 @@ class Site:
         self.env = {}
         """For every process. SITE_PACKAGE names a folder with another version of eventbus."""
         self._spawn = spawn
-        self._migrated = False
+        self._migrated = {database_url} if migrated else set()
         (folder / "shop").mkdir(parents=True)
         (folder / "shop" / "__init__.py").touch()
         (folder / "journal").touch()
@@ -95,9 +95,9 @@ class Site:
         )
         (self.folder / "settings.py").write_text(text)
         (self.folder / "shop" / "handlers.py").write_text(HANDLERS + textwrap.dedent(handlers))
-        if not self._migrated:
+        if admin or self.database_url not in self._migrated:
             self.run("migrate", "--run-syncdb", "--skip-checks")
-            self._migrated = True
+            self._migrated.add(self.database_url)
 
     # Processes
 

@@ -61,8 +61,9 @@ class NatsSite(Site):
 
 
 @pytest.fixture
-def site(tmp_path, nats, postgres_url, redis_server, spawn):
-    return NatsSite(tmp_path / "site", spawn, nats.url, postgres_url, redis_server.url)
+def site(tmp_path, nats, migrated_url, redis_server, spawn):
+    urls = nats.url, migrated_url, redis_server.url
+    return NatsSite(tmp_path / "site", spawn, *urls, migrated=True)
 
 
 def test_every_kind_of_handler_gets_every_event_in_order(site):
@@ -146,6 +147,7 @@ def test_sigterm_and_a_restart_repeat_nothing(site):
     assert site.steps("thread") == site.steps("async") == in_sequence(100, 40)
 
 
+@pytest.mark.slow
 def test_20_000_events_are_handled_once_and_in_order_over_a_link_that_keeps_being_cut(site, nats):
     chance = random.Random(3)
     with contextlib.closing(

@@ -93,18 +93,21 @@ LASTING = {
 
 
 class Member:
-    """A consumer that reaches each server through a proxy of its own."""
+    """A consumer. For faults of the network, it reaches each server through a proxy of its own."""
 
-    def __init__(self, chaos, stack):
-        self._site = site = chaos.site
+    def __init__(self, site):
+        self._site = site
+        self._env = {}
+
+    def use_proxies(self, servers, stack):
         self.links = {
             name: stack.enter_context(contextlib.closing(Proxy(server, record=False)))
-            for name, server in chaos.servers.items()
+            for name, server in servers.items()
         }
         self._env = {
             "SITE_BROKER": self.links["kafka"].url,
             "SITE_REDIS": self.links["redis"].url,
-            "SITE_DATABASE": self.links["postgres"].through(site.database_url),
+            "SITE_DATABASE": self.links["postgres"].through(self._site.database_url),
         }
 
     def start(self, version):
@@ -138,8 +141,10 @@ class Chaos:
         site, steps = self.site, events // ORDERS
         traffic = interleaved(ORDERS, steps)
         with contextlib.ExitStack() as stack:
-            self.members = [Member(self, stack), Member(self, stack)]
+            self.members = [Member(site), Member(site)]
             for member in self.members:
+                if any(fault in LASTING for fault in faults):
+                    member.use_proxies(self.servers, stack)
                 member.start(self._version)
             self.worker = site.worker()
             for number, fault in enumerate(faults):

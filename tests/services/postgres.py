@@ -67,11 +67,12 @@ class Postgres(Service):
     def database_url(self, name):
         return urlsplit(self.url)._replace(path=f"/{name}").geturl()
 
-    def create_database(self):
-        """Returns the URL of a new, empty database."""
+    def create_database(self, copy_of="template1"):
+        """Returns the URL of a new database: an empty one, or a copy of the one at a URL."""
         name = f"eventbus_{uuid.uuid4().hex[:12]}"
+        names = map(sql.Identifier, (name, urlsplit(copy_of).path.lstrip("/")))
         with self.connect() as connection:
-            connection.execute(sql.SQL("CREATE DATABASE {}").format(sql.Identifier(name)))
+            connection.execute(sql.SQL("CREATE DATABASE {} TEMPLATE {}").format(*names))
         return self.database_url(name)
 
     def drop_database(self, url):

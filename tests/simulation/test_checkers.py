@@ -143,6 +143,11 @@ class MissesReplays(Engine):
         pass
 
 
+def rare(checker, engine):
+    """A fault that shows only after hundreds of scenarios."""
+    return pytest.param(checker, engine, marks=pytest.mark.slow)
+
+
 @pytest.mark.parametrize(
     ("checker", "engine"),
     [
@@ -153,12 +158,12 @@ class MissesReplays(Engine):
         (checkers.no_commit_passes_unfinished_work, AcksBeforeTheRowIsDurable),
         (checkers.a_lane_runs_one_call_at_a_time, IgnoresHandovers),
         (checkers.an_evicted_member_begins_nothing, TrustsItsProofForEver),
-        (checkers.an_evicted_member_begins_nothing, LetsWorkersBeginAtAnyTime),
+        rare(checkers.an_evicted_member_begins_nothing, LetsWorkersBeginAtAnyTime),
         (checkers.lanes_keep_their_order, IgnoresHolds),
         (checkers.lanes_keep_their_order, LoadsRowsBackwards),
         (checkers.lanes_keep_their_order, RunsRowsBeforeTheFetchHasPassedThem),
-        (checkers.no_old_copy_has_the_last_word, RedoesOnlyTheFirstRecord),
-        (checkers.states_change_as_drawn, ResumesAPartitionThatIsDraining),
+        rare(checkers.no_old_copy_has_the_last_word, RedoesOnlyTheFirstRecord),
+        rare(checkers.states_change_as_drawn, ResumesAPartitionThatIsDraining),
         (checkers.states_change_as_drawn, RetriesAStoppedLane),
         (checkers.memory_is_bounded, NeverPauses),
         (checkers.memory_is_bounded, KeepsEveryFailingLaneInMemory),

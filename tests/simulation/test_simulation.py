@@ -16,6 +16,8 @@ from tests.simulation.world import World
 _first, _, _last = os.environ.get("EVENTBUS_SEEDS", "0:3000").partition(":")
 SEEDS = range(int(_first), int(_last or int(_first) + 1))
 BLOCKS = [SEEDS[start : start + 500] for start in range(0, len(SEEDS), 500)]
+if "EVENTBUS_SEEDS" not in os.environ:
+    BLOCKS[2:] = [pytest.param(each, marks=pytest.mark.slow) for each in BLOCKS[2:]]
 
 
 @pytest.mark.parametrize("seeds", BLOCKS, ids=lambda seeds: f"{seeds.start}:{seeds.stop}")

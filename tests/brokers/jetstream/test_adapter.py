@@ -158,6 +158,7 @@ def test_an_expired_pull_is_followed_by_a_longer_one_that_delivers(proxied, open
     assert world.reaches(member, partition, 1) == [0]
 
 
+@pytest.mark.slow
 def test_20_000_events_cross_a_slow_link_that_keeps_being_cut(proxied, open_world, direct):
     chance = random.Random(7)
     proxy = proxied(delay=0.005, cut_after=lambda: chance.randint(2_000, 600_000))
