@@ -148,22 +148,22 @@ def _read(alias: str) -> Connection:
         raise ConfigurationError(
             "E001", f'EVENTBUS has no connection "{alias}".', suggest(alias, configured)
         )
-    for mistake in _connection_mistakes(alias, configured[alias]):
-        raise mistake
+    for error in _connection_errors(alias, configured[alias]):
+        raise error
     return msgspec.convert({**configured[alias], "ALIAS": alias}, Connection, strict=False)
 
 
-def mistakes() -> list[ConfigurationError]:
+def configuration_errors() -> list[ConfigurationError]:
     """All that `get_connection` would refuse, in every connection."""
     try:
         configured = _configured()
-    except ConfigurationError as mistake:
-        return [mistake]
-    return [each for item in configured.items() for each in _connection_mistakes(*item)]
+    except ConfigurationError as error:
+        return [error]
+    return [each for item in configured.items() for each in _connection_errors(*item)]
 
 
 @receiver(setting_changed)
-def _forget(*, setting: str, **kwargs: Any) -> None:
+def _clear_cache(*, setting: str, **kwargs: Any) -> None:
     if setting == "EVENTBUS":
         _read.cache_clear()
 
@@ -185,12 +185,12 @@ def _configured() -> Mapping[str, Any]:
     return configured
 
 
-def _connection_mistakes(alias: str, given: Any) -> Iterator[ConfigurationError]:
+def _connection_errors(alias: str, given: Any) -> Iterator[ConfigurationError]:
     path = f'EVENTBUS["{alias}"]'
     if not isinstance(given, Mapping):
         yield ConfigurationError("E001", f"{path} is not a dictionary.", f"Write it as {_EXAMPLE}.")
         return
-    yield from _mistakes_in(Connection, given, path)
+    yield from _errors_in(Connection, given, path)
     if isinstance(url := given.get("URL"), str) and "://" not in url:
         yield ConfigurationError(
             "E003", f'{path}["URL"] has no scheme.', 'Write it as "kafka://host:9092".'
@@ -211,21 +211,21 @@ def _connection_mistakes(alias: str, given: Any) -> Iterator[ConfigurationError]
         )
 
 
-def _mistakes_in(kind: Any, given: Any, path: str) -> Iterator[ConfigurationError]:
+def _errors_in(kind: Any, given: Any, path: str) -> Iterator[ConfigurationError]:
     """The innermost wrong settings, by their paths and never with their values."""
     if isinstance(given, Mapping) and typing.get_origin(kind) is dict:
         key_kind, value_kind = typing.get_args(kind)
         for name, value in given.items():
-            if fix := _objection(key_kind, name):
+            if fix := _fix_for(key_kind, name):
                 yield ConfigurationError("E003", f"{path} has the wrong key {name!r}.", fix)
-            yield from _mistakes_in(value_kind, value, f'{path}["{name}"]')
+            yield from _errors_in(value_kind, value, f'{path}["{name}"]')
     elif isinstance(given, Mapping) and (section := _section_in(kind)):
-        yield from _section_mistakes(section, given, path)
-    elif fix := _objection(kind, given):
+        yield from _section_errors(section, given, path)
+    elif fix := _fix_for(kind, given):
         yield ConfigurationError("E003", f"{path} has a wrong value.", fix)
 
 
-def _objection(kind: Any, given: Any) -> str | None:
+def _fix_for(kind: Any, given: Any) -> str | None:
     try:
         msgspec.convert(given, kind, strict=False)
     except msgspec.ValidationError as error:
@@ -243,14 +243,14 @@ def _section_in(kind: Any) -> type[Section] | None:
     return None
 
 
-def _section_mistakes(
+def _section_errors(
     section: type[Section], given: Mapping[str, Any], path: str
 ) -> Iterator[ConfigurationError]:
     fields = {f.encode_name: f for f in msgspec.structs.fields(section) if f.name != "alias"}
     meant = set()
     for name, value in given.items():
         if name in fields:
-            yield from _mistakes_in(fields[name].type, value, f'{path}["{name}"]')
+            yield from _errors_in(fields[name].type, value, f'{path}["{name}"]')
         else:
             meant.add(nearest(str(name), fields))
             yield ConfigurationError(

@@ -86,7 +86,7 @@ def test_a_wrong_setting_is_named_by_its_path(configure, keys, text):
     configure(**keys)
     with pytest.raises(ConfigurationError) as raised:
         get_connection()
-    assert [str(raised.value)] == [str(each) for each in conf.mistakes()] == [text]
+    assert [str(raised.value)] == [str(each) for each in conf.configuration_errors()] == [text]
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_a_wrong_shape_is_explained(settings, setting, problem):
 
 def test_a_misspelt_required_setting_is_not_also_reported_as_missing(settings):
     settings.EVENTBUS = {"default": {"URL": "memory://", "SERVCE": "shop"}}
-    assert [each.fix for each in conf.mistakes()] == ['Did you mean "SERVICE"?']
+    assert [each.fix for each in conf.configuration_errors()] == ['Did you mean "SERVICE"?']
 
 
 def test_an_aggregate_that_cannot_name_a_topic_needs_one(configure):

@@ -36,7 +36,7 @@ _DEFAULTS = {"cleanup.policy": "delete", "retention.ms": "-1"}
 
 
 @dataclass
-class Group:
+class MemoryGroup:
     commits: dict[Partition, Checkpoint] = field(default_factory=dict)
     members: dict[object, Sequence[str]] = field(default_factory=dict)
     """Each member's topics."""
@@ -53,7 +53,7 @@ class MemoryCluster:
         self.changed = threading.Condition()
         self.topics: dict[str, TopicSpec] = {}
         self.logs: dict[Partition, list[Record]] = {}
-        self.groups: dict[str, Group] = {}
+        self.groups: dict[str, MemoryGroup] = {}
 
     def reset(self) -> None:
         with self.changed:
@@ -87,14 +87,14 @@ class MemoryCluster:
             for number in range(self.topics[name].partitions)
         ]
 
-    def group(self, name: str) -> Group:
-        return self.groups.setdefault(name, Group())
+    def group(self, name: str) -> MemoryGroup:
+        return self.groups.setdefault(name, MemoryGroup())
 
     def offset_at(self, partition: Partition, time: datetime) -> int:
         milliseconds = int(time.timestamp() * 1000)
         return bisect.bisect_left(self.logs[partition], milliseconds, key=lambda r: r.timestamp)
 
-    def rebalance(self, group: Group) -> None:
+    def rebalance(self, group: MemoryGroup) -> None:
         """Spreads each topic evenly over its members, moving as little as it can."""
         plan: dict[Partition, object] = {}
         for topic in self.topics:
@@ -200,8 +200,8 @@ class MemoryConsumer:
             raise BrokerError(f"This consumer of {self._membership.group} is closed.")
         if timeout > 0:
             with self._cluster.changed:
-                self._cluster.changed.wait_for(self._has_news, timeout)
-        self._follow_the_plan()
+                self._cluster.changed.wait_for(self._has_work, timeout)
+        self._rebalance()
         with self._cluster.changed:
             ready = [] if self._lost else self._ready()
             return [self._take(partition, max(_BATCH // len(ready), 1)) for partition in ready]
@@ -236,7 +236,7 @@ class MemoryConsumer:
     def seek(self, partition: Partition, offset: int) -> None:
         with self._cluster.changed:
             if partition in self._next and not self._lost:
-                self._next[partition] = self._inside(partition, offset)
+                self._next[partition] = self._valid_offset(partition, offset)
                 self._told_end.pop(partition, None)
 
     def close(self) -> None:
@@ -254,7 +254,7 @@ class MemoryConsumer:
     def _lost(self) -> bool:
         return self._cluster.groups.get(self._membership.group) is not self._group
 
-    def _join(self) -> Group:
+    def _join(self) -> MemoryGroup:
         with self._cluster.changed:
             for topic in self._membership.topics:
                 self._cluster.topic(topic)
@@ -263,15 +263,15 @@ class MemoryConsumer:
             self._cluster.rebalance(group)
             return group
 
-    def _has_news(self) -> bool:
+    def _has_work(self) -> bool:
         if self._lost or not self._announced:
             return True
-        return bool(self._leaving() or self._arriving() or self._ready())
+        return bool(self._to_revoke() or self._to_assign() or self._ready())
 
-    def _leaving(self) -> list[Partition]:
+    def _to_revoke(self) -> list[Partition]:
         return [each for each in self._next if self._group.plan.get(each) is not self]
 
-    def _arriving(self) -> list[Partition]:
+    def _to_assign(self) -> list[Partition]:
         plan, owners = self._group.plan, self._group.owners
         return sorted(each for each in plan if plan[each] is self and each not in owners)
 
@@ -292,13 +292,13 @@ class MemoryConsumer:
         self._told_end[partition] = len(log)
         return FetchResult(partition, records, len(log))
 
-    def _follow_the_plan(self) -> None:
+    def _rebalance(self) -> None:
         if self._lost:
             self._release(list(self._next))
             self._group = self._join()
-        self._release(self._leaving())
+        self._release(self._to_revoke())
         with self._cluster.changed:
-            assignments = [] if self._lost else self._claim(self._arriving())
+            assignments = [] if self._lost else self._claim(self._to_assign())
         if assignments or not self._announced:
             self._announced = True
             self._listener.assigned(assignments)
@@ -312,7 +312,7 @@ class MemoryConsumer:
         assignments = []
         for partition in partitions:
             level = commits.setdefault(partition, Checkpoint(0)).level
-            if (offset := self._inside(partition, level)) != level:
+            if (offset := self._valid_offset(partition, level)) != level:
                 commits[partition] = Checkpoint(offset)
             self._group.owners[partition] = self
             self._next[partition] = offset
@@ -334,7 +334,7 @@ class MemoryConsumer:
             return self._cluster.offset_at(partition, start)
         return len(self._cluster.logs[partition]) if start == "latest" else 0
 
-    def _inside(self, partition: Partition, wanted: int) -> int:
+    def _valid_offset(self, partition: Partition, wanted: int) -> int:
         offset = resume_at(wanted, OffsetRange(0, len(self._cluster.logs[partition])))
         report_jump(logger, self._membership.group, partition, wanted, offset)
         return offset

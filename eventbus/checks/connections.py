@@ -25,7 +25,7 @@ _NOT_FOR_PRODUCTION = {
 
 
 def errors() -> Iterator[ConfigurationError]:
-    yield from conf.mistakes()
+    yield from conf.configuration_errors()
     for connection in valid_connections():
         for load in (broker_for, load_middleware, outbox_databases, event_specs):
             yield from raised_by(load, connection)

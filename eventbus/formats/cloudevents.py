@@ -11,7 +11,7 @@ from eventbus.formats.headers import HeaderView, check_charset, is_json, media_t
 from eventbus.formats.jsontext import ANY, FIELDS, data_of, name_in, parse, quoted
 from eventbus.formats.limits import check_attributes
 
-MARKS = ("ce_specversion", "ce_id", "ce_source", "ce_type")
+REQUIRED_HEADERS = ("ce_specversion", "ce_id", "ce_source", "ce_type")
 """The required attributes. Any one of these headers means binary mode."""
 
 _VERSIONS = ("1.0", "1", "0.3")

@@ -23,20 +23,20 @@ _WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
 _TRUTH = {"true": True, "false": False, "1": True, "0": False}
 
 
-def tidy(value: Any, kind: types.Type) -> Any:
+def coerce(value: Any, kind: types.Type) -> Any:
     kind = _choose(value, kind)
     if isinstance(value, dict):
         if isinstance(kind, _Object):
-            return _tidy_object(value, kind)
+            return _coerce_object(value, kind)
         if isinstance(kind, types.DictType):
-            return {name: tidy(item, kind.value_type) for name, item in value.items()}
+            return {name: coerce(item, kind.value_type) for name, item in value.items()}
     elif isinstance(value, list):
         if isinstance(kind, types.CollectionType):
-            return [tidy(item, kind.item_type) for item in value]
+            return [coerce(item, kind.item_type) for item in value]
         if isinstance(kind, types.TupleType) and len(value) == len(kind.item_types):
-            return list(map(tidy, value, kind.item_types))
+            return list(map(coerce, value, kind.item_types))
     elif value is not None and not isinstance(value, bool):
-        return _tidy_scalar(value, kind)
+        return _coerce_scalar(value, kind)
     return value
 
 
@@ -48,17 +48,17 @@ def spellings(field: types.Field) -> list[str]:
     return list(dict.fromkeys((name, camel, _WORD_START.sub("_", name).lower())))
 
 
-def overlooked_names(kind: types.Type) -> set[str]:
+def alternative_names(kind: types.Type) -> set[str]:
     """Other spellings of fields that have defaults: validation alone would drop these unseen."""
     names = set()
-    for each in _within(kind, set()):
+    for each in _nested_types(kind, set()):
         if isinstance(each, _Object):
             optional = {name for f in each.fields if not f.required for name in spellings(f)}
             names |= optional - {field.encode_name for field in each.fields}
     return names
 
 
-def _within(kind: types.Type, seen: set[int]) -> Iterator[types.Type]:
+def _nested_types(kind: types.Type, seen: set[int]) -> Iterator[types.Type]:
     if id(kind) in seen:
         return
     seen.add(id(kind))
@@ -67,30 +67,30 @@ def _within(kind: types.Type, seen: set[int]) -> Iterator[types.Type]:
     inner += [*getattr(kind, "types", ()), *getattr(kind, "item_types", ())]
     inner += [field.type for field in getattr(kind, "fields", ())]
     for each in filter(None, inner):
-        yield from _within(each, seen)
+        yield from _nested_types(each, seen)
 
 
-def _tidy_object(given: dict[str, Any], kind: _Object) -> dict[str, Any]:
-    tidied = dict(given)
+def _coerce_object(given: dict[str, Any], kind: _Object) -> dict[str, Any]:
+    coerced = dict(given)
     declared = {field.encode_name for field in kind.fields}
     for field in kind.fields:
         name = field.encode_name
         if name not in given:
             for other in spellings(field):
                 if other in given and other not in declared:
-                    tidied[name] = tidied.pop(other, given[other])
+                    coerced[name] = coerced.pop(other, given[other])
         # To Java and to databases, null and absent are the same.
-        if (value := tidied.get(name)) is not None:
-            tidied[name] = tidy(value, field.type)
+        if (value := coerced.get(name)) is not None:
+            coerced[name] = coerce(value, field.type)
         elif any(isinstance(option, types.NoneType) for option in _options(field.type)):
             if field.required:
-                tidied[name] = None
+                coerced[name] = None
         elif not field.required and not isinstance(field.type, types.AnyType):
-            tidied.pop(name, None)
-    return tidied
+            coerced.pop(name, None)
+    return coerced
 
 
-def _tidy_scalar(value: str | int | float, kind: types.Type) -> Any:
+def _coerce_scalar(value: str | int | float, kind: types.Type) -> Any:
     text = value.digits if isinstance(value, Number) else str(value).strip()
     if isinstance(kind, types.StrType):
         return text if isinstance(value, int) else value

@@ -24,10 +24,10 @@ from eventbus.formats.jsontext import (
     name_in,
     parse,
     quoted,
-    unmarked,
+    without_bom,
 )
 from eventbus.formats.limits import check_attributes
-from eventbus.formats.plain import Labels
+from eventbus.formats.plain import TypeAndId
 
 _TYPE_NAMES = ("eventType", "type", "event_type", "event-type")
 
@@ -42,30 +42,30 @@ class _ReadOnly:
         )
 
 
-class Outbox(_ReadOnly):
+class DebeziumOutbox(_ReadOnly):
     def __init__(self, aggregate: Aggregate) -> None:
-        self._labels = Labels(aggregate, _TYPE_NAMES)
+        self._type_and_id = TypeAndId(aggregate, _TYPE_NAMES)
         self._type_names = (aggregate.type_from,) if aggregate.type_from else _TYPE_NAMES
 
     def read(self, record: Record) -> Sequence[Message]:
-        labels, headers, key = self._labels, HeaderView(record), aggregate_id(record)
-        if record.value is None and not labels.type_header(headers):
+        type_and_id, headers, key = self._type_and_id, HeaderView(record), aggregate_id(record)
+        if record.value is None and not type_and_id.type_header(headers):
             return (Message(TOMBSTONE, key, None),)
         data = data_of(record.value)
         fields = _fields(data)
         if fields.keys() == {"schema", "payload"}:
             data = data_of(dump(unwrap(parse(data or b"", ANY, "The value"))))
             fields = _fields(data)
-        if self._is_envelope(fields, labels.type_header(headers)):
+        if self._is_envelope(fields, type_and_id.type_header(headers)):
             data = data_of(fields.pop("payload"))
             check_attributes(len(fields), "The outbox router's envelope")
         else:
             fields = {}
         message = Message(
-            type=labels.type_in(headers, fields) or UNTYPED,
+            type=type_and_id.type_in(headers, fields) or UNTYPED,
             aggregate_id=key,
             data=embedded(data, "The payload"),
-            id=labels.id_in(headers, fields, key),
+            id=type_and_id.id_in(headers, fields, key),
             attributes=_texts({name: parse(raw, ANY, "The value") for name, raw in fields.items()}),
         )
         return (message,)
@@ -80,7 +80,7 @@ class Outbox(_ReadOnly):
         return dump(type_header) in types if type_header else bool(types)
 
 
-class Changes(_ReadOnly):
+class DebeziumChanges(_ReadOnly):
     def read(self, record: Record) -> Sequence[Message]:
         key = aggregate_id(record)
         data = data_of(record.value)
@@ -150,7 +150,7 @@ def unwrap(value: Any) -> Any:
     """The payload of a `schema` and `payload` pair; anything else as it is."""
     if isinstance(value, dict) and value.keys() == {"schema", "payload"}:
         try:
-            return _explained(value["payload"], value["schema"], "$")
+            return _with_logical_types(value["payload"], value["schema"], "$")
         except RecursionError:
             raise DecodeError("The value is nested too deeply.") from None
     return value
@@ -160,15 +160,15 @@ def aggregate_id(record: Record) -> str | None:
     """The same id whichever converter wrote the key."""
     if (key := record.key) is None:
         return None
-    if unmarked(key).lstrip()[:1] in (b'"', b"{"):
+    if without_bom(key).lstrip()[:1] in (b'"', b"{"):
         try:
-            return key_of(unwrap(ANY.decode(unmarked(key))))
+            return key_of(unwrap(ANY.decode(without_bom(key))))
         except PARSE_ERRORS:
             pass
     return key.decode(errors="backslashreplace")
 
 
-def _explained(value: Any, schema: Any, path: str) -> Any:
+def _with_logical_types(value: Any, schema: Any, path: str) -> Any:
     if value is None or not isinstance(schema, dict):
         return value
     try:
@@ -176,14 +176,16 @@ def _explained(value: Any, schema: Any, path: str) -> Any:
             return convert(value, schema)
         if isinstance(value, dict) and "fields" in schema:
             fields = {field["field"]: field for field in schema["fields"]}
-            return {k: _explained(v, fields.get(k), f"{path}.{k}") for k, v in value.items()}
+            return {
+                k: _with_logical_types(v, fields.get(k), f"{path}.{k}") for k, v in value.items()
+            }
     except (ArithmeticError, ValueError, TypeError, LookupError):
         raise DecodeError(
             f"The value at `{path[:200]}` is {quoted(value)}, which does not fit its schema."
         ) from None
     if isinstance(value, list) and _may_convert(items := schema.get("items")):
         path += "[...]"
-        return [_explained(item, items, path) for item in value]
+        return [_with_logical_types(item, items, path) for item in value]
     return value
 
 
@@ -200,7 +202,7 @@ def _decimal(value: Any, scale: Any) -> Any:
     return str(Decimal(f"{unscaled}E{-int(scale)}"))
 
 
-def _moment(per_second: int, part: Callable[[datetime], Any]) -> Callable[[Any, Any], str]:
+def _time_converter(per_second: int, part: Callable[[datetime], Any]) -> Callable[[Any, Any], str]:
     def convert(count: int, schema: Any) -> str:
         # Unary plus refuses a string, which `*` would repeat.
         since = timedelta(microseconds=+count * 1_000_000 // per_second)
@@ -213,7 +215,7 @@ def _date(days: int, schema: Any) -> str:
     return (date(1970, 1, 1) + timedelta(days)).isoformat()
 
 
-def _local(moment: datetime) -> datetime:
+def _naive(moment: datetime) -> datetime:
     # These types stand for columns without a time zone.
     return moment.replace(tzinfo=None)
 
@@ -221,14 +223,14 @@ def _local(moment: datetime) -> datetime:
 _LOGICAL: dict[str, Callable[[Any, Any], Any]] = {
     f"{_CONNECT}Decimal": lambda value, schema: _decimal(value, schema["parameters"]["scale"]),
     f"{_CONNECT}Date": _date,
-    f"{_CONNECT}Time": _moment(10**3, datetime.time),
-    f"{_CONNECT}Timestamp": _moment(10**3, _local),
+    f"{_CONNECT}Time": _time_converter(10**3, datetime.time),
+    f"{_CONNECT}Timestamp": _time_converter(10**3, _naive),
     "io.debezium.data.VariableScaleDecimal": lambda v, schema: _decimal(v["value"], v["scale"]),
     "io.debezium.time.Date": _date,
-    "io.debezium.time.Timestamp": _moment(10**3, _local),
-    "io.debezium.time.MicroTimestamp": _moment(10**6, _local),
-    "io.debezium.time.NanoTimestamp": _moment(10**9, _local),
-    "io.debezium.time.Time": _moment(10**3, datetime.time),
-    "io.debezium.time.MicroTime": _moment(10**6, datetime.time),
-    "io.debezium.time.NanoTime": _moment(10**9, datetime.time),
+    "io.debezium.time.Timestamp": _time_converter(10**3, _naive),
+    "io.debezium.time.MicroTimestamp": _time_converter(10**6, _naive),
+    "io.debezium.time.NanoTimestamp": _time_converter(10**9, _naive),
+    "io.debezium.time.Time": _time_converter(10**3, datetime.time),
+    "io.debezium.time.MicroTime": _time_converter(10**6, datetime.time),
+    "io.debezium.time.NanoTime": _time_converter(10**9, datetime.time),
 }

@@ -11,7 +11,7 @@ from eventbus.formats import cloudevents, eventuate, spring
 from eventbus.formats.base import TOMBSTONE, DecodeError, Draft, Message
 from eventbus.formats.headers import HeaderView, foreign_charset, is_json
 from eventbus.formats.jsontext import FIELDS, parse
-from eventbus.formats.limits import EncodedKeys, Limited, is_deeper
+from eventbus.formats.limits import EncodedKeys, LimitedFormat, is_deeper
 
 Writer = Callable[[Draft], tuple[bytes | None, Headers]]
 
@@ -21,7 +21,7 @@ _REMEMBERED = 1024
 _LONGEST_REMEMBERED = 1024
 
 
-class _Marks(msgspec.Struct, gc=False):
+class _CloudEventHeaders(msgspec.Struct, gc=False):
     """The headers that the short cut needs. Reading only these makes no object of the others."""
 
     ce_type: bytes
@@ -31,21 +31,23 @@ class _Marks(msgspec.Struct, gc=False):
     content_type: bytes | None = msgspec.field(default=None, name="content-type")
 
 
-_read_marks = msgspec.msgpack.Decoder(_Marks).decode
+_read_headers = msgspec.msgpack.Decoder(_CloudEventHeaders).decode
 
 
-class Detecting:
+class AutoDetectedFormat:
     """`_Careful`, with a short cut for binary CloudEvents like those it has already read.
 
     The short cut gives the same message as the long way, or it is not taken.
     """
 
     def __init__(self, write: Writer, limits: Limits) -> None:
-        self._careful = EncodedKeys(Limited(_Careful(write, limits), limits), spring.aggregate_id)
+        self._careful = EncodedKeys(
+            LimitedFormat(_Careful(write, limits), limits), spring.aggregate_id
+        )
         self._size = limits.size
         self._depth = limits.depth
         # A level takes two bytes, so nothing this short can be past a limit.
-        self._harmless = min(limits.size, 2 * limits.depth)
+        self._always_within_limits = min(limits.size, 2 * limits.depth)
         self._types: dict[tuple[Any, Any, Any], str] = {}
 
     def read(self, record: Record) -> Sequence[Message]:
@@ -54,20 +56,20 @@ class Detecting:
         value: Any = record.value
         try:
             if isinstance(headers, PackedHeaders):
-                marks = _read_marks(headers.packed)
+                found = _read_headers(headers.packed)
             else:
-                marks = msgspec.convert(dict(headers), _Marks)
+                found = msgspec.convert(dict(headers), _CloudEventHeaders)
             name = self._types[
-                marks.ce_type,
-                marks.ce_specversion,
+                found.ce_type,
+                found.ce_specversion,
                 # Without one, only the names show that it is not there in another letter case.
-                marks.content_type or tuple(dict(headers)),
+                found.content_type or tuple(dict(headers)),
             ]
-            id = marks.ce_id.decode().strip()
-            source = marks.ce_source.decode().strip()
+            id = found.ce_id.decode().strip()
+            source = found.ce_source.decode().strip()
             if id and source and value[0] == 123:  # "{"
                 size = len(value)
-                if size <= self._harmless or (
+                if size <= self._always_within_limits or (
                     size <= self._size and not is_deeper(value, self._depth)
                 ):
                     if (key := record.key) is not None:
@@ -96,11 +98,11 @@ class Detecting:
             and not foreign_charset(content_type)
         ):
             return
-        look = (kind, version, headers.get("content-type") or tuple(headers))
-        if len(repr(look)) <= _LONGEST_REMEMBERED:
+        signature = (kind, version, headers.get("content-type") or tuple(headers))
+        if len(repr(signature)) <= _LONGEST_REMEMBERED:
             if len(self._types) >= _REMEMBERED:
                 self._types.clear()
-            self._types[look] = message.type
+            self._types[signature] = message.type
 
 
 class _Careful:
@@ -113,7 +115,7 @@ class _Careful:
         content_type = headers.label("content-type")
         if value is not None and cloudevents.is_structured(content_type):
             return (cloudevents.read_structured(record, content_type),)
-        if any(map(headers.raw.get, cloudevents.MARKS)):
+        if any(map(headers.raw.get, cloudevents.REQUIRED_HEADERS)):
             return (cloudevents.read_binary(record, headers),)
         if type_id := headers.label("__TypeId__"):
             return (spring.read(record, headers, type_id),)

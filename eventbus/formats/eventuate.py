@@ -22,16 +22,16 @@ _GROUP = struct.Struct("<2H")
 _LENGTH = struct.Struct("<I")
 
 
-class _Envelope(msgspec.Struct):
+class _EventuateMessage(msgspec.Struct):
     headers: dict[str, str | int | float | bool | None]
     payload: msgspec.Raw = msgspec.Raw(b"null")
 
 
-_ENVELOPE = msgspec.json.Decoder(_Envelope)
+_MESSAGE = msgspec.json.Decoder(_EventuateMessage)
 
 
 def read_single(key: bytes | None, value: bytes, what: str = "The Eventuate message") -> Message:
-    envelope = parse(value, _ENVELOPE, what)
+    envelope = parse(value, _MESSAGE, what)
     check_attributes(len(envelope.headers), what)
     headers = {
         name: item if isinstance(item, str) else dump(item).decode()

@@ -40,13 +40,13 @@ FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 dump = msgspec.json.Encoder(enc_hook=_digits).encode
 
 
-def unmarked(text: bytes) -> bytes:
+def without_bom(text: bytes) -> bytes:
     return text.removeprefix(codecs.BOM_UTF8)
 
 
 def parse(text: bytes | msgspec.Raw, decoder: msgspec.json.Decoder[T], what: str) -> T:
     """`what` opens the error's sentence, as in "The value"."""
-    text = unmarked(bytes(text))
+    text = without_bom(bytes(text))
     try:
         return decoder.decode(text)
     except PARSE_ERRORS as error:
@@ -55,7 +55,7 @@ def parse(text: bytes | msgspec.Raw, decoder: msgspec.json.Decoder[T], what: str
 
 def data_of(text: bytes | msgspec.Raw | None) -> bytes | None:
     """JSON as a message holds it: None if there is nothing in it."""
-    data = unmarked(bytes(text or b"")).lstrip()
+    data = without_bom(bytes(text or b"")).lstrip()
     return None if data.rstrip() in (b"", b"null") else data
 
 

@@ -16,7 +16,7 @@ _IRRELEVANT = bytes(set(range(256)) - set(b'[]{}"'))
 _STRING = re.compile(rb'"[^"]*"?')
 
 
-class Limited:
+class LimitedFormat:
     """A format that reads nothing past the limits, and writes nothing it would refuse to read."""
 
     def __init__(self, inner: Format, limits: Limits) -> None:
@@ -45,7 +45,7 @@ class Limited:
 
 def check_count(count: int, limits: Limits) -> None:
     if count > limits.events:
-        raise _past(f"The record holds {count:,} events", "EVENTS", limits.events)
+        raise _over_limit(f"The record holds {count:,} events", "EVENTS", limits.events)
 
 
 def check_attributes(count: int, what: str) -> None:
@@ -56,12 +56,12 @@ def check_attributes(count: int, what: str) -> None:
 
 def _check_size(value: bytes | None, limits: Limits) -> None:
     if value and len(value) > limits.size:
-        raise _past(f"The value has {len(value):,} bytes", "SIZE", limits.size)
+        raise _over_limit(f"The value has {len(value):,} bytes", "SIZE", limits.size)
 
 
 def _check_depth(data: bytes | None, limits: Limits) -> None:
     if data and len(data) > 2 * limits.depth and is_deeper(data, limits.depth):
-        raise _past("The data is nested too deeply", "DEPTH", limits.depth)
+        raise _over_limit("The data is nested too deeply", "DEPTH", limits.depth)
 
 
 def is_deeper(data: bytes, depth: int) -> bool:
@@ -74,7 +74,7 @@ def is_deeper(data: bytes, depth: int) -> bool:
     return any(map(depth.__lt__, accumulate(array("b", steps))))
 
 
-def _past(problem: str, setting: str, limit: int) -> DecodeError:
+def _over_limit(problem: str, setting: str, limit: int) -> DecodeError:
     return DecodeError(
         f'{problem}, and the limit is {limit:,}. To allow it, raise "{setting}" in the '
         'connection\'s "LIMITS".'

@@ -8,12 +8,12 @@ import msgspec
 
 from eventbus.declare.events import Change, Event, dotted_name, upgrade_of
 from eventbus.formats.base import UNTYPED, DecodeError, Message
-from eventbus.formats.coercion import overlooked_names, spellings, tidy
+from eventbus.formats.coercion import alternative_names, coerce, spellings
 from eventbus.formats.jsontext import ANY, PARSE_ERRORS, data_of, dump, parse, quoted
 
 Decoder = Callable[[Message], Any]
 
-_MENDABLE = (*PARSE_ERRORS, TypeError)
+_DECODE_FAILURES = (*PARSE_ERRORS, TypeError)
 _TIMES = ("Expected `datetime", "Expected `date", "Expected `time", "Expected `duration")
 
 
@@ -39,31 +39,31 @@ def encode_event(event: Event) -> bytes:
 
 
 def _decoder(cls: Any) -> Decoder:
-    """Clean data costs one call of msgspec. Everything else is `_Careful`'s."""
-    careful = _Careful(cls)
-    decode: Callable[[Any], Any] = careful.decode
-    if careful.upgrade:
-        return careful.read
-    overlooked = [f'"{name}"'.encode() for name in sorted(overlooked_names(careful.kind))]
+    """Clean data costs one call of msgspec. Everything else is `_LenientDecoder`'s."""
+    lenient = _LenientDecoder(cls)
+    decode: Callable[[Any], Any] = lenient.decode
+    if lenient.upgrade:
+        return lenient.read
+    alternatives = [f'"{name}"'.encode() for name in sorted(alternative_names(lenient.kind))]
 
     def read(message: Message) -> Any:
         try:
             return decode(message.data)
-        except _MENDABLE:
+        except _DECODE_FAILURES:
             pass
-        return careful.read(message)
+        return lenient.read(message)
 
     def read_any_spelling(message: Message) -> Any:
         find = (message.data or b"").find
-        for name in overlooked:
+        for name in alternatives:
             if find(name) >= 0:
-                return careful.read(message)
+                return lenient.read(message)
         return read(message)
 
-    return read_any_spelling if overlooked else read
+    return read_any_spelling if alternatives else read
 
 
-class _Careful:
+class _LenientDecoder:
     def __init__(self, cls: Any) -> None:
         self._cls = cls
         self.decode = msgspec.json.Decoder(cls).decode
@@ -85,8 +85,8 @@ class _Careful:
             if keys and message.aggregate_id is not None and data.keys().isdisjoint(keys):
                 data[keys[0]] = message.aggregate_id
         try:
-            return self.decode(dump(tidy(data, self.kind)))
-        except _MENDABLE as error:
+            return self.decode(dump(coerce(data, self.kind)))
+        except _DECODE_FAILURES as error:
             raise DecodeError(f"{what} cannot be read: {_explained(error)}") from None
 
     def _upgraded(self, data: dict[str, Any], message: Message, what: str) -> dict[str, Any]:

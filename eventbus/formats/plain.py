@@ -18,7 +18,7 @@ from eventbus.formats.headers import (
 from eventbus.formats.jsontext import FIELDS, data_of, name_in, parse
 
 
-class Labels:
+class TypeAndId:
     """Where an aggregate's settings say that its events keep their type and id."""
 
     def __init__(self, aggregate: Aggregate, type_names: Sequence[str] = ("type",)) -> None:
@@ -56,25 +56,25 @@ class Labels:
 
 class PlainJson:
     def __init__(self, aggregate: Aggregate) -> None:
-        self._labels = Labels(aggregate)
+        self._type_and_id = TypeAndId(aggregate)
 
     def read(self, record: Record) -> Sequence[Message]:
-        labels, headers, key = self._labels, HeaderView(record), key_text(record.key)
-        if record.value is None and not labels.type_header(headers):
+        type_and_id, headers, key = self._type_and_id, HeaderView(record), key_text(record.key)
+        if record.value is None and not type_and_id.type_header(headers):
             return (Message(TOMBSTONE, key, None),)
         check_charset(headers.label("content-type"), record.value)
         data = data_of(record.value)
         fields = parse(data, FIELDS, "The value") if data else {}
         message = Message(
-            type=labels.type_in(headers, fields) or UNTYPED,
+            type=type_and_id.type_in(headers, fields) or UNTYPED,
             aggregate_id=key,
             data=data,
-            id=labels.id_in(headers, fields, key),
+            id=type_and_id.id_in(headers, fields, key),
             source=headers.text(SOURCE) or "",
             time=headers.text(TIME),
         )
         return (message,)
 
     def write(self, draft: Draft) -> tuple[bytes | None, Headers]:
-        own = {**self._labels.headers_of(draft), "content-type": "application/json"}
+        own = {**self._type_and_id.headers_of(draft), "content-type": "application/json"}
         return draft.data, record_headers(draft, own)

@@ -8,8 +8,8 @@ from eventbus.conf import Aggregate, Connection
 from eventbus.declare.errors import ConfigurationError, suggest
 from eventbus.formats import cloudevents, debezium, eventuate, spring
 from eventbus.formats.base import Format
-from eventbus.formats.detection import Detecting, Writer
-from eventbus.formats.limits import EncodedKeys, Limited
+from eventbus.formats.detection import AutoDetectedFormat, Writer
+from eventbus.formats.limits import EncodedKeys, LimitedFormat
 from eventbus.formats.plain import PlainJson
 
 _DETECTED: dict[str, Writer] = {
@@ -18,11 +18,11 @@ _DETECTED: dict[str, Writer] = {
     "spring": spring.write,
 }
 _NAMES = (*_DETECTED, "json", "debezium", "debezium-outbox", "registry")
-_LABELLED = ("json", "debezium-outbox", "registry")
+_WITH_TYPE_SETTINGS = ("json", "debezium-outbox", "registry")
 _USED_BY = {
-    "type": _LABELLED,
-    "type_from": _LABELLED,
-    "id_from": _LABELLED,
+    "type": _WITH_TYPE_SETTINGS,
+    "type_from": _WITH_TYPE_SETTINGS,
+    "id_from": _WITH_TYPE_SETTINGS,
     "subject": ("registry",),
 }
 
@@ -49,16 +49,20 @@ def format_for(connection: Connection, aggregate_type: str) -> Format:
     limits = connection.limits
     match name:
         case "json":
-            return Limited(PlainJson(aggregate), limits)
+            return LimitedFormat(PlainJson(aggregate), limits)
         case "debezium":
-            return EncodedKeys(Limited(debezium.Changes(), limits), debezium.aggregate_id)
+            return EncodedKeys(
+                LimitedFormat(debezium.DebeziumChanges(), limits), debezium.aggregate_id
+            )
         case "debezium-outbox":
-            return EncodedKeys(Limited(debezium.Outbox(aggregate), limits), debezium.aggregate_id)
+            return EncodedKeys(
+                LimitedFormat(debezium.DebeziumOutbox(aggregate), limits), debezium.aggregate_id
+            )
         case "registry":
             return _registry(connection, aggregate)
     if name in _DETECTED:
-        return Detecting(_DETECTED[name], limits)
-    return Limited(_imported(name, path), limits)
+        return AutoDetectedFormat(_DETECTED[name], limits)
+    return LimitedFormat(_imported(name, path), limits)
 
 
 def _registry(connection: Connection, aggregate: Aggregate) -> Format:
@@ -71,7 +75,7 @@ def _registry(connection: Connection, aggregate: Aggregate) -> Format:
             'Run: pip install "confluent-kafka[avro,json,protobuf]"',
         ) from error
     inner = RegistryFormat(connection, aggregate)
-    return EncodedKeys(Limited(inner, connection.limits), inner.aggregate_id)
+    return EncodedKeys(LimitedFormat(inner, connection.limits), inner.aggregate_id)
 
 
 def _in_quotes(name: str) -> str:

@@ -4,7 +4,7 @@ import msgspec
 
 from eventbus.core.records import Headers, Record, key_text
 from eventbus.formats.base import DecodeError, Draft, Message
-from eventbus.formats.cloudevents import MARKS
+from eventbus.formats.cloudevents import REQUIRED_HEADERS
 from eventbus.formats.headers import (
     SOURCE,
     TIME,
@@ -13,7 +13,7 @@ from eventbus.formats.headers import (
     context_of,
     record_headers,
 )
-from eventbus.formats.jsontext import PARSE_ERRORS, data_of, quoted, unmarked
+from eventbus.formats.jsontext import PARSE_ERRORS, data_of, quoted, without_bom
 
 # Not "id": Spring's messaging layer gives that name to a value that is new at every send.
 _ID = "event-id"
@@ -40,7 +40,7 @@ def read(record: Record, headers: HeaderView, type_id: str) -> Message:
 def aggregate_id(record: Record) -> str | None:
     if record.key and b'"' in record.key and HeaderView(record).raw.get("__key_typeid__"):
         try:
-            return _STRING.decode(unmarked(record.key))
+            return _STRING.decode(without_bom(record.key))
         except PARSE_ERRORS:
             pass  # A number or an object is its own text.
     return key_text(record.key)
@@ -48,7 +48,9 @@ def aggregate_id(record: Record) -> str | None:
 
 def write(draft: Draft) -> tuple[bytes | None, Headers]:
     own = {
-        **dict.fromkeys((*MARKS, "__Key_TypeId__", "__ContentTypeId__", "__KeyTypeId__")),
+        **dict.fromkeys(
+            (*REQUIRED_HEADERS, "__Key_TypeId__", "__ContentTypeId__", "__KeyTypeId__")
+        ),
         "__TypeId__": draft.type,
         _ID: draft.id,
         "content-type": "application/json",

@@ -184,7 +184,7 @@ def test_a_projects_format_is_held_to_the_limits():
         ("registry", {"registry": {"url": "http://127.0.0.1", "uri": 1}}, "properties: uri"),
     ],
 )
-def test_a_wrong_setting_is_a_mistake_with_its_fix(name, settings, message):
+def test_a_wrong_setting_is_a_configuration_error_with_its_fix(name, settings, message):
     with pytest.raises(ConfigurationError, match=message):
         format_of(name, **settings)
 

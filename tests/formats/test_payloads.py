@@ -177,7 +177,7 @@ def test_a_failing_upgrade_is_named():
         decode(Weighed, {}, "parcel.weighed")
 
 
-def test_an_upgrade_with_the_wrong_signature_is_a_mistake(monkeypatch):
+def test_an_upgrade_with_the_wrong_signature_is_a_configuration_error(monkeypatch):
     monkeypatch.setattr(Weighed, "upgrade", lambda self, data: data)
     with pytest.raises(ConfigurationError, match="@classmethod def upgrade"):
         validate_event(Weighed)

@@ -77,7 +77,7 @@ _IGNORED_OPTIONS = (
 class EmbeddedBroker(KafkaBroker):
     def __init__(self, connection: Connection) -> None:
         check_options(connection)
-        suited = msgspec.structs.replace(
+        adapted = msgspec.structs.replace(
             connection,
             url=f"embedded://{address_of(connection)}",
             options={
@@ -86,12 +86,12 @@ class EmbeddedBroker(KafkaBroker):
                 if not name.startswith(_IGNORED_OPTIONS)
             },
         )
-        super().__init__(suited, defaults=_DEFAULTS, capabilities=_CAPABILITIES)
-        self._admin = _Admin(self._settings, _CAPABILITIES)
-        self._troubles = _Troubles(logger)
+        super().__init__(adapted, defaults=_DEFAULTS, capabilities=_CAPABILITIES)
+        self._admin = _EmbeddedAdmin(self._settings, _CAPABILITIES)
+        self._troubles = _EmbeddedTroubles(logger)
 
 
-class _Troubles(Troubles):
+class _EmbeddedTroubles(Troubles):
     def begin(self, subject: object, line: str, *, kind: str = "", source: str = "") -> None:
         if str(subject).startswith("topic "):
             return  # A missing topic is no trouble here: joining is about to create it.
@@ -100,7 +100,7 @@ class _Troubles(Troubles):
         super().begin(subject, line, kind=kind, source=source)
 
 
-class _Admin(KafkaAdmin):
+class _EmbeddedAdmin(KafkaAdmin):
     def set_offsets(self, group: str, offsets: Mapping[Partition, int], timeout: float) -> None:
         """The mock takes commits only from members, so this joins: alone, if it gets everything."""
         if not offsets:
@@ -111,7 +111,7 @@ class _Admin(KafkaAdmin):
             if unknown := offsets.keys() - partitions:
                 raise BrokerError(f"{min(unknown)} does not exist, so {group} cannot move there.")
             settings = self._settings.consumer(group)
-            member = self._settings.build(Consumer, settings, self._calls.diagnosis.note)
+            member = self._settings.build(Consumer, settings, self._calls.translator.note)
             with contextlib.closing(member):
                 member.subscribe(topics)
                 while not (member.assignment() or call.expired):
@@ -121,7 +121,7 @@ class _Admin(KafkaAdmin):
                 moves = [TopicPartition(*each, offset) for each, offset in offsets.items()]
                 for answer in member.commit(offsets=moves, asynchronous=False):
                     if answer.error is not None:
-                        raise self._calls.diagnosis.explain(answer.error, f"move {group}")
+                        raise self._calls.translator.explain(answer.error, f"move {group}")
 
 
 def connect(connection: Connection) -> EmbeddedBroker:

@@ -30,7 +30,7 @@ class Heartbeat:
     topics: list[bytes]
     """Empty unless the member is joining, or changing its subscription."""
 
-    def farewell(self) -> bytes:
+    def leave_request(self) -> bytes:
         """The request with which this member would leave its group."""
         unchanged_timeout = -1
         # Subscription, (from version 1) pattern, assignor and owned partitions.
@@ -90,7 +90,7 @@ async def serving(address: Address) -> AsyncIterator[None]:
     clients: set[asyncio.Task[None]] = set()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        client = asyncio.create_task(_Client(cluster, reader, writer).serve())
+        client = asyncio.create_task(_ProxiedConnection(cluster, reader, writer).serve())
         clients.add(client)
         client.add_done_callback(clients.discard)
 
@@ -118,7 +118,7 @@ def _cannot_listen(address: Address, error: OSError) -> str:
     return f"The embedded broker cannot listen on {address}: {reason}. Change the URL."
 
 
-class _Client:
+class _ProxiedConnection:
     """Relays one connection unchanged, and makes up for two habits of the mock.
 
     It never assigns a topic that was created after the member joined, so a member's topics are
@@ -138,7 +138,7 @@ class _Client:
         with contextlib.closing(self._writer), contextlib.suppress(OSError):
             await self._relay()
             if self._heartbeat and not self._heartbeat.leaving:
-                await self._ask(self._heartbeat.farewell())
+                await self._ask(self._heartbeat.leave_request())
 
     async def _relay(self) -> None:
         reader, writer = await asyncio.open_connection(*self._cluster.address, limit=_CHUNK)

@@ -9,9 +9,9 @@ from eventbus.brokers.base import BrokerError, GroupPosition, OffsetRange, Topic
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.jetstream import api
 from eventbus.brokers.jetstream.api import NANOSECONDS
-from eventbus.brokers.jetstream.connection import NatsConnection, Session, Settings
+from eventbus.brokers.jetstream.connection import NatsConnection, NatsSession, NatsSettings
 from eventbus.brokers.jetstream.lease import DurableLease
-from eventbus.brokers.jetstream.takeover import finish_restart, fitting
+from eventbus.brokers.jetstream.takeover import buffer_size_for, finish_restart
 from eventbus.brokers.jetstream.wire import name_of, subjects_of
 from eventbus.brokers.offsets import position
 from eventbus.core.records import Partition, Record
@@ -22,16 +22,16 @@ _READS_AT_ONCE = 200
 
 
 class JetStreamAdmin:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: NatsSettings) -> None:
         self._settings = settings
-        self._link = PerProcess(lambda: NatsConnection(settings))
+        self._connection = PerProcess(lambda: NatsConnection(settings))
 
     def offset_ranges(self, topics: Sequence[str], timeout: float) -> dict[Partition, OffsetRange]:
         found = self._run(lambda session: _streams(session, topics), timeout)
         return {Partition(topic, 0): stream.span for topic, stream in found.items()}
 
     def positions(self, groups: Mapping[str, Sequence[str]], timeout: float) -> list[GroupPosition]:
-        async def ask(session: Session) -> list[GroupPosition]:
+        async def ask(session: NatsSession) -> list[GroupPosition]:
             pairs = [(topic, group) for group, topics in groups.items() for topic in topics]
             durables = await asyncio.gather(*(api.durable(session, *pair) for pair in pairs))
             found = await _streams(session, [topic for topic, _ in pairs])
@@ -46,7 +46,7 @@ class JetStreamAdmin:
     def offsets_at(
         self, partitions: Sequence[Partition], time: datetime, timeout: float
     ) -> dict[Partition, int]:
-        async def ask(session: Session) -> dict[Partition, int]:
+        async def ask(session: NatsSession) -> dict[Partition, int]:
             return {
                 Partition(topic, 0): await api.offset_at(session, topic, stream.span, time)
                 for topic, stream in (await _streams(session, _topics(partitions))).items()
@@ -55,7 +55,7 @@ class JetStreamAdmin:
         return self._run(ask, timeout)
 
     def read(self, ranges: Mapping[Partition, OffsetRange], timeout: float) -> list[Record]:
-        async def ask(session: Session) -> list[Record]:
+        async def ask(session: NatsSession) -> list[Record]:
             return [
                 record
                 for topic, stream in (await _streams(session, _topics(ranges))).items()
@@ -65,16 +65,16 @@ class JetStreamAdmin:
         return self._run(ask, timeout)
 
     def set_offsets(self, group: str, offsets: Mapping[Partition, int], timeout: float) -> None:
-        async def move(session: Session) -> None:
+        async def move(session: NatsSession) -> None:
             found = await _streams(session, _topics(offsets))
             if unknown := offsets.keys() - {Partition(topic, 0) for topic in found}:
                 raise BrokerError(f"{min(unknown)} does not exist.")
-            link, seconds = self._link.get(), self._settings.lease
-            leases = {topic: DurableLease(link, topic, group, seconds) for topic in found}
+            connection, seconds = self._connection.get(), self._settings.lease
+            leases = {topic: DurableLease(connection, topic, group, seconds) for topic in found}
             try:
                 for topic, lease in leases.items():
                     while not await lease.acquire(found[topic].config["num_replicas"]):
-                        if lease.rival_is_alive:
+                        if lease.owner_is_alive:
                             raise BrokerError(f"{group} has members. Stop its consumers first.")
                         await asyncio.sleep(0.1)
                 for topic, lease in leases.items():
@@ -92,7 +92,7 @@ class JetStreamAdmin:
         return {topic: spec_of(topic, stream.config) for topic, stream in found.items()}
 
     def create_topic(self, spec: TopicSpec, timeout: float) -> None:
-        async def create(session: Session) -> None:
+        async def create(session: NatsSession) -> None:
             if await api.stream(session, spec.name):
                 raise BrokerError(f'The topic "{spec.name}" already exists.')
             await api.put_stream(session, "create", new_config(spec))
@@ -100,7 +100,7 @@ class JetStreamAdmin:
         self._run(create, timeout)
 
     def alter_topic(self, spec: TopicSpec, timeout: float) -> None:
-        async def alter(session: Session) -> None:
+        async def alter(session: NatsSession) -> None:
             stream = await api.existing_stream(session, spec.name)
             await api.put_stream(session, "update", changed_config(stream.config, spec))
 
@@ -108,19 +108,19 @@ class JetStreamAdmin:
             raise BrokerError(f'JetStream cannot add partitions to "{spec.name}".')
         self._run(alter, timeout)
 
-    def _run(self, work: Callable[[Session], Awaitable[T]], timeout: float) -> T:
+    def _run(self, work: Callable[[NatsSession], Awaitable[T]], timeout: float) -> T:
         async def connected() -> T:
-            return await work(await link.session())
+            return await work(await connection.session())
 
-        link = self._link.get()
-        return link.run(connected(), timeout)
+        connection = self._connection.get()
+        return connection.run(connected(), timeout)
 
 
 def _topics(partitions: Iterable[Partition]) -> list[str]:
     return sorted(each.topic for each in partitions if each.number == 0)
 
 
-async def _streams(session: Session, topics: Sequence[str]) -> dict[str, api.Stream]:
+async def _streams(session: NatsSession, topics: Sequence[str]) -> dict[str, api.Stream]:
     names = list(dict.fromkeys(topics))
     found = await asyncio.gather(*(api.stream(session, name) for name in names))
     return {name: stream for name, stream in zip(names, found, strict=True) if stream}
@@ -142,9 +142,9 @@ def _position(
 
 
 async def _read(
-    session: Session, topic: str, stream: api.Stream, span: OffsetRange
+    session: NatsSession, topic: str, stream: api.Stream, span: OffsetRange
 ) -> list[Record]:
-    step = fitting(_READS_AT_ONCE, stream.state.messages, stream.state.bytes)
+    step = buffer_size_for(_READS_AT_ONCE, stream.state.messages, stream.state.bytes)
     first, last = max(span.start, stream.span.start) + 1, min(span.end, stream.span.end)
     records: dict[int, Record] = {}
     while first <= last:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from eventbus.brokers.base import BrokerError, BrokerUnavailable, OffsetRange
-from eventbus.brokers.jetstream.connection import Session
+from eventbus.brokers.jetstream.connection import NatsSession
 from eventbus.brokers.jetstream.wire import decode, name_of
 from eventbus.core.records import Record
 
@@ -18,7 +18,7 @@ _NO_CONSUMER, _NO_MESSAGE, _NO_STREAM = 10014, 10037, 10059
 _UNAVAILABLE = 503
 
 
-class Refusal(msgspec.Struct):
+class ApiError(msgspec.Struct):
     code: int = 0
     err_code: int = 0
     description: str = ""
@@ -28,8 +28,8 @@ class Refusal(msgspec.Struct):
         return kind(f"NATS could not {doing}: {self.description}.")
 
 
-class Answer(msgspec.Struct):
-    error: Refusal | None = None
+class ApiResponse(msgspec.Struct):
+    error: ApiError | None = None
     seq: int = 0
 
 
@@ -51,20 +51,20 @@ class Stream(msgspec.Struct):
         return OffsetRange(max(self.state.first_seq - 1, 0), self.state.last_seq)
 
 
-class Mark(msgspec.Struct):
+class SequenceInfo(msgspec.Struct):
     stream_seq: int
 
 
 class Durable(msgspec.Struct):
     created: str
     config: dict[str, Any]
-    delivered: Mark
-    ack_floor: Mark
+    delivered: SequenceInfo
+    ack_floor: SequenceInfo
     num_ack_pending: int
     num_pending: int
 
 
-class Stored(msgspec.Struct):
+class StoredMessage(msgspec.Struct):
     subject: str
     seq: int
     time: str
@@ -83,36 +83,36 @@ class Stored(msgspec.Struct):
         return decode(topic, self.seq, self.milliseconds, self.subject, headers, self.data)
 
 
-class _Found(msgspec.Struct):
-    message: Stored
+class _MessageResponse(msgspec.Struct):
+    message: StoredMessage
 
 
-async def stream(session: Session, topic: str) -> Stream | None:
+async def stream(session: NatsSession, topic: str) -> Stream | None:
     path = f"STREAM.INFO.{name_of(topic)}"
     return await _call(session, path, None, Stream, f'look up "{topic}"')
 
 
-async def existing_stream(session: Session, topic: str) -> Stream:
+async def existing_stream(session: NatsSession, topic: str) -> Stream:
     return _required(await stream(session, topic), topic)
 
 
-async def put_stream(session: Session, verb: str, config: dict[str, Any]) -> None:
+async def put_stream(session: NatsSession, verb: str, config: dict[str, Any]) -> None:
     name = config["name"]
-    await _call(session, f"STREAM.{verb.upper()}.{name}", config, Answer, f'{verb} "{name}"')
+    await _call(session, f"STREAM.{verb.upper()}.{name}", config, ApiResponse, f'{verb} "{name}"')
 
 
-async def message(session: Session, topic: str, **query: int | str) -> Stored | None:
+async def message(session: NatsSession, topic: str, **query: int | str) -> StoredMessage | None:
     path = f"STREAM.MSG.GET.{name_of(topic)}"
-    found = await _call(session, path, query, _Found, f'read "{topic}"')
+    found = await _call(session, path, query, _MessageResponse, f'read "{topic}"')
     return found.message if found else None
 
 
-async def message_from(session: Session, topic: str, sequence: int) -> Stored | None:
+async def message_from(session: NatsSession, topic: str, sequence: int) -> StoredMessage | None:
     """The first one at or after `sequence`."""
     return await message(session, topic, seq=sequence, next_by_subj=">")
 
 
-async def offset_at(session: Session, topic: str, span: OffsetRange, time: datetime) -> int:
+async def offset_at(session: NatsSession, topic: str, span: OffsetRange, time: datetime) -> int:
     milliseconds, low, high = int(time.timestamp() * 1000), span.start, span.end
     while low < high:
         middle = (low + high) // 2
@@ -124,21 +124,23 @@ async def offset_at(session: Session, topic: str, span: OffsetRange, time: datet
     return min(low, span.end)
 
 
-async def durable(session: Session, topic: str, group: str) -> Durable | None:
+async def durable(session: NatsSession, topic: str, group: str) -> Durable | None:
     path = f"CONSUMER.INFO.{name_of(topic)}.{name_of(group)}"
     return await _call(session, path, None, Durable, f"look up {group}")
 
 
-async def put_durable(session: Session, topic: str, group: str, config: dict[str, Any]) -> Durable:
+async def put_durable(
+    session: NatsSession, topic: str, group: str, config: dict[str, Any]
+) -> Durable:
     """Creates it, or changes it."""
     path = f"CONSUMER.DURABLE.CREATE.{name_of(topic)}.{name_of(group)}"
     body = {"stream_name": name_of(topic), "config": config | {"durable_name": name_of(group)}}
     return _required(await _call(session, path, body, Durable, f"set up {group}"), topic)
 
 
-async def delete_durable(session: Session, topic: str, group: str) -> None:
+async def delete_durable(session: NatsSession, topic: str, group: str) -> None:
     path = f"CONSUMER.DELETE.{name_of(topic)}.{name_of(group)}"
-    await _call(session, path, None, Answer, f"move {group}")
+    await _call(session, path, None, ApiResponse, f"move {group}")
 
 
 def pull_subject(topic: str, group: str) -> str:
@@ -169,13 +171,13 @@ def _required(found: T | None, topic: str) -> T:
     return found
 
 
-async def _call(session: Session, path: str, body: Any, kind: type[T], doing: str) -> T | None:
+async def _call(session: NatsSession, path: str, body: Any, kind: type[T], doing: str) -> T | None:
     """None if there is no such stream, durable or message."""
     data = await session.request(f"$JS.API.{path}", msgspec.json.encode(body) if body else b"")
     if data is None:
         raise BrokerUnavailable(f"NATS could not {doing}: JetStream is not running on it.")
     try:
-        if refusal := msgspec.json.decode(data, type=Answer).error:
+        if refusal := msgspec.json.decode(data, type=ApiResponse).error:
             if refusal.err_code in (_NO_STREAM, _NO_CONSUMER, _NO_MESSAGE):
                 return None
             raise refusal.error(doing)

@@ -39,7 +39,7 @@ class Sequencer(Generic[T]):
         inherited = len(self._inherited) - bisect.bisect_left(self._inherited, self.next)
         return len(self.ready) + inherited + self.delivered - max(self._boundary, self.next - 1)
 
-    def held(self) -> list[T]:
+    def buffered(self) -> list[T]:
         return [*self.ready, *self._early.values()]
 
     def was_settled(self, sequence: int) -> bool:
@@ -80,7 +80,7 @@ class Sequencer(Generic[T]):
             sequence = self._owed_from(sequence + 1)
         return found
 
-    def shed(self, size: int) -> None:
+    def trim(self, size: int) -> None:
         """Forgets the latest of those that came early, which makes them missing."""
         while self._early and len(self) > size:
             del self._early[max(self._early)]
@@ -95,9 +95,9 @@ class Sequencer(Generic[T]):
         return self._inherited[index] if index < len(self._inherited) else self._boundary + 1
 
 
-FAST = 2.0
-SLOWEST = 60.0
-_STEP = 0.5
+SHORTEST_EXPIRY = 2.0
+LONGEST_EXPIRY = 60.0
+_EXPIRY_STEP = 0.5
 _BUSY_ABOVE = 10
 _HEARTBEAT = 5.0
 _GRACE = 2.0
@@ -115,19 +115,19 @@ class PullBuffer(Generic[T]):
     Some pull is open whenever there is room for half a buffer, so an idle one is not a slow one.
     """
 
-    def __init__(self, size: int, order: Sequencer[T]) -> None:
+    def __init__(self, size: int, sequencer: Sequencer[T]) -> None:
         self.size = size
-        self.order = order
+        self.sequencer = sequencer
         self.requested = 0
-        self._patience = FAST
+        self._expires = SHORTEST_EXPIRY
         self._since_pull: int | None = None
         self._was_busy = False
-        self._last_expiry = self._last_heard = 0.0
+        self._last_expiry = self._heard_at = 0.0
         self._closed = False
 
     @property
     def room(self) -> int:
-        return 0 if self._closed else max(self.size - self.order.backlog - self.requested, 0)
+        return 0 if self._closed else max(self.size - self.sequencer.backlog - self.requested, 0)
 
     @property
     def is_low(self) -> bool:
@@ -139,8 +139,8 @@ class PullBuffer(Generic[T]):
         if not self.requested:
             return math.inf
         # On a slow link, messages go on arriving after their pull has expired.
-        quiet_from = max(self._last_expiry, self._last_heard)
-        return min(quiet_from, self._last_heard + 2 * _HEARTBEAT) + _GRACE
+        quiet_from = max(self._last_expiry, self._heard_at)
+        return min(quiet_from, self._heard_at + 2 * _HEARTBEAT) + _GRACE
 
     def pull(self, now: float) -> Pull | None:
         """The pull to send now, if any."""
@@ -148,36 +148,40 @@ class PullBuffer(Generic[T]):
             return None
         if self._since_pull is not None:
             self._was_busy = self._is_busy
-            self._patience = FAST if self._was_busy else min(self._patience + _STEP, SLOWEST)
+            self._expires = (
+                SHORTEST_EXPIRY
+                if self._was_busy
+                else min(self._expires + _EXPIRY_STEP, LONGEST_EXPIRY)
+            )
         self._since_pull = 0
-        heartbeat = _HEARTBEAT if self._patience >= 2 * _HEARTBEAT else 0
-        pull = Pull(self.room, self._patience, heartbeat)
+        heartbeat = _HEARTBEAT if self._expires >= 2 * _HEARTBEAT else 0
+        pull = Pull(self.room, self._expires, heartbeat)
         self._ask(pull.batch, pull.expires, now)
         return pull
 
     def next_requests(self, acks: int, now: float) -> int:
-        """How many of these acks should each ask for one message, expiring after `FAST`."""
+        """How many of these acks should each ask for one message, expiring after `SHORTEST_EXPIRY`."""
         if self.is_low or not (self._was_busy or self._is_busy):
             return 0
         if count := min(acks, self.room):
-            self._ask(count, FAST, now)
+            self._ask(count, SHORTEST_EXPIRY, now)
         return count
 
     def arrived(self, now: float) -> None:
         """A message has answered a request, whether or not it is then offered."""
-        self._last_heard = now
+        self._heard_at = now
         self._since_pull = (self._since_pull or 0) + 1
         if self.requested:
             self.requested -= 1
 
     def offer(self, sequence: int, item: T) -> None:
         if not self._closed:
-            self.order.offer(sequence, item)
-            self.order.shed(self.size)
+            self.sequencer.offer(sequence, item)
+            self.sequencer.trim(self.size)
 
     def expired(self, unfilled: int, now: float) -> None:
         """Also for a heartbeat, with none unfilled."""
-        self._last_heard = now
+        self._heard_at = now
         self.requested = max(self.requested - unfilled, 0)
 
     def restart(self) -> None:
@@ -187,16 +191,16 @@ class PullBuffer(Generic[T]):
 
     def missing(self) -> list[int]:
         """The lost messages that there is room to fetch."""
-        return self.order.missing(0 if self._closed else self.size - len(self.order.ready))
+        return self.sequencer.missing(0 if self._closed else self.size - len(self.sequencer.ready))
 
     def take(self) -> list[T]:
-        items, self.order.ready = self.order.ready, []
+        items, self.sequencer.ready = self.sequencer.ready, []
         return items
 
     def close(self) -> None:
         self._closed = True
         self.requested = 0
-        self.order.clear()
+        self.sequencer.clear()
 
     @property
     def _is_busy(self) -> bool:
@@ -205,7 +209,7 @@ class PullBuffer(Generic[T]):
 
     def _ask(self, count: int, expires: float, now: float) -> None:
         if not self.requested:
-            self._last_heard = self._last_expiry = now
+            self._heard_at = self._last_expiry = now
         self.requested += count
         self._last_expiry = max(self._last_expiry, now + expires)
 
@@ -241,7 +245,7 @@ class PendingAcks:
         self._confirmed += self.unconfirmed[:count]
         del self.unconfirmed[:count]
 
-    def doubt(self, *, confirmed_too: bool = False) -> None:
+    def resend(self, *, confirmed_too: bool = False) -> None:
         """A server confirms acks before it stores them, so one that restarts forgets the last.
 
         Left at that, the next owner would repeat their events but not those that followed.

@@ -45,7 +45,7 @@ _OF_NATS_PY: dict[str, Any] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class NatsSettings:
     address: str
     client: dict[str, Any] = field(repr=False)
     """Arguments of nats-py's `connect`."""
@@ -55,7 +55,7 @@ class Settings:
     delivery_timeout: float = 30.0
 
 
-def read_settings(connection: Connection) -> Settings:
+def read_settings(connection: Connection) -> NatsSettings:
     check_hosts(connection, example="nats://host1:4222,host2:4222")
     servers = [f"nats://{host.strip()}" for host in connection.address.split(",")]
     client: dict[str, Any] = {"servers": servers, "name": connection.service}
@@ -75,7 +75,7 @@ def read_settings(connection: Connection) -> Settings:
         except msgspec.ValidationError as error:
             raise ConfigurationError("E003", f"{setting} has a wrong value.", f"{error}.") from None
         (ours if name in _OURS else client)[name] = typed
-    return Settings(address=connection.address, client=client, **ours)
+    return NatsSettings(address=connection.address, client=client, **ours)
 
 
 logger = logging.getLogger("eventbus.nats")
@@ -102,7 +102,7 @@ class NatsUnreachable(BrokerUnavailable):
     """No server answered, or none let us in."""
 
 
-class Session:
+class NatsSession:
     """One connection. It never comes back: what it sent arrived in order, up to some point."""
 
     def __init__(self, address: str) -> None:
@@ -183,11 +183,11 @@ class Session:
 class NatsConnection:
     """Connects when asked, so each user retries at its own pace."""
 
-    def __init__(self, settings: Settings, troubles: Troubles | None = None) -> None:
+    def __init__(self, settings: NatsSettings, troubles: Troubles | None = None) -> None:
         self.loop = asyncio.new_event_loop()
         self._settings = settings
         self._troubles = troubles
-        self._sessions: dict[str, Session] = {}
+        self._sessions: dict[str, NatsSession] = {}
         self._connecting = asyncio.Lock()
         self._thread = threading.Thread(
             target=self.loop.run_forever, name="eventbus-nats", daemon=True
@@ -210,7 +210,7 @@ class NatsConnection:
         self._thread.join()
         self.loop.close()
 
-    async def session(self, purpose: str = "") -> Session:
+    async def session(self, purpose: str = "") -> NatsSession:
         """Each purpose has a connection of its own, where nothing else can hold it up."""
         if not self._is_up(purpose):
             async with self._connecting:
@@ -224,9 +224,9 @@ class NatsConnection:
         session = self._sessions.get(purpose)
         return session is not None and not session.closed and session.client.is_connected
 
-    async def _connect(self) -> Session:
+    async def _connect(self) -> NatsSession:
         address = self._settings.address
-        session = Session(address)
+        session = NatsSession(address)
         causes: list[Exception] = []
 
         async def note(error: Exception) -> None:
@@ -295,11 +295,11 @@ async def race(*works: Coroutine[Any, Any, None]) -> None:
         task.result()
 
 
-async def doze(alarm: asyncio.Event, seconds: float) -> None:
+async def wait_and_clear(event: asyncio.Event, seconds: float) -> None:
     """Until the alarm is set, which this undoes."""
-    timer = asyncio.get_running_loop().call_later(seconds, alarm.set)
+    timer = asyncio.get_running_loop().call_later(seconds, event.set)
     try:
-        await alarm.wait()
+        await event.wait()
     finally:
         timer.cancel()
-    alarm.clear()
+    event.clear()

@@ -21,9 +21,9 @@ from eventbus.brokers.jetstream import api
 from eventbus.brokers.jetstream.connection import (
     Interrupted,
     NatsConnection,
+    NatsSession,
+    NatsSettings,
     NatsUnreachable,
-    Session,
-    Settings,
     cancel,
     logger,
     race,
@@ -35,13 +35,13 @@ from eventbus.core.records import Checkpoint, Partition
 from eventbus.core.retry import backoff
 from eventbus.troubles import Troubles
 
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 
 
 class JetStreamConsumer:
     def __init__(
         self,
-        settings: Settings,
+        settings: NatsSettings,
         troubles: Troubles,
         membership: Membership,
         listener: RebalanceListener,
@@ -50,12 +50,12 @@ class JetStreamConsumer:
         self._address = settings.address
         self._listener = listener
         self._changed = threading.Condition()
-        self._link = NatsConnection(settings, troubles)
-        seats = [
-            TopicOwnership(self._link, settings, troubles, self._changed, membership, topic)
-            for topic in dict.fromkeys(membership.topics)
+        self._connection = NatsConnection(settings, troubles)
+        topics = [
+            TopicOwnership(self._connection, settings, troubles, self._changed, membership, name)
+            for name in dict.fromkeys(membership.topics)
         ]
-        self._seats = {seat.partition: seat for seat in seats}
+        self._topics = {topic.partition: topic for topic in topics}
         self._owned: dict[Partition, Assignment] = {}
         """What the listener has been told."""
         self._confirmed: dict[Partition, float] = {}
@@ -67,10 +67,10 @@ class JetStreamConsumer:
         if self._open_in != os.getpid():
             raise BrokerError(f"This consumer of {self._group} is closed, or is another process's.")
         with self._changed:
-            self._changed.wait_for(self._has_news, timeout)
-            for seat in self._seats.values():
-                if seat.crash:
-                    raise BrokerError(f"The consumer of {self._group} broke down.") from seat.crash
+            self._changed.wait_for(self._has_work, timeout)
+            for topic in self._topics.values():
+                if topic.crash:
+                    raise BrokerError(f"The consumer of {self._group} broke down.") from topic.crash
             lost = self._lost()
         self._release(lost, lost=True)
         with self._changed:
@@ -80,7 +80,7 @@ class JetStreamConsumer:
             self._owned |= {each.partition: each for each in gained}
             self._listener.assigned(gained)
         with self._changed:
-            return [feed.take() for feed in self._ready()]
+            return [puller.take() for puller in self._ready()]
 
     def commit(self, checkpoints: Mapping[Partition, Checkpoint]) -> dict[Partition, BrokerError]:
         refused: dict[Partition, BrokerError] = {}
@@ -89,18 +89,20 @@ class JetStreamConsumer:
                 if not self._holds(partition):
                     line = f"This member of {self._group} does not own {partition}."
                     refused[partition] = BrokerError(line)
-                elif feed := self._seats[partition].feed:
-                    feed.finish(checkpoint)
-                    if time.monotonic() > feed.confirmed_at + _PATIENCE:
+                elif puller := self._topics[partition].puller:
+                    puller.finish(checkpoint)
+                    if time.monotonic() > puller.confirmed_at + _TIMEOUT:
                         line = f"NATS at {self._address} is not confirming acks."
                         refused[partition] = BrokerUnavailable(line)
         return refused
 
     def confirm_ownership(self) -> dict[Partition, float]:
         with self._changed:
-            held = {p: self._seats[p].lease.trusted_until for p in self._owned if self._holds(p)}
-        before, self._confirmed = self._confirmed, held
-        return {each: until for each, until in held.items() if until != before.get(each)}
+            trusted = {
+                p: self._topics[p].lease.trusted_until for p in self._owned if self._holds(p)
+            }
+        before, self._confirmed = self._confirmed, trusted
+        return {each: until for each, until in trusted.items() if until != before.get(each)}
 
     def pause(self, partition: Partition) -> None:
         if partition in self._owned:
@@ -112,22 +114,22 @@ class JetStreamConsumer:
     def seek(self, partition: Partition, offset: int) -> None:
         with self._changed:
             if self._holds(partition):
-                seat = self._seats[partition]
-                seat.move(offset)
-                self._changed.wait_for(lambda: seat.move_to is None, _PATIENCE)
+                topic = self._topics[partition]
+                topic.move(offset)
+                self._changed.wait_for(lambda: topic.move_to is None, _TIMEOUT)
 
     def close(self) -> None:
         if self._open_in != os.getpid():
             return
         self._open_in = None
-        with contextlib.closing(self._link):
+        with contextlib.closing(self._connection):
             try:
                 self._release(self._lost(), lost=True)
                 self._release(list(self._owned), lost=False)
             finally:
                 with contextlib.suppress(Interrupted):
-                    self._link.run(self._leave(), _PATIENCE)
-                if any(seat.owes_acks for seat in self._seats.values()):
+                    self._connection.run(self._leave(), _TIMEOUT)
+                if any(topic.owes_acks for topic in self._topics.values()):
                     logger.warning(
                         "NATS did not confirm the last acks of %s, so some events may be "
                         "delivered again.",
@@ -135,38 +137,40 @@ class JetStreamConsumer:
                     )
 
     async def _leave(self) -> None:
-        await asyncio.gather(*(seat.leave() for seat in self._seats.values()))
+        await asyncio.gather(*(topic.leave() for topic in self._topics.values()))
 
     def _holds(self, partition: Partition) -> bool:
         if partition not in self._owned:
             return False
-        seat = self._seats[partition]
-        return seat.assignment is self._owned[partition] and seat.lease.is_held
+        topic = self._topics[partition]
+        return topic.assignment is self._owned[partition] and topic.lease.is_held
 
-    def _has_news(self) -> bool:
-        crashed = any(seat.crash for seat in self._seats.values())
+    def _has_work(self) -> bool:
+        crashed = any(topic.crash for topic in self._topics.values())
         changes = self._lost() or self._gained() or self._must_announce()
         return bool(crashed or self._ready() or changes)
 
     def _lost(self) -> list[Partition]:
         return [
-            each for each, told in self._owned.items() if self._seats[each].assignment is not told
+            each for each, told in self._owned.items() if self._topics[each].assignment is not told
         ]
 
     def _gained(self) -> list[Assignment]:
-        seats = [seat for partition, seat in self._seats.items() if partition not in self._owned]
-        return [seat.assignment for seat in seats if seat.assignment and seat.lease.is_held]
+        topics = [
+            topic for partition, topic in self._topics.items() if partition not in self._owned
+        ]
+        return [topic.assignment for topic in topics if topic.assignment and topic.lease.is_held]
 
     def _must_announce(self) -> bool:
         """A dead owner's lease is waited out first, as Kafka waits out a session."""
-        return not self._announced and any(seat.stands_by for seat in self._seats.values())
+        return not self._announced and any(topic.stands_by for topic in self._topics.values())
 
     def _ready(self) -> list[PullConsumer]:
         return [
-            feed
+            puller
             for partition in self._owned
             if partition not in self._paused and self._holds(partition)
-            if (feed := self._seats[partition].feed) and feed.has_news()
+            if (puller := self._topics[partition].puller) and puller.has_result()
         ]
 
     def _release(self, partitions: list[Partition], *, lost: bool) -> None:
@@ -191,21 +195,21 @@ class TopicOwnership:
 
     def __init__(
         self,
-        link: NatsConnection,
-        settings: Settings,
+        connection: NatsConnection,
+        settings: NatsSettings,
         troubles: Troubles,
         changed: threading.Condition,
         membership: Membership,
         topic: str,
     ) -> None:
         self.partition = Partition(topic, 0)
-        self.lease = DurableLease(link, topic, membership.group, settings.lease)
+        self.lease = DurableLease(connection, topic, membership.group, settings.lease)
         self.assignment: Assignment | None = None
-        self.feed: PullConsumer | None = None
+        self.puller: PullConsumer | None = None
         self.stands_by = False
         self.move_to: int | None = None
         self.crash: Exception | None = None
-        self._link = link
+        self._connection = connection
         self._settings = settings
         self._troubles = troubles
         self._changed = changed
@@ -214,17 +218,17 @@ class TopicOwnership:
         self._subject = f"{self._group} {topic}"
         self._moved = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
-        link.loop.call_soon_threadsafe(self._start)
+        connection.loop.call_soon_threadsafe(self._start)
 
     def move(self, offset: int) -> None:
         """For the consumer's thread, which holds `changed`."""
-        self.move_to, self.feed = offset, None
-        self._link.loop.call_soon_threadsafe(self._moved.set)
+        self.move_to, self.puller = offset, None
+        self._connection.loop.call_soon_threadsafe(self._moved.set)
 
     async def leave(self) -> None:
         """Gives up the lease only after the last ack, which the next owner must not repeat."""
-        if feed := self.feed:
-            feed.close()
+        if puller := self.puller:
+            puller.close()
         while self.assignment and (self.move_to is not None or self.owes_acks):
             await asyncio.sleep(0.01)
         await cancel(self._task)
@@ -233,7 +237,7 @@ class TopicOwnership:
 
     @property
     def owes_acks(self) -> bool:
-        return self.feed is not None and not self.feed.ledger.is_settled
+        return self.puller is not None and not self.puller.acks.is_settled
 
     def _start(self) -> None:
         self._task = asyncio.create_task(self._run())
@@ -241,21 +245,21 @@ class TopicOwnership:
     async def _run(self) -> None:
         try:
             while True:
-                while not await self._retrying(self._apply):
+                while not await self._retrying(self._try_to_acquire):
                     await asyncio.sleep(_LOOK_EVERY)
                 try:
                     await race(self.lease.keep(), self._hold())
                 except DurableLost as error:
                     logger.warning("%s", error)
                 with self._changed:
-                    self.assignment = self.feed = self.move_to = None
+                    self.assignment = self.puller = self.move_to = None
                     self._changed.notify_all()
         except Exception as error:
             with self._changed:
-                self.crash, self.assignment, self.feed = error, None, None
+                self.crash, self.assignment, self.puller = error, None, None
                 self._changed.notify_all()
 
-    async def _apply(self, session: Session) -> bool:
+    async def _try_to_acquire(self, session: NatsSession) -> bool:
         topic = self._topic
         if (stream := await api.stream(session, topic)) is None:
             line = f'The topic "{topic}" does not exist yet. Waiting for it.'
@@ -263,7 +267,7 @@ class TopicOwnership:
             return False
         self._troubles.end(f"topic {topic}", f'The topic "{topic}" is there now.')
         acquired = await self.lease.acquire(stream.config["num_replicas"])
-        stands_by = not acquired and self.lease.rival_is_alive
+        stands_by = not acquired and self.lease.owner_is_alive
         if stands_by and not self.stands_by:
             logger.info('Another process has "%s" for %s. Standing by.', topic, self._group)
         with self._changed:
@@ -278,20 +282,20 @@ class TopicOwnership:
                 await self._retrying(partial(self._plan_move, offset))
             takeover = Takeover(self._settings, self._membership, self._topic)
             left = await self._retrying(partial(takeover.attempt, lease=self.lease))
-            feed = PullConsumer(
+            puller = PullConsumer(
                 self._settings, self._changed, self.lease, self.partition, self._group, left
             )
             with self._changed:
                 if self.move_to != offset:
                     continue
-                self.feed, self.move_to = feed, None
-                self.assignment = self.assignment or feed.assignment
+                self.puller, self.move_to = puller, None
+                self.assignment = self.assignment or puller.assignment
                 self._changed.notify_all()
-            with contextlib.closing(feed):
-                serving = self._retrying(partial(feed.serve, began=self._recovered))
+            with contextlib.closing(puller):
+                serving = self._retrying(partial(puller.serve, began=self._recovered))
                 await race(serving, self._until_moved())
 
-    async def _plan_move(self, offset: int, _: Session) -> None:
+    async def _plan_move(self, offset: int, _: NatsSession) -> None:
         await self.lease.plan_restart(offset)
 
     async def _until_moved(self) -> None:
@@ -299,11 +303,11 @@ class TopicOwnership:
             await self._moved.wait()
             self._moved.clear()
 
-    async def _retrying(self, work: Callable[[Session], Awaitable[T]]) -> T:
+    async def _retrying(self, work: Callable[[NatsSession], Awaitable[T]]) -> T:
         failures = 0
         while True:
             try:
-                result = await work(await self._link.session())
+                result = await work(await self._connection.session())
             except DurableLost:
                 raise
             except Interrupted as error:

@@ -8,7 +8,7 @@ import msgspec
 
 from eventbus.brokers.base import BrokerError, BrokerUnavailable
 from eventbus.brokers.jetstream import api
-from eventbus.brokers.jetstream.connection import NatsConnection, Session
+from eventbus.brokers.jetstream.connection import NatsConnection, NatsSession
 from eventbus.clock import TRUSTED_SHARE, uptime
 
 _BUCKET = "eventbus-owners"
@@ -35,11 +35,11 @@ class DurableLease:
     So the holder always gives up first, and no two machines' clocks are compared.
     """
 
-    def __init__(self, link: NatsConnection, topic: str, group: str, seconds: float) -> None:
+    def __init__(self, connection: NatsConnection, topic: str, group: str, seconds: float) -> None:
         self.seconds = seconds
         self.restart_at: int | None = None
-        self.rival_is_alive = False
-        self._link = link
+        self.owner_is_alive = False
+        self._connection = connection
         self._name = f'{group} on "{topic}"'
         self._subject = f"$KV.{_BUCKET}." + f"{topic}/{group}".replace(".", "=")
         self._me = uuid.uuid4().hex
@@ -58,12 +58,12 @@ class DurableLease:
         return self._valid_until - self.seconds * (1 - TRUSTED_SHARE)
 
     async def acquire(self, replicas: int) -> bool:
-        session = await self._link.session("leases")
+        session = await self._connection.session("leases")
         revision, claim = await self._read(session)
         if not revision and await api.stream(session, _STREAM) is None:
             await _create_bucket(session, replicas)
         if revision != self._revision or self._seen_at is None:
-            self.rival_is_alive = self._seen_at is not None
+            self.owner_is_alive = self._seen_at is not None
             self._revision, self._seen_at = revision, uptime()
         if claim.owner not in (None, self._me) and uptime() < self._seen_at + claim.seconds:
             return False
@@ -76,7 +76,7 @@ class DurableLease:
             await asyncio.sleep(self.seconds / _RENEWALS)
             try:
                 async with asyncio.timeout(self._valid_until - uptime()):
-                    await self._insist()
+                    await self._renew()
             except TimeoutError:
                 raise DurableLost(
                     f"The lease of {self._name} could not be renewed in time."
@@ -91,7 +91,7 @@ class DurableLease:
         with contextlib.suppress(DurableLost):
             await self._write(None)
 
-    async def _insist(self) -> None:
+    async def _renew(self) -> None:
         while True:
             try:
                 return await self._write(self._me)
@@ -102,7 +102,7 @@ class DurableLease:
 
     async def _write(self, owner: str | None) -> None:
         async with self._writing:
-            session = await self._link.session("leases")
+            session = await self._connection.session("leases")
             while True:
                 if self.is_held and await self._try_to_write(session, owner):
                     return
@@ -115,13 +115,13 @@ class DurableLease:
                 if await self._try_to_write(session, owner):
                     return
 
-    async def _try_to_write(self, session: Session, owner: str | None) -> bool:
+    async def _try_to_write(self, session: NatsSession, owner: str | None) -> bool:
         claim, began = LeaseRecord(_VERSION, owner, self.seconds, self.restart_at), uptime()
         headers = {"Nats-Expected-Last-Subject-Sequence": str(self._revision)}
         data = await session.request(self._subject, msgspec.json.encode(claim), headers)
         if data is None:
             raise BrokerUnavailable(f'The bucket "{_BUCKET}" does not answer.')
-        answer = msgspec.json.decode(data, type=api.Answer)
+        answer = msgspec.json.decode(data, type=api.ApiResponse)
         if answer.error and answer.error.err_code == api.WRONG_LAST_SEQUENCE:
             return False
         if answer.error:
@@ -130,7 +130,7 @@ class DurableLease:
         self._valid_until = began + self.seconds if owner else 0.0
         return True
 
-    async def _read(self, session: Session) -> tuple[int, LeaseRecord]:
+    async def _read(self, session: NatsSession) -> tuple[int, LeaseRecord]:
         stored = await api.message(session, _STREAM, last_by_subj=self._subject)
         if stored is None or not stored.data:  # Deleting a key leaves an empty message.
             return stored.seq if stored else 0, LeaseRecord(_VERSION)
@@ -140,7 +140,7 @@ class DurableLease:
         raise BrokerError(f'The lease of {self._name} in "{_BUCKET}" is not of version {_VERSION}.')
 
 
-async def _create_bucket(session: Session, replicas: int) -> None:
+async def _create_bucket(session: NatsSession, replicas: int) -> None:
     config = {
         "name": _STREAM,
         "subjects": [f"$KV.{_BUCKET}.>"],

@@ -18,9 +18,9 @@ from eventbus.brokers.jetstream import api
 from eventbus.brokers.jetstream.connection import (
     LONGEST_SILENCE,
     NatsConnection,
-    Session,
-    Settings,
-    doze,
+    NatsSession,
+    NatsSettings,
+    wait_and_clear,
 )
 from eventbus.brokers.jetstream.wire import encode
 from eventbus.declare.options import NAME
@@ -31,10 +31,10 @@ Report = Callable[[BrokerError | None], None]
 _QUEUE = 100_000
 _IN_FLIGHT = 1000
 _RETRY_SECONDS = 0.1
-_decode_answer = msgspec.json.Decoder(api.Answer).decode
+_decode_answer = msgspec.json.Decoder(api.ApiResponse).decode
 
 
-class _Parcel(NamedTuple):
+class _PendingPublish(NamedTuple):
     topic: str
     subject: str
     headers: dict[str, str]
@@ -44,8 +44,8 @@ class _Parcel(NamedTuple):
 
 
 class JetStreamProducer:
-    def __init__(self, settings: Settings, troubles: Troubles) -> None:
-        self._pipeline = PerProcess(lambda: _Pipeline(settings, troubles))
+    def __init__(self, settings: NatsSettings, troubles: Troubles) -> None:
+        self._pipeline = PerProcess(lambda: _PublishPipeline(settings, troubles))
         self._closed = False
 
     def send(self, record: OutgoingRecord, report: Report) -> None:
@@ -77,31 +77,33 @@ class JetStreamProducer:
             pipeline.close()
 
 
-class _Pipeline:
+class _PublishPipeline:
     """After a cut, everything unanswered is sent again in order; the server drops the repeats."""
 
-    def __init__(self, settings: Settings, troubles: Troubles) -> None:
-        self.unanswered: dict[int, _Parcel] = {}
+    def __init__(self, settings: NatsSettings, troubles: Troubles) -> None:
+        self.unanswered: dict[int, _PendingPublish] = {}
         self.reports: deque[tuple[Report, BrokerError | None]] = deque()
         self._timeout = settings.delivery_timeout
         self._changed = threading.Condition()
         self._numbers = itertools.count()
         self._unsent: deque[int] = deque()
         self._heard_at = 0.0
-        self._link = NatsConnection(settings, troubles)
+        self._connection = NatsConnection(settings, troubles)
         self._work = asyncio.Event()
-        asyncio.run_coroutine_threadsafe(self._run(), self._link.loop)
+        asyncio.run_coroutine_threadsafe(self._run(), self._connection.loop)
 
     def accept(self, record: OutgoingRecord, report: Report) -> bool:
         deadline = time.monotonic() + self._timeout
-        parcel = _Parcel(record.topic, *encode(record), record.value or b"", report, deadline)
+        publish = _PendingPublish(
+            record.topic, *encode(record), record.value or b"", report, deadline
+        )
         with self._changed:
             if len(self.unanswered) >= _QUEUE:
                 return False
-            self.unanswered[number := next(self._numbers)] = parcel
+            self.unanswered[number := next(self._numbers)] = publish
             self._unsent.append(number)
             if len(self._unsent) == 1:
-                self._link.loop.call_soon_threadsafe(self._work.set)
+                self._connection.loop.call_soon_threadsafe(self._work.set)
         return True
 
     def report(self, enough: Callable[[], bool], timeout: float) -> None:
@@ -115,7 +117,7 @@ class _Pipeline:
             report(error)
 
     def close(self) -> None:
-        self._link.close()
+        self._connection.close()
         error = BrokerUnavailable("The producer was closed before NATS confirmed the record.")
         for number in list(self.unanswered):
             self._settle(number, error)
@@ -125,9 +127,9 @@ class _Pipeline:
         while True:
             while not self.unanswered:
                 # The timer keeps this task referenced, so it is not reported as destroyed at exit.
-                await doze(self._work, 3600)
+                await wait_and_clear(self._work, 3600)
             try:
-                await self._serve(await self._link.session())
+                await self._serve(await self._connection.session())
             except BrokerError as error:
                 with self._changed:
                     now = time.monotonic()
@@ -136,7 +138,7 @@ class _Pipeline:
                     self._unsent = deque(self.unanswered)
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _serve(self, session: Session) -> None:
+    async def _serve(self, session: NatsSession) -> None:
         async with session.inbox(self._receive, self._work.set, ".*") as inbox:
             self._heard_at = time.monotonic()
             while not session.closed:
@@ -146,41 +148,47 @@ class _Pipeline:
                     oldest = next(iter(self.unanswered.values()), None)
                     count = min(_IN_FLIGHT - in_flight, len(self._unsent))
                     numbers = [self._unsent.popleft() for _ in range(count)]
-                    parcels = [(number, self.unanswered[number]) for number in numbers]
+                    batch = [(number, self.unanswered[number]) for number in numbers]
                 if not in_flight:
                     self._heard_at = now
                 elif now > self._heard_at + LONGEST_SILENCE:
                     await session.close()
                 elif oldest and now > oldest.deadline:
                     break
-                for number, parcel in parcels:
-                    await self._publish(session, number, parcel, inbox)
-                await doze(self._work, 0.5 if self.unanswered else 3600)
+                for number, publish in batch:
+                    await self._publish(session, number, publish, inbox)
+                await wait_and_clear(self._work, 0.5 if self.unanswered else 3600)
         raise session.interruption()
 
-    async def _publish(self, session: Session, number: int, parcel: _Parcel, inbox: str) -> None:
+    async def _publish(
+        self, session: NatsSession, number: int, publish: _PendingPublish, inbox: str
+    ) -> None:
         # nats-py leaves the headers out of its own check, and the server would hang up.
-        framing = len("NATS/1.0\r\n\r\n") + len(": \r\n") * len(parcel.headers)
-        size = len(parcel.data) + framing + sum(map(len, itertools.chain(*parcel.headers.items())))
+        framing = len("NATS/1.0\r\n\r\n") + len(": \r\n") * len(publish.headers)
+        size = (
+            len(publish.data) + framing + sum(map(len, itertools.chain(*publish.headers.items())))
+        )
         if size > (limit := session.client.max_payload):
-            line = f'The record for "{parcel.topic}" is too large: NATS takes {limit} bytes.'
+            line = f'The record for "{publish.topic}" is too large: NATS takes {limit} bytes.'
             self._settle(number, BrokerError(line))
             self._work.set()
         else:
-            await session.publish(parcel.subject, parcel.data, f"{inbox}.{number}", parcel.headers)
+            await session.publish(
+                publish.subject, publish.data, f"{inbox}.{number}", publish.headers
+            )
 
     async def _receive(self, message: Msg) -> None:
         number = int(message.subject.rpartition(".")[2])
-        if (parcel := self.unanswered.get(number)) is None:
+        if (publish := self.unanswered.get(number)) is None:
             return
         self._heard_at = time.monotonic()
         if not message.data:
-            self._settle(number, BrokerError(f'The topic "{parcel.topic}" does not exist.'))
+            self._settle(number, BrokerError(f'The topic "{publish.topic}" does not exist.'))
         # Any plain subscriber to the subject may answer too, and that is no confirmation.
         with contextlib.suppress(msgspec.DecodeError):
             answer = _decode_answer(message.data)
             if answer.error:
-                self._settle(number, answer.error.error(f'write to "{parcel.topic}"'))
+                self._settle(number, answer.error.error(f'write to "{publish.topic}"'))
             elif answer.seq:
                 self._settle(number, None)
         if self._unsent:

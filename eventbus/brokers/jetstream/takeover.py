@@ -11,18 +11,24 @@ from nats.aio.msg import Msg
 
 from eventbus.brokers.base import BrokerError, Membership
 from eventbus.brokers.jetstream import api
-from eventbus.brokers.jetstream.connection import LARGEST_BUFFER, Session, Settings, doze, logger
+from eventbus.brokers.jetstream.connection import (
+    LARGEST_BUFFER,
+    NatsSession,
+    NatsSettings,
+    logger,
+    wait_and_clear,
+)
 from eventbus.brokers.jetstream.lease import DurableLease
 from eventbus.brokers.offsets import report_jump, report_restored, restored_offset, resume_at
 from eventbus.core.records import Partition
 
 _BUFFER_BYTES = 16 * 2**20
-_ROLL_CALL = {"ack_wait": api.NANOSECONDS // 4, "max_ack_pending": 1}
-_ROLL_CALL_PULL = 0.5
+_REDELIVER_ONLY = {"ack_wait": api.NANOSECONDS // 4, "max_ack_pending": 1}
+_REDELIVERY_PULL = 0.5
 _STALLED_AFTER = 20
 
 
-class Inheritance(NamedTuple):
+class TakeoverResult(NamedTuple):
     stream: api.Stream
     durable: api.Durable
     delivered: int
@@ -33,12 +39,12 @@ class Inheritance(NamedTuple):
     """It was made at a saved commit, in place of one that had been deleted."""
 
 
-def fitting(size: int, messages: int, total_bytes: int) -> int:
+def buffer_size_for(size: int, messages: int, total_bytes: int) -> int:
     """The buffer's size for messages like these."""
     return max(1, min(size, _BUFFER_BYTES * messages // total_bytes)) if total_bytes else size
 
 
-async def create_durable(session: Session, topic: str, group: str, offset: int) -> api.Durable:
+async def create_durable(session: NatsSession, topic: str, group: str, offset: int) -> api.Durable:
     config = {
         "deliver_policy": "by_start_sequence",
         "opt_start_seq": offset + 1,
@@ -49,7 +55,7 @@ async def create_durable(session: Session, topic: str, group: str, offset: int) 
     return await api.put_durable(session, topic, group, config)
 
 
-async def finish_restart(session: Session, lease: DurableLease, topic: str, group: str) -> None:
+async def finish_restart(session: NatsSession, lease: DurableLease, topic: str, group: str) -> None:
     """A durable cannot be moved, only replaced. The lease holds its place in between."""
     if (offset := lease.restart_at) is not None:
         span = (await api.existing_stream(session, topic)).span
@@ -66,20 +72,20 @@ class Takeover:
     newer ones. So new deliveries are stopped while it is made to name every one.
     """
 
-    def __init__(self, settings: Settings, membership: Membership, topic: str) -> None:
+    def __init__(self, settings: NatsSettings, membership: Membership, topic: str) -> None:
         self._settings = settings
         self._membership = membership
         self._topic = topic
         self._group = membership.group
         self._start: int | None = None
         self._restored = False
-        self._named: set[int] = set()
-        self._debt: tuple[str, int] | None = None
+        self._redelivered: set[int] = set()
+        self._pending_state: tuple[str, int] | None = None
         self._delivered = 0
-        self._fruitless = 0
-        self._mark = f"eventbus {uuid.uuid4().hex}"
+        self._empty_pulls = 0
+        self._owner_tag = f"eventbus {uuid.uuid4().hex}"
 
-    async def attempt(self, session: Session, lease: DurableLease) -> Inheritance:
+    async def attempt(self, session: NatsSession, lease: DurableLease) -> TakeoverResult:
         await finish_restart(session, lease, self._topic, self._group)
         stream, durable = await asyncio.gather(
             api.existing_stream(session, self._topic), self._look_up(session)
@@ -88,7 +94,7 @@ class Takeover:
             if self._start is None:
                 self._start = await self._resolve_start(session, stream)
             durable = await self._create(session, stream, self._start)
-        self._require_fit(durable.config)
+        self._require_safe_config(durable.config)
         if (delivered := durable.delivered.stream_seq) > stream.span.end:
             # Either the stream has grown between the two answers, or it has lost its end.
             stream = await api.existing_stream(session, self._topic)
@@ -96,19 +102,19 @@ class Takeover:
                 await lease.plan_restart(delivered)
                 return await self.attempt(session, lease)
         while (unacked := self._unacked(durable, stream)) is None:
-            durable = await self._configure(session, durable, _ROLL_CALL)
-            await self._call_the_roll(session, stream, durable.num_ack_pending)
+            durable = await self._configure(session, durable, _REDELIVER_ONLY)
+            await self._collect_redeliveries(session, stream, durable.num_ack_pending)
             if (durable := await self._look_up(session)) is None:
                 raise BrokerError(f"The durable consumer of {self._group} was deleted.")
         working = {
             "ack_wait": int(self._settings.ack_wait * api.NANOSECONDS),
             "max_ack_pending": self._membership.max_pending,
             # Tells it from a successor of the same name. Its time of creation shifts on a restart.
-            "description": self._mark,
+            "description": self._owner_tag,
         }
         durable = await self._configure(session, durable, working)
-        delivered = max([self._delivered, *self._named])
-        return Inheritance(
+        delivered = max([self._delivered, *self._redelivered])
+        return TakeoverResult(
             stream,
             durable,
             delivered,
@@ -117,10 +123,10 @@ class Takeover:
             restored=self._restored,
         )
 
-    async def _look_up(self, session: Session) -> api.Durable | None:
+    async def _look_up(self, session: NatsSession) -> api.Durable | None:
         return await api.durable(session, self._topic, self._group)
 
-    async def _create(self, session: Session, stream: api.Stream, start: int) -> api.Durable:
+    async def _create(self, session: NatsSession, stream: api.Stream, start: int) -> api.Durable:
         """A durable that someone has deleted is made again at its saved commit, not at `start`."""
         partition = Partition(self._topic, 0)
         commits = await asyncio.to_thread(self._membership.saved_commits, [partition])
@@ -132,15 +138,15 @@ class Takeover:
             report_restored(logger, self._group, partition, saved, stream.created, stream.span)
         return await create_durable(session, self._topic, self._group, offset)
 
-    async def _resolve_start(self, session: Session, stream: api.Stream) -> int:
+    async def _resolve_start(self, session: NatsSession, stream: api.Stream) -> int:
         start = self._membership.start
         if isinstance(start, datetime):
             return await api.offset_at(session, self._topic, stream.span, start)
         return stream.span.end if start == "latest" else stream.span.start
 
-    def _require_fit(self, config: dict[str, Any]) -> None:
-        unfit = ("deliver_subject", "filter_subject", "filter_subjects", "headers_only", "backoff")
-        culprits = [name for name in unfit if config.get(name)]
+    def _require_safe_config(self, config: dict[str, Any]) -> None:
+        unsafe = ("deliver_subject", "filter_subject", "filter_subjects", "headers_only", "backoff")
+        culprits = [name for name in unsafe if config.get(name)]
         culprits += ["ack_policy"] if config.get("ack_policy") != "explicit" else []
         culprits += ["max_deliver"] if config.get("max_deliver", -1) > 0 else []
         if culprits:
@@ -150,7 +156,7 @@ class Takeover:
             )
 
     async def _configure(
-        self, session: Session, durable: api.Durable, wanted: dict[str, Any]
+        self, session: NatsSession, durable: api.Durable, wanted: dict[str, Any]
     ) -> api.Durable:
         if wanted.items() <= durable.config.items():
             return durable
@@ -162,43 +168,51 @@ class Takeover:
     def _unacked(self, durable: api.Durable, stream: api.Stream) -> Sequence[int] | None:
         """None while the roll is incomplete."""
         delivered = durable.delivered.stream_seq
-        debt = (durable.created, durable.num_ack_pending)
+        pending_state = (durable.created, durable.num_ack_pending)
         # nats-server 2.9 steps `delivered` back when a redelivery finds its pull gone.
-        if debt != self._debt or delivered > self._delivered:
+        if pending_state != self._pending_state or delivered > self._delivered:
             # A late ack has changed the set, so the count no longer vouches for the names.
-            self._debt, self._delivered, self._named = debt, delivered, set()
-        if len(self._named) >= durable.num_ack_pending:
-            return sorted(self._named)
-        if self._fruitless < _STALLED_AFTER:
+            self._pending_state, self._delivered, self._redelivered = (
+                pending_state,
+                delivered,
+                set(),
+            )
+        if len(self._redelivered) >= durable.num_ack_pending:
+            return sorted(self._redelivered)
+        if self._empty_pulls < _STALLED_AFTER:
             return None
         logger.warning(
             'NATS does not say which events of "%s" %s left unfinished, so some will be repeated.',
             *(self._topic, self._group),
         )
-        first = min([max(durable.ack_floor.stream_seq, stream.span.start) + 1, *self._named])
-        return range(first, max([self._delivered, *self._named]) + 1)
+        first = min([max(durable.ack_floor.stream_seq, stream.span.start) + 1, *self._redelivered])
+        return range(first, max([self._delivered, *self._redelivered]) + 1)
 
-    async def _call_the_roll(self, session: Session, stream: api.Stream, expected: int) -> None:
-        size = fitting(self._settings.buffer_size, stream.state.messages, stream.state.bytes)
-        before, over = len(self._named), asyncio.Event()
+    async def _collect_redeliveries(
+        self, session: NatsSession, stream: api.Stream, expected: int
+    ) -> None:
+        size = buffer_size_for(
+            self._settings.buffer_size, stream.state.messages, stream.state.bytes
+        )
+        before, over = len(self._redelivered), asyncio.Event()
         batch = min(size, expected - before)
 
         async def receive(message: Msg) -> None:
             nonlocal batch
             if message.reply:
-                self._named.add(api.read_ack_subject(message.reply)[1])
+                self._redelivered.add(api.read_ack_subject(message.reply)[1])
                 batch -= 1
             if not (message.reply and batch):
                 over.set()
 
         async with session.inbox(receive, over.set) as inbox:
-            body = api.pull_body(batch, _ROLL_CALL_PULL)
+            body = api.pull_body(batch, _REDELIVERY_PULL)
             await session.publish(api.pull_subject(self._topic, self._group), body, inbox)
-            await doze(over, 10 * _ROLL_CALL_PULL)
+            await wait_and_clear(over, 10 * _REDELIVERY_PULL)
         if session.closed:
             raise session.interruption()
-        if len(self._named) > before:
-            self._fruitless = 0
+        if len(self._redelivered) > before:
+            self._empty_pulls = 0
         else:
-            self._fruitless += 1
-            await asyncio.sleep(_ROLL_CALL_PULL / 5)
+            self._empty_pulls += 1
+            await asyncio.sleep(_REDELIVERY_PULL / 5)

@@ -20,7 +20,7 @@ _PLAIN_NAME = re.compile(r"(?!nats-|eventbus-extra$|status$|description$)[\w.-]+
 _PLAIN_VALUE = re.compile(rb"[!-~]([ -~]*[!-~])?")
 
 
-class _Extra(msgspec.Struct, omit_defaults=True):
+class _ExtraHeader(msgspec.Struct, omit_defaults=True):
     """What a subject and NATS headers cannot hold exactly."""
 
     version: int
@@ -40,7 +40,7 @@ def subjects_of(topic: str) -> str:
 
 
 def encode(record: OutgoingRecord) -> tuple[str, dict[str, str]]:
-    extra = _Extra(1, tombstone=record.value is None)
+    extra = _ExtraHeader(1, tombstone=record.value is None)
     token = quote_from_bytes(record.key or b"", safe=":/@=").replace(".", "%2E")
     if not 0 < len(token) <= _LONGEST_TOKEN:
         token, extra.key = _NO_KEY, record.key
@@ -51,7 +51,7 @@ def encode(record: OutgoingRecord) -> tuple[str, dict[str, str]]:
     }
     if len(headers) < len(record.headers):
         extra.headers = list(record.headers)
-    if extra != _Extra(1):
+    if extra != _ExtraHeader(1):
         headers[EXTRA] = base64.b64encode(msgspec.msgpack.encode(extra)).decode()
     # Every message has one, so that sending it again after a cut stores it once.
     headers[MESSAGE_ID] = quote_from_bytes((record.id or uuid.uuid4().hex).encode(), safe=":/@=")
@@ -81,10 +81,10 @@ def decode(
     return Record(topic, 0, sequence - 1, key, value, headers, milliseconds, size)
 
 
-def _read_extra(text: str) -> _Extra | None:
+def _read_extra(text: str) -> _ExtraHeader | None:
     """One that cannot be read stays an ordinary header."""
     try:
-        extra = msgspec.msgpack.decode(base64.b64decode(text), type=_Extra)
+        extra = msgspec.msgpack.decode(base64.b64decode(text), type=_ExtraHeader)
     except (ValueError, msgspec.DecodeError, RecursionError):
         return None
     return extra if extra.version == 1 else None

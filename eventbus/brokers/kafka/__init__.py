@@ -36,10 +36,12 @@ class KafkaBroker:
         self._settings = ClientSettings(connection, defaults or {})
         self._troubles = Troubles(logger)
         self._admin = KafkaAdmin(self._settings, self.capabilities)
-        self._watch = PerProcess(lambda: TopicWatcher(self._admin, self._settings, self._troubles))
+        self._watcher = PerProcess(
+            lambda: TopicWatcher(self._admin, self._settings, self._troubles)
+        )
 
     def consumer(self, membership: Membership, listener: RebalanceListener) -> KafkaConsumer:
-        return KafkaConsumer(self._settings, self._admin, self._watch.get(), membership, listener)
+        return KafkaConsumer(self._settings, self._admin, self._watcher.get(), membership, listener)
 
     def producer(self) -> KafkaProducer:
         return KafkaProducer(self._settings, self._troubles)

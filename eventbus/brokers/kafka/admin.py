@@ -28,18 +28,18 @@ from eventbus.brokers.base import (
     PartialAnswer,
     TopicSpec,
 )
-from eventbus.brokers.kafka.calls import Call, Calls
+from eventbus.brokers.kafka.calls import AdminCall, Calls
 from eventbus.brokers.kafka.commits import Commit
 from eventbus.brokers.kafka.logs import (
     RETRY_SECONDS,
-    Logs,
-    Topics,
+    LogOffsets,
+    TopicListing,
     list_logs,
     list_topics,
     offsets_at,
     topic_ids,
 )
-from eventbus.brokers.kafka.messages import PartitionBatch, sort_into_runs
+from eventbus.brokers.kafka.messages import PartitionBatch, group_by_partition
 from eventbus.brokers.kafka.settings import ClientSettings
 from eventbus.brokers.offsets import position
 from eventbus.core.records import Partition, Record
@@ -57,7 +57,7 @@ class KafkaAdmin:
 
     # For a member's look-ups
 
-    def topics(self, names: Sequence[str], timeout: float) -> Topics:
+    def topics(self, names: Sequence[str], timeout: float) -> TopicListing:
         with self._calls.to(f"look up {_quoted(names)}", timeout) as call:
             return list_topics(call, names)
 
@@ -69,14 +69,14 @@ class KafkaAdmin:
         self, group: str, partitions: Sequence[Partition], timeout: float
     ) -> dict[Partition, Commit]:
         with self._calls.to(f'read the commits of "{group}"', timeout) as call:
-            return _commits(call.onlooker(group), partitions, call.left)
+            return _commits(call.commit_reader(group), partitions, call.left)
 
     def logs(
         self,
         leaders: Mapping[Partition, int],
         commits: Iterable[tuple[Partition, int]],
         timeout: float,
-    ) -> Logs:
+    ) -> LogOffsets:
         with self._calls.to("list offsets", timeout) as call:
             return list_logs(call, leaders, _SLOW_LEADER, commits)
 
@@ -93,8 +93,8 @@ class KafkaAdmin:
             starts = [TopicPartition(*p, at, leader_epoch=e) for p, (at, e) in read_to.items()]
             with self._calls.to("check offsets", timeout) as call, self._reader(starts) as reader:
                 while len(found) < len(read_to) and not call.expired:
-                    for partition, run in self._fetch(reader).items():
-                        first = run.records[0].offset if run.records else run.end
+                    for partition, batch in self._fetch(reader).items():
+                        first = batch.records[0].offset if batch.records else batch.end
                         found.setdefault(partition, first or 0)
                         reader.pause([TopicPartition(*partition)])
         return found
@@ -107,9 +107,9 @@ class KafkaAdmin:
             logs = list_logs(call, listed.leaders, timeout)
         errors = [*listed.refused.values(), *logs.failures.values()]
         if errors and listed.found:
-            raise PartialAnswer(str(errors[0]), missing=logs.failures, offset_ranges=logs.spans)
+            raise PartialAnswer(str(errors[0]), missing=logs.failures, offset_ranges=logs.ranges)
         listed.complete()
-        return logs.spans
+        return logs.ranges
 
     def positions(self, groups: Mapping[str, Sequence[str]], timeout: float) -> list[GroupPosition]:
         with self._calls.to(f"measure the lag of {_quoted(groups)}", timeout) as call:
@@ -121,14 +121,14 @@ class KafkaAdmin:
                 if (partitions := [each for each in leaders if each.topic in topics])
             }
             # Commits first, so that a busy group is never seen ahead of the end.
-            levels, unread = _levels(call, wanted)
+            levels, unread = _committed_offsets(call, wanted)
             commits = [item for each in levels.values() for item in each.items()]
             logs = list_logs(call, leaders, timeout, commits)
         positions = [
-            position(group, each, logs.spans[each], committed.get(each))
+            position(group, each, logs.ranges[each], committed.get(each))
             for group, committed in levels.items()
             for each in wanted[group]
-            if each in logs.spans
+            if each in logs.ranges
         ]
         errors = [*listed.refused.values(), *unread.values(), *logs.failures.values()]
         if errors and levels:
@@ -152,7 +152,7 @@ class KafkaAdmin:
             for error in logs.failures.values():
                 raise error
             wanted = {}
-            for each, span in logs.spans.items():
+            for each, span in logs.ranges.items():
                 start, end = max(span.start, ranges[each].start), min(span.end, ranges[each].end)
                 if start < end:
                     wanted[each] = OffsetRange(start, end)
@@ -235,25 +235,25 @@ class KafkaAdmin:
     def _reader(self, starts: list[TopicPartition]) -> Iterator[Consumer]:
         # librdkafka insists on a group's name, though this consumer never joins or commits.
         settings = self._settings.consumer("eventbus.reader") | {"fetch.wait.max.ms": 10}
-        reader = self._settings.build(Consumer, settings, self._calls.diagnosis.note)
+        reader = self._settings.build(Consumer, settings, self._calls.translator.note)
         with contextlib.closing(reader):
             reader.assign(starts)
             yield reader
 
     def _fetch(self, reader: Consumer) -> dict[Partition, PartitionBatch]:
-        note = self._calls.diagnosis.note
-        return sort_into_runs(reader.consume(2000, 0.01), lambda message: note(message.error()))
+        note = self._calls.translator.note
+        return group_by_partition(reader.consume(2000, 0.01), lambda message: note(message.error()))
 
-    def _read(self, call: Call, wanted: dict[Partition, OffsetRange]) -> list[Record]:
+    def _read(self, call: AdminCall, wanted: dict[Partition, OffsetRange]) -> list[Record]:
         records: list[Record] = []
         with self._reader([TopicPartition(*p, span.start) for p, span in wanted.items()]) as reader:
             while wanted:
                 if call.expired:
                     raise TimeoutError
-                for partition, run in self._fetch(reader).items():
+                for partition, batch in self._fetch(reader).items():
                     if span := wanted.get(partition):
-                        records += [r for r in run.records if span.start <= r.offset < span.end]
-                        if run.end is not None or run.records[-1].offset + 1 >= span.end:
+                        records += [r for r in batch.records if span.start <= r.offset < span.end]
+                        if batch.end is not None or batch.records[-1].offset + 1 >= span.end:
                             del wanted[partition]
                             reader.pause([TopicPartition(*partition)])
         return sorted(records, key=lambda record: (record.topic, record.partition, record.offset))
@@ -263,7 +263,7 @@ def _quoted(names: Iterable[str]) -> str:
     return ", ".join(f'"{name}"' for name in names)
 
 
-def _timeouts(call: Call) -> dict[str, float]:
+def _timeouts(call: AdminCall) -> dict[str, float]:
     """For a change that may take longer than `socket.timeout.ms`."""
     return {"request_timeout": call.left, "operation_timeout": call.left}
 
@@ -275,13 +275,13 @@ def _checked(answers: list[TopicPartition]) -> list[TopicPartition]:
     return answers
 
 
-def _leaders_of(call: Call, partitions: Sequence[Partition]) -> dict[Partition, int]:
+def _leaders_of(call: AdminCall, partitions: Sequence[Partition]) -> dict[Partition, int]:
     leaders = list_topics(call, [each.topic for each in partitions]).complete().leaders
     return {each: leaders[each] for each in partitions if each in leaders}
 
 
 def _configs(
-    call: Call, kind: ResourceType, names: Sequence[str], any_topic: str
+    call: AdminCall, kind: ResourceType, names: Sequence[str], any_topic: str
 ) -> dict[str, Mapping[str, ConfigEntry]]:
     """Leaves out a topic that was deleted after it was listed."""
 
@@ -301,19 +301,19 @@ def _configs(
     return call.ask_any_broker(describe)
 
 
-def _await_partitions(call: Call, spec: TopicSpec) -> None:
+def _await_partitions(call: AdminCall, spec: TopicSpec) -> None:
     """The controller answers before the brokers have heard."""
     while len(list_topics(call, [spec.name]).leaders) < spec.partitions and not call.expired:
         time.sleep(RETRY_SECONDS)
 
 
 def _commits(
-    onlooker: Consumer, partitions: Sequence[Partition], timeout: float
+    commit_reader: Consumer, partitions: Sequence[Partition], timeout: float
 ) -> dict[Partition, Commit]:
     try:
-        answers = onlooker.committed([TopicPartition(*each) for each in partitions], timeout)
+        answers = commit_reader.committed([TopicPartition(*each) for each in partitions], timeout)
     finally:
-        onlooker.poll(0)
+        commit_reader.poll(0)
     return {
         Partition(each.topic, each.partition): Commit(
             each.offset, each.metadata or "", each.leader_epoch
@@ -323,18 +323,18 @@ def _commits(
     }
 
 
-def _levels(
-    call: Call, groups: Mapping[str, Sequence[Partition]]
+def _committed_offsets(
+    call: AdminCall, groups: Mapping[str, Sequence[Partition]]
 ) -> tuple[dict[str, dict[Partition, int]], dict[str, BrokerError]]:
     """The commit levels of each group that answers, and the error of each that does not."""
     # All are made first, so that they look for their coordinators at the same time.
-    onlookers = {group: call.onlooker(group) for group in groups}
+    readers = {group: call.commit_reader(group) for group in groups}
     levels, errors = {}, {}
-    for group, onlooker in onlookers.items():
+    for group, commit_reader in readers.items():
         # One silent coordinator must leave time for the other groups.
         timeout = call.left / 2 if len(groups) > 1 else call.left
         try:
-            commits = _commits(onlooker, groups[group], timeout)
+            commits = _commits(commit_reader, groups[group], timeout)
         except KafkaException as error:
             errors[group] = call.explain(error.args[0], f'read the commits of "{group}"')
         else:

@@ -13,7 +13,7 @@ from confluent_kafka.admin import AdminClient
 
 from eventbus.brokers.base import BrokerError
 from eventbus.brokers.forks import PerProcess
-from eventbus.brokers.kafka.errors import Diagnosis, KafkaUnreachable
+from eventbus.brokers.kafka.errors import ErrorTranslator, KafkaUnreachable
 from eventbus.brokers.kafka.settings import ClientSettings
 
 T_co = TypeVar("T_co", covariant=True)
@@ -26,20 +26,20 @@ class _Request(Protocol[T_co]):
     def __call__(self, *, timeout: float) -> T_co: ...
 
 
-class Call:
+class AdminCall:
     """Requests that share a deadline."""
 
     def __init__(
         self,
         client: AdminClient,
-        onlooker: Callable[[str], Consumer],
-        diagnosis: Diagnosis,
+        commit_reader: Callable[[str], Consumer],
+        translator: ErrorTranslator,
         doing: str,
         timeout: float,
     ) -> None:
         self.client = client
-        self.onlooker = onlooker
-        self._diagnosis = diagnosis
+        self.commit_reader = commit_reader
+        self._translator = translator
         self._doing = doing
         self._deadline = time.monotonic() + timeout
 
@@ -56,7 +56,7 @@ class Call:
         return future.result(self.left + 0.5)
 
     def explain(self, error: KafkaError, doing: str = "") -> BrokerError:
-        return self._diagnosis.explain(error, doing or self._doing)
+        return self._translator.explain(error, doing or self._doing)
 
     def wait_for_controller(
         self, futures: Collection[Future[Any]], topic: str, timeout: float
@@ -84,31 +84,31 @@ class Call:
 
 class Calls:
     def __init__(self, settings: ClientSettings) -> None:
-        self.diagnosis = Diagnosis(settings.address, settings.safe)
+        self.translator = ErrorTranslator(settings.address, settings.safe)
         self._client = PerProcess(
-            lambda: settings.build(AdminClient, settings.admin(), self.diagnosis.note)
+            lambda: settings.build(AdminClient, settings.admin(), self.translator.note)
         )
         self._settings = settings
-        self._onlookers: dict[str, PerProcess[Consumer]] = {}
+        self._commit_readers: dict[str, PerProcess[Consumer]] = {}
 
     @contextlib.contextmanager
-    def to(self, doing: str, timeout: float) -> Iterator[Call]:
+    def to(self, doing: str, timeout: float) -> Iterator[AdminCall]:
         """Whatever fails inside is raised as a `BrokerError`."""
         client = self._client.get()
         try:
             try:
                 client.poll(0)
-                yield Call(client, self._onlooker, self.diagnosis, doing, timeout)
+                yield AdminCall(client, self._commit_reader, self.translator, doing, timeout)
             finally:
                 # Callbacks run only in a poll, and they bring the cause of a failure.
                 client.poll(0)
         except KafkaException as error:
-            raise self.diagnosis.explain(error.args[0], doing) from None
+            raise self.translator.explain(error.args[0], doing) from None
         except TimeoutError:
-            raise self.diagnosis.unreachable() from None
-        self.diagnosis.clear()
+            raise self.translator.unreachable() from None
+        self.translator.clear()
 
-    def _onlooker(self, group: str) -> Consumer:
+    def _commit_reader(self, group: str) -> Consumer:
         """A consumer that never joins its group, and only reads its commits.
 
         The admin client's own request for them crashes the process when a broker answers "not
@@ -118,9 +118,9 @@ class Calls:
         def make() -> Consumer:
             settings = self._settings.consumer(group)
             settings["topic.metadata.refresh.interval.ms"] = 300_000
-            return self._settings.build(Consumer, settings, self.diagnosis.note)
+            return self._settings.build(Consumer, settings, self.translator.note)
 
-        return self._onlookers.setdefault(group, PerProcess(make)).get()
+        return self._commit_readers.setdefault(group, PerProcess(make)).get()
 
 
 T = TypeVar("T")

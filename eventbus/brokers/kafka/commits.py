@@ -14,7 +14,7 @@ from confluent_kafka import Consumer, KafkaException, TopicPartition, cimpl
 
 from eventbus.brokers.base import BrokerError, BrokerUnavailable, MetadataTooLarge
 from eventbus.brokers.kafka.calls import in_background
-from eventbus.brokers.kafka.errors import Diagnosis, NotAllowed
+from eventbus.brokers.kafka.errors import ErrorTranslator, NotAllowed
 from eventbus.core import metadata
 from eventbus.core.records import Checkpoint, Partition
 
@@ -45,9 +45,9 @@ class CommitSender:
     not be called while that commit is unanswered.
     """
 
-    def __init__(self, group: str, diagnosis: Diagnosis) -> None:
+    def __init__(self, group: str, translator: ErrorTranslator) -> None:
         self._group = group
-        self._diagnosis = diagnosis
+        self._translator = translator
         self._unanswered: Future[Refusals] | None = None
 
     def wait_for_client(self, timeout: float | None) -> bool:
@@ -96,15 +96,15 @@ class CommitSender:
         try:
             answers = client.commit(offsets=offsets, asynchronous=False)
         except KafkaException as error:
-            refusal = self._diagnosis.explain(error.args[0], doing)
+            refusal = self._translator.explain(error.args[0], doing)
             if isinstance(refusal, (MetadataTooLarge, NotAllowed)) and len(commits) > 1:
                 # The client does not say whose.
                 alone = [self._commit(client, {each: commit}) for each, commit in commits.items()]
                 return {each: why for refused in alone for each, why in refused.items()}
             return dict.fromkeys(commits, refusal)
-        self._diagnosis.clear()
+        self._translator.clear()
         return {
-            Partition(each.topic, each.partition): self._diagnosis.explain(each.error, doing)
+            Partition(each.topic, each.partition): self._translator.explain(each.error, doing)
             for each in answers
             if each.error is not None
         }

@@ -27,22 +27,22 @@ from eventbus.brokers.kafka.commits import (
     Refusals,
     member_epoch,
 )
-from eventbus.brokers.kafka.errors import Diagnosis, KafkaUnreachable, NotAllowed, logger
-from eventbus.brokers.kafka.messages import PartitionBatch, PollSizer, sort_into_runs
+from eventbus.brokers.kafka.errors import ErrorTranslator, KafkaUnreachable, NotAllowed, logger
+from eventbus.brokers.kafka.messages import PartitionBatch, PollSizer, group_by_partition
 from eventbus.brokers.kafka.session import GroupSession
 from eventbus.brokers.kafka.settings import ClientSettings
-from eventbus.brokers.kafka.starts import Start, StartOffsets
+from eventbus.brokers.kafka.starts import PartitionStart, StartOffsets
 from eventbus.brokers.kafka.topic_watcher import TopicWatcher
 from eventbus.brokers.kafka.waiting import WaitingPartitions
 from eventbus.brokers.offsets import report_jump
 from eventbus.clock import uptime
 from eventbus.core.records import Checkpoint, Partition
 
-_SPARE_AFTER = 2.0
+_STANDBY_AFTER = 2.0
 _CLOSE_TIMEOUT = 5.0
 # A poll cannot be woken, so it is this short while a look-up or a seek is under way.
 _SHORT_POLL = 0.01
-_WATCHED = {
+_TOPIC_ERRORS = {
     KafkaError.UNKNOWN_TOPIC_OR_PART,
     KafkaError.UNKNOWN_TOPIC_ID,
     KafkaError.TOPIC_AUTHORIZATION_FAILED,
@@ -62,7 +62,7 @@ class KafkaConsumer:
         self,
         settings: ClientSettings,
         admin: KafkaAdmin,
-        watch: TopicWatcher,
+        watcher: TopicWatcher,
         membership: Membership,
         listener: RebalanceListener,
     ) -> None:
@@ -70,26 +70,26 @@ class KafkaConsumer:
         self._topics = list(membership.topics)
         self._classic, self._cooperative = settings.classic, settings.cooperative
         self._listener = listener
-        self._watch = watch
+        self._watcher = watcher
         self._starts = StartOffsets(admin, membership)
-        self._waiting = WaitingPartitions(self._starts, watch)
+        self._waiting = WaitingPartitions(self._starts, watcher)
         self._session = GroupSession(settings, admin, membership)
-        self._diagnosis = Diagnosis(settings.address, settings.safe)
-        self._sender = CommitSender(group, self._diagnosis)
+        self._translator = ErrorTranslator(settings.address, settings.safe)
+        self._sender = CommitSender(group, self._translator)
         self._positions: dict[Partition, ReadPosition] = {}
         self._log_ids: dict[Partition, str] = {}
         self._checked_epochs: dict[Partition, int | None] = {}
         self._paused: set[Partition] = set()
         self._paused_in_client: set[Partition] = set()
         """Only `poll` pauses and resumes: the client may be busy with a commit at other times."""
-        self._adrift: set[Partition] = set()
-        self._appetite = PollSizer()
+        self._needs_seek: set[Partition] = set()
+        self._poll_sizer = PollSizer()
         self._announced = settings.classic
         self._in_group_since: float | None = None
         self._forbidden: frozenset[str] = frozenset()
         self._unreadable: set[str] = set()
-        self._replaced_ids = watch.replaced_ids
-        self._cut_off = False
+        self._replaced_ids = watcher.replaced_ids
+        self._all_brokers_down = False
         self._in_callback = False
         self._closing = False
         self._holder: PerProcess[Consumer] = PerProcess(
@@ -97,7 +97,7 @@ class KafkaConsumer:
         )
         self._holder.get()
         self._subscribe(self._topics)
-        watch.add(self, membership.topics)
+        watcher.add(self, membership.topics)
 
     @property
     def _client(self) -> Consumer:
@@ -109,8 +109,8 @@ class KafkaConsumer:
         client = self._client
         if not self._sender.wait_for_client(timeout):
             return []
-        if self._watch.replaced_ids != self._replaced_ids:
-            self._replaced_ids = gone = self._watch.replaced_ids
+        if self._watcher.replaced_ids != self._replaced_ids:
+            self._replaced_ids = gone = self._watcher.replaced_ids
             self._look_up_again([each for each, log_id in self._log_ids.items() if log_id in gone])
         if self._waiting and (ready := self._waiting.take_ready(self._commit, self._positions)):
             self._own(ready)
@@ -119,12 +119,12 @@ class KafkaConsumer:
             return []
         try:
             if not (self._announced or self._waiting):
-                self._announce_if_spare()
-            if not self._classic and self._watch.forbidden != self._forbidden:
+                self._announce_if_standby()
+            if not self._classic and self._watcher.forbidden != self._forbidden:
                 self._leave_out_forbidden_topics()
-            if self._adrift:
+            if self._needs_seek:
                 self._pause_and_seek()
-            if self._waiting.expects_news or not self._adrift <= self._paused:
+            if self._waiting.is_looking_up or not self._needs_seek <= self._paused:
                 timeout = min(timeout, _SHORT_POLL)
             elif self._waiting:
                 timeout = min(timeout, 10 * _SHORT_POLL)
@@ -134,16 +134,16 @@ class KafkaConsumer:
             if first is None:
                 return []
             # `consume` alone would wait out its timeout for a full batch.
-            messages = client.consume(self._appetite.now() - 1, 0)
+            messages = client.consume(self._poll_sizer.next_size() - 1, 0)
         except KafkaException as error:
-            raise self._diagnosis.explain(error.args[0], f"serve {self._group}") from None
+            raise self._translator.explain(error.args[0], f"serve {self._group}") from None
         messages.insert(0, first)
         fetched: list[FetchResult] = []
-        for partition, run in sort_into_runs(messages, self._on_fetch_error).items():
-            if partition in self._positions and partition not in self._adrift:
-                fetched += self._accept(partition, run)
+        for partition, batch in group_by_partition(messages, self._on_fetch_error).items():
+            if partition in self._positions and partition not in self._needs_seek:
+                fetched += self._accept(partition, batch)
         if fetched:
-            self._cut_off = False
+            self._all_brokers_down = False
         return fetched
 
     def commit(self, checkpoints: Mapping[Partition, Checkpoint]) -> dict[Partition, BrokerError]:
@@ -163,7 +163,7 @@ class KafkaConsumer:
     def pause(self, partition: Partition) -> None:
         if partition in self._positions:
             self._paused.add(partition)
-            self._adrift.add(partition)
+            self._needs_seek.add(partition)
 
     def resume(self, partition: Partition) -> None:
         self._paused.discard(partition)
@@ -171,7 +171,7 @@ class KafkaConsumer:
     def seek(self, partition: Partition, offset: int) -> None:
         if partition in self._positions:
             self._positions[partition].seek(offset)
-            self._adrift.add(partition)
+            self._needs_seek.add(partition)
 
     def close(self) -> None:
         if (client := self._holder.current) is None or self._closing:
@@ -181,7 +181,7 @@ class KafkaConsumer:
             # Before librdkafka starts to close, while every call still works.
             self._release(list(self._positions), lost=False)
         finally:
-            self._watch.remove(self)
+            self._watcher.remove(self)
             # Leaving waits for the coordinator. If that is silent, the session ends by itself.
             closed = in_background("close", partial(self._close_client, client))
             concurrent.futures.wait([closed], _CLOSE_TIMEOUT)
@@ -201,25 +201,25 @@ class KafkaConsumer:
 
     def _leave_out_forbidden_topics(self) -> None:
         """Under group.protocol=consumer, one of them makes Kafka refuse the whole member."""
-        self._forbidden = self._watch.forbidden
+        self._forbidden = self._watcher.forbidden
         if allowed := [each for each in self._topics if each not in self._forbidden]:
             self._subscribe(allowed)
 
-    def _accept(self, partition: Partition, run: PartitionBatch) -> list[FetchResult]:
+    def _accept(self, partition: Partition, batch: PartitionBatch) -> list[FetchResult]:
         position = self._positions[partition]
-        expected, records = position.next, run.records
-        is_suspect = records and position.may_skip_new_records(records[0].offset, run.epoch)
+        expected, records = position.next, batch.records
+        is_suspect = records and position.may_skip_new_records(records[0].offset, batch.epoch)
         # Once for each leader, or a broker that lists a wrong epoch would never be read.
-        if is_suspect and self._checked_epochs.get(partition) != run.epoch:
-            self._checked_epochs[partition] = run.epoch
+        if is_suspect and self._checked_epochs.get(partition) != batch.epoch:
+            self._checked_epochs[partition] = batch.epoch
             self._look_up_again([partition])
             return []
         if records and partition.topic in self._unreadable:
             self._unreadable.remove(partition.topic)
             line = f'{self._group} may read "{partition.topic}" again.'
-            self._watch.troubles.end(f"group {self._group} {partition.topic}", line)
+            self._watcher.troubles.end(f"group {self._group} {partition.topic}", line)
         pieces, first = [], 0
-        if records and not (run.even and records[0].offset == expected):
+        if records and not (batch.is_contiguous and records[0].offset == expected):
             log_start = self._log_start(partition)
             for index, record in enumerate(records):
                 if record.offset != expected:
@@ -231,11 +231,11 @@ class KafkaConsumer:
             records = records[first:]
         elif records:
             expected = records[-1].offset + 1
-        position.advance(expected, run.epoch)
-        if run.end is not None and run.end != expected:
-            self._note_jump(partition, expected, run.end, self._log_start(partition))
-            position.advance(run.end, None)
-        return [*pieces, FetchResult(partition, records, run.end)]
+        position.advance(expected, batch.epoch)
+        if batch.end is not None and batch.end != expected:
+            self._note_jump(partition, expected, batch.end, self._log_start(partition))
+            position.advance(batch.end, None)
+        return [*pieces, FetchResult(partition, records, batch.end)]
 
     def _look_up_again(self, partitions: list[Partition]) -> None:
         """For partitions whose log is no longer the one that their assignment described."""
@@ -264,7 +264,7 @@ class KafkaConsumer:
     def _pause_and_seek(self) -> None:
         if to_pause := self._paused - self._paused_in_client:
             self._pause_in_client(to_pause)
-        for partition in self._adrift - self._paused:
+        for partition in self._needs_seek - self._paused:
             position = self._positions[partition]
             target = TopicPartition(*partition, position.next)
             if position.next and position.epoch is not None:
@@ -278,7 +278,7 @@ class KafkaConsumer:
                     self._paused_in_client.remove(partition)
                     # Without a seek, the first fetch after a resume can take a second.
                     self._client.seek(target)
-                self._adrift.remove(partition)
+                self._needs_seek.remove(partition)
 
     def _pause_in_client(self, partitions: Collection[Partition]) -> None:
         self._client.pause(_listed(partitions))
@@ -287,13 +287,13 @@ class KafkaConsumer:
     def _commit(self, commits: Mapping[Partition, Commit]) -> Refusals:
         if not commits:
             return {}
-        if self._cut_off and (outage := self._watch.unreachable):
+        if self._all_brokers_down and (outage := self._watcher.unreachable):
             # librdkafka would wait for a whole session timeout first.
             return dict.fromkeys(commits, outage)
         sent_at = uptime()
         refused = self._sender.send(self._client, commits, in_callback=self._in_callback)
         if accepted := {each: commit for each, commit in commits.items() if each not in refused}:
-            self._cut_off = False
+            self._all_brokers_down = False
             self._session.accepted(accepted, sent_at)
             self._remember(accepted)
         return refused
@@ -315,7 +315,7 @@ class KafkaConsumer:
         (client.incremental_assign if self._cooperative else client.assign)(starts)
         if self._closing:
             return
-        self._adrift.update(self._positions)
+        self._needs_seek.update(self._positions)
         self._waiting.add(partitions)
         if self._waiting:
             self._session.learn_timeouts()
@@ -327,19 +327,19 @@ class KafkaConsumer:
         self._announced = True
         self._listener.assigned(assignments)
 
-    def _announce_if_spare(self) -> None:
+    def _announce_if_standby(self) -> None:
         """Under `group.protocol=consumer`, no callback comes for an empty first assignment."""
         if self._in_group_since is None:
             if member_epoch(self._client) > 0:
                 self._in_group_since = time.monotonic()
-        elif time.monotonic() > self._in_group_since + _SPARE_AFTER:
+        elif time.monotonic() > self._in_group_since + _STANDBY_AFTER:
             self._announce([])
 
-    def _own(self, starts: list[Start]) -> None:
+    def _own(self, starts: list[PartitionStart]) -> None:
         commits = {each.assignment.partition: each.commit for each in starts}
         self._positions |= {each: ReadPosition(commit) for each, commit in commits.items()}
         self._log_ids |= {each.assignment.partition: each.assignment.log_id for each in starts}
-        self._adrift.update(commits)
+        self._needs_seek.update(commits)
         self._session.add(commits)
         self._remember(commits)
         # A topic may have been replaced during its look-up, so the next poll checks again.
@@ -350,7 +350,7 @@ class KafkaConsumer:
         partitions = [Partition(each.topic, each.partition) for each in taken]
         self._waiting.remove(partitions)
         self._paused_in_client.difference_update(partitions)
-        self._adrift.update(self._positions)
+        self._needs_seek.update(self._positions)
         with self._callback():
             self._release([each for each in partitions if each in self._positions], lost=lost)
 
@@ -374,17 +374,17 @@ class KafkaConsumer:
                 del self._positions[partition], self._log_ids[partition]
             self._session.remove(partitions)
             self._paused.difference_update(partitions)
-            self._adrift.difference_update(partitions)
+            self._needs_seek.difference_update(partitions)
 
     def _on_client_error(self, error: KafkaError) -> None:
-        self._diagnosis.note(error)
+        self._translator.note(error)
         if error.code() == KafkaError._ALL_BROKERS_DOWN:
-            self._cut_off = True
-        self._watch.prompt()
+            self._all_brokers_down = True
+        self._watcher.check_now()
 
     def _on_fetch_error(self, message: Any) -> None:
         error: KafkaError = message.error()
-        explained = self._diagnosis.explain(error, f"serve {self._group}")
+        explained = self._translator.explain(error, f"serve {self._group}")
         if error.fatal() or error.code() == KafkaError._FATAL:
             raise explained
         partition = Partition(message.topic(), message.partition())
@@ -392,12 +392,12 @@ class KafkaConsumer:
             # The watch would not notice: a topic may be visible, and yet not readable.
             self._unreadable.add(partition.topic)
             line = f'{self._group} may not read "{partition.topic}". {explained} Retrying.'
-            self._watch.troubles.begin(f"group {self._group} {partition.topic}", line)
-        if error.code() in _WATCHED or isinstance(explained, KafkaUnreachable):
+            self._watcher.troubles.begin(f"group {self._group} {partition.topic}", line)
+        if error.code() in _TOPIC_ERRORS or isinstance(explained, KafkaUnreachable):
             self._on_client_error(error)
         else:
             line = f"{explained} Retrying."
-            self._watch.troubles.begin(f"group {self._group}", line, kind=error.name())
+            self._watcher.troubles.begin(f"group {self._group}", line, kind=error.name())
 
 
 def _listed(partitions: Iterable[Partition]) -> list[TopicPartition]:

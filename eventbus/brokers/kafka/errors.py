@@ -14,7 +14,7 @@ logger = logging.getLogger("eventbus.kafka")
 CONNECTION = "connection"
 _REFUSALS = {KafkaError._AUTHENTICATION, KafkaError.SASL_AUTHENTICATION_FAILED}
 _CAUSES = {KafkaError._TRANSPORT, KafkaError._RESOLVE, KafkaError._SSL, *_REFUSALS}
-_SILENCES = {
+_UNREACHABLE = {
     KafkaError._ALL_BROKERS_DOWN,
     KafkaError._TIMED_OUT,
     KafkaError._TIMED_OUT_QUEUE,
@@ -22,7 +22,7 @@ _SILENCES = {
     KafkaError._WAIT_COORD,
     *_CAUSES,
 }
-_PASSING = {
+_TRANSIENT = {
     KafkaError._QUEUE_FULL,
     KafkaError.REQUEST_TIMED_OUT,
     KafkaError.LEADER_NOT_AVAILABLE,
@@ -46,7 +46,7 @@ class NotAllowed(BrokerError):
     """The cluster's access rules forbid this use of a topic."""
 
 
-class Diagnosis:
+class ErrorTranslator:
     """A call that fails says only "timed out". This keeps the cause, which came by callback."""
 
     def __init__(self, address: str, safe: Callable[[str], str]) -> None:
@@ -77,14 +77,14 @@ class Diagnosis:
 
     def explain(self, error: KafkaError, doing: str) -> BrokerError:
         code = error.code()
-        if code in _SILENCES:
+        if code in _UNREACHABLE:
             return self.unreachable()
         line = f"Kafka could not {doing}: {self._safe(error.str())}."
         if code == KafkaError.OFFSET_METADATA_TOO_LARGE:
             return MetadataTooLarge(line)
         if code == KafkaError.TOPIC_AUTHORIZATION_FAILED:
             return NotAllowed(line)
-        return BrokerUnavailable(line) if code in _PASSING else BrokerError(line)
+        return BrokerUnavailable(line) if code in _TRANSIENT else BrokerError(line)
 
 
 def report_outage(troubles: Troubles, error: KafkaUnreachable) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 from confluent_kafka import KafkaError, KafkaException, Producer
 
 from eventbus.brokers.base import BrokerError, BrokerUnavailable, OutgoingRecord
-from eventbus.brokers.kafka.errors import Diagnosis
+from eventbus.brokers.kafka.errors import ErrorTranslator
 from eventbus.brokers.kafka.producer import (
     CLIENT_FAILURES,
-    Report,
+    DeliveryCallback,
     describe_failure,
     explain_send,
     produce,
@@ -22,7 +22,7 @@ from eventbus.brokers.kafka.settings import ClientSettings
 
 _TIMEOUT = 10.0
 # What a record is told when another one has spoilt its transaction.
-_BYSTANDER = {KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT, KafkaError._STATE}
+_ABORTED_WITH_OTHERS = {KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT, KafkaError._STATE}
 _CLOSED = "The producer was closed before Kafka confirmed the record."
 
 Batch = dict[int, OutgoingRecord]
@@ -38,18 +38,18 @@ class FencedProducer:
         self._settings = settings
         self._name = name
         self._is_current = is_current
-        self._diagnosis = Diagnosis(settings.address, settings.safe)
+        self._translator = ErrorTranslator(settings.address, settings.safe)
         self._client: Producer | None = None
         self._changed = threading.Condition()
         self._count = 0
         self._unsent: Batch = {}
-        self._owed: dict[int, Report] = {}
+        self._owed: dict[int, DeliveryCallback] = {}
         self._outcomes: dict[int, BrokerError | None] = {}
         self._asked = self._closed = False
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
         self._thread.start()
 
-    def send(self, record: OutgoingRecord, report: Report) -> None:
+    def send(self, record: OutgoingRecord, report: DeliveryCallback) -> None:
         with self._changed:
             if not self._closed:
                 self._count += 1
@@ -106,7 +106,7 @@ class FencedProducer:
         if (client := self._client) is None:
             self._require_current()
             settings = self._settings.fenced_producer(self._name)
-            client = self._client = self._settings.build(Producer, settings, self._diagnosis.note)
+            client = self._client = self._settings.build(Producer, settings, self._translator.note)
             # confluent-kafka 2.12 fetches an OAuth token only in a poll.
             client.poll(0)
             client.init_transactions(_TIMEOUT)
@@ -134,9 +134,11 @@ class FencedProducer:
             client.abort_transaction(_TIMEOUT)
             # A refusal leaves a gap in its sequence numbers, which would fail the next record.
             self._drop_client()
-            culprits = {n: each for n, each in errors.items() if each.code() not in _BYSTANDER}
+            culprits = {
+                n: each for n, each in errors.items() if each.code() not in _ABORTED_WITH_OTHERS
+            }
             return self._after_abort(batch, culprits, error.args[0])
-        self._diagnosis.clear()
+        self._translator.clear()
         self._settle(dict.fromkeys(batch) | self._explained(batch, errors))
         return []
 
@@ -156,11 +158,11 @@ class FencedProducer:
     def _explained(
         self, batch: Batch, errors: dict[int, KafkaError]
     ) -> dict[int, BrokerError | None]:
-        return {n: explain_send(e, batch[n].topic, self._diagnosis) for n, e in errors.items()}
+        return {n: explain_send(e, batch[n].topic, self._translator) for n, e in errors.items()}
 
     def _outage(self, error: object) -> BrokerError:
         if isinstance(error, KafkaException):
-            error = self._diagnosis.explain(error.args[0], f'run the transaction "{self._name}"')
+            error = self._translator.explain(error.args[0], f'run the transaction "{self._name}"')
         if isinstance(error, BrokerError):
             return BrokerUnavailable(str(error))
         cause = self._settings.safe(describe_failure(error))

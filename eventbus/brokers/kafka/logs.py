@@ -20,7 +20,7 @@ from confluent_kafka import (
 from confluent_kafka.admin import OffsetSpec, TopicMetadata  # type: ignore[attr-defined]
 
 from eventbus.brokers.base import BrokerError, BrokerUnavailable, OffsetRange
-from eventbus.brokers.kafka.calls import Call
+from eventbus.brokers.kafka.calls import AdminCall
 from eventbus.brokers.kafka.errors import KafkaUnreachable
 from eventbus.core.records import Partition
 
@@ -39,7 +39,7 @@ _EARLIEST, _LATEST = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[
 
 
 @dataclass
-class Topics:
+class TopicListing:
     """A topic that does not exist is in neither field."""
 
     found: dict[str, TopicMetadata] = field(default_factory=dict)
@@ -54,24 +54,24 @@ class Topics:
             for number in sorted(topic.partitions)
         }
 
-    def complete(self) -> "Topics":
+    def complete(self) -> "TopicListing":
         for error in self.refused.values():
             raise error
         return self
 
 
 @dataclass
-class Logs:
+class LogOffsets:
     """A partition that has been deleted meanwhile is in no field."""
 
-    spans: dict[Partition, OffsetRange]
+    ranges: dict[Partition, OffsetRange]
     epochs: dict[Partition, int]
     """The epoch of each partition's leader, where the broker tells it."""
     failures: dict[Partition, BrokerError]
 
 
-def list_topics(call: Call, names: Iterable[str]) -> Topics:
-    topics = Topics()
+def list_topics(call: AdminCall, names: Iterable[str]) -> TopicListing:
+    topics = TopicListing()
     for name in dict.fromkeys(names):
         topic = call.ask_any_broker(partial(call.client.list_topics, name)).topics[name]
         if topic.error is None:
@@ -82,7 +82,7 @@ def list_topics(call: Call, names: Iterable[str]) -> Topics:
     return topics
 
 
-def topic_ids(call: Call, names: Collection[str]) -> dict[str, str]:
+def topic_ids(call: AdminCall, names: Collection[str]) -> dict[str, str]:
     """The cluster's id, a space and the topic's. Before Kafka 2.8, topics have none."""
 
     def describe(timeout: float) -> dict[str, str]:
@@ -108,17 +108,17 @@ def topic_ids(call: Call, names: Collection[str]) -> dict[str, str]:
 
 
 def list_logs(
-    call: Call,
+    call: AdminCall,
     leaders: Mapping[Partition, int],
-    patience: float,
+    slow_leader_timeout: float,
     commits: Iterable[tuple[Partition, int]] = (),
-) -> Logs:
+) -> LogOffsets:
     """An end is the last stable offset, unless one of `commits` lies validly above it.
 
     Other clients commit inside open transactions, and that must not pass for a recreated topic.
-    Once some partitions have answered, the others are waited for only `patience` seconds.
+    Once some partitions have answered, the others are waited for only `slow_leader_timeout` seconds.
     """
-    query = _OffsetQuery(call, leaders, patience)
+    query = _OffsetQuery(call, leaders, slow_leader_timeout)
     starts = query.ask(leaders, _EARLIEST)
     latest = query.ask(starts, _LATEST)
     ends = {partition: answer.offset for partition, answer in latest.items()}
@@ -129,8 +129,8 @@ def list_logs(
             ends.pop(partition, None)
         elif ends[partition] < level <= written[partition].offset:
             ends[partition] = level
-    return Logs(
-        spans={
+    return LogOffsets(
+        ranges={
             each: OffsetRange(starts[each].offset, max(starts[each].offset, ends[each]))
             for each in leaders
             if each in ends
@@ -145,7 +145,7 @@ def list_logs(
 
 
 def offsets_at(
-    call: Call, leaders: Mapping[Partition, int], moment: datetime
+    call: AdminCall, leaders: Mapping[Partition, int], moment: datetime
 ) -> dict[Partition, int]:
     """The first offset written at or after `moment`, or the end. It raises if one is missing."""
     query = _OffsetQuery(call, leaders, call.left / 2)
@@ -165,11 +165,13 @@ def offsets_at(
 class _OffsetQuery:
     """Makes a request for each leader: librdkafka answers one only when all of it is done."""
 
-    def __init__(self, call: Call, leaders: Mapping[Partition, int], patience: float) -> None:
+    def __init__(
+        self, call: AdminCall, leaders: Mapping[Partition, int], slow_leader_timeout: float
+    ) -> None:
         self.failures: dict[Partition, BrokerError] = {}
         self._call = call
         self._leaders = dict(leaders)
-        self._patience = patience
+        self._slow_leader_timeout = slow_leader_timeout
 
     def ask(
         self,
@@ -179,7 +181,7 @@ class _OffsetQuery:
     ) -> dict[Partition, Any]:
         """Returns the answers, and adds the other partitions to `failures`."""
         answers: dict[Partition, Any] = {}
-        give_up_at = time.monotonic() + min(self._patience, self._call.left / 2)
+        give_up_at = time.monotonic() + min(self._slow_leader_timeout, self._call.left / 2)
         while True:
             futures = self._send(partitions, spec, isolation)
             self._wait(futures.values(), give_up_at, has_answers=bool(answers))

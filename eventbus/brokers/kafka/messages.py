@@ -16,7 +16,7 @@ _headers_of = methodcaller("headers")
 
 
 _SMALL_BATCH, _LARGE_BATCH = 500, 2000
-_QUICK_PACE = 60_000
+_QUICK_RATE = 60_000
 
 
 class PollSizer:
@@ -29,9 +29,9 @@ class PollSizer:
     def __init__(self) -> None:
         self._size, self._taken_at = _SMALL_BATCH, 0.0
 
-    def now(self) -> int:
+    def next_size(self) -> int:
         before, self._taken_at = self._taken_at, time.monotonic()
-        is_quick = self._taken_at - before < self._size / _QUICK_PACE
+        is_quick = self._taken_at - before < self._size / _QUICK_RATE
         self._size = _SMALL_BATCH if is_quick else _LARGE_BATCH
         return self._size
 
@@ -39,34 +39,34 @@ class PollSizer:
 class PartitionBatch:
     """One partition's share of a poll, in the order fetched."""
 
-    __slots__ = ("end", "epoch", "even", "records")
+    __slots__ = ("end", "epoch", "is_contiguous", "records")
 
     def __init__(self) -> None:
         self.records: list[Record] = []
         self.end: int | None = None
         self.epoch: int | None = None
         """The leader epoch of the last record."""
-        self.even = True
+        self.is_contiguous = True
         """Each offset is one more than the last."""
 
 
-def sort_into_runs(
+def group_by_partition(
     messages: list[Any], on_error: Callable[[Any], None]
 ) -> dict[Partition, PartitionBatch]:
     """Empties `messages` as it goes, so that each reuses the memory of the one before.
 
     `on_error` is given each message that is an error.
     """
-    runs: dict[Partition, PartitionBatch] = {}
+    batches: dict[Partition, PartitionBatch] = {}
     topic, number, expected = "", -1, -1
     # Epochs only rise, so each run's last message is the only one that is asked for its epoch.
-    run, last = PartitionBatch(), None
+    batch, last = PartitionBatch(), None
     messages.reverse()
     while messages:
         message = messages.pop()
         if (error := message.error()) is not None:
             if error.code() == KafkaError._PARTITION_EOF:
-                _run_of(runs, message.topic(), message.partition()).end = message.offset()
+                _run_of(batches, message.topic(), message.partition()).end = message.offset()
                 number = -1
             else:
                 on_error(message)
@@ -74,13 +74,13 @@ def sort_into_runs(
         offset = message.offset()
         if offset != expected or message.partition() != number or message.topic() != topic:
             if last is not None:
-                run.epoch = last.leader_epoch()
+                batch.epoch = last.leader_epoch()
             topic, number = message.topic(), message.partition()
-            run = _run_of(runs, topic, number)
-            run.end = None
-            if run.records and run.records[-1].offset + 1 != offset:
-                run.even = False
-            append = run.records.append
+            batch = _run_of(batches, topic, number)
+            batch.end = None
+            if batch.records and batch.records[-1].offset + 1 != offset:
+                batch.is_contiguous = False
+            append = batch.records.append
         expected, last = offset + 1, message
         key = message.key()
         try:
@@ -100,8 +100,8 @@ def sort_into_runs(
             )
         )
     if last is not None:
-        run.epoch = last.leader_epoch()
-    return runs
+        batch.epoch = last.leader_epoch()
+    return batches
 
 
 def _readable_headers(message: Any) -> Headers:
@@ -114,8 +114,8 @@ def _readable_headers(message: Any) -> Headers:
     return [pair for pair in pairs if len(gc.get_referents(pair)) == 2]
 
 
-def _run_of(runs: dict[Partition, PartitionBatch], topic: str, number: int) -> PartitionBatch:
+def _run_of(batches: dict[Partition, PartitionBatch], topic: str, number: int) -> PartitionBatch:
     partition = Partition(topic, number)
-    if (run := runs.get(partition)) is None:
-        run = runs[partition] = PartitionBatch()
-    return run
+    if (batch := batches.get(partition)) is None:
+        batch = batches[partition] = PartitionBatch()
+    return batch

@@ -14,7 +14,7 @@ from eventbus.brokers.base import BrokerError, BrokerUnavailable, OutgoingRecord
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.kafka.errors import (
     CONNECTION,
-    Diagnosis,
+    ErrorTranslator,
     logger,
     report_outage,
     report_recovery,
@@ -22,7 +22,7 @@ from eventbus.brokers.kafka.errors import (
 from eventbus.brokers.kafka.settings import ClientSettings
 from eventbus.troubles import Troubles
 
-Report = Callable[[BrokerError | None], None]
+DeliveryCallback = Callable[[BrokerError | None], None]
 _OnDelivery = Callable[[KafkaError | None], None]
 
 _ANY_PARTITION = -1
@@ -49,7 +49,7 @@ class _TrackedClient:
         self._lock = threading.RLock()
         self._numbers = itertools.count()
         self._owed: dict[int, _OnDelivery] = {}
-        self._notes: deque[tuple[int, KafkaError | None]] = deque()
+        self._results: deque[tuple[int, KafkaError | None]] = deque()
         self._is_dropped = False
 
     def send(self, record: OutgoingRecord, on_delivery: _OnDelivery) -> bool:
@@ -59,7 +59,7 @@ class _TrackedClient:
                 return False
             number = next(self._numbers)
             try:
-                produce(self.producer, record, partial(_take_note, self._notes, number))
+                produce(self.producer, record, partial(_store_result, self._results, number))
             except KafkaException as error:
                 if error.args[0].code() != KafkaError._FATAL:
                     raise
@@ -71,8 +71,8 @@ class _TrackedClient:
         """Returns how many are still owed. If one of them raises, the others are made first."""
         raised = None
         with self._lock:
-            while self._notes:
-                number, error = self._notes.popleft()
+            while self._results:
+                number, error = self._results.popleft()
                 try:
                     if on_delivery := self._owed.pop(number, None):
                         on_delivery(error)
@@ -89,33 +89,33 @@ class _TrackedClient:
         purge(self.producer, _PURGE_TIMEOUT)
         with self._lock:
             unknown = KafkaError(KafkaError._PURGE_INFLIGHT)
-            self._notes.extend((number, unknown) for number in self._owed)
+            self._results.extend((number, unknown) for number in self._owed)
             self.make_reports()
 
 
-def _take_note(
-    notes: deque[tuple[int, KafkaError | None]], number: int, error: KafkaError | None, _: Any
+def _store_result(
+    results: deque[tuple[int, KafkaError | None]], number: int, error: KafkaError | None, _: Any
 ) -> None:
-    notes.append((number, error))
+    results.append((number, error))
 
 
 class KafkaProducer:
     def __init__(self, settings: ClientSettings, troubles: Troubles) -> None:
         self._settings = settings
         self._troubles = troubles
-        self._diagnosis = Diagnosis(settings.address, settings.safe)
+        self._translator = ErrorTranslator(settings.address, settings.safe)
         self._client = PerProcess(
             lambda: _TrackedClient(settings.build(Producer, settings.producer(), self._on_error))
         )
         self._closed = False
 
-    def send(self, record: OutgoingRecord, report: Report) -> None:
+    def send(self, record: OutgoingRecord, report: DeliveryCallback) -> None:
         try:
             self._send(record, partial(self._on_delivery, record.topic, report))
         except BufferError:
             report(BrokerUnavailable("Too many records are waiting to be sent to Kafka."))
         except KafkaException as error:
-            report(explain_send(error.args[0], record.topic, self._diagnosis))
+            report(explain_send(error.args[0], record.topic, self._translator))
         except BrokerError as error:
             report(error)
 
@@ -165,19 +165,19 @@ class KafkaProducer:
         self._client.discard(client)
         client.drop()
 
-    def _on_delivery(self, topic: str, report: Report, error: KafkaError | None) -> None:
+    def _on_delivery(self, topic: str, report: DeliveryCallback, error: KafkaError | None) -> None:
         if error is not None:
-            report(explain_send(error, topic, self._diagnosis))
+            report(explain_send(error, topic, self._translator))
             return
         if CONNECTION in self._troubles:
-            self._diagnosis.clear()
+            self._translator.clear()
             report_recovery(self._troubles, self._settings.address)
         report(None)
 
     def _on_error(self, error: KafkaError) -> None:
-        self._diagnosis.note(error)
-        if self._diagnosis.refused:
-            report_outage(self._troubles, self._diagnosis.unreachable())
+        self._translator.note(error)
+        if self._translator.refused:
+            report_outage(self._troubles, self._translator.unreachable())
 
 
 def produce(client: Producer, record: OutgoingRecord, on_delivery: Callable[..., None]) -> None:
@@ -210,9 +210,9 @@ def describe_failure(error: object) -> str:
     return error.str() if isinstance(error, KafkaError) else str(error)
 
 
-def explain_send(error: KafkaError, topic: str, diagnosis: Diagnosis) -> BrokerError:
+def explain_send(error: KafkaError, topic: str, translator: ErrorTranslator) -> BrokerError:
     if error.code() in _NO_TOPIC:
         return BrokerError(f'The topic "{topic}" does not exist.')
     if error.code() in _DROPPED:
         return BrokerUnavailable("The producer was closed before Kafka confirmed the record.")
-    return diagnosis.explain(error, f'write to "{topic}"')
+    return translator.explain(error, f'write to "{topic}"')

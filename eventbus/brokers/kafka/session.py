@@ -34,12 +34,12 @@ class GroupSession:
         self._admin = admin
         self._group, self._topics = membership.group, membership.topics
         self._poll_lasts = TRUSTED_SHARE * settings.max_poll_interval
-        self._commit_lasts = self._lasts({}) if settings.classic else None
+        self._commit_lasts = self._proof_seconds({}) if settings.classic else None
         self._asking: Future[None] | None = None
         self._commits: dict[Partition, Commit] = {}
         """What the broker holds for each owned partition."""
         self._polled_at = uptime()
-        self._proved_at = self._assigned_at = self._retry_at = self._told = -math.inf
+        self._proved_at = self._assigned_at = self._retry_at = self._reported_until = -math.inf
 
     def polled(self, began_at: float) -> None:
         """Call it after the poll: a rebalance that the poll serves may date from the one before."""
@@ -53,7 +53,7 @@ class GroupSession:
     def add(self, commits: Mapping[Partition, Commit]) -> None:
         self._commits |= commits
         # A process that was frozen may be given an assignment that has long since ended.
-        self._assigned_at, self._told = uptime(), -math.inf
+        self._assigned_at, self._reported_until = uptime(), -math.inf
 
     def remove(self, partitions: Iterable[Partition]) -> None:
         for partition in partitions:
@@ -84,21 +84,21 @@ class GroupSession:
             return {}
         # A member that stops polling leaves its group by itself.
         until = min(self._proved_at + commit_lasts, self._polled_at + self._poll_lasts)
-        if until < self._told + renew_every / 2:
+        if until < self._reported_until + renew_every / 2:
             return {}
-        self._told = until
+        self._reported_until = until
         return dict.fromkeys(self._commits, until)
 
     def _ask_for_timeouts(self) -> None:
         try:
             found = self._admin.group_settings(self._group, self._topics[0], _DESCRIBE_TIMEOUT)
         except BrokerError:
-            self._commit_lasts = self._commit_lasts or self._lasts({})
+            self._commit_lasts = self._commit_lasts or self._proof_seconds({})
         else:
             timing = {name.removeprefix("consumer."): ms for name, ms in found.items()}
-            self._commit_lasts = self._lasts(timing)
+            self._commit_lasts = self._proof_seconds(timing)
 
-    def _lasts(self, from_broker: Mapping[str, str]) -> float:
+    def _proof_seconds(self, from_broker: Mapping[str, str]) -> float:
         """The session counts from the last heartbeat, which may be an interval before a commit."""
         timing = {**_ASSUMED, **self._settings.consumer(self._group), **from_broker}
         session, heartbeat = int(timing["session.timeout.ms"]), int(timing["heartbeat.interval.ms"])

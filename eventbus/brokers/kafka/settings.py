@@ -95,19 +95,21 @@ class ClientSettings:
             ours["session.timeout.ms"] = session
             ours["heartbeat.interval.ms"] = max(1, min(1000, session // 3))
             ours["partition.assignment.strategy"] = "cooperative-sticky"
-        return self._over(ours)
+        return self._with_options(ours)
 
     def producer(self) -> dict[str, Any]:
-        return self._over(_PRODUCER)
+        return self._with_options(_PRODUCER)
 
     def fenced_producer(self, name: str) -> dict[str, Any]:
         # A whole transaction waits for a missing topic, and for each pause between retries.
         quick = {"topic.metadata.propagation.max.ms": 100, "retry.backoff.ms": 10}
-        return self._over(_PRODUCER | quick) | {"transactional.id": name}
+        return self._with_options(_PRODUCER | quick) | {"transactional.id": name}
 
     def admin(self) -> dict[str, Any]:
         # Until a request times out, the client goes on picking a broker that has fallen silent.
-        return self._over({"socket.timeout.ms": 10_000}) | {"allow.auto.create.topics": False}
+        return self._with_options({"socket.timeout.ms": 10_000}) | {
+            "allow.auto.create.topics": False
+        }
 
     def build(
         self,
@@ -159,7 +161,7 @@ class ClientSettings:
         self._troubles.end("token", f"{setting} gives tokens again.")
         return token
 
-    def _over(self, ours: Mapping[str, Any]) -> dict[str, Any]:
+    def _with_options(self, ours: Mapping[str, Any]) -> dict[str, Any]:
         replaced = {name for names in _SYNONYMS if names & self._given.keys() for name in names}
         return {
             "bootstrap.servers": self.address,
@@ -229,7 +231,7 @@ def check_options(connection: Connection) -> None:
             harmless, reason = guard
             if str(value).lower() not in harmless:
                 raise ConfigurationError("E007", f"{setting} is refused: {reason}.", "Remove it.")
-        elif problem := _objection({name: value}):
+        elif problem := _problem_with({name: value}):
             raise ConfigurationError(
                 "E003",
                 f"{setting} {problem}.",
@@ -237,7 +239,7 @@ def check_options(connection: Connection) -> None:
             )
 
 
-def _objection(option: Mapping[str, Any]) -> str | None:
+def _problem_with(option: Mapping[str, Any]) -> str | None:
     # Settings are applied in order, so the unknown last one stops it before a client is started.
     try:
         Producer({**option, _NO_SUCH_SETTING: ""})

@@ -28,7 +28,7 @@ _UNRESOLVED = "eb1-start:"
 
 
 @dataclass
-class Start:
+class PartitionStart:
     assignment: Assignment
     commit: Commit
     """What the member repeats until it has something to commit."""
@@ -40,7 +40,7 @@ class Start:
 class LookUpResult:
     """What a look-up has settled for some partitions: each is in `starts` or in `failures`."""
 
-    starts: dict[Partition, Start] = field(default_factory=dict)
+    starts: dict[Partition, PartitionStart] = field(default_factory=dict)
     failures: dict[Partition, BrokerError] = field(default_factory=dict)
     moves: dict[Partition, Commit] = field(default_factory=dict)
     """To be committed first. In a new topic, it has other members' partitions too."""
@@ -92,7 +92,7 @@ class _LookUp:
         self._commits = self._read_commits(self._leaders)
         if committed := [p for p in partitions if p in self._commits and self._log_id(p)]:
             self._saved = starts.membership.saved_commits(committed)
-            self._commits = self._without_strays(self._commits)
+            self._commits = self._valid_commits(self._commits)
         self._begun = {each.topic for each in self._commits}
         mine = set(partitions)
         wanted = {
@@ -104,18 +104,18 @@ class _LookUp:
         self._logs = admin.logs(wanted, levels, _TIMEOUT)
 
     def run(self) -> Iterator[LookUpResult]:
-        findings, to_check, uncommitted = LookUpResult(), [], []
+        result, to_check, uncommitted = LookUpResult(), [], []
         for partition in self._partitions:
             commit = self._commits.get(partition)
             if commit is None and partition in self._leaders:
                 uncommitted.append(partition)
-            elif commit is None or partition not in self._logs.spans:
-                findings.failures[partition] = self._failure(partition)
+            elif commit is None or partition not in self._logs.ranges:
+                result.failures[partition] = self._failure(partition)
             elif commit.metadata.startswith(_UNRESOLVED) or self._has_new_leader(partition):
                 to_check.append(partition)
             else:
-                self._resume(findings, partition, commit)
-        yield findings
+                self._resume(result, partition, commit)
+        yield result
         if uncommitted:
             self._resolve_new_topics()
         if to_check:
@@ -129,11 +129,11 @@ class _LookUp:
         commit = self._commits[partition]
         if commit.epoch is None or commit.epoch == self._logs.epochs.get(partition):
             return False
-        return finished_below(commit) > self._logs.spans[partition].start
+        return finished_below(commit) > self._logs.ranges[partition].start
 
     def _check(self, partitions: Sequence[Partition]) -> LookUpResult:
         """Settles the commits that need another question to their partitions' leaders."""
-        findings = LookUpResult()
+        result = LookUpResult()
         read_to = {
             each: (finished_below(commit), commit.epoch)
             for each in partitions
@@ -143,29 +143,29 @@ class _LookUp:
         for partition in partitions:
             commit = self._commits[partition]
             if partition not in read_to:
-                self._move(findings, partition, self._resolve_late(partition), fresh=True)
+                self._move(result, partition, self._resolve_late(partition), fresh=True)
             elif (cut := intact_below.get(partition)) is None:
                 line = f"The leader of {partition} has not said whether it has the whole log."
-                findings.failures[partition] = BrokerUnavailable(line)
+                result.failures[partition] = BrokerUnavailable(line)
             elif cut >= (reached := read_to[partition][0]):
-                self._resume(findings, partition, commit)
+                self._resume(result, partition, commit)
             else:
-                offset = resume_at(min(cut, commit.level), self._logs.spans[partition])
+                offset = resume_at(min(cut, commit.level), self._logs.ranges[partition])
                 report = partial(_report_truncation, self._group, partition, reached, cut, offset)
-                self._move(findings, partition, offset, report=report)
-        return findings
+                self._move(result, partition, offset, report=report)
+        return result
 
-    def _resume(self, findings: LookUpResult, partition: Partition, commit: Commit) -> None:
-        offset = resume_at(commit.level, self._logs.spans[partition])
+    def _resume(self, result: LookUpResult, partition: Partition, commit: Commit) -> None:
+        offset = resume_at(commit.level, self._logs.ranges[partition])
         if offset == commit.level:
             commit = commit._replace(epoch=self._logs.epochs.get(partition, commit.epoch))
-            findings.starts[partition] = Start(self._assignment(partition, commit), commit)
+            result.starts[partition] = PartitionStart(self._assignment(partition, commit), commit)
         else:
             report = partial(report_jump, logger, self._group, partition, commit.level, offset)
-            self._move(findings, partition, offset, report=report)
+            self._move(result, partition, offset, report=report)
 
     def _resolve_late(self, partition: Partition) -> int:
-        span = self._logs.spans[partition]
+        span = self._logs.ranges[partition]
         milliseconds = self._commits[partition].metadata.removeprefix(_UNRESOLVED)
         if not milliseconds.isdecimal():
             return span.start
@@ -183,13 +183,13 @@ class _LookUp:
             if each.topic not in self._begun
             if each not in resolved or self._is_recreated(each, resolved[each][1])
         ]
-        spans = {each: self._logs.spans[each] for each in new if each in self._logs.spans}
-        if spans and isinstance(start, datetime):
-            found = self._admin.offsets_at(list(spans), start, _TIMEOUT)
-            offsets = {each: min(offset, spans[each].end) for each, offset in found.items()}
+        ranges = {each: self._logs.ranges[each] for each in new if each in self._logs.ranges}
+        if ranges and isinstance(start, datetime):
+            found = self._admin.offsets_at(list(ranges), start, _TIMEOUT)
+            offsets = {each: min(offset, ranges[each].end) for each, offset in found.items()}
         else:
             offsets = {
-                p: span.end if start == "latest" else span.start for p, span in spans.items()
+                p: span.end if start == "latest" else span.start for p, span in ranges.items()
             }
         for partition in new:
             if partition in offsets:
@@ -214,42 +214,44 @@ class _LookUp:
             self.outdated = partitions
             return LookUpResult()
 
-        findings = LookUpResult()
+        result = LookUpResult()
         begun = self._begun | {each.topic for each in saved}
         # Other members' partitions too, or they would take theirs for later additions.
-        findings.moves = {
+        result.moves = {
             each: self._starts.resolved[each][0] for each in absent if each.topic not in begun
         }
         for partition in partitions:
-            if (span := self._logs.spans.get(partition)) is None:
-                findings.failures[partition] = self._failure(partition)
+            if (span := self._logs.ranges.get(partition)) is None:
+                result.failures[partition] = self._failure(partition)
             elif partition in saved and self._why_no_log_ids:
-                findings.failures[partition] = self._why_no_log_ids
+                result.failures[partition] = self._why_no_log_ids
             elif partition in saved:
                 known = saved[partition], self._log_id(partition), span
                 report = partial(report_restored, logger, self._group, partition, *known)
-                self._move(findings, partition, restored_offset(*known), report=report)
+                self._move(result, partition, restored_offset(*known), report=report)
             elif partition.topic in begun:
-                self._move(findings, partition, span.start, fresh=True)
-                findings.added.append(partition)
-            elif (resolved := findings.moves[partition]).metadata:
+                self._move(result, partition, span.start, fresh=True)
+                result.added.append(partition)
+            elif (resolved := result.moves[partition]).metadata:
                 line = f"{partition} had no leader when {self._group} began its topic."
-                findings.failures[partition] = BrokerUnavailable(line)
+                result.failures[partition] = BrokerUnavailable(line)
             else:
-                self._move(findings, partition, resume_at(resolved.level, span), fresh=True)
-        return findings
+                self._move(result, partition, resume_at(resolved.level, span), fresh=True)
+        return result
 
     # For both
 
     def _read_commits(self, partitions: Collection[Partition]) -> dict[Partition, Commit]:
         if not partitions:
             return {}
-        return self._without_strays(self._admin.commits(self._group, list(partitions), _TIMEOUT))
+        return self._valid_commits(self._admin.commits(self._group, list(partitions), _TIMEOUT))
 
-    def _without_strays(self, commits: Mapping[Partition, Commit]) -> dict[Partition, Commit]:
-        return {p: commit for p, commit in commits.items() if not self._is_stray(p, commit)}
+    def _valid_commits(self, commits: Mapping[Partition, Commit]) -> dict[Partition, Commit]:
+        return {
+            p: commit for p, commit in commits.items() if not self._is_for_deleted_topic(p, commit)
+        }
 
-    def _is_stray(self, partition: Partition, commit: Commit) -> bool:
+    def _is_for_deleted_topic(self, partition: Partition, commit: Commit) -> bool:
         """A commit names its topic, so one for a deleted topic can land on its successor."""
         if (last := self._starts.last_commits.get(partition)) and last.offset == commit.level:
             return self._is_recreated(partition, last.log_id)
@@ -269,15 +271,15 @@ class _LookUp:
 
     def _move(
         self,
-        findings: LookUpResult,
+        result: LookUpResult,
         partition: Partition,
         offset: int,
         *,
         fresh: bool = False,
         report: Callable[[], None] | None = None,
     ) -> None:
-        commit = findings.moves[partition] = Commit(offset, "", self._logs.epochs.get(partition))
-        findings.starts[partition] = Start(
+        commit = result.moves[partition] = Commit(offset, "", self._logs.epochs.get(partition))
+        result.starts[partition] = PartitionStart(
             self._assignment(partition, commit, fresh), commit, report
         )
 
@@ -286,7 +288,7 @@ class _LookUp:
             partition=partition,
             offset=commit.level,
             metadata=commit.metadata,
-            end=self._logs.spans[partition].end,
+            end=self._logs.ranges[partition].end,
             fresh=fresh,
             log_id=self._log_id(partition),
         )

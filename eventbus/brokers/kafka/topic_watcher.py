@@ -16,8 +16,8 @@ from eventbus.brokers.kafka.settings import ClientSettings
 from eventbus.troubles import Troubles
 
 _TIMEOUT = 4.0
-_IN_TROUBLE = 1.0
-_IN_HEALTH = 30.0
+_RETRY_INTERVAL = 1.0
+_CHECK_INTERVAL = 30.0
 
 
 class TopicWatcher:
@@ -38,7 +38,7 @@ class TopicWatcher:
         self._address = settings.address
         self._topics: dict[object, Sequence[str]] = {}
         self._changed = threading.Condition()
-        self._prompted = False
+        self._check_requested = False
         self._running = False
 
     def add(self, consumer: object, topics: Sequence[str]) -> None:
@@ -47,16 +47,16 @@ class TopicWatcher:
             if not self._running:
                 self._running = True
                 threading.Thread(target=self._run, name="eventbus-kafka-watch", daemon=True).start()
-        self.prompt()
+        self.check_now()
 
     def remove(self, consumer: object) -> None:
         with self._changed:
             self._topics.pop(consumer, None)
             self._changed.notify()
 
-    def prompt(self) -> None:
+    def check_now(self) -> None:
         with self._changed:
-            self._prompted = True
+            self._check_requested = True
             self._changed.notify()
 
     def _run(self) -> None:
@@ -64,23 +64,25 @@ class TopicWatcher:
         while True:
             with self._changed:
                 if healthy:
-                    self._changed.wait_for(lambda: self._prompted or not self._topics, _IN_HEALTH)
+                    self._changed.wait_for(
+                        lambda: self._check_requested or not self._topics, _CHECK_INTERVAL
+                    )
                 else:
-                    self._changed.wait_for(lambda: not self._topics, _IN_TROUBLE)
-                self._prompted = False
+                    self._changed.wait_for(lambda: not self._topics, _RETRY_INTERVAL)
+                self._check_requested = False
                 if not self._topics:
                     self._running, self.unreachable = False, None
                     return
                 topics = sorted({topic for each in self._topics.values() for topic in each})
             try:
-                findings = [self._look_at(topic) for topic in topics]
+                found = [self._look_at(topic) for topic in topics]
                 self._note_ids(topics)
             except KafkaUnreachable as error:
                 self.unreachable, healthy = error, False
                 if self._topics:
                     report_outage(self.troubles, error)
             else:
-                healthy = all(findings)
+                healthy = all(found)
 
     def _note_ids(self, topics: Sequence[str]) -> None:
         with contextlib.suppress(BrokerError):

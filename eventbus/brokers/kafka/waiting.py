@@ -11,7 +11,7 @@ from eventbus.brokers.base import BrokerError
 from eventbus.brokers.kafka.calls import in_background
 from eventbus.brokers.kafka.commits import Commit, Refusals
 from eventbus.brokers.kafka.errors import KafkaUnreachable
-from eventbus.brokers.kafka.starts import LookUpResult, Start, StartOffsets, report_added
+from eventbus.brokers.kafka.starts import LookUpResult, PartitionStart, StartOffsets, report_added
 from eventbus.brokers.kafka.topic_watcher import TopicWatcher
 from eventbus.core.records import Partition
 
@@ -26,14 +26,14 @@ class WaitingPartitions:
     Its methods are for the consumer's thread.
     """
 
-    def __init__(self, starts: StartOffsets, watch: TopicWatcher) -> None:
+    def __init__(self, starts: StartOffsets, watcher: TopicWatcher) -> None:
         self._starts = starts
-        self._watch = watch
+        self._watcher = watcher
         self._group = starts.membership.group
         self._look_ups: dict[Partition, object] = {}
         """The look-up that counts for each partition: one from before a revoke does not."""
         self._running: list[Future[None]] = []
-        self._findings: queue.SimpleQueue[tuple[object, LookUpResult]] = queue.SimpleQueue()
+        self._results: queue.SimpleQueue[tuple[object, LookUpResult]] = queue.SimpleQueue()
         self._to_retry: set[Partition] = set()
         self._retry_at = math.inf
         self._failed: set[Partition] = set()
@@ -42,7 +42,7 @@ class WaitingPartitions:
         return bool(self._look_ups or self._to_retry)
 
     @property
-    def expects_news(self) -> bool:
+    def is_looking_up(self) -> bool:
         return bool(self._look_ups)
 
     def add(self, partitions: Collection[Partition]) -> None:
@@ -60,7 +60,7 @@ class WaitingPartitions:
 
     def take_ready(
         self, commit: Callable[[Mapping[Partition, Commit]], Refusals], owned: Collection[Partition]
-    ) -> list[Start]:
+    ) -> list[PartitionStart]:
         """The partitions that can begin now. Each one's offset is the group's commit by then."""
         for finished in [each for each in self._running if each.done()]:
             self._running.remove(finished)
@@ -68,60 +68,58 @@ class WaitingPartitions:
         if time.monotonic() >= self._retry_at:
             again, self._to_retry, self._retry_at = self._to_retry, set(), math.inf
             self.add(again)
-        ready: list[Start] = []
-        while not self._findings.empty():
+        ready: list[PartitionStart] = []
+        while not self._results.empty():
             taken = {*owned, *(start.assignment.partition for start in ready)}
-            ready += self._settle(*self._findings.get(), commit, taken)
+            ready += self._settle(*self._results.get(), commit, taken)
         if ready and not self._failed:
-            self._watch.troubles.end(f"group {self._group}", f"{self._group} is consuming now.")
+            self._watcher.troubles.end(f"group {self._group}", f"{self._group} is consuming now.")
         return ready
 
     def _look_up(self, token: object, partitions: list[Partition]) -> None:
         unsettled = set(partitions)
         try:
-            for findings in self._starts.look_up(partitions):
-                unsettled -= {*findings.starts, *findings.failures}
-                self._findings.put((token, findings))
+            for result in self._starts.look_up(partitions):
+                unsettled -= {*result.starts, *result.failures}
+                self._results.put((token, result))
         except BrokerError as error:
-            self._findings.put((token, LookUpResult(failures=dict.fromkeys(unsettled, error))))
+            self._results.put((token, LookUpResult(failures=dict.fromkeys(unsettled, error))))
 
     def _settle(
         self,
         token: object,
-        findings: LookUpResult,
+        result: LookUpResult,
         commit: Callable[[Mapping[Partition, Commit]], Refusals],
         owned: Collection[Partition],
-    ) -> list[Start]:
-        settled = {*findings.starts, *findings.failures}
+    ) -> list[PartitionStart]:
+        settled = {*result.starts, *result.failures}
         current = {each for each in settled if self._look_ups.get(each) is token}
         if not current:
             return []
-        is_stale = time.monotonic() > findings.made_at + _STALE_AFTER
-        if (findings.moves and current != settled) or (
-            is_stale and findings.moves.keys() - settled
-        ):
+        is_stale = time.monotonic() > result.made_at + _STALE_AFTER
+        if (result.moves and current != settled) or (is_stale and result.moves.keys() - settled):
             self.add(current)
             return []
-        refused = commit({p: move for p, move in findings.moves.items() if p not in owned})
-        failures = {p: why for p, why in (findings.failures | refused).items() if p in current}
-        ready = {p: findings.starts[p] for p in sorted(current) if p not in failures}
+        refused = commit({p: move for p, move in result.moves.items() if p not in owned})
+        failures = {p: why for p, why in (result.failures | refused).items() if p in current}
+        ready = {p: result.starts[p] for p in sorted(current) if p not in failures}
         self.remove(ready)
         self._retry_later(failures, is_idle=not (owned or ready))
         for start in ready.values():
             if start.report:
                 start.report()
-        report_added(self._group, ready.keys() & findings.added)
+        report_added(self._group, ready.keys() & result.added)
         return list(ready.values())
 
     def _retry_later(self, failures: Refusals, is_idle: bool) -> None:
         for partition, error in sorted(failures.items()):
             if isinstance(error, KafkaUnreachable):
-                self._watch.prompt()
+                self._watcher.check_now()
             # One failure is ordinary, while a group forms or a new topic finds its leaders.
             elif partition in self._failed:
                 what = "start" if is_idle else f"start {partition}"
                 line = f"{self._group} cannot {what} yet. {error} Retrying."
-                self._watch.troubles.begin(f"group {self._group}", line)
+                self._watcher.troubles.begin(f"group {self._group}", line)
             del self._look_ups[partition]
             self._failed.add(partition)
             self._to_retry.add(partition)

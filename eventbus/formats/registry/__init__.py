@@ -10,7 +10,7 @@ from eventbus.declare.registry import declared_events
 from eventbus.formats.base import TOMBSTONE, UNTYPED, DecodeError, Draft, Message
 from eventbus.formats.headers import SOURCE, TIME, HeaderView, record_headers
 from eventbus.formats.jsontext import ANY, FIELDS, data_of, key_of, parse
-from eventbus.formats.plain import Labels
+from eventbus.formats.plain import TypeAndId
 from eventbus.formats.registry.schemas import SchemaId, schemas_of
 
 _VALUE_SCHEMA = "__value_schema_id"
@@ -20,26 +20,26 @@ _KEY_SCHEMA = "__key_schema_id"
 class RegistryFormat:
     def __init__(self, connection: Connection, aggregate: Aggregate) -> None:
         self._schemas = schemas_of(connection)
-        self._labels = Labels(aggregate)
+        self._type_and_id = TypeAndId(aggregate)
         self._subject = aggregate.subject or "{topic}-value"
         # The schema says what the fields are, so none is a type or an id unless a setting says so.
-        self._label_fields = {aggregate.type_from, aggregate.id_from} - {None, ""}
+        self._named_fields = {aggregate.type_from, aggregate.id_from} - {None, ""}
 
     def read(self, record: Record) -> Sequence[Message]:
-        labels, headers = self._labels, HeaderView(record)
+        type_and_id, headers = self._type_and_id, HeaderView(record)
         key = self.aggregate_id(record)
         name = data = None
         if record.value is not None:
             name, data = self._decode(record.value, headers.raw.get(_VALUE_SCHEMA), "value")
-        elif not labels.type_header(headers):
+        elif not type_and_id.type_header(headers):
             return (Message(TOMBSTONE, key, None),)
-        fields = parse(data, FIELDS, "The value") if data and self._label_fields else {}
-        fields = {name: raw for name, raw in fields.items() if name in self._label_fields}
+        fields = parse(data, FIELDS, "The value") if data and self._named_fields else {}
+        fields = {name: raw for name, raw in fields.items() if name in self._named_fields}
         message = Message(
-            type=labels.type_in(headers, fields) or name or UNTYPED,
+            type=type_and_id.type_in(headers, fields) or name or UNTYPED,
             aggregate_id=key,
             data=data_of(data),
-            id=labels.id_in(headers, fields, key),
+            id=type_and_id.id_in(headers, fields, key),
             source=headers.text(SOURCE) or "",
             time=headers.text(TIME),
         )
@@ -55,7 +55,7 @@ class RegistryFormat:
                 f'"{draft.type}" does not fit schema {schema_id}, the latest of the subject '
                 f'"{subject}": {_first_line(error)}.'
             ) from None
-        own = {**self._labels.headers_of(draft), _VALUE_SCHEMA: None, _KEY_SCHEMA: None}
+        own = {**self._type_and_id.headers_of(draft), _VALUE_SCHEMA: None, _KEY_SCHEMA: None}
         return b"\0" + schema_id.to_bytes(4) + body, record_headers(draft, own)
 
     def aggregate_id(self, record: Record) -> str | None:

@@ -35,7 +35,7 @@ _REFUSAL_KEPT = 30.0
 
 
 @dataclass
-class _Entry:
+class _CachedSchema:
     codec: Codec | None = None
     refusal: str | None = None
     outage: str | None = None
@@ -43,18 +43,20 @@ class _Entry:
     """Infinite while a thread is asking, and once there is a codec."""
 
 
-class Schemas:
+class SchemaCache:
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = {**_DEFAULTS, **options}
         self._client = SchemaRegistryClient(self._options)
         self._fresh_for: float = self._options["cache.latest.ttl.sec"]
         self._lock = threading.Lock()
-        self._entries: LRUCache[SchemaId, _Entry] = LRUCache(_SCHEMAS_KEPT)
+        self._entries: LRUCache[SchemaId, _CachedSchema] = LRUCache(_SCHEMAS_KEPT)
         self._latest: dict[str, tuple[float, int, Codec]] = {}
 
     def by_id(self, schema_id: SchemaId) -> Codec:
         with self._lock:
-            entry = self._entries.get(schema_id) or self._entries.setdefault(schema_id, _Entry())
+            entry = self._entries.get(schema_id) or self._entries.setdefault(
+                schema_id, _CachedSchema()
+            )
             if entry.codec is not None:
                 return entry.codec
             if time.monotonic() >= entry.ask_again_at:
@@ -110,7 +112,7 @@ class Schemas:
                 ) from None
             raise FormatUnavailable(_outage(error)) from None
 
-    def _fetch(self, schema_id: SchemaId, entry: _Entry) -> None:
+    def _fetch(self, schema_id: SchemaId, entry: _CachedSchema) -> None:
         try:
             if isinstance(schema_id, UUID):
                 schema = self._client.get_schema_by_guid(str(schema_id), fmt="serialized")
@@ -124,7 +126,7 @@ class Schemas:
                 logger.info("Schema Registry is back, and has sent schema %s.", schema_id)
             entry.codec = codec
 
-    def _failed(self, schema_id: SchemaId, entry: _Entry, error: Exception) -> None:
+    def _failed(self, schema_id: SchemaId, entry: _CachedSchema, error: Exception) -> None:
         refusal, outage = _refusal(error), _outage(error)
         if not refusal and outage != entry.outage:
             logger.warning("Records of schema %s are waiting. %s", schema_id, outage)
@@ -162,7 +164,7 @@ class Schemas:
 
 
 @functools.cache
-def schemas_of(connection: Connection) -> Schemas:
+def schemas_of(connection: Connection) -> SchemaCache:
     path = f'EVENTBUS["{connection.alias}"]["SCHEMA_REGISTRY"]'
     if "url" not in connection.schema_registry:
         raise ConfigurationError(
@@ -171,7 +173,7 @@ def schemas_of(connection: Connection) -> Schemas:
             'Set it to {"url": "https://registry:8081"}.',
         )
     try:
-        return Schemas(connection.schema_registry)
+        return SchemaCache(connection.schema_registry)
     except (ValueError, TypeError, OSError) as error:
         # The client repeats a wrong URL, which may hold a password.
         cause = "its url is not HTTP" if str(error).startswith("Invalid url") else error

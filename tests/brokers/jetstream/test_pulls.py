@@ -127,7 +127,7 @@ def test_what_an_earlier_owner_left_comes_first_and_what_it_acked_never():
 def test_deleted_messages_are_passed_over():
     buffer = pulling()
     deliver(buffer, 1, 1_000_000)
-    buffer.order.skip_to(1_000_000)
+    buffer.sequencer.skip_to(1_000_000)
     assert (buffer.take(), buffer.missing()) == ([1, 1_000_000], [])
 
 
@@ -136,7 +136,7 @@ def test_a_closed_buffer_is_empty_and_asks_for_nothing():
     deliver(buffer, *range(1, 30), 40)
     buffer.close()
     deliver(buffer, 30)
-    assert (len(buffer.order), buffer.requested, buffer.missing()) == (0, 0, [])
+    assert (len(buffer.sequencer), buffer.requested, buffer.missing()) == (0, 0, [])
     assert (buffer.pull(0), buffer.next_requests(5, 0)) == (None, 0)
 
 
@@ -149,7 +149,7 @@ def test_on_a_link_that_loses_and_repeats_it_gives_each_message_once_within_its_
     def ask(count):
         nonlocal credit
         credit += count
-        assert not count or len(buffer.order) + credit <= size
+        assert not count or len(buffer.sequencer) + credit <= size
 
     for _ in range(100_000):
         action = chance.choice(["pull", "ack", "send", "send", "send", "take", "repair", "cut"])
@@ -171,24 +171,24 @@ def test_on_a_link_that_loses_and_repeats_it_gives_each_message_once_within_its_
         elif action == "cut" and chance.random() < 0.2:
             credit = 0
             buffer.restart()
-            buffer.order.saw(sent)
-        assert len(buffer.order) <= size
+            buffer.sequencer.saw(sent)
+        assert len(buffer.sequencer) <= size
         if len(taken) >= total:
             break
     assert taken == list(range(1, total + 1))
 
 
 def test_acks_go_in_the_order_of_finishing_once_each_and_the_level_acks_the_rest():
-    ledger = PendingAcks()
-    ledger.open = {0: "a", 1: "b", 2: "c", 3: "d", 4: "e"}
-    ledger.finish(Checkpoint(2, finished=[3, 1, 3]))
-    assert (ledger.send(), list(ledger.open)) == (["d", "b", "a"], [2, 4])
+    acks = PendingAcks()
+    acks.open = {0: "a", 1: "b", 2: "c", 3: "d", 4: "e"}
+    acks.finish(Checkpoint(2, finished=[3, 1, 3]))
+    assert (acks.send(), list(acks.open)) == (["d", "b", "a"], [2, 4])
 
 
 def test_acks_that_were_not_confirmed_are_sent_again():
-    ledger = PendingAcks()
-    ledger.due = ["a", "b", "c"]
-    ledger.send()
-    ledger.confirm(1)
-    ledger.doubt()
-    assert (ledger.is_settled, ledger.send()) == (False, ["b", "c"])
+    acks = PendingAcks()
+    acks.due = ["a", "b", "c"]
+    acks.send()
+    acks.confirm(1)
+    acks.resend()
+    assert (acks.is_settled, acks.send()) == (False, ["b", "c"])

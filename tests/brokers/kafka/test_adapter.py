@@ -147,7 +147,7 @@ def test_a_topic_recreated_and_filled_behind_a_members_back_is_read_from_its_beg
     world, kafka, monkeypatch
 ):
     """F15. The member's repeated commit lands on the new topic, where it looks valid."""
-    monkeypatch.setattr(topic_watcher, "_IN_HEALTH", 0.2)
+    monkeypatch.setattr(topic_watcher, "_CHECK_INTERVAL", 0.2)
     partition = world.partition(5)
     member = world.join(partition)
     world.reaches(member, partition, 5)
