@@ -1,17 +1,21 @@
-"""A client's threads do not survive a fork: in the child, using or destroying it would hang."""
+"""Keeps clients and their threads from hanging a forked child, or a process that is exiting."""
 
 import ctypes
 import os
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
 
 class PerProcess(Generic[T]):
-    """A value made on first use. A forked child makes its own, and never frees its parent's."""
+    """A client made on first use. A forked child makes its own.
+
+    The child lacks the threads of its parent's client, so using or even freeing that would hang.
+    """
 
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
@@ -50,3 +54,17 @@ def _abandon_all() -> None:
 
 
 os.register_at_fork(after_in_child=_abandon_all)
+
+
+def in_background(name: str, call: Callable[[], T]) -> Future[T]:
+    """Run `call` on a daemon thread. A ThreadPoolExecutor's would keep the process alive."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=f"eventbus-{name}", daemon=True).start()
+    return future

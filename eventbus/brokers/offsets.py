@@ -1,4 +1,4 @@
-"""Where a group goes on, by rules that every broker shares."""
+"""Where a group resumes a partition, by rules that every broker shares."""
 
 import logging
 
@@ -7,9 +7,10 @@ from eventbus.core.records import Partition
 
 
 def resume_at(committed: int | None, span: OffsetRange) -> int:
-    """A commit outside the log says nothing about the records in it, so none is skipped."""
-    inside = committed is not None and span.start <= committed <= span.end
-    return committed if committed is not None and inside else span.start
+    """The commit if it lies in the log. Otherwise the log's start, so that nothing is skipped."""
+    if committed is not None and span.start <= committed <= span.end:
+        return committed
+    return span.start
 
 
 def restored_offset(saved: SavedCommit, log_id: str, span: OffsetRange) -> int:
@@ -22,7 +23,7 @@ def _is_same_log(saved: SavedCommit, log_id: str) -> bool:
 
 
 def known_offset_ranges(admin: Admin, topic: str, timeout: float) -> dict[Partition, OffsetRange]:
-    """Without the partitions that cannot answer, unless none can."""
+    """The offsets of the topic's partitions that answer. It raises only if none does."""
     try:
         return admin.offset_ranges([topic], timeout)
     except PartialAnswer as partial:
@@ -48,7 +49,7 @@ def report_restored(
     log_id: str,
     span: OffsetRange,
 ) -> None:
-    """Says why a group goes on at `restored_offset`."""
+    """Log why a group goes on at `restored_offset`."""
     offset = restored_offset(saved, log_id, span)
     if _is_same_log(saved, log_id):
         cause = "The commit has expired or was deleted. It goes on from its own record of it"
@@ -57,9 +58,8 @@ def report_restored(
     else:
         cause = "The topic may have been recreated. It goes on from the log's start"
     logger.warning(
-        "%s had reached offset %d of %s, but the broker has no commit there. %s, at %d. "
-        'To begin elsewhere, use "manage.py eventbus seek".',
-        *(group, saved.offset, partition, cause, offset),
+        f"{group} had reached offset {saved.offset} of {partition}, but the broker has no commit "
+        f'there. {cause}, at {offset}. To begin elsewhere, use "manage.py eventbus seek".'
     )
     if _is_same_log(saved, log_id):
         report_jump(logger, group, partition, saved.offset, offset)
@@ -68,16 +68,15 @@ def report_restored(
 def report_jump(
     logger: logging.Logger, group: str, partition: Partition, expected: int, found: int
 ) -> None:
-    """Says that the log no longer holds the offset at which a group should have gone on."""
+    """Log that the log no longer holds the offset at which a group should have gone on."""
     if found > expected:
         logger.error(
-            "%s missed %d offsets of %s: %d to %d were deleted before it read them. "
-            "It goes on at %d. Keep records for longer, or consume them sooner.",
-            *(group, found - expected, partition, expected, found - 1, found),
+            f"{group} missed {found - expected} offsets of {partition}: {expected} to {found - 1} "
+            f"were deleted before it read them. It goes on at {found}. Keep records for longer, "
+            "or consume them sooner."
         )
     elif found < expected:
         logger.error(
-            "%s was at offset %d of %s, which is past the log's end: the topic was recreated or "
-            "cut short. It goes on at %d.",
-            *(group, expected, partition, found),
+            f"{group} was at offset {expected} of {partition}, which is past the log's end: the "
+            f"topic was recreated or cut short. It goes on at {found}."
         )

@@ -1,4 +1,7 @@
-"""A Kafka broker for development, with nothing to install: librdkafka's mock cluster."""
+"""A Kafka broker for development, with nothing to install: librdkafka's mock cluster.
+
+This is the clients' side. `manage.py eventbus broker` runs server.py, a proxy to cluster.py.
+"""
 
 import contextlib
 import ipaddress
@@ -6,7 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import msgspec
-from confluent_kafka import Consumer, TopicPartition
+from confluent_kafka import TopicPartition
 
 from eventbus.brokers.base import BrokerError, Capabilities
 from eventbus.brokers.kafka import KafkaBroker
@@ -30,7 +33,7 @@ class Address(NamedTuple):
 
 
 def address_of(connection: Connection) -> Address:
-    setting = f'EVENTBUS["{connection.alias}"]["URL"]'
+    setting = connection.setting("URL")
     host, _, port = connection.address.partition(":")
     if not (port.isdecimal() and len(port) <= 5 and 0 < int(port) < 65536):
         raise ConfigurationError(
@@ -50,7 +53,6 @@ def address_of(connection: Connection) -> Address:
     )
 
 
-_CAPABILITIES = Capabilities(compaction=False, seek_by_time=False, manages_topics=False)
 _DEFAULTS = {
     # Under the classic protocol, the mock makes every restart wait out a session.
     "group.protocol": "consumer",
@@ -75,19 +77,15 @@ _IGNORED_OPTIONS = (
 
 
 class EmbeddedBroker(KafkaBroker):
+    capabilities = Capabilities(compaction=False, seek_by_time=False, manages_topics=False)
+
     def __init__(self, connection: Connection) -> None:
         check_options(connection)
-        adapted = msgspec.structs.replace(
-            connection,
-            url=f"embedded://{address_of(connection)}",
-            options={
-                name: value
-                for name, value in connection.options.items()
-                if not name.startswith(_IGNORED_OPTIONS)
-            },
-        )
-        super().__init__(adapted, defaults=_DEFAULTS, capabilities=_CAPABILITIES)
-        self._admin = _EmbeddedAdmin(self._settings, _CAPABILITIES)
+        given = connection.options
+        options = {name: given[name] for name in given if not name.startswith(_IGNORED_OPTIONS)}
+        url = f"embedded://{address_of(connection)}"
+        super().__init__(msgspec.structs.replace(connection, url=url, options=options), _DEFAULTS)
+        self._admin = _EmbeddedAdmin(self._settings, self.capabilities)
         self._troubles = _EmbeddedTroubles(logger)
 
 
@@ -102,17 +100,15 @@ class _EmbeddedTroubles(Troubles):
 
 class _EmbeddedAdmin(KafkaAdmin):
     def set_offsets(self, group: str, offsets: Mapping[Partition, int], timeout: float) -> None:
-        """The mock takes commits only from members, so this joins: alone, if it gets everything."""
+        """Join the group, as the mock requires. Getting every partition shows it was empty."""
         if not offsets:
             return
         topics = sorted({partition.topic for partition in offsets})
-        with self._calls.to(f"move {group}", timeout) as call:
+        with self._call(f"move {group}", timeout) as call:
             partitions = self.topics(topics, call.left).complete().leaders
             if unknown := offsets.keys() - partitions:
                 raise BrokerError(f"{min(unknown)} does not exist, so {group} cannot move there.")
-            settings = self._settings.consumer(group)
-            member = self._settings.build(Consumer, settings, self._calls.translator.note)
-            with contextlib.closing(member):
+            with contextlib.closing(self._consumer(group, {})) as member:
                 member.subscribe(topics)
                 while not (member.assignment() or call.expired):
                     member.poll(0.02)
@@ -121,8 +117,7 @@ class _EmbeddedAdmin(KafkaAdmin):
                 moves = [TopicPartition(*each, offset) for each, offset in offsets.items()]
                 for answer in member.commit(offsets=moves, asynchronous=False):
                     if answer.error is not None:
-                        raise self._calls.translator.explain(answer.error, f"move {group}")
+                        raise self._translator.explain(answer.error, f"move {group}")
 
 
-def connect(connection: Connection) -> EmbeddedBroker:
-    return EmbeddedBroker(connection)
+connect = EmbeddedBroker

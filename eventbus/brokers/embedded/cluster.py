@@ -42,9 +42,8 @@ class MockCluster:
         # The client only hosts the cluster, and would warn that it has no brokers.
         library.rd_kafka_conf_set(settings, b"log_level", b"3", error, len(error))
         self._client = library.rd_kafka_new(_PRODUCER, settings, error, len(error))
-        self._cluster = cluster = self._client and library.rd_kafka_mock_cluster_new(
-            self._client, 1
-        )
+        cluster = library.rd_kafka_mock_cluster_new(self._client, 1) if self._client else None
+        self._cluster = cluster
         if not cluster:
             reason = error.value.decode() or "it could not listen on loopback"
             raise BrokerError(f"librdkafka's mock cluster did not start: {reason}.")

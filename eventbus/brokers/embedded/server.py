@@ -13,7 +13,7 @@ from eventbus.brokers.base import BrokerError
 from eventbus.brokers.embedded import Address
 from eventbus.brokers.embedded.cluster import MockCluster
 
-_API_KEY = 68
+_API_KEY = 68  # ConsumerGroupHeartbeat.
 _KNOWN_VERSIONS = (0, 1)
 _LEAVING_EPOCH = -1
 # API key, version, correlation id, and the length of the client id.
@@ -54,10 +54,10 @@ def read_heartbeat(request: bytes) -> Heartbeat | None:
         body = io.BytesIO(request[_HEADER.size + max(client_id_size, 0) :])
         if body.read(1) != _NO_TAGS:
             return None
-        _string(body), _string(body)
+        _group_id, _member_id = _string(body), _string(body)
         member = body.getvalue()[1 : body.tell()]
         (epoch,) = struct.unpack(">i", body.read(4))
-        _string(body), _string(body), body.read(4)  # Instance id, rack, rebalance timeout.
+        _instance_id, _rack, _rebalance_timeout = _string(body), _string(body), body.read(4)
         topics = [_string(body) for _ in range(_length(body))]
     except (struct.error, ValueError):
         return None
@@ -119,7 +119,7 @@ def _cannot_listen(address: Address, error: OSError) -> str:
 
 
 class _ProxiedConnection:
-    """Relays one connection unchanged, and makes up for two habits of the mock.
+    """Relays one connection unchanged, and makes up for two faults of the mock.
 
     It never assigns a topic that was created after the member joined, so a member's topics are
     created first. It keeps a killed member's partitions for a whole session timeout, so a member

@@ -1,7 +1,10 @@
-"""Apache Kafka, through confluent-kafka."""
+"""Apache Kafka, through confluent-kafka. Start with consumer.py, producer.py or admin.py.
+
+A consumer learns where to begin a partition from starts.py (run in the background by waiting.py),
+commits through commits.py, and proves that it is still in its group with session.py.
+"""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from eventbus.brokers.base import Capabilities, Membership, RebalanceListener
@@ -16,23 +19,14 @@ from eventbus.brokers.kafka.topic_watcher import TopicWatcher
 from eventbus.conf import Connection
 from eventbus.troubles import Troubles
 
-__all__ = ["KafkaBroker", "connect"]
-
-# The broker takes 4,096 characters, and confluent-kafka sends a closing NUL as one of them.
-_CAPABILITIES = Capabilities(commit_metadata=4095)
-
 
 class KafkaBroker:
     """`defaults` are librdkafka settings for every client, above ours and under `OPTIONS`."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        *,
-        defaults: Mapping[str, Any] | None = None,
-        capabilities: Capabilities | None = None,
-    ) -> None:
-        self.capabilities = capabilities or _CAPABILITIES
+    # The broker takes 4,096 characters, and confluent-kafka sends a closing NUL as one of them.
+    capabilities = Capabilities(commit_metadata=4095, fencing=True)
+
+    def __init__(self, connection: Connection, defaults: Mapping[str, Any] | None = None) -> None:
         self._settings = ClientSettings(connection, defaults or {})
         self._troubles = Troubles(logger)
         self._admin = KafkaAdmin(self._settings, self.capabilities)
@@ -53,5 +47,4 @@ class KafkaBroker:
         return self._admin
 
 
-def connect(connection: Connection) -> KafkaBroker:
-    return KafkaBroker(connection, capabilities=replace(_CAPABILITIES, fencing=True))
+connect = KafkaBroker

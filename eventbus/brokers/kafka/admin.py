@@ -1,4 +1,4 @@
-"""Looking at a Kafka cluster, and changing its topics and groups."""
+"""Reads a Kafka cluster's offsets and settings, and changes its topics and groups."""
 
 import contextlib
 import time
@@ -13,6 +13,7 @@ from confluent_kafka import (
     TopicPartition,
 )
 from confluent_kafka.admin import (  # type: ignore[attr-defined]
+    AdminClient,
     AlterConfigOpType,
     ConfigEntry,
     ConfigResource,
@@ -28,18 +29,21 @@ from eventbus.brokers.base import (
     PartialAnswer,
     TopicSpec,
 )
-from eventbus.brokers.kafka.calls import AdminCall, Calls
+from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.kafka.commits import Commit
-from eventbus.brokers.kafka.logs import (
+from eventbus.brokers.kafka.errors import ErrorTranslator
+from eventbus.brokers.kafka.messages import PartitionBatch, group_by_partition
+from eventbus.brokers.kafka.queries import (
     RETRY_SECONDS,
+    AdminCall,
     LogOffsets,
     TopicListing,
     list_logs,
     list_topics,
     offsets_at,
+    raise_first,
     topic_ids,
 )
-from eventbus.brokers.kafka.messages import PartitionBatch, group_by_partition
 from eventbus.brokers.kafka.settings import ClientSettings
 from eventbus.brokers.offsets import position
 from eventbus.core.records import Partition, Record
@@ -53,23 +57,27 @@ class KafkaAdmin:
     def __init__(self, settings: ClientSettings, capabilities: Capabilities) -> None:
         self._settings = settings
         self._capabilities = capabilities
-        self._calls = Calls(settings)
+        self._translator = translator = ErrorTranslator(settings.address, settings.safe)
+        self._client = PerProcess(
+            lambda: settings.build(AdminClient, settings.admin(), translator.note)
+        )
+        self._commit_readers: dict[str, PerProcess[Consumer]] = {}
 
-    # For a member's look-ups
+    # For consumers
 
     def topics(self, names: Sequence[str], timeout: float) -> TopicListing:
-        with self._calls.to(f"look up {_quoted(names)}", timeout) as call:
+        with self._call(f"look up {_quoted(names)}", timeout) as call:
             return list_topics(call, names)
 
     def topic_ids(self, names: Sequence[str], timeout: float) -> dict[str, str]:
-        with self._calls.to(f"describe {_quoted(names)}", timeout) as call:
+        with self._call(f"describe {_quoted(names)}", timeout) as call:
             return topic_ids(call, names)
 
     def commits(
         self, group: str, partitions: Sequence[Partition], timeout: float
     ) -> dict[Partition, Commit]:
-        with self._calls.to(f'read the commits of "{group}"', timeout) as call:
-            return _commits(call.commit_reader(group), partitions, call.left)
+        with self._call(f'read the commits of "{group}"', timeout) as call:
+            return _commits(self._commit_reader(group), partitions, call.left)
 
     def logs(
         self,
@@ -77,7 +85,7 @@ class KafkaAdmin:
         commits: Iterable[tuple[Partition, int]],
         timeout: float,
     ) -> LogOffsets:
-        with self._calls.to("list offsets", timeout) as call:
+        with self._call("list offsets", timeout) as call:
             return list_logs(call, leaders, _SLOW_LEADER, commits)
 
     def intact_below(
@@ -91,7 +99,7 @@ class KafkaAdmin:
         found: dict[Partition, int] = {}
         if read_to:
             starts = [TopicPartition(*p, at, leader_epoch=e) for p, (at, e) in read_to.items()]
-            with self._calls.to("check offsets", timeout) as call, self._reader(starts) as reader:
+            with self._call("check offsets", timeout) as call, self._reader(starts) as reader:
                 while len(found) < len(read_to) and not call.expired:
                     for partition, batch in self._fetch(reader).items():
                         first = batch.records[0].offset if batch.records else batch.end
@@ -99,10 +107,10 @@ class KafkaAdmin:
                         reader.pause([TopicPartition(*partition)])
         return found
 
-    # The port
+    # The Admin interface
 
     def offset_ranges(self, topics: Sequence[str], timeout: float) -> dict[Partition, OffsetRange]:
-        with self._calls.to(f"list the offsets of {_quoted(topics)}", timeout) as call:
+        with self._call(f"list the offsets of {_quoted(topics)}", timeout) as call:
             listed = list_topics(call, topics)
             logs = list_logs(call, listed.leaders, timeout)
         errors = [*listed.refused.values(), *logs.failures.values()]
@@ -112,7 +120,7 @@ class KafkaAdmin:
         return logs.ranges
 
     def positions(self, groups: Mapping[str, Sequence[str]], timeout: float) -> list[GroupPosition]:
-        with self._calls.to(f"measure the lag of {_quoted(groups)}", timeout) as call:
+        with self._call(f"measure the lag of {_quoted(groups)}", timeout) as call:
             listed = list_topics(call, [topic for each in groups.values() for topic in each])
             leaders = listed.leaders
             wanted = {
@@ -121,7 +129,7 @@ class KafkaAdmin:
                 if (partitions := [each for each in leaders if each.topic in topics])
             }
             # Commits first, so that a busy group is never seen ahead of the end.
-            levels, unread = _committed_offsets(call, wanted)
+            levels, unread = self._committed_offsets(call, wanted)
             commits = [item for each in levels.values() for item in each.items()]
             logs = list_logs(call, leaders, timeout, commits)
         positions = [
@@ -134,8 +142,7 @@ class KafkaAdmin:
         if errors and levels:
             missing = {*logs.failures, *(each for group in unread for each in wanted[group])}
             raise PartialAnswer(str(errors[0]), missing=missing, positions=positions)
-        if errors:
-            raise errors[0]
+        raise_first(errors)
         return positions
 
     def offsets_at(
@@ -143,14 +150,13 @@ class KafkaAdmin:
     ) -> dict[Partition, int]:
         if not self._capabilities.seek_by_time:
             raise BrokerError("This broker cannot find offsets by time.")
-        with self._calls.to("find offsets by time", timeout) as call:
+        with self._call("find offsets by time", timeout) as call:
             return offsets_at(call, _leaders_of(call, partitions), time)
 
     def read(self, ranges: Mapping[Partition, OffsetRange], timeout: float) -> list[Record]:
-        with self._calls.to("read records", timeout) as call:
+        with self._call("read records", timeout) as call:
             logs = list_logs(call, _leaders_of(call, list(ranges)), timeout)
-            for error in logs.failures.values():
-                raise error
+            raise_first(logs.failures.values())
             wanted = {}
             for each, span in logs.ranges.items():
                 start, end = max(span.start, ranges[each].start), min(span.end, ranges[each].end)
@@ -162,7 +168,7 @@ class KafkaAdmin:
         if not offsets:
             return
         moves = [TopicPartition(*partition, offset) for partition, offset in offsets.items()]
-        with self._calls.to(f"move {group}", timeout) as call:
+        with self._call(f"move {group}", timeout) as call:
             futures = call.client.alter_consumer_group_offsets(
                 [ConsumerGroupTopicPartitions(group, moves)], request_timeout=call.left
             )
@@ -174,7 +180,7 @@ class KafkaAdmin:
                 raise
 
     def describe_topics(self, topics: Sequence[str], timeout: float) -> dict[str, TopicSpec]:
-        with self._calls.to(f"describe {_quoted(topics)}", timeout) as call:
+        with self._call(f"describe {_quoted(topics)}", timeout) as call:
             found = list_topics(call, topics).complete().found
             configs: dict[str, Mapping[str, ConfigEntry]] = {name: {} for name in found}
             if found and self._capabilities.manages_topics:
@@ -191,10 +197,10 @@ class KafkaAdmin:
         }
 
     def group_settings(self, group: str, topic: str, timeout: float) -> dict[str, str]:
-        """Empty where the broker has none to show. `topic` is any that the group reads."""
+        """The group's settings, if the broker shows them. `topic` is any that the group reads."""
         if not self._capabilities.manages_topics:
             return {}
-        with self._calls.to(f"describe {group}", timeout) as call:
+        with self._call(f"describe {group}", timeout) as call:
             config = _configs(call, ResourceType.GROUP, [group], topic).get(group, {})
         return {name: entry.value for name, entry in config.items() if entry.value}
 
@@ -203,14 +209,14 @@ class KafkaAdmin:
         topic = NewTopic(
             spec.name, spec.partitions, spec.replication or -1, config=dict(spec.config)
         )
-        with self._calls.to(f'create "{spec.name}"', timeout) as call:
+        with self._call(f'create "{spec.name}"', timeout) as call:
             created = call.client.create_topics([topic], **_timeouts(call))
             call.result(created[spec.name])
             _await_partitions(call, spec)
 
     def alter_topic(self, spec: TopicSpec, timeout: float) -> None:
         self._require_management()
-        with self._calls.to(f'change "{spec.name}"', timeout) as call:
+        with self._call(f'change "{spec.name}"', timeout) as call:
             if not (partitions := list_topics(call, [spec.name]).complete().leaders):
                 raise BrokerError(f'The topic "{spec.name}" does not exist.')
             if spec.config:
@@ -232,16 +238,64 @@ class KafkaAdmin:
             raise BrokerError("This broker makes topics on first use, and cannot change them.")
 
     @contextlib.contextmanager
+    def _call(self, doing: str, timeout: float) -> Iterator[AdminCall]:
+        """Whatever fails inside is raised as a `BrokerError`."""
+        client = self._client.get()
+        try:
+            try:
+                client.poll(0)
+                yield AdminCall(client, self._translator, doing, timeout)
+            finally:
+                # Callbacks run only in a poll, and they bring the cause of a failure.
+                client.poll(0)
+        except KafkaException as error:
+            raise self._translator.explain(error.args[0], doing) from None
+        except TimeoutError:
+            raise self._translator.unreachable() from None
+        self._translator.clear()
+
+    def _consumer(self, group: str, overrides: Mapping[str, int]) -> Consumer:
+        settings = {**self._settings.consumer(group), **overrides}
+        return self._settings.build(Consumer, settings, self._translator.note)
+
+    def _commit_reader(self, group: str) -> Consumer:
+        """A consumer that never joins its group, and only reads its commits.
+
+        The admin client's own request for them crashes the process when a broker answers "not
+        coordinator", as one does just after it starts: confluentinc/librdkafka issue 5040.
+        """
+        overrides = {"topic.metadata.refresh.interval.ms": 300_000}
+        reader = PerProcess(lambda: self._consumer(group, overrides))
+        return self._commit_readers.setdefault(group, reader).get()
+
+    def _committed_offsets(
+        self, call: AdminCall, groups: Mapping[str, Sequence[Partition]]
+    ) -> tuple[dict[str, dict[Partition, int]], dict[str, BrokerError]]:
+        """The commit levels of each group that answers, and the error of each that does not."""
+        # All are made first, so that they look for their coordinators at the same time.
+        readers = {group: self._commit_reader(group) for group in groups}
+        levels, errors = {}, {}
+        for group, commit_reader in readers.items():
+            # One silent coordinator must leave time for the other groups.
+            timeout = call.left / 2 if len(groups) > 1 else call.left
+            try:
+                commits = _commits(commit_reader, groups[group], timeout)
+            except KafkaException as error:
+                errors[group] = call.explain(error.args[0], f'read the commits of "{group}"')
+            else:
+                levels[group] = {each: commit.level for each, commit in commits.items()}
+        return levels, errors
+
+    @contextlib.contextmanager
     def _reader(self, starts: list[TopicPartition]) -> Iterator[Consumer]:
         # librdkafka insists on a group's name, though this consumer never joins or commits.
-        settings = self._settings.consumer("eventbus.reader") | {"fetch.wait.max.ms": 10}
-        reader = self._settings.build(Consumer, settings, self._calls.translator.note)
+        reader = self._consumer("eventbus.reader", {"fetch.wait.max.ms": 10})
         with contextlib.closing(reader):
             reader.assign(starts)
             yield reader
 
     def _fetch(self, reader: Consumer) -> dict[Partition, PartitionBatch]:
-        note = self._calls.translator.note
+        note = self._translator.note
         return group_by_partition(reader.consume(2000, 0.01), lambda message: note(message.error()))
 
     def _read(self, call: AdminCall, wanted: dict[Partition, OffsetRange]) -> list[Record]:
@@ -302,7 +356,7 @@ def _configs(
 
 
 def _await_partitions(call: AdminCall, spec: TopicSpec) -> None:
-    """The controller answers before the brokers have heard."""
+    """Wait for new partitions to be listed: the controller answers before the brokers know."""
     while len(list_topics(call, [spec.name]).leaders) < spec.partitions and not call.expired:
         time.sleep(RETRY_SECONDS)
 
@@ -321,22 +375,3 @@ def _commits(
         for each in _checked(answers)
         if each.offset >= 0
     }
-
-
-def _committed_offsets(
-    call: AdminCall, groups: Mapping[str, Sequence[Partition]]
-) -> tuple[dict[str, dict[Partition, int]], dict[str, BrokerError]]:
-    """The commit levels of each group that answers, and the error of each that does not."""
-    # All are made first, so that they look for their coordinators at the same time.
-    readers = {group: call.commit_reader(group) for group in groups}
-    levels, errors = {}, {}
-    for group, commit_reader in readers.items():
-        # One silent coordinator must leave time for the other groups.
-        timeout = call.left / 2 if len(groups) > 1 else call.left
-        try:
-            commits = _commits(commit_reader, groups[group], timeout)
-        except KafkaException as error:
-            errors[group] = call.explain(error.args[0], f'read the commits of "{group}"')
-        else:
-            levels[group] = {each: commit.level for each, commit in commits.items()}
-    return levels, errors

@@ -1,29 +1,22 @@
 """Sends a member's commits, and gives up on an answer that is too long in coming."""
 
 import concurrent.futures
-import re
-import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextvars import ContextVar
 from typing import NamedTuple
 
-import confluent_kafka
-from confluent_kafka import Consumer, KafkaException, TopicPartition, cimpl
+from confluent_kafka import Consumer, KafkaException, TopicPartition
 
 from eventbus.brokers.base import BrokerError, BrokerUnavailable, MetadataTooLarge
-from eventbus.brokers.kafka.calls import in_background
+from eventbus.brokers.forks import in_background
 from eventbus.brokers.kafka.errors import ErrorTranslator, NotAllowed
+from eventbus.brokers.kafka.private_api import ADMITS_ANY_THREAD, CALLER, member_epoch
 from eventbus.core import metadata
 from eventbus.core.records import Checkpoint, Partition
 
 # Under the classic protocol a commit waits for a rebalance, which may wait 10 s for a dead member.
 _TIMEOUT = 12.0
-# Since 2.16 a consumer admits one caller at a time, and a poll stays in during its callbacks. With
-# this variable, which confluent-kafka's own asyncio consumer uses, a thread passes for that caller.
-_CALLER: ContextVar[int] | None = getattr(cimpl, "_reentry_identity_var", None)
-_ADMITS_ANY_THREAD = bool(re.match(r"2\.1[2-5]\.", str(confluent_kafka.__version__)))
 
 
 class Commit(NamedTuple):
@@ -36,13 +29,13 @@ class Commit(NamedTuple):
 
 
 Refusals = dict[Partition, BrokerError]
+Committer = Callable[[Mapping[Partition, Commit]], Refusals]
 
 
 class CommitSender:
-    """librdkafka's commit takes no timeout, and may wait for as long as a broker is silent.
+    """Commits on another thread, because librdkafka's commit takes no timeout.
 
-    So it is made on another thread. The client may admit one thread at a time, and therefore must
-    not be called while that commit is unanswered.
+    The client may admit one thread at a time, so it must not be called while one is unanswered.
     """
 
     def __init__(self, group: str, translator: ErrorTranslator) -> None:
@@ -60,18 +53,18 @@ class CommitSender:
         self, client: Consumer, commits: Mapping[Partition, Commit], *, in_callback: bool
     ) -> Refusals:
         """Returns within the timeout, and at once while an earlier commit is unanswered."""
-        if in_callback and _CALLER is None and not _ADMITS_ANY_THREAD:
+        if in_callback and CALLER is None and not ADMITS_ANY_THREAD:
             # A later release that has no such variable. Waiting long is better than not committing.
             return self._commit_as_member(client, commits)
         caller = threading.get_ident()
 
         def commit() -> Refusals:
-            if in_callback and _CALLER is not None:
-                _CALLER.set(caller)
+            if in_callback and CALLER is not None:
+                CALLER.set(caller)
             return self._commit_as_member(client, commits)
 
         if self.wait_for_client(0):
-            answer = in_background("commit", commit)
+            answer = in_background("kafka-commit", commit)
             try:
                 return answer.result(_TIMEOUT)
             except TimeoutError:
@@ -98,7 +91,7 @@ class CommitSender:
         except KafkaException as error:
             refusal = self._translator.explain(error.args[0], doing)
             if isinstance(refusal, (MetadataTooLarge, NotAllowed)) and len(commits) > 1:
-                # The client does not say whose.
+                # The client does not say which partition was refused.
                 alone = [self._commit(client, {each: commit}) for each, commit in commits.items()]
                 return {each: why for refused in alone for each, why in refused.items()}
             return dict.fromkeys(commits, refusal)
@@ -110,15 +103,6 @@ class CommitSender:
         }
 
 
-def member_epoch(client: Consumer) -> int:
-    """The generation, under the classic protocol. It is positive only for a member.
-
-    confluent-kafka shows it only in librdkafka's serialized form: "CGMDv2:", then an int32.
-    """
-    serialized: bytes = client.consumer_group_metadata()
-    return int.from_bytes(serialized.partition(b":")[2][:4], sys.byteorder, signed=True)
-
-
 def finished_below(commit: Commit) -> int:
     """One more than the highest offset that the commit calls finished."""
     ranges = metadata.decode(commit.level, commit.metadata).ranges
@@ -126,7 +110,7 @@ def finished_below(commit: Commit) -> int:
 
 
 class ReadPosition:
-    """The log of the leader epoch `epoch` held everything that was read, up to `next`.
+    """A partition's `next` offset to read, and a leader `epoch` whose log held all before it.
 
     Kafka can tell where an epoch's log ends. If that is below an offset that we stored with the
     epoch, the log has been cut short, and other records may have taken those offsets.
@@ -165,7 +149,7 @@ class ReadPosition:
 
     def commit_for(self, checkpoint: Checkpoint) -> Commit:
         level = checkpoint.level
-        # The caller first finishes what it holds of the lost log, and goes on committing that.
+        # After a truncation, the caller still finishes and commits what it read of the old log.
         if self._lost_log and not self._committed <= level <= self._lost_log[0]:
             self._lost_log = None
         self._committed = level

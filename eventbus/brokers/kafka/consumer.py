@@ -3,7 +3,7 @@
 import concurrent.futures
 import contextlib
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -17,18 +17,12 @@ from eventbus.brokers.base import (
     RebalanceListener,
     SavedCommit,
 )
-from eventbus.brokers.forks import PerProcess
+from eventbus.brokers.forks import PerProcess, in_background
 from eventbus.brokers.kafka.admin import KafkaAdmin
-from eventbus.brokers.kafka.calls import in_background
-from eventbus.brokers.kafka.commits import (
-    Commit,
-    CommitSender,
-    ReadPosition,
-    Refusals,
-    member_epoch,
-)
+from eventbus.brokers.kafka.commits import Commit, CommitSender, ReadPosition, Refusals
 from eventbus.brokers.kafka.errors import ErrorTranslator, KafkaUnreachable, NotAllowed, logger
 from eventbus.brokers.kafka.messages import PartitionBatch, PollSizer, group_by_partition
+from eventbus.brokers.kafka.private_api import member_epoch
 from eventbus.brokers.kafka.session import GroupSession
 from eventbus.brokers.kafka.settings import ClientSettings
 from eventbus.brokers.kafka.starts import PartitionStart, StartOffsets
@@ -52,10 +46,10 @@ _TOPIC_ERRORS = {
 
 
 class KafkaConsumer:
-    """`_positions` says where each owned partition goes on; librdkafka's own is not trusted.
+    """Tracks each owned partition's position itself, because librdkafka's cannot be trusted.
 
     A pause or a rebalance throws away prefetched records, and librdkafka may then go on from
-    either side of them. Such a partition is adrift: nothing of it is returned until a seek.
+    either side of them. Nothing of such a partition is returned while it is in `_needs_seek`.
     """
 
     def __init__(
@@ -183,7 +177,7 @@ class KafkaConsumer:
         finally:
             self._watcher.remove(self)
             # Leaving waits for the coordinator. If that is silent, the session ends by itself.
-            closed = in_background("close", partial(self._close_client, client))
+            closed = in_background("kafka-close", partial(self._close_client, client))
             concurrent.futures.wait([closed], _CLOSE_TIMEOUT)
             self._holder.discard(client)
 
@@ -206,6 +200,7 @@ class KafkaConsumer:
             self._subscribe(allowed)
 
     def _accept(self, partition: Partition, batch: PartitionBatch) -> list[FetchResult]:
+        """Advance the position. The batch is split wherever its offsets go back."""
         position = self._positions[partition]
         expected, records = position.next, batch.records
         is_suspect = records and position.may_skip_new_records(records[0].offset, batch.epoch)
@@ -238,7 +233,7 @@ class KafkaConsumer:
         return [*pieces, FetchResult(partition, records, batch.end)]
 
     def _look_up_again(self, partitions: list[Partition]) -> None:
-        """For partitions whose log is no longer the one that their assignment described."""
+        """Revoke and reassign partitions whose log is no longer the one that was assigned."""
         if partitions:
             self._pause_in_client(partitions)
             self._release(partitions, lost=True)
@@ -255,7 +250,7 @@ class KafkaConsumer:
             report_jump(logger, self._group, partition, expected, resumed)
 
     def _log_start(self, partition: Partition) -> int:
-        """As of the last fetch."""
+        """The log's first offset as of the last fetch, or -1."""
         try:
             return self._client.get_watermark_offsets(TopicPartition(*partition), cached=True)[0]
         except KafkaException:
@@ -281,7 +276,7 @@ class KafkaConsumer:
                 self._needs_seek.remove(partition)
 
     def _pause_in_client(self, partitions: Collection[Partition]) -> None:
-        self._client.pause(_listed(partitions))
+        self._client.pause([TopicPartition(*each) for each in partitions])
         self._paused_in_client.update(partitions)
 
     def _commit(self, commits: Mapping[Partition, Commit]) -> Refusals:
@@ -312,7 +307,8 @@ class KafkaConsumer:
             self._log_start(partition)
         self._pause_in_client(partitions)
         starts = [TopicPartition(*each, 0) for each in partitions]
-        (client.incremental_assign if self._cooperative else client.assign)(starts)
+        assign = client.incremental_assign if self._cooperative else client.assign
+        assign(starts)
         if self._closing:
             return
         self._needs_seek.update(self._positions)
@@ -389,7 +385,7 @@ class KafkaConsumer:
             raise explained
         partition = Partition(message.topic(), message.partition())
         if isinstance(explained, NotAllowed) and partition in self._positions:
-            # The watch would not notice: a topic may be visible, and yet not readable.
+            # The watcher would not notice: a topic may be visible, and yet not readable.
             self._unreadable.add(partition.topic)
             line = f'{self._group} may not read "{partition.topic}". {explained} Retrying.'
             self._watcher.troubles.begin(f"group {self._group} {partition.topic}", line)
@@ -398,7 +394,3 @@ class KafkaConsumer:
         else:
             line = f"{explained} Retrying."
             self._watcher.troubles.begin(f"group {self._group}", line, kind=error.name())
-
-
-def _listed(partitions: Iterable[Partition]) -> list[TopicPartition]:
-    return [TopicPartition(*partition) for partition in partitions]

@@ -1,4 +1,4 @@
-"""librdkafka's errors, as the port's."""
+"""Turns librdkafka's errors into `BrokerError`s."""
 
 import logging
 import re
@@ -47,7 +47,7 @@ class NotAllowed(BrokerError):
 
 
 class ErrorTranslator:
-    """A call that fails says only "timed out". This keeps the cause, which came by callback."""
+    """Explains a client's failures. A call says only "timed out", so `note` keeps the cause."""
 
     def __init__(self, address: str, safe: Callable[[str], str]) -> None:
         self._address = address

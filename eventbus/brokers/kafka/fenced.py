@@ -8,11 +8,11 @@ from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
-from eventbus.brokers.base import BrokerError, BrokerUnavailable, OutgoingRecord
+from eventbus.brokers.base import BrokerError, BrokerUnavailable, DeliveryCallback, OutgoingRecord
 from eventbus.brokers.kafka.errors import ErrorTranslator
 from eventbus.brokers.kafka.producer import (
     CLIENT_FAILURES,
-    DeliveryCallback,
+    UNCONFIRMED,
     describe_failure,
     explain_send,
     produce,
@@ -21,9 +21,7 @@ from eventbus.brokers.kafka.producer import (
 from eventbus.brokers.kafka.settings import ClientSettings
 
 _TIMEOUT = 10.0
-# What a record is told when another one has spoilt its transaction.
 _ABORTED_WITH_OTHERS = {KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT, KafkaError._STATE}
-_CLOSED = "The producer was closed before Kafka confirmed the record."
 
 Batch = dict[int, OutgoingRecord]
 
@@ -66,7 +64,8 @@ class FencedProducer:
     def close(self) -> None:
         with self._changed:
             self._closed = True
-            self._outcomes = dict.fromkeys(self._owed, BrokerUnavailable(_CLOSED)) | self._outcomes
+            failed = dict.fromkeys(self._owed, BrokerUnavailable(UNCONFIRMED))
+            self._outcomes = failed | self._outcomes
             self._changed.notify_all()
             self.flush(0)
         self._thread.join(0.5)
@@ -102,7 +101,7 @@ class FencedProducer:
             return {} if self._closed else batch
 
     def _transact(self, batch: Batch) -> list[Batch]:
-        """Returns what must be sent again."""
+        """Send a batch as one transaction, and return what must be sent again."""
         if (client := self._client) is None:
             self._require_current()
             settings = self._settings.fenced_producer(self._name)
@@ -110,7 +109,7 @@ class FencedProducer:
             # confluent-kafka 2.12 fetches an OAuth token only in a poll.
             client.poll(0)
             client.init_transactions(_TIMEOUT)
-        # After the start: one that was frozen before it has just shut out its own successor.
+        # Checked again: a relay that froze before `init_transactions` has fenced its successor.
         self._require_current()
         errors: dict[int, KafkaError] = {}
 
@@ -145,7 +144,7 @@ class FencedProducer:
     def _after_abort(
         self, batch: Batch, culprits: dict[int, KafkaError], cause: KafkaError
     ) -> list[Batch]:
-        # Topic by topic, since a missing permission is laid at the door of no one record.
+        # Topic by topic, since a missing permission is not reported for any one record.
         by_topic: defaultdict[str, Batch] = defaultdict(dict)
         for number, record in batch.items():
             if number not in culprits:
@@ -170,7 +169,7 @@ class FencedProducer:
 
     def _require_current(self) -> None:
         if self._closed or not self._is_current():
-            raise BrokerUnavailable(_CLOSED)
+            raise BrokerUnavailable(UNCONFIRMED)
 
     def _settle(self, outcomes: dict[int, BrokerError | None]) -> None:
         with self._changed:

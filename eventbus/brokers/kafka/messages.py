@@ -1,13 +1,15 @@
-"""librdkafka's messages as Records. This loop runs once for every event."""
+"""Turns librdkafka's messages into Records. This loop runs once for every event."""
 
-import gc
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from operator import methodcaller
 from typing import Any
 
 from confluent_kafka import KafkaError
 
+from eventbus.brokers.kafka.private_api import has_name
 from eventbus.core.records import Headers, Partition, Record, packed
 
 # For a name that is not UTF-8, `headers` returns a result with an exception still set. Python
@@ -36,18 +38,15 @@ class PollSizer:
         return self._size
 
 
+@dataclass(slots=True)
 class PartitionBatch:
     """One partition's share of a poll, in the order fetched."""
 
-    __slots__ = ("end", "epoch", "is_contiguous", "records")
-
-    def __init__(self) -> None:
-        self.records: list[Record] = []
-        self.end: int | None = None
-        self.epoch: int | None = None
-        """The leader epoch of the last record."""
-        self.is_contiguous = True
-        """Each offset is one more than the last."""
+    records: list[Record] = field(default_factory=list)
+    end: int | None = None
+    epoch: int | None = None
+    """The leader epoch of the last record."""
+    is_contiguous: bool = True
 
 
 def group_by_partition(
@@ -57,16 +56,16 @@ def group_by_partition(
 
     `on_error` is given each message that is an error.
     """
-    batches: dict[Partition, PartitionBatch] = {}
+    batches: dict[Partition, PartitionBatch] = defaultdict(PartitionBatch)
     topic, number, expected = "", -1, -1
-    # Epochs only rise, so each run's last message is the only one that is asked for its epoch.
+    # Epochs only rise, so each batch's last message alone is asked for its epoch.
     batch, last = PartitionBatch(), None
     messages.reverse()
     while messages:
         message = messages.pop()
         if (error := message.error()) is not None:
             if error.code() == KafkaError._PARTITION_EOF:
-                _run_of(batches, message.topic(), message.partition()).end = message.offset()
+                batches[Partition(message.topic(), message.partition())].end = message.offset()
                 number = -1
             else:
                 on_error(message)
@@ -76,7 +75,7 @@ def group_by_partition(
             if last is not None:
                 batch.epoch = last.leader_epoch()
             topic, number = message.topic(), message.partition()
-            batch = _run_of(batches, topic, number)
+            batch = batches[Partition(topic, number)]
             batch.end = None
             if batch.records and batch.records[-1].offset + 1 != offset:
                 batch.is_contiguous = False
@@ -105,17 +104,9 @@ def group_by_partition(
 
 
 def _readable_headers(message: Any) -> Headers:
-    """Leaves out those whose names are not UTF-8, for which `headers` has just raised."""
+    """The headers whose names are UTF-8. `headers` raises only once, and keeps its list."""
     try:
         pairs = _headers_of(message)
     except (SystemError, UnicodeDecodeError):
         return ()
-    # It has kept its list, with a null pointer for each such name: touching one would crash.
-    return [pair for pair in pairs if len(gc.get_referents(pair)) == 2]
-
-
-def _run_of(batches: dict[Partition, PartitionBatch], topic: str, number: int) -> PartitionBatch:
-    partition = Partition(topic, number)
-    if (batch := batches.get(partition)) is None:
-        batch = batches[partition] = PartitionBatch()
-    return batch
+    return [pair for pair in pairs if has_name(pair)]

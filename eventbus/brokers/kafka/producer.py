@@ -10,7 +10,7 @@ from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
-from eventbus.brokers.base import BrokerError, BrokerUnavailable, OutgoingRecord
+from eventbus.brokers.base import BrokerError, BrokerUnavailable, DeliveryCallback, OutgoingRecord
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.kafka.errors import (
     CONNECTION,
@@ -22,11 +22,11 @@ from eventbus.brokers.kafka.errors import (
 from eventbus.brokers.kafka.settings import ClientSettings
 from eventbus.troubles import Troubles
 
-DeliveryCallback = Callable[[BrokerError | None], None]
 _OnDelivery = Callable[[KafkaError | None], None]
 
 _ANY_PARTITION = -1
 _PURGE_TIMEOUT = 5.0
+UNCONFIRMED = "The producer was closed before Kafka confirmed the record."
 _NO_TOPIC = {KafkaError._UNKNOWN_TOPIC, KafkaError.UNKNOWN_TOPIC_OR_PART}
 _DROPPED = {KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT, KafkaError._FATAL}
 
@@ -38,10 +38,10 @@ The client goes on calling back with the error pending, so those callbacks may b
 
 
 class _TrackedClient:
-    """A librdkafka producer, and the reports that it owes.
+    """A librdkafka producer, and the delivery reports that it owes.
 
-    Its delivery callback only takes a note. Reports are made afterwards, where a fatal error
-    cannot cut them short, and `drop` makes those whose notes never came.
+    librdkafka's callback only stores a result. Reports are made afterwards, where a fatal error
+    cannot cut them short, and `drop` makes those whose results never came.
     """
 
     def __init__(self, producer: Producer) -> None:
@@ -214,5 +214,5 @@ def explain_send(error: KafkaError, topic: str, translator: ErrorTranslator) -> 
     if error.code() in _NO_TOPIC:
         return BrokerError(f'The topic "{topic}" does not exist.')
     if error.code() in _DROPPED:
-        return BrokerUnavailable("The producer was closed before Kafka confirmed the record.")
+        return BrokerUnavailable(UNCONFIRMED)
     return translator.explain(error, f'write to "{topic}"')

@@ -7,19 +7,19 @@ does, and one has gone before it on the same connection, at most an interval ear
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 
 from eventbus.brokers.base import BrokerError, Membership
+from eventbus.brokers.forks import in_background
 from eventbus.brokers.kafka.admin import KafkaAdmin
-from eventbus.brokers.kafka.calls import in_background
-from eventbus.brokers.kafka.commits import Commit, Refusals
+from eventbus.brokers.kafka.commits import Commit, Committer
 from eventbus.brokers.kafka.settings import ClientSettings
 from eventbus.clock import TRUSTED_SHARE, uptime
 from eventbus.core.records import Partition
 
 _RENEWALS = 5
-"""In the time that one proof lasts."""
+"""How often a proof is renewed in the time that it lasts."""
 _RETRY_SECONDS = 0.05
 _DESCRIBE_TIMEOUT = 2.0
 # For a broker that does not show its own. Unless it is told to, Kafka allows no less than 45 s.
@@ -48,7 +48,7 @@ class GroupSession:
     def learn_timeouts(self) -> None:
         """Under group.protocol=consumer the broker sets them, and may have changed them."""
         if not self._settings.classic and (self._asking is None or self._asking.done()):
-            self._asking = in_background("timeouts", self._ask_for_timeouts)
+            self._asking = in_background("kafka-timeouts", self._ask_for_timeouts)
 
     def add(self, commits: Mapping[Partition, Commit]) -> None:
         self._commits |= commits
@@ -60,14 +60,11 @@ class GroupSession:
             self._commits.pop(partition, None)
 
     def accepted(self, commits: Mapping[Partition, Commit], sent_at: float) -> None:
-        if commits:
-            self._proved_at = sent_at
+        self._proved_at = sent_at
         for partition in commits.keys() & self._commits.keys():
             self._commits[partition] = commits[partition]
 
-    def confirm(
-        self, commit: Callable[[Mapping[Partition, Commit]], Refusals]
-    ) -> dict[Partition, float]:
+    def confirm(self, commit: Committer) -> dict[Partition, float]:
         """See `Consumer.confirm_ownership`. With nothing new to commit, it repeats a commit."""
         if not self._commits or (commit_lasts := self._commit_lasts) is None:
             return {}

@@ -1,4 +1,4 @@
-"""The librdkafka settings of each kind of client."""
+"""The librdkafka settings of each kind of client, and the check of the user's `OPTIONS`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -63,7 +63,7 @@ class ClientSettings:
         check_url(connection)
         check_options(connection)
         self.address = connection.address
-        self._alias = connection.alias
+        self._setting = connection.setting
         self._service = connection.service
         self._given = {**defaults, **connection.options}
         self._troubles = Troubles(logger)
@@ -72,15 +72,9 @@ class ClientSettings:
             for name, value in self._given.items()
             if value and any(word in name for word in _SECRET_WORDS)
         ]
-
-    @property
-    def classic(self) -> bool:
-        return str(self._given.get("group.protocol", "classic")).lower() == "classic"
-
-    @property
-    def cooperative(self) -> bool:
+        self.classic = str(self._given.get("group.protocol", "classic")).lower() == "classic"
         strategy = self._given.get("partition.assignment.strategy", "cooperative-sticky")
-        return not self.classic or "cooperative" in strategy
+        self.cooperative = not self.classic or "cooperative" in strategy
 
     @property
     def max_poll_interval(self) -> float:
@@ -127,13 +121,11 @@ class ClientSettings:
             cause = error.__cause__ if isinstance(error, SystemError) else error
             if not isinstance(cause, KafkaException):
                 raise
-            raise BrokerError(
-                f'No Kafka client can be made from EVENTBUS["{self._alias}"]["OPTIONS"]: '
-                f"{self.safe(cause.args[0].str())}."
-            ) from None
+            setting, reason = self._setting("OPTIONS"), self.safe(cause.args[0].str())
+            raise BrokerError(f"No Kafka client can be made from {setting}: {reason}.") from None
 
     def safe(self, text: str) -> str:
-        """On one line, and without any secret that a broker or a library has echoed."""
+        """Return `text` on one line, without any secret that a broker has echoed."""
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return " ".join(text.split()).rstrip(".")
@@ -152,7 +144,7 @@ class ClientSettings:
         return next_token
 
     def _token(self, config: str | None) -> Any:
-        setting = f'EVENTBUS["{self._alias}"]["OPTIONS"]["oauth_cb"]'
+        setting = self._setting("OPTIONS", "oauth_cb")
         try:
             token = self._given["oauth_cb"](config)
         except Exception as error:
@@ -211,11 +203,10 @@ _GUARDED: dict[str, tuple[tuple[str, ...], str]] = {
 
 
 def check_url(connection: Connection) -> None:
-    setting = f'EVENTBUS["{connection.alias}"]["URL"]'
     if "@" in connection.url:
         raise ConfigurationError(
             "E003",
-            f"{setting} holds a login, which Kafka does not take from the URL.",
+            f"{connection.setting('URL')} holds a login, which Kafka does not take from the URL.",
             'Put "security.protocol", "sasl.mechanism", "sasl.username" and "sasl.password" '
             'in "OPTIONS".',
         )
@@ -223,20 +214,17 @@ def check_url(connection: Connection) -> None:
 
 
 def check_options(connection: Connection) -> None:
-    """Never quotes a value, since any might be a secret."""
+    """Refuse unknown and unsafe `OPTIONS`, never quoting a value: any might be a secret."""
     for name, value in connection.options.items():
-        setting = f'EVENTBUS["{connection.alias}"]["OPTIONS"]["{name}"]'
+        setting = connection.setting("OPTIONS", name)
         # librdkafka also takes a topic's settings under this prefix.
         if guard := _GUARDED.get(name.removeprefix("topic.")):
             harmless, reason = guard
             if str(value).lower() not in harmless:
                 raise ConfigurationError("E007", f"{setting} is refused: {reason}.", "Remove it.")
         elif problem := _problem_with({name: value}):
-            raise ConfigurationError(
-                "E003",
-                f"{setting} {problem}.",
-                "See librdkafka's CONFIGURATION.md for the choices.",
-            )
+            fix = "See librdkafka's CONFIGURATION.md for the choices."
+            raise ConfigurationError("E003", f"{setting} {problem}.", fix)
 
 
 def _problem_with(option: Mapping[str, Any]) -> str | None:

@@ -1,11 +1,11 @@
 """Where a member begins each partition that it is given."""
 
 import time
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from itertools import groupby
 
 from eventbus.brokers.base import (
     Assignment,
@@ -49,31 +49,25 @@ class LookUpResult:
     made_at: float = field(default_factory=time.monotonic)
 
 
+@dataclass
 class StartOffsets:
-    """A member's look-ups. They wait for Kafka and the database, and may run side by side."""
+    """What a member's look-ups share. They may run side by side."""
 
-    def __init__(self, admin: KafkaAdmin, membership: Membership) -> None:
-        self.admin = admin
-        self.membership = membership
-        self.resolved: dict[Partition, tuple[Commit, str]] = {}
-        """`start` and the log's id. It is kept so that retries cannot move "latest" on."""
-        self.last_commits: dict[Partition, SavedCommit] = {}
-        """What this member has committed itself. The consumer keeps it up to date."""
-
-    def look_up(self, partitions: Sequence[Partition]) -> Iterator[LookUpResult]:
-        """Yields what is quick to settle first. It raises `BrokerError` rather than guess."""
-        while partitions:
-            look_up = _LookUp(self, partitions)
-            yield from look_up.run()
-            partitions = look_up.outdated
+    admin: KafkaAdmin
+    membership: Membership
+    resolved: dict[Partition, tuple[Commit, str]] = field(default_factory=dict)
+    """`start` and the log's id. It is kept so that retries cannot move "latest" on."""
+    last_commits: dict[Partition, SavedCommit] = field(default_factory=dict)
+    """What this member has committed itself. The consumer keeps it up to date."""
 
 
-class _LookUp:
-    """One reading of the group's commits and its logs, and what follows from it."""
+class LookUp:
+    """Reads the group's commits and the logs' offsets once, and decides where partitions begin.
+
+    It waits for Kafka and the database, and raises `BrokerError` rather than guess.
+    """
 
     def __init__(self, starts: StartOffsets, partitions: Sequence[Partition]) -> None:
-        self.outdated: Sequence[Partition] = ()
-        """Partitions to look up again, because another member has committed meanwhile."""
         self._starts = starts
         self._partitions = partitions
         self._admin = admin = starts.admin
@@ -104,6 +98,7 @@ class _LookUp:
         self._logs = admin.logs(wanted, levels, _TIMEOUT)
 
     def run(self) -> Iterator[LookUpResult]:
+        """Yield the partitions that are quick to settle first."""
         result, to_check, uncommitted = LookUpResult(), [], []
         for partition in self._partitions:
             commit = self._commits.get(partition)
@@ -121,7 +116,7 @@ class _LookUp:
         if to_check:
             yield self._check(to_check)
         if uncommitted:
-            yield self._begin(uncommitted)
+            yield from self._begin(uncommitted)
 
     # Partitions that have a commit
 
@@ -132,7 +127,7 @@ class _LookUp:
         return finished_below(commit) > self._logs.ranges[partition].start
 
     def _check(self, partitions: Sequence[Partition]) -> LookUpResult:
-        """Settles the commits that need another question to their partitions' leaders."""
+        """Ask the leaders about unresolved starts, and logs that may have been truncated."""
         result = LookUpResult()
         read_to = {
             each: (finished_below(commit), commit.epoch)
@@ -177,12 +172,11 @@ class _LookUp:
 
     def _resolve_new_topics(self) -> None:
         start, resolved = self._starts.membership.start, self._starts.resolved
-        new = [
-            each
-            for each in self._leaders
-            if each.topic not in self._begun
-            if each not in resolved or self._is_recreated(each, resolved[each][1])
-        ]
+
+        def is_unresolved(each: Partition) -> bool:
+            return each not in resolved or self._is_recreated(each, resolved[each][1])
+
+        new = [p for p in self._leaders if p.topic not in self._begun and is_unresolved(p)]
         ranges = {each: self._logs.ranges[each] for each in new if each in self._logs.ranges}
         if ranges and isinstance(start, datetime):
             found = self._admin.offsets_at(list(ranges), start, _TIMEOUT)
@@ -200,10 +194,10 @@ class _LookUp:
                 moment = start if isinstance(start, datetime) else self._began_at
                 commit = Commit(0, f"{_UNRESOLVED}{max(int(moment.timestamp() * 1000), 0)}")
             # Another look-up may have resolved it meanwhile, and the earlier answer holds.
-            if partition not in resolved or self._is_recreated(partition, resolved[partition][1]):
+            if is_unresolved(partition):
                 resolved[partition] = commit, self._log_id(partition)
 
-    def _begin(self, partitions: Sequence[Partition]) -> LookUpResult:
+    def _begin(self, partitions: Sequence[Partition]) -> Iterable[LookUpResult]:
         topics = {each.topic for each in partitions}
         absent = [p for p in self._leaders if p.topic in topics and p not in self._commits]
         last = self._starts.last_commits
@@ -211,8 +205,7 @@ class _LookUp:
         saved |= self._starts.membership.saved_commits(absent)
         # Another member may have begun the topic, and saved that, since the commits were read.
         if self._read_commits(absent):
-            self.outdated = partitions
-            return LookUpResult()
+            return LookUp(self._starts, partitions).run()
 
         result = LookUpResult()
         begun = self._begun | {each.topic for each in saved}
@@ -237,14 +230,13 @@ class _LookUp:
                 result.failures[partition] = BrokerUnavailable(line)
             else:
                 self._move(result, partition, resume_at(resolved.level, span), fresh=True)
-        return result
+        return [result]
 
     # For both
 
     def _read_commits(self, partitions: Collection[Partition]) -> dict[Partition, Commit]:
-        if not partitions:
-            return {}
-        return self._valid_commits(self._admin.commits(self._group, list(partitions), _TIMEOUT))
+        commits = self._admin.commits(self._group, list(partitions), _TIMEOUT) if partitions else {}
+        return self._valid_commits(commits)
 
     def _valid_commits(self, commits: Mapping[Partition, Commit]) -> dict[Partition, Commit]:
         return {
@@ -261,9 +253,8 @@ class _LookUp:
             return False
         # A mirror in another cluster has another id, and may have the same offsets.
         cluster = self._log_id(partition).partition(" ")[0]
-        return saved.log_id.startswith(f"{cluster} ") and self._is_recreated(
-            partition, saved.log_id
-        )
+        is_same_cluster = saved.log_id.startswith(f"{cluster} ")
+        return is_same_cluster and self._is_recreated(partition, saved.log_id)
 
     def _is_recreated(self, partition: Partition, earlier_id: str) -> bool:
         present_id = self._log_id(partition)
@@ -278,10 +269,10 @@ class _LookUp:
         fresh: bool = False,
         report: Callable[[], None] | None = None,
     ) -> None:
+        """Begin at `offset`, which must be committed first."""
         commit = result.moves[partition] = Commit(offset, "", self._logs.epochs.get(partition))
-        result.starts[partition] = PartitionStart(
-            self._assignment(partition, commit, fresh), commit, report
-        )
+        assignment = self._assignment(partition, commit, fresh)
+        result.starts[partition] = PartitionStart(assignment, commit, report)
 
     def _assignment(self, partition: Partition, commit: Commit, fresh: bool = False) -> Assignment:
         return Assignment(
@@ -305,23 +296,17 @@ class _LookUp:
 
 
 def report_added(group: str, partitions: Collection[Partition]) -> None:
-    by_topic: Mapping[str, list[Partition]] = defaultdict(list)
-    for partition in sorted(partitions):
-        by_topic[partition.topic].append(partition)
-    for topic, added in by_topic.items():
+    for topic, added in groupby(sorted(partitions), key=lambda each: each.topic):
         logger.warning(
-            '"%s" has gained partitions since %s began it: %s. Keys have moved, so an '
-            "aggregate's new events may overtake its older ones until the older partitions have "
-            "caught up.",
-            *(topic, group, ", ".join(map(str, added))),
+            f'"{topic}" has gained partitions since {group} began it: '
+            f"{', '.join(map(str, added))}. Keys have moved, so an aggregate's new events may "
+            "overtake its older ones until the older partitions have caught up."
         )
 
 
-def _report_truncation(
-    group: str, partition: Partition, reached: int, cut: int, offset: int
-) -> None:
+def _report_truncation(group: str, partition: Partition, reached: int, cut: int, at: int) -> None:
     logger.error(
-        "%s had read %s up to offset %d, but Kafka has since cut that log short at %d, as an "
-        "unclean leader election does. It goes on at %d, so that no new record is skipped.",
-        *(group, partition, reached, cut, offset),
+        f"{group} had read {partition} up to offset {reached}, but Kafka has since cut that log "
+        f"short at {cut}, as an unclean leader election does. It goes on at {at}, so that no new "
+        "record is skipped."
     )

@@ -1,4 +1,4 @@
-"""Says why consumers get nothing, and notices changes to their topics, once for the process."""
+"""Logs why consumers get nothing, and notices recreated topics, once for the process."""
 
 import contextlib
 import threading
@@ -23,7 +23,7 @@ _CHECK_INTERVAL = 30.0
 class TopicWatcher:
     """Asks about the consumers' topics on its own thread, which lives as long as they do.
 
-    A consumer's own errors only prompt it: they also come when an idle connection is closed.
+    A consumer's own errors only start a check: they also come when an idle connection is closed.
     """
 
     def __init__(self, admin: KafkaAdmin, settings: ClientSettings, troubles: Troubles) -> None:
@@ -92,6 +92,7 @@ class TopicWatcher:
             self._ids |= ids
 
     def _look_at(self, topic: str) -> bool:
+        """Log any change in the topic's availability, and return whether it is there."""
         try:
             leaders = self._admin.topics([topic], _TIMEOUT).complete().leaders
         except KafkaUnreachable:

@@ -3,15 +3,21 @@
 import math
 import queue
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from concurrent.futures import Future
 from functools import partial
 
 from eventbus.brokers.base import BrokerError
-from eventbus.brokers.kafka.calls import in_background
-from eventbus.brokers.kafka.commits import Commit, Refusals
+from eventbus.brokers.forks import in_background
+from eventbus.brokers.kafka.commits import Committer, Refusals
 from eventbus.brokers.kafka.errors import KafkaUnreachable
-from eventbus.brokers.kafka.starts import LookUpResult, PartitionStart, StartOffsets, report_added
+from eventbus.brokers.kafka.starts import (
+    LookUp,
+    LookUpResult,
+    PartitionStart,
+    StartOffsets,
+    report_added,
+)
 from eventbus.brokers.kafka.topic_watcher import TopicWatcher
 from eventbus.core.records import Partition
 
@@ -21,10 +27,7 @@ _STALE_AFTER = 2.0
 
 
 class WaitingPartitions:
-    """Looks them up on other threads, so that the member goes on with those that it has begun.
-
-    Its methods are for the consumer's thread.
-    """
+    """Runs look-ups on other threads, so that `poll` goes on serving the other partitions."""
 
     def __init__(self, starts: StartOffsets, watcher: TopicWatcher) -> None:
         self._starts = starts
@@ -50,7 +53,7 @@ class WaitingPartitions:
             token = object()
             self._look_ups |= dict.fromkeys(partitions, token)
             look_up = partial(self._look_up, token, sorted(partitions))
-            self._running.append(in_background("look-up", look_up))
+            self._running.append(in_background("kafka-look-up", look_up))
 
     def remove(self, partitions: Iterable[Partition]) -> None:
         for partition in partitions:
@@ -58,9 +61,7 @@ class WaitingPartitions:
             self._to_retry.discard(partition)
             self._failed.discard(partition)
 
-    def take_ready(
-        self, commit: Callable[[Mapping[Partition, Commit]], Refusals], owned: Collection[Partition]
-    ) -> list[PartitionStart]:
+    def take_ready(self, commit: Committer, owned: Collection[Partition]) -> list[PartitionStart]:
         """The partitions that can begin now. Each one's offset is the group's commit by then."""
         for finished in [each for each in self._running if each.done()]:
             self._running.remove(finished)
@@ -79,25 +80,22 @@ class WaitingPartitions:
     def _look_up(self, token: object, partitions: list[Partition]) -> None:
         unsettled = set(partitions)
         try:
-            for result in self._starts.look_up(partitions):
+            for result in LookUp(self._starts, partitions).run():
                 unsettled -= {*result.starts, *result.failures}
                 self._results.put((token, result))
         except BrokerError as error:
             self._results.put((token, LookUpResult(failures=dict.fromkeys(unsettled, error))))
 
     def _settle(
-        self,
-        token: object,
-        result: LookUpResult,
-        commit: Callable[[Mapping[Partition, Commit]], Refusals],
-        owned: Collection[Partition],
+        self, token: object, result: LookUpResult, commit: Committer, owned: Collection[Partition]
     ) -> list[PartitionStart]:
         settled = {*result.starts, *result.failures}
         current = {each for each in settled if self._look_ups.get(each) is token}
         if not current:
             return []
         is_stale = time.monotonic() > result.made_at + _STALE_AFTER
-        if (result.moves and current != settled) or (is_stale and result.moves.keys() - settled):
+        moves_other_members = bool(result.moves.keys() - settled)
+        if (result.moves and current != settled) or (is_stale and moves_other_members):
             self.add(current)
             return []
         refused = commit({p: move for p, move in result.moves.items() if p not in owned})

@@ -3,12 +3,12 @@
 import concurrent.futures
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from confluent_kafka import (
     IsolationLevel,
@@ -17,15 +17,70 @@ from confluent_kafka import (
     TopicCollection,
     TopicPartition,
 )
-from confluent_kafka.admin import OffsetSpec, TopicMetadata  # type: ignore[attr-defined]
+from confluent_kafka.admin import AdminClient, OffsetSpec, TopicMetadata  # type: ignore[attr-defined]
 
 from eventbus.brokers.base import BrokerError, BrokerUnavailable, OffsetRange
-from eventbus.brokers.kafka.calls import AdminCall
-from eventbus.brokers.kafka.errors import KafkaUnreachable
+from eventbus.brokers.kafka.errors import ErrorTranslator, KafkaUnreachable
 from eventbus.core.records import Partition
+
+T = TypeVar("T")
 
 NO_LEADER = -1
 RETRY_SECONDS = 0.05
+_FIRST_TRY = 1.0
+_ASK_ELSEWHERE_AFTER = 0.2
+
+
+class AdminCall:
+    """Requests that share a deadline. `doing` completes the error "Kafka could not ..."."""
+
+    def __init__(
+        self, client: AdminClient, translator: ErrorTranslator, doing: str, timeout: float
+    ) -> None:
+        self.client = client
+        self._translator = translator
+        self._doing = doing
+        self._deadline = time.monotonic() + timeout
+
+    @property
+    def left(self) -> float:
+        # To librdkafka, none at all would mean its default or for ever.
+        return max(self._deadline - time.monotonic(), 0.01)
+
+    @property
+    def expired(self) -> bool:
+        return time.monotonic() >= self._deadline
+
+    def result(self, future: Future[Any]) -> Any:
+        return future.result(self.left + 0.5)
+
+    def explain(self, error: KafkaError, doing: str = "") -> BrokerError:
+        return self._translator.explain(error, doing or self._doing)
+
+    def wait_for_controller(
+        self, futures: Collection[Future[Any]], topic: str, timeout: float
+    ) -> None:
+        """For requests that go to the broker that Kafka's metadata names as the controller.
+
+        KRaft names any broker, at random. If the client cannot connect to that one, new metadata
+        (of any `topic`) sends the requests to another.
+        """
+        while concurrent.futures.wait(futures, _ASK_ELSEWHERE_AFTER).not_done and not self.expired:
+            self.client.list_topics(topic, timeout=min(timeout, self.left))
+
+    def ask_any_broker(self, request: Callable[..., T]) -> T:
+        """Retry `request(timeout=...)` early, since the client may have picked a silent broker."""
+        timeout = _FIRST_TRY
+        while True:
+            try:
+                return request(timeout=min(timeout, self.left))
+            except KafkaException as error:
+                if self.expired or not isinstance(self.explain(error.args[0]), KafkaUnreachable):
+                    raise
+            time.sleep(RETRY_SECONDS)
+            timeout *= 1.5
+
+
 _WORTH_ASKING_AGAIN = {
     KafkaError.LEADER_NOT_AVAILABLE,
     KafkaError.NOT_LEADER_FOR_PARTITION,
@@ -40,7 +95,7 @@ _EARLIEST, _LATEST = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[
 
 @dataclass
 class TopicListing:
-    """A topic that does not exist is in neither field."""
+    """The metadata of some topics. One that does not exist is in neither field."""
 
     found: dict[str, TopicMetadata] = field(default_factory=dict)
     refused: dict[str, BrokerError] = field(default_factory=dict)
@@ -55,14 +110,14 @@ class TopicListing:
         }
 
     def complete(self) -> "TopicListing":
-        for error in self.refused.values():
-            raise error
+        """Raise if Kafka refused any topic."""
+        raise_first(self.refused.values())
         return self
 
 
 @dataclass
 class LogOffsets:
-    """A partition that has been deleted meanwhile is in no field."""
+    """The offsets that partitions hold. One that has been deleted meanwhile is in no field."""
 
     ranges: dict[Partition, OffsetRange]
     epochs: dict[Partition, int]
@@ -113,10 +168,10 @@ def list_logs(
     slow_leader_timeout: float,
     commits: Iterable[tuple[Partition, int]] = (),
 ) -> LogOffsets:
-    """An end is the last stable offset, unless one of `commits` lies validly above it.
+    """List the start and end of each partition. One slow leader does not fail the others.
 
-    Other clients commit inside open transactions, and that must not pass for a recreated topic.
-    Once some partitions have answered, the others are waited for only `slow_leader_timeout` seconds.
+    The end is the last stable offset, or one of `commits` that lies inside an open transaction:
+    other clients make those, and they must not pass for a recreated topic.
     """
     query = _OffsetQuery(call, leaders, slow_leader_timeout)
     starts = query.ask(leaders, _EARLIEST)
@@ -153,13 +208,14 @@ def offsets_at(
     # Negative timestamps are Kafka's codes for other questions.
     milliseconds = max(round(moment.timestamp() * 1_000_000) // 1000, 0)
     found = query.ask(ends, OffsetSpec.for_timestamp(milliseconds))
-    for error in query.failures.values():
+    raise_first(query.failures.values())
+    offsets = {each: found[each].offset for each in leaders if each in found}
+    return {each: ends[each].offset if at < 0 else at for each, at in offsets.items()}
+
+
+def raise_first(errors: Iterable[BrokerError]) -> None:
+    if error := next(iter(errors), None):
         raise error
-    return {
-        each: (ends[each] if found[each].offset < 0 else found[each]).offset
-        for each in leaders
-        if each in found
-    }
 
 
 class _OffsetQuery:
