@@ -124,7 +124,7 @@ class Connection(Section, frozen=True, kw_only=True):
             raise ConfigurationError(
                 "E004",
                 f"The aggregate type {aggregate_type!r} cannot be the name of a topic.",
-                f'Give it a "TOPIC" in EVENTBUS["{self.alias}"]["AGGREGATES"].',
+                f'Give it a "TOPIC" in {self.setting("AGGREGATES")}.',
             )
         return self.prefixed(topic)
 
@@ -148,7 +148,7 @@ def _read(alias: str) -> Connection:
         raise ConfigurationError(
             "E001", f'EVENTBUS has no connection "{alias}".', suggest(alias, configured)
         )
-    for error in _connection_errors(alias, configured[alias]):
+    if error := next(_connection_errors(alias, configured[alias]), None):
         raise error
     return msgspec.convert({**configured[alias], "ALIAS": alias}, Connection, strict=False)
 
@@ -171,18 +171,14 @@ def _clear_cache(*, setting: str, **kwargs: Any) -> None:
 def _configured() -> Mapping[str, Any]:
     configured = getattr(settings, "EVENTBUS", None)
     if not configured:
-        raise ConfigurationError(
-            "E001", "The EVENTBUS setting is missing or empty.", f"Add {_EXAMPLE}."
-        )
-    if not isinstance(configured, Mapping):
-        raise ConfigurationError(
-            "E001", "The EVENTBUS setting is not a dictionary.", f"Write {_EXAMPLE}."
-        )
-    if "URL" in configured:
-        raise ConfigurationError(
-            "E001", "EVENTBUS names no connection.", f"Write it as {_EXAMPLE}."
-        )
-    return configured
+        problem, fix = "The EVENTBUS setting is missing or empty.", "Add"
+    elif not isinstance(configured, Mapping):
+        problem, fix = "The EVENTBUS setting is not a dictionary.", "Write"
+    elif "URL" in configured:
+        problem, fix = "EVENTBUS names no connection.", "Write it as"
+    else:
+        return configured
+    raise ConfigurationError("E001", problem, f"{fix} {_EXAMPLE}.")
 
 
 def _connection_errors(alias: str, given: Any) -> Iterator[ConfigurationError]:
@@ -212,7 +208,7 @@ def _connection_errors(alias: str, given: Any) -> Iterator[ConfigurationError]:
 
 
 def _errors_in(kind: Any, given: Any, path: str) -> Iterator[ConfigurationError]:
-    """The innermost wrong settings, by their paths and never with their values."""
+    """Yield an error for each innermost wrong setting. It gives the path, never the value."""
     if isinstance(given, Mapping) and typing.get_origin(kind) is dict:
         key_kind, value_kind = typing.get_args(kind)
         for name, value in given.items():
@@ -270,8 +266,5 @@ def check_hosts(connection: Connection, *, example: str) -> None:
     for host in connection.address.split(","):
         match = _HOST.fullmatch(host.strip())
         if not match or (match["port"] and not 0 < int(match["port"]) < 65536):
-            raise ConfigurationError(
-                "E003",
-                f'EVENTBUS["{connection.alias}"]["URL"] is not a list of hosts and ports.',
-                f'Write it as "{example}".',
-            )
+            problem = f"{connection.setting('URL')} is not a list of hosts and ports."
+            raise ConfigurationError("E003", problem, f'Write it as "{example}".')

@@ -1,14 +1,13 @@
 """A broker in this process's memory, for tests. Connections with one URL share a cluster."""
 
 import bisect
-import contextlib
 import logging
 import math
 import queue
 import random
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -17,6 +16,7 @@ from eventbus.brokers.base import (
     BrokerError,
     BrokerUnavailable,
     Capabilities,
+    DeliveryCallback,
     FetchResult,
     GroupPosition,
     Membership,
@@ -43,7 +43,7 @@ class MemoryGroup:
     plan: dict[Partition, object] = field(default_factory=dict)
     """Who should own each partition."""
     owners: dict[Partition, object] = field(default_factory=dict)
-    """Who does. A partition follows the plan only after its owner has let it go."""
+    """Who owns it now. That follows the plan only after the owner has revoked it."""
 
 
 class MemoryCluster:
@@ -87,6 +87,9 @@ class MemoryCluster:
             for number in range(self.topics[name].partitions)
         ]
 
+    def span(self, partition: Partition) -> OffsetRange:
+        return OffsetRange(0, len(self.logs[partition]))
+
     def group(self, name: str) -> MemoryGroup:
         return self.groups.setdefault(name, MemoryGroup())
 
@@ -120,12 +123,14 @@ _LARGEST_RECORD = 1_000_000  # librdkafka's default, so that a test fails where 
 
 
 class MemoryProducer:
+    """A record is readable as soon as `send` returns."""
+
     def __init__(self, cluster: MemoryCluster) -> None:
         self._cluster = cluster
-        self._owed: queue.SimpleQueue[Callable[[BrokerError | None], None]] = queue.SimpleQueue()
+        self._owed: queue.SimpleQueue[DeliveryCallback] = queue.SimpleQueue()
         self._closed = False
 
-    def send(self, record: OutgoingRecord, report: Callable[[BrokerError | None], None]) -> None:
+    def send(self, record: OutgoingRecord, report: DeliveryCallback) -> None:
         try:
             self._append(record)
         except BrokerError as error:
@@ -135,10 +140,9 @@ class MemoryProducer:
 
     def poll(self, timeout: float) -> None:
         while True:
-            report = None
-            with contextlib.suppress(queue.Empty):
+            try:
                 report = self._owed.get(timeout=max(timeout, 0))
-            if report is None:
+            except queue.Empty:
                 return
             report(None)
             timeout = 0
@@ -157,9 +161,8 @@ class MemoryProducer:
         topic, key, number = record.topic, record.key, record.partition
         size = len(key or b"") + len(record.value or b"")
         if size + sum(len(k) + len(v or b"") for k, v in record.headers) > _LARGEST_RECORD:
-            raise BrokerError(
-                f'The record for "{topic}" is too large: over {_LARGEST_RECORD} bytes.'
-            )
+            line = f'The record for "{topic}" is too large: over {_LARGEST_RECORD} bytes.'
+            raise BrokerError(line)
         with self._cluster.changed:
             count = self._cluster.topic(topic).partitions
             if number is None:
@@ -222,7 +225,7 @@ class MemoryConsumer:
         return refused
 
     def confirm_ownership(self) -> dict[Partition, float]:
-        """A member is never evicted: a partition moves only once its owner has let it go."""
+        """A member is never evicted: a partition moves only once its owner has revoked it."""
         confirmed, self._unconfirmed = self._unconfirmed.intersection(self._next), set()
         return dict.fromkeys(confirmed, math.inf)
 
@@ -335,7 +338,7 @@ class MemoryConsumer:
         return len(self._cluster.logs[partition]) if start == "latest" else 0
 
     def _valid_offset(self, partition: Partition, wanted: int) -> int:
-        offset = resume_at(wanted, OffsetRange(0, len(self._cluster.logs[partition])))
+        offset = resume_at(wanted, self._cluster.span(partition))
         report_jump(logger, self._membership.group, partition, wanted, offset)
         return offset
 
@@ -359,19 +362,16 @@ class MemoryAdmin:
 
     def offset_ranges(self, topics: Sequence[str], timeout: float) -> dict[Partition, OffsetRange]:
         with self._cluster.changed:
-            logs = self._cluster.logs
-            return {
-                each: OffsetRange(0, len(logs[each])) for each in self._cluster.partitions(topics)
-            }
+            return {each: self._cluster.span(each) for each in self._cluster.partitions(topics)}
 
     def positions(self, groups: Mapping[str, Sequence[str]], timeout: float) -> list[GroupPosition]:
         with self._cluster.changed:
-            return [
-                position(group, partition, span, point.level if point else None)
-                for group, topics in groups.items()
-                for partition, span in self.offset_ranges(topics, timeout).items()
-                for point in [self._cluster.group(group).commits.get(partition)]
-            ]
+            positions = []
+            for group, topics in groups.items():
+                levels = {p: point.level for p, point in self._cluster.group(group).commits.items()}
+                for partition, span in self.offset_ranges(topics, timeout).items():
+                    positions.append(position(group, partition, span, levels.get(partition)))
+            return positions
 
     def offsets_at(
         self, partitions: Sequence[Partition], time: datetime, timeout: float
@@ -382,12 +382,11 @@ class MemoryAdmin:
 
     def read(self, ranges: Mapping[Partition, OffsetRange], timeout: float) -> list[Record]:
         with self._cluster.changed:
-            return [
-                record
-                for partition, span in sorted(ranges.items())
-                for log in [self._cluster.logs.get(partition, [])]
-                for record in log[max(span.start, 0) : max(span.end, 0)]
-            ]
+            records = []
+            for partition, span in sorted(ranges.items()):
+                log = self._cluster.logs.get(partition, [])
+                records += log[max(span.start, 0) : max(span.end, 0)]
+            return records
 
     def set_offsets(self, group: str, offsets: Mapping[Partition, int], timeout: float) -> None:
         with self._cluster.changed:
@@ -414,8 +413,6 @@ class MemoryAdmin:
                 raise BrokerError(f'The topic "{spec.name}" does not exist.')
             self._cluster.declare(spec)
 
-
-__all__ = ["MemoryBroker", "connect"]
 
 _clusters: dict[str, MemoryCluster] = {}
 

@@ -1,4 +1,8 @@
-"""Wire formats, and what it takes to write another: see docs/formats.md."""
+"""Wire formats. Start with base.py, the interface, and selection.py, which picks an aggregate's.
+
+A format turns a record into messages, and payloads.py turns a message's JSON into an event.
+`__all__` is what a format of the user's own needs, and is public: see docs/formats.md.
+"""
 
 from eventbus.core.records import Headers, Record
 from eventbus.formats.base import TOMBSTONE, DecodeError, Draft, Format, FormatUnavailable, Message

@@ -27,7 +27,8 @@ def read_binary(record: Record, headers: HeaderView) -> Message:
         check_charset(content_type, record.value)
 
     def attribute(name: str) -> str | None:
-        return (headers.label if name in ("type", "specversion") else headers.text)(f"ce_{name}")
+        read = headers.label if name in ("type", "specversion") else headers.text
+        return read(f"ce_{name}")
 
     return _message(record, attribute, record.value, content_type, None)
 
@@ -93,13 +94,14 @@ def _message(
 
     if (version := required("specversion")) not in _VERSIONS:
         raise DecodeError(f"The CloudEvent's specversion is {quoted(version)}, not 1.0.")
-    key = key_text(record.key)
+    if (key := key_text(record.key)) is None:
+        key = attribute("partitionkey") or attribute("subject")
     unreadable = None
     if data and not is_json(data_type):
         data, unreadable = None, f"The data's content type is {quoted(data_type)}, not JSON."
     return Message(
         type=required("type"),
-        aggregate_id=attribute("partitionkey") or attribute("subject") if key is None else key,
+        aggregate_id=key,
         data=data_of(data),
         id=required("id"),
         source=required("source"),

@@ -17,7 +17,7 @@ _Object = types.StructType | types.DataclassType | types.TypedDictType
 _Text = types.StrType | types.DecimalType | types.UUIDType | types.BytesType
 
 _NUMBER = re.compile(r"[+-]?\d{1,100}(\.\d{1,100})?([eE][+-]?\d{1,2})?", re.ASCII)
-# One, or a thousand?
+# "1.000" may mean one or a thousand.
 _GROUPED = re.compile(r"[+-]?\d{1,3}\.\d{3}")
 _WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
 _TRUTH = {"true": True, "false": False, "1": True, "0": False}

@@ -18,7 +18,7 @@ _ISO_TIME = re.compile(r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d[^\[]{0,40})(\[[\w/+:-]+\]
 
 
 def aggregate_id(delivery: Delivery) -> str | None:
-    """The event's, or else its record's key."""
+    """The event's aggregate id, or else its record's key."""
     found: str | None = delivery.message.aggregate_id if delivery.message else None
     return found or key_text(delivery.record.key)
 

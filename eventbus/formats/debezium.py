@@ -1,4 +1,4 @@
-"""Debezium's change events, and what its outbox router makes of them. Both are only read."""
+"""Reads Debezium's change and outbox events, as Kafka Connect's JSON converter writes them."""
 
 import base64
 from collections.abc import Callable, Sequence
@@ -45,7 +45,6 @@ class _ReadOnly:
 class DebeziumOutbox(_ReadOnly):
     def __init__(self, aggregate: Aggregate) -> None:
         self._type_and_id = TypeAndId(aggregate, _TYPE_NAMES)
-        self._type_names = (aggregate.type_from,) if aggregate.type_from else _TYPE_NAMES
 
     def read(self, record: Record) -> Sequence[Message]:
         type_and_id, headers, key = self._type_and_id, HeaderView(record), aggregate_id(record)
@@ -54,7 +53,7 @@ class DebeziumOutbox(_ReadOnly):
         data = data_of(record.value)
         fields = _fields(data)
         if fields.keys() == {"schema", "payload"}:
-            data = data_of(dump(unwrap(parse(data or b"", ANY, "The value"))))
+            data = data_of(dump(_unwrap(parse(data or b"", ANY, "The value"))))
             fields = _fields(data)
         if self._is_envelope(fields, type_and_id.type_header(headers)):
             data = data_of(fields.pop("payload"))
@@ -76,7 +75,7 @@ class DebeziumOutbox(_ReadOnly):
             return False
         if bytes(fields["payload"]).startswith(b'"{'):
             return True
-        types = [bytes(fields[name]) for name in self._type_names if name in fields]
+        types = [bytes(fields[name]) for name in self._type_and_id.type_names if name in fields]
         return dump(type_header) in types if type_header else bool(types)
 
 
@@ -84,7 +83,7 @@ class DebeziumChanges(_ReadOnly):
     def read(self, record: Record) -> Sequence[Message]:
         key = aggregate_id(record)
         data = data_of(record.value)
-        change = unwrap(parse(data, ANY, "The change event")) if data else None
+        change = _unwrap(parse(data, ANY, "The change event")) if data else None
         if change is None:
             return (Message(TOMBSTONE, key, None),)
         if not isinstance(change, dict) or "op" not in change:
@@ -146,8 +145,8 @@ _CONNECT = "org.apache.kafka.connect.data."
 _LONGEST_DECIMAL = 1024
 
 
-def unwrap(value: Any) -> Any:
-    """The payload of a `schema` and `payload` pair; anything else as it is."""
+def _unwrap(value: Any) -> Any:
+    """The payload of Connect's `schema` and `payload` pair, or anything else as it is."""
     if isinstance(value, dict) and value.keys() == {"schema", "payload"}:
         try:
             return _with_logical_types(value["payload"], value["schema"], "$")
@@ -157,12 +156,12 @@ def unwrap(value: Any) -> Any:
 
 
 def aggregate_id(record: Record) -> str | None:
-    """The same id whichever converter wrote the key."""
+    """The key as an aggregate id, which is the same whichever converter wrote it."""
     if (key := record.key) is None:
         return None
     if without_bom(key).lstrip()[:1] in (b'"', b"{"):
         try:
-            return key_of(unwrap(ANY.decode(without_bom(key))))
+            return key_of(_unwrap(ANY.decode(without_bom(key))))
         except PARSE_ERRORS:
             pass
     return key.decode(errors="backslashreplace")

@@ -1,4 +1,4 @@
-"""The formats that say what they are, and so can share a topic with no setting."""
+"""Recognizes CloudEvents, Eventuate and Spring records, so they share a topic with no setting."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from eventbus.formats import cloudevents, eventuate, spring
 from eventbus.formats.base import TOMBSTONE, DecodeError, Draft, Message
 from eventbus.formats.headers import HeaderView, foreign_charset, is_json
 from eventbus.formats.jsontext import FIELDS, parse
-from eventbus.formats.limits import EncodedKeys, LimitedFormat, is_deeper
+from eventbus.formats.limits import LimitedFormat, is_deeper
 
 Writer = Callable[[Draft], tuple[bytes | None, Headers]]
 
@@ -22,7 +22,7 @@ _LONGEST_REMEMBERED = 1024
 
 
 class _CloudEventHeaders(msgspec.Struct, gc=False):
-    """The headers that the short cut needs. Reading only these makes no object of the others."""
+    """The headers that the fast path needs. Reading only these makes no object of the others."""
 
     ce_type: bytes
     ce_specversion: bytes
@@ -35,15 +35,13 @@ _read_headers = msgspec.msgpack.Decoder(_CloudEventHeaders).decode
 
 
 class AutoDetectedFormat:
-    """`_Careful`, with a short cut for binary CloudEvents like those it has already read.
+    """`_GeneralReader`, with a fast path for binary CloudEvents like those it has already read.
 
-    The short cut gives the same message as the long way, or it is not taken.
+    The fast path is taken only where it gives the same message.
     """
 
     def __init__(self, write: Writer, limits: Limits) -> None:
-        self._careful = EncodedKeys(
-            LimitedFormat(_Careful(write, limits), limits), spring.aggregate_id
-        )
+        self._general = LimitedFormat(_GeneralReader(write, limits), limits, spring.aggregate_id)
         self._size = limits.size
         self._depth = limits.depth
         # A level takes two bytes, so nothing this short can be past a limit.
@@ -62,7 +60,7 @@ class AutoDetectedFormat:
             name = self._types[
                 found.ce_type,
                 found.ce_specversion,
-                # Without one, only the names show that it is not there in another letter case.
+                # If it is missing, the names show that it is not there in another letter case.
                 found.content_type or tuple(dict(headers)),
             ]
             id = found.ce_id.decode().strip()
@@ -78,26 +76,25 @@ class AutoDetectedFormat:
                         return (Message(name, None, value, id, source),)
         except (LookupError, TypeError, ValueError, msgspec.ValidationError):
             pass
-        messages = self._careful.read(record)
+        messages = self._general.read(record)
         self._remember(record, dict(headers), messages[0])
         return messages
 
     def write(self, draft: Draft) -> tuple[bytes | None, Headers]:
-        return self._careful.write(draft)
+        return self._general.write(draft)
 
     def _remember(self, record: Record, headers: dict[str, Any], message: Message) -> None:
+        """Let later records with these headers take the fast path."""
         kind, version = headers.get("ce_type"), headers.get("ce_specversion")
         if not (kind and version) or message.unreadable:
             return
         view = HeaderView(record)
         content_type = view.label("content-type")
-        if "content-type" in view.raw and not (
-            headers.get("content-type")
-            and is_json(content_type)
-            and not cloudevents.is_structured(content_type)
-            and not foreign_charset(content_type)
-        ):
-            return
+        if "content-type" in view.raw:
+            is_utf8_json = is_json(content_type) and not foreign_charset(content_type)
+            is_binary = not cloudevents.is_structured(content_type)
+            if not (headers.get("content-type") and is_utf8_json and is_binary):
+                return
         signature = (kind, version, headers.get("content-type") or tuple(headers))
         if len(repr(signature)) <= _LONGEST_REMEMBERED:
             if len(self._types) >= _REMEMBERED:
@@ -105,7 +102,7 @@ class AutoDetectedFormat:
             self._types[signature] = message.type
 
 
-class _Careful:
+class _GeneralReader:
     def __init__(self, write: Writer, limits: Limits) -> None:
         self._write = write
         self._limits = limits

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from eventbus.core.records import Headers, Record
-from eventbus.formats.base import DecodeError, Draft
+from eventbus.formats.base import DecodeError, Draft, Message
 from eventbus.formats.jsontext import quoted
 
 # What CloudEvents has attributes for, under the names that our other formats use.
@@ -17,7 +17,7 @@ _WIDE = ("utf-16", "utf-32", "utf16", "utf32", "ucs")
 
 
 class HeaderView:
-    """Looked up in lower case. The last of a name wins, and only what is asked for is decoded."""
+    """A record's headers by lower-case name. The last of a name wins, and is decoded on demand."""
 
     def __init__(self, record: Record) -> None:
         exact = dict(record.headers)
@@ -35,7 +35,7 @@ class HeaderView:
             raise self._not_text(name) from None
 
     def label(self, name: str) -> str | None:
-        """Text that is compared with ours, so that an unseen character would make it miss."""
+        """Like `text`, for a value that is matched exactly: it drops a BOM and refuses UTF-16."""
         text = self.text(name)
         # A NUL is how UTF-16 looks when it is read as UTF-8.
         if text and "\0" in text:
@@ -44,6 +44,13 @@ class HeaderView:
 
     def _not_text(self, name: str) -> DecodeError:
         return DecodeError(f"The header {name} is not UTF-8: {quoted(self.raw[name.lower()])}.")
+
+
+def message_of(
+    headers: HeaderView, type: str, aggregate_id: str | None, data: bytes | None, id: str | None
+) -> Message:
+    """A message whose source and time are where `context_of` puts them."""
+    return Message(type, aggregate_id, data, id, headers.text(SOURCE) or "", headers.text(TIME))
 
 
 def media_type(content_type: str | None) -> str:

@@ -17,20 +17,37 @@ _STRING = re.compile(rb'"[^"]*"?')
 
 
 class LimitedFormat:
-    """A format that reads nothing past the limits, and writes nothing it would refuse to read."""
+    """A format that reads nothing past the limits, and writes nothing it would refuse to read.
 
-    def __init__(self, inner: Format, limits: Limits) -> None:
+    Give it `aggregate_id` if keys are encoded. An unreadable record would otherwise hold the lane
+    of its raw key, and its aggregate's later events would overtake it.
+    """
+
+    def __init__(
+        self,
+        inner: Format,
+        limits: Limits,
+        aggregate_id: Callable[[Record], str | None] | None = None,
+    ) -> None:
         self._inner = inner
         self._limits = limits
+        self._aggregate_id = aggregate_id
 
     def read(self, record: Record) -> Sequence[Message]:
         limits = self._limits
-        _check_size(record.value, limits)
-        messages = self._inner.read(record)
-        check_count(len(messages), limits)
-        for message in messages:
-            _check_depth(message.data, limits)
-            _check_depth(message.before, limits)
+        try:
+            _check_size(record.value, limits)
+            messages = self._inner.read(record)
+            check_count(len(messages), limits)
+            for message in messages:
+                _check_depth(message.data, limits)
+                _check_depth(message.before, limits)
+        except DecodeError as error:
+            key = key_text(record.key)
+            aggregate_id = self._aggregate_id(record) if self._aggregate_id else key
+            if aggregate_id == key:
+                raise
+            return (unreadable(aggregate_id, error),)
         return messages
 
     def write(self, draft: Draft) -> tuple[bytes | None, Headers]:
@@ -49,7 +66,7 @@ def check_count(count: int, limits: Limits) -> None:
 
 
 def check_attributes(count: int, what: str) -> None:
-    """Each takes a step in Python, on the subscriber's loop."""
+    """Refuse so many attributes that reading them would stall the subscriber's loop."""
     if count > MAX_ATTRIBUTES:
         raise DecodeError(f"{what} has {count:,} attributes, and the limit is {MAX_ATTRIBUTES:,}.")
 
@@ -84,26 +101,3 @@ def _over_limit(problem: str, setting: str, limit: int) -> DecodeError:
 def unreadable(aggregate_id: str | None, error: DecodeError) -> Message:
     """An event of which only the aggregate is known. It becomes a dead letter in that lane."""
     return Message(UNTYPED, aggregate_id, None, unreadable=str(error))
-
-
-class EncodedKeys:
-    """A format whose keys are not always the aggregate id as it stands.
-
-    A refused record holds the lane of its bare key, which that aggregate's later events would pass.
-    """
-
-    def __init__(self, inner: Format, aggregate_id: Callable[[Record], str | None]) -> None:
-        self._inner = inner
-        self._aggregate_id = aggregate_id
-
-    def read(self, record: Record) -> Sequence[Message]:
-        try:
-            return self._inner.read(record)
-        except DecodeError as error:
-            aggregate_id = self._aggregate_id(record)
-            if aggregate_id == key_text(record.key):
-                raise
-            return (unreadable(aggregate_id, error),)
-
-    def write(self, draft: Draft) -> tuple[bytes | None, Headers]:
-        return self._inner.write(draft)

@@ -39,7 +39,7 @@ def encode_event(event: Event) -> bytes:
 
 
 def _decoder(cls: Any) -> Decoder:
-    """Clean data costs one call of msgspec. Everything else is `_LenientDecoder`'s."""
+    """Clean data costs one call of msgspec. Anything else goes to `_LenientDecoder`."""
     lenient = _LenientDecoder(cls)
     decode: Callable[[Any], Any] = lenient.decode
     if lenient.upgrade:
@@ -64,6 +64,8 @@ def _decoder(cls: Any) -> Decoder:
 
 
 class _LenientDecoder:
+    """Parses the data, upgrades and coerces it, and only then validates it."""
+
     def __init__(self, cls: Any) -> None:
         self._cls = cls
         self.decode = msgspec.json.Decoder(cls).decode

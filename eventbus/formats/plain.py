@@ -8,11 +8,10 @@ from eventbus.conf import Aggregate
 from eventbus.core.records import Headers, Record, key_text
 from eventbus.formats.base import TOMBSTONE, UNTYPED, Draft, Message
 from eventbus.formats.headers import (
-    SOURCE,
-    TIME,
     HeaderView,
     check_charset,
     context_of,
+    message_of,
     record_headers,
 )
 from eventbus.formats.jsontext import FIELDS, data_of, name_in, parse
@@ -23,18 +22,18 @@ class TypeAndId:
 
     def __init__(self, aggregate: Aggregate, type_names: Sequence[str] = ("type",)) -> None:
         self._only_type = aggregate.type
-        self._type_names = (aggregate.type_from,) if aggregate.type_from else type_names
+        self.type_names = (aggregate.type_from,) if aggregate.type_from else type_names
         self._id_name = "id" if aggregate.id_from is None else aggregate.id_from
         self._id_is_set = aggregate.id_from is not None
 
     def type_in(self, headers: HeaderView, fields: Mapping[str, msgspec.Raw]) -> str | None:
         found = self.type_header(headers) or self._only_type
-        for name in self._type_names:
+        for name in self.type_names:
             found = found or name_in(fields.get(name), f'The field "{name}"')
         return found
 
     def type_header(self, headers: HeaderView) -> str | None:
-        return next(filter(None, map(headers.label, self._type_names)), None)
+        return next(filter(None, map(headers.label, self.type_names)), None)
 
     def id_in(
         self, headers: HeaderView, fields: Mapping[str, msgspec.Raw], key: str | None
@@ -50,7 +49,7 @@ class TypeAndId:
         return None if found == key else found
 
     def headers_of(self, draft: Draft) -> dict[str, str | None]:
-        own = {self._type_names[0]: draft.type, **context_of(draft)}
+        own = {self.type_names[0]: draft.type, **context_of(draft)}
         return {self._id_name: draft.id, **own} if self._id_name else own
 
 
@@ -65,15 +64,8 @@ class PlainJson:
         check_charset(headers.label("content-type"), record.value)
         data = data_of(record.value)
         fields = parse(data, FIELDS, "The value") if data else {}
-        message = Message(
-            type=type_and_id.type_in(headers, fields) or UNTYPED,
-            aggregate_id=key,
-            data=data,
-            id=type_and_id.id_in(headers, fields, key),
-            source=headers.text(SOURCE) or "",
-            time=headers.text(TIME),
-        )
-        return (message,)
+        type = type_and_id.type_in(headers, fields) or UNTYPED
+        return (message_of(headers, type, key, data, type_and_id.id_in(headers, fields, key)),)
 
     def write(self, draft: Draft) -> tuple[bytes | None, Headers]:
         own = {**self._type_and_id.headers_of(draft), "content-type": "application/json"}

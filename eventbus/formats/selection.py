@@ -9,7 +9,7 @@ from eventbus.declare.errors import ConfigurationError, suggest
 from eventbus.formats import cloudevents, debezium, eventuate, spring
 from eventbus.formats.base import Format
 from eventbus.formats.detection import AutoDetectedFormat, Writer
-from eventbus.formats.limits import EncodedKeys, LimitedFormat
+from eventbus.formats.limits import LimitedFormat
 from eventbus.formats.plain import PlainJson
 
 _DETECTED: dict[str, Writer] = {
@@ -31,7 +31,7 @@ _USED_BY = {
 def format_for(connection: Connection, aggregate_type: str) -> Format:
     """Raises `ConfigurationError` for wrong settings, and never touches the network."""
     aggregate = connection.aggregate(aggregate_type)
-    path = f'EVENTBUS["{connection.alias}"]["AGGREGATES"]["{aggregate_type}"]'
+    path = connection.setting("AGGREGATES", aggregate_type)
     name = aggregate.format or "cloudevents"
     if "." not in name and name not in _NAMES:
         raise ConfigurationError(
@@ -41,28 +41,25 @@ def format_for(connection: Connection, aggregate_type: str) -> Format:
         )
     for setting, formats in _USED_BY.items():
         if getattr(aggregate, setting) is not None and name not in formats:
+            choices = " or ".join(f'"{each}"' for each in formats)
             raise ConfigurationError(
                 "E031",
                 f'{path}["{setting.upper()}"] means nothing to the format "{name}".',
-                f'Remove it, or set "FORMAT" to {" or ".join(map(_in_quotes, formats))}.',
+                f'Remove it, or set "FORMAT" to {choices}.',
             )
     limits = connection.limits
     match name:
         case "json":
             return LimitedFormat(PlainJson(aggregate), limits)
         case "debezium":
-            return EncodedKeys(
-                LimitedFormat(debezium.DebeziumChanges(), limits), debezium.aggregate_id
-            )
+            return LimitedFormat(debezium.DebeziumChanges(), limits, debezium.aggregate_id)
         case "debezium-outbox":
-            return EncodedKeys(
-                LimitedFormat(debezium.DebeziumOutbox(aggregate), limits), debezium.aggregate_id
-            )
+            return LimitedFormat(debezium.DebeziumOutbox(aggregate), limits, debezium.aggregate_id)
         case "registry":
             return _registry(connection, aggregate)
     if name in _DETECTED:
         return AutoDetectedFormat(_DETECTED[name], limits)
-    return LimitedFormat(_imported(name, path), limits)
+    return LimitedFormat(_imported(name, f'{path}["FORMAT"]'), limits)
 
 
 def _registry(connection: Connection, aggregate: Aggregate) -> Format:
@@ -75,24 +72,16 @@ def _registry(connection: Connection, aggregate: Aggregate) -> Format:
             'Run: pip install "confluent-kafka[avro,json,protobuf]"',
         ) from error
     inner = RegistryFormat(connection, aggregate)
-    return EncodedKeys(LimitedFormat(inner, connection.limits), inner.aggregate_id)
+    return LimitedFormat(inner, connection.limits, inner.aggregate_id)
 
 
-def _in_quotes(name: str) -> str:
-    return f'"{name}"'
-
-
-def _imported(name: str, path: str) -> Format:
+def _imported(name: str, setting: str) -> Format:
     fix = "Name a class that takes no arguments and has read(record) and write(draft)."
     try:
         made: Format = import_string(name)()
     except (ImportError, TypeError, ValueError) as error:
-        raise ConfigurationError(
-            "E030", f'{path}["FORMAT"] cannot be loaded: {error}.', fix
-        ) from error
+        raise ConfigurationError("E030", f"{setting} cannot be loaded: {error}.", fix) from error
     for method in ("read", "write"):
         if not callable(getattr(made, method, None)):
-            raise ConfigurationError(
-                "E030", f'{path}["FORMAT"] is {name}, which has no {method}().', fix
-            )
+            raise ConfigurationError("E030", f"{setting} is {name}, which has no {method}().", fix)
     return made

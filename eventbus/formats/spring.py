@@ -6,11 +6,10 @@ from eventbus.core.records import Headers, Record, key_text
 from eventbus.formats.base import DecodeError, Draft, Message
 from eventbus.formats.cloudevents import REQUIRED_HEADERS
 from eventbus.formats.headers import (
-    SOURCE,
-    TIME,
     HeaderView,
     check_charset,
     context_of,
+    message_of,
     record_headers,
 )
 from eventbus.formats.jsontext import PARSE_ERRORS, data_of, quoted, without_bom
@@ -27,14 +26,8 @@ def read(record: Record, headers: HeaderView, type_id: str) -> Message:
             'Have the producer send one event object a record, or set "FORMAT": "json".'
         )
     check_charset(headers.label("content-type"), record.value)
-    return Message(
-        type=type_id,
-        aggregate_id=aggregate_id(record),
-        data=data_of(record.value),
-        id=headers.text(_ID),
-        source=headers.text(SOURCE) or "",
-        time=headers.text(TIME),
-    )
+    data = data_of(record.value)
+    return message_of(headers, type_id, aggregate_id(record), data, headers.text(_ID))
 
 
 def aggregate_id(record: Record) -> str | None:

@@ -1,4 +1,9 @@
-"""NATS JetStream, through nats-py. A topic is a stream, and has one partition."""
+"""NATS JetStream, through nats-py. A topic is a stream, and has one partition.
+
+Start with consumer.py. To own a topic, a consumer takes its lease (lease.py), finds what the last
+owner left unacked (takeover.py), and then pulls and acks (pull_consumer.py). A "durable" is
+JetStream's durable consumer, which holds one group's acks for one stream.
+"""
 
 from eventbus.brokers.base import Capabilities, Membership, RebalanceListener
 from eventbus.brokers.jetstream.admin import SETTINGS, JetStreamAdmin
@@ -33,5 +38,4 @@ class JetStreamBroker:
         return self._admin
 
 
-def connect(connection: Connection) -> JetStreamBroker:
-    return JetStreamBroker(connection)
+connect = JetStreamBroker

@@ -1,4 +1,4 @@
-"""Looking at JetStream, and changing its streams and durables."""
+"""Reads and changes JetStream's streams and durables, under Kafka's names for their settings."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -95,7 +95,14 @@ class JetStreamAdmin:
         async def create(session: NatsSession) -> None:
             if await api.stream(session, spec.name):
                 raise BrokerError(f'The topic "{spec.name}" already exists.')
-            await api.put_stream(session, "create", new_config(spec))
+            config = {
+                "name": name_of(spec.name),
+                "subjects": [subjects_of(spec.name)],
+                "storage": "file",
+                "retention": "limits",
+                "num_replicas": spec.replication or 1,
+            }
+            await api.put_stream(session, "create", changed_config(config, spec))
 
         self._run(create, timeout)
 
@@ -167,17 +174,6 @@ _LIMITS = {
 SETTINGS = frozenset({_POLICY, *_LIMITS})
 
 
-def new_config(spec: TopicSpec) -> dict[str, Any]:
-    config = {
-        "name": name_of(spec.name),
-        "subjects": [subjects_of(spec.name)],
-        "storage": "file",
-        "retention": "limits",
-        "num_replicas": spec.replication or 1,
-    }
-    return changed_config(config, spec)
-
-
 def changed_config(config: dict[str, Any], spec: TopicSpec) -> dict[str, Any]:
     config = dict(config)
     for name, value in spec.config.items():
@@ -196,9 +192,5 @@ def spec_of(topic: str, config: dict[str, Any]) -> TopicSpec:
         name: str(config[setting] // unit if config.get(setting, 0) > 0 else _UNLIMITED)
         for name, (setting, unit, _) in _LIMITS.items()
     }
-    return TopicSpec(
-        name=topic,
-        partitions=1,
-        replication=config["num_replicas"],
-        config={_POLICY: "delete", **limits},
-    )
+    settings = {_POLICY: "delete", **limits}
+    return TopicSpec(name=topic, partitions=1, replication=config["num_replicas"], config=settings)

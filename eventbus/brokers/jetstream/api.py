@@ -108,7 +108,7 @@ async def message(session: NatsSession, topic: str, **query: int | str) -> Store
 
 
 async def message_from(session: NatsSession, topic: str, sequence: int) -> StoredMessage | None:
-    """The first one at or after `sequence`."""
+    """The first message at or after `sequence`."""
     return await message(session, topic, seq=sequence, next_by_subj=">")
 
 
@@ -132,7 +132,7 @@ async def durable(session: NatsSession, topic: str, group: str) -> Durable | Non
 async def put_durable(
     session: NatsSession, topic: str, group: str, config: dict[str, Any]
 ) -> Durable:
-    """Creates it, or changes it."""
+    """Create or change a durable."""
     path = f"CONSUMER.DURABLE.CREATE.{name_of(topic)}.{name_of(group)}"
     body = {"stream_name": name_of(topic), "config": config | {"durable_name": name_of(group)}}
     return _required(await _call(session, path, body, Durable, f"set up {group}"), topic)

@@ -1,4 +1,4 @@
-"""The pull buffer. Pure: no I/O, clock or lock."""
+"""Decides what a `PullConsumer` pulls, hands on and acks. It has no I/O, clock or lock."""
 
 import bisect
 import math
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Sequencer(Generic[T]):
-    """`ready` holds rising sequences, each once, and none before all lower ones are accounted for.
+    """Puts messages in order: one enters `ready` once, when all lower ones are accounted for.
 
     An earlier owner was sent everything up to `delivered`, and left `inherited` of it unacked.
     """
@@ -33,7 +33,7 @@ class Sequencer(Generic[T]):
 
     @property
     def backlog(self) -> int:
-        """What is here, and what has been sent but is not."""
+        """How many messages are here, or have been sent and not arrived."""
         if self.next > self.delivered:
             return len(self.ready)
         inherited = len(self._inherited) - bisect.bisect_left(self._inherited, self.next)
@@ -148,11 +148,8 @@ class PullBuffer(Generic[T]):
             return None
         if self._since_pull is not None:
             self._was_busy = self._is_busy
-            self._expires = (
-                SHORTEST_EXPIRY
-                if self._was_busy
-                else min(self._expires + _EXPIRY_STEP, LONGEST_EXPIRY)
-            )
+            longer = min(self._expires + _EXPIRY_STEP, LONGEST_EXPIRY)
+            self._expires = SHORTEST_EXPIRY if self._was_busy else longer
         self._since_pull = 0
         heartbeat = _HEARTBEAT if self._expires >= 2 * _HEARTBEAT else 0
         pull = Pull(self.room, self._expires, heartbeat)
@@ -160,7 +157,7 @@ class PullBuffer(Generic[T]):
         return pull
 
     def next_requests(self, acks: int, now: float) -> int:
-        """How many of these acks should each ask for one message, expiring after `SHORTEST_EXPIRY`."""
+        """How many of these acks should each ask for one more message."""
         if self.is_low or not (self._was_busy or self._is_busy):
             return 0
         if count := min(acks, self.room):
@@ -180,7 +177,7 @@ class PullBuffer(Generic[T]):
             self.sequencer.trim(self.size)
 
     def expired(self, unfilled: int, now: float) -> None:
-        """Also for a heartbeat, with none unfilled."""
+        """A pull has expired `unfilled` messages short. A heartbeat counts as 0."""
         self._heard_at = now
         self.requested = max(self.requested - unfilled, 0)
 
@@ -233,7 +230,7 @@ class PendingAcks:
 
     def finish(self, checkpoint: Checkpoint) -> None:
         self.due += [self.open.pop(each) for each in checkpoint.finished if each in self.open]
-        below = list(takewhile(checkpoint.level.__gt__, self.open))
+        below = list(takewhile(lambda offset: offset < checkpoint.level, self.open))
         self.due += map(self.open.pop, below)
 
     def send(self) -> list[str]:
@@ -246,9 +243,10 @@ class PendingAcks:
         del self.unconfirmed[:count]
 
     def resend(self, *, confirmed_too: bool = False) -> None:
-        """A server confirms acks before it stores them, so one that restarts forgets the last.
+        """Queue the unconfirmed acks again, and after a server's restart the confirmed ones too.
 
-        Left at that, the next owner would repeat their events but not those that followed.
+        A server confirms acks before it stores them. If it forgot some, the next owner would
+        repeat their events but not those that followed.
         """
         self.due, self.unconfirmed = self.unconfirmed + self.due, []
         if confirmed_too:

@@ -1,4 +1,4 @@
-"""A connection to NATS, and the thread whose event loop serves it."""
+"""Connections to NATS: their settings, and the thread whose event loop serves them."""
 
 import asyncio
 import contextlib
@@ -59,17 +59,16 @@ def read_settings(connection: Connection) -> NatsSettings:
     check_hosts(connection, example="nats://host1:4222,host2:4222")
     servers = [f"nats://{host.strip()}" for host in connection.address.split(",")]
     client: dict[str, Any] = {"servers": servers, "name": connection.service}
-    if login := connection.url.partition("://")[2].rpartition("@")[0]:
-        user, colon, password = map(unquote, login.partition(":"))
+    if connection.login:
+        user, colon, password = map(unquote, connection.login.partition(":"))
         client |= {"user": user, "password": password} if colon else {"token": user}
     ours: dict[str, Any] = {}
     kinds = _OURS | _OF_NATS_PY
     for name, value in connection.options.items():
-        setting = f'EVENTBUS["{connection.alias}"]["OPTIONS"]["{name}"]'
+        setting = connection.setting("OPTIONS", name)
         if name not in kinds:
-            raise ConfigurationError(
-                "E003", f"{setting} is not an option for NATS.", suggest(name, kinds)
-            )
+            fix = suggest(name, kinds)
+            raise ConfigurationError("E003", f"{setting} is not an option for NATS.", fix)
         try:
             typed = msgspec.convert(value, kinds[name], strict=False)
         except msgspec.ValidationError as error:
@@ -95,7 +94,7 @@ _TUNING = {
 
 
 class Interrupted(BrokerUnavailable):
-    """What was under way may or may not have happened. It is ordinary on a bad link."""
+    """The connection broke, so a request under way may or may not have taken effect."""
 
 
 class NatsUnreachable(BrokerUnavailable):
@@ -103,7 +102,7 @@ class NatsUnreachable(BrokerUnavailable):
 
 
 class NatsSession:
-    """One connection. It never comes back: what it sent arrived in order, up to some point."""
+    """One TCP connection. It never reconnects, so what it sent arrived in order, up to a point."""
 
     def __init__(self, address: str) -> None:
         self.client = Client()
@@ -113,7 +112,7 @@ class NatsSession:
 
     @property
     def server(self) -> str | None:
-        """Changes when the server restarts."""
+        """The server's id, which changes when it restarts. Our only private API of nats-py."""
         return self.client._server_info.get("server_id")
 
     async def publish(
@@ -152,7 +151,7 @@ class NatsSession:
     async def inbox(
         self, receive: Callable[[Msg], Awaitable[None]], wake: Callable[[], None], tail: str = ""
     ) -> AsyncIterator[str]:
-        """The server drops the pulls of an inbox that has gone. A close calls `wake`."""
+        """Subscribe to a new reply subject, whose pulls end with it. A close calls `wake`."""
         inbox = f"{self.client.new_inbox()}{uuid.uuid4().hex[:4]}"
         try:
             subscription = await self.client.subscribe(inbox + tail, cb=receive)
@@ -181,12 +180,12 @@ class NatsSession:
 
 
 class NatsConnection:
-    """Connects when asked, so each user retries at its own pace."""
+    """An event loop and its sessions. It connects when asked, so each caller paces its retries."""
 
     def __init__(self, settings: NatsSettings, troubles: Troubles | None = None) -> None:
         self.loop = asyncio.new_event_loop()
         self._settings = settings
-        self._troubles = troubles
+        self._troubles = troubles or Troubles(logger, level=logging.DEBUG, end_level=logging.DEBUG)
         self._sessions: dict[str, NatsSession] = {}
         self._connecting = asyncio.Lock()
         self._thread = threading.Thread(
@@ -195,7 +194,7 @@ class NatsConnection:
         self._thread.start()
 
     def run(self, work: Coroutine[Any, Any, T], timeout: float) -> T:
-        """For other threads."""
+        """Run `work` on the loop and wait for it, from another thread."""
         future = asyncio.run_coroutine_threadsafe(work, self.loop)
         try:
             return future.result(timeout)
@@ -232,7 +231,7 @@ class NatsConnection:
         async def note(error: Exception) -> None:
             causes[:] = [error]
             logger.debug("%s", _reason(error))
-            if "permissions violation" in str(error) and self._troubles:
+            if "permissions violation" in str(error):
                 self._troubles.begin(str(error), f"NATS at {address} refuses: {_reason(error)}.")
 
         options: dict[str, Any] = {**_TUNING, **self._settings.client}
@@ -244,13 +243,11 @@ class NatsConnection:
         except Exception as error:
             reason = _reason(causes[0] if causes else error)
             await session.close()
-            refused = "authorization" in reason.lower()
-            line = f"NATS at {address} {'refused the login' if refused else 'is unreachable'}"
-            if self._troubles:
-                self._troubles.begin("connection", f"{line}: {reason}. Retrying.", kind=line)
+            what = "refused the login" if "authorization" in reason.lower() else "is unreachable"
+            line = f"NATS at {address} {what}"
+            self._troubles.begin("connection", f"{line}: {reason}. Retrying.", kind=line)
             raise NatsUnreachable(f"{line}: {reason}.") from None
-        if self._troubles:
-            self._troubles.end("connection", f"NATS at {address} is reachable again.")
+        self._troubles.end("connection", f"NATS at {address} is reachable again.")
         return session
 
     async def _shut_down(self) -> None:
@@ -271,7 +268,7 @@ def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
 
 
 async def cancel(*tasks: asyncio.Task[Any] | None) -> None:
-    """Insists, since nats-py swallows a cancellation that arrives in some of its waits."""
+    """Cancel the tasks until they end: nats-py swallows a cancellation in some of its waits."""
     cancelled_too = False
     while running := [task for task in tasks if task is not None and not task.done()]:
         for task in running:
@@ -296,7 +293,7 @@ async def race(*works: Coroutine[Any, Any, None]) -> None:
 
 
 async def wait_and_clear(event: asyncio.Event, seconds: float) -> None:
-    """Until the alarm is set, which this undoes."""
+    """Wait up to `seconds` for the event, and clear it."""
     timer = asyncio.get_running_loop().call_later(seconds, event.set)
     try:
         await event.wait()

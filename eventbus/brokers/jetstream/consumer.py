@@ -162,7 +162,7 @@ class JetStreamConsumer:
         return [topic.assignment for topic in topics if topic.assignment and topic.lease.is_held]
 
     def _must_announce(self) -> bool:
-        """A dead owner's lease is waited out first, as Kafka waits out a session."""
+        """Whether to tell the listener that we got nothing. A dead owner is waited out first."""
         return not self._announced and any(topic.stands_by for topic in self._topics.values())
 
     def _ready(self) -> list[PullConsumer]:
@@ -191,7 +191,10 @@ _FIRST_RETRY, _SLOWEST_RETRY = 0.02, 1.0
 
 
 class TopicOwnership:
-    """Its public fields are guarded by `changed`. Each tenure has its own `assignment` object."""
+    """Waits for one topic's lease and then consumes the topic, on the connection's loop.
+
+    `changed` guards the public fields. Each time it gains the lease, `assignment` is a new object.
+    """
 
     def __init__(
         self,
@@ -221,7 +224,7 @@ class TopicOwnership:
         connection.loop.call_soon_threadsafe(self._start)
 
     def move(self, offset: int) -> None:
-        """For the consumer's thread, which holds `changed`."""
+        """Start a seek. It is called on the consumer's thread, with `changed` held."""
         self.move_to, self.puller = offset, None
         self._connection.loop.call_soon_threadsafe(self._moved.set)
 
@@ -280,10 +283,10 @@ class TopicOwnership:
             self._moved.clear()
             if (offset := self.move_to) is not None:
                 await self._retrying(partial(self._plan_move, offset))
-            takeover = Takeover(self._settings, self._membership, self._topic)
-            left = await self._retrying(partial(takeover.attempt, lease=self.lease))
+            takeover = Takeover(self._settings, self._membership, self._topic, self.lease)
+            taken = await self._retrying(takeover.attempt)
             puller = PullConsumer(
-                self._settings, self._changed, self.lease, self.partition, self._group, left
+                self._settings, self._changed, self.lease, self.partition, self._group, taken
             )
             with self._changed:
                 if self.move_to != offset:
@@ -314,7 +317,7 @@ class TopicOwnership:
                 logger.debug("%s", error)
                 failures = 0
             except NatsUnreachable:
-                pass  # The link has said so.
+                pass  # The connection has logged it.
             except BrokerError as error:
                 line = f'{self._group} cannot consume "{self._topic}". {error} Retrying.'
                 self._troubles.begin(self._subject, line, kind=line)

@@ -30,7 +30,7 @@ class DurableLost(BrokerError):
 
 
 class DurableLease:
-    """The holder counts from before its write, and a rival from after seeing that write.
+    """The holder times the lease from before its write, and others from after seeing that write.
 
     So the holder always gives up first, and no two machines' clocks are compared.
     """
@@ -54,7 +54,7 @@ class DurableLease:
 
     @property
     def trusted_until(self) -> float:
-        """Early enough to hand running lanes over before a rival takes the lease."""
+        """Early enough to hand running lanes over before another process takes the lease."""
         return self._valid_until - self.seconds * (1 - TRUSTED_SHARE)
 
     async def acquire(self, replicas: int) -> bool:
@@ -78,11 +78,11 @@ class DurableLease:
                 async with asyncio.timeout(self._valid_until - uptime()):
                     await self._renew()
             except TimeoutError:
-                raise DurableLost(
-                    f"The lease of {self._name} could not be renewed in time."
-                ) from None
+                line = f"The lease of {self._name} could not be renewed in time."
+                raise DurableLost(line) from None
 
     async def plan_restart(self, offset: int | None) -> None:
+        """Record where the durable must be recreated, so that a crash cannot lose its place."""
         self.restart_at = offset
         await self._write(self._me)
 

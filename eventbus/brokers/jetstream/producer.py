@@ -1,4 +1,4 @@
-"""Pipelined publishing that keeps its order across cuts."""
+"""Pipelined publishing that keeps its order across broken connections."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 from nats.aio.msg import Msg
 
-from eventbus.brokers.base import BrokerError, BrokerUnavailable, OutgoingRecord
+from eventbus.brokers.base import BrokerError, BrokerUnavailable, DeliveryCallback, OutgoingRecord
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.jetstream import api
 from eventbus.brokers.jetstream.connection import (
@@ -26,8 +26,6 @@ from eventbus.brokers.jetstream.wire import encode
 from eventbus.declare.options import NAME
 from eventbus.troubles import Troubles
 
-Report = Callable[[BrokerError | None], None]
-
 _QUEUE = 100_000
 _IN_FLIGHT = 1000
 _RETRY_SECONDS = 0.1
@@ -39,7 +37,7 @@ class _PendingPublish(NamedTuple):
     subject: str
     headers: dict[str, str]
     data: bytes
-    report: Report
+    report: DeliveryCallback
     deadline: float
 
 
@@ -48,7 +46,7 @@ class JetStreamProducer:
         self._pipeline = PerProcess(lambda: _PublishPipeline(settings, troubles))
         self._closed = False
 
-    def send(self, record: OutgoingRecord, report: Report) -> None:
+    def send(self, record: OutgoingRecord, report: DeliveryCallback) -> None:
         topic = record.topic
         if self._closed:
             report(BrokerUnavailable("The producer is closed."))
@@ -78,11 +76,11 @@ class JetStreamProducer:
 
 
 class _PublishPipeline:
-    """After a cut, everything unanswered is sent again in order; the server drops the repeats."""
+    """On a new connection, sends all that is unanswered again, in order. NATS drops repeats."""
 
     def __init__(self, settings: NatsSettings, troubles: Troubles) -> None:
         self.unanswered: dict[int, _PendingPublish] = {}
-        self.reports: deque[tuple[Report, BrokerError | None]] = deque()
+        self.reports: deque[tuple[DeliveryCallback, BrokerError | None]] = deque()
         self._timeout = settings.delivery_timeout
         self._changed = threading.Condition()
         self._numbers = itertools.count()
@@ -92,7 +90,7 @@ class _PublishPipeline:
         self._work = asyncio.Event()
         asyncio.run_coroutine_threadsafe(self._run(), self._connection.loop)
 
-    def accept(self, record: OutgoingRecord, report: Report) -> bool:
+    def accept(self, record: OutgoingRecord, report: DeliveryCallback) -> bool:
         deadline = time.monotonic() + self._timeout
         publish = _PendingPublish(
             record.topic, *encode(record), record.value or b"", report, deadline

@@ -1,4 +1,4 @@
-"""One owner's traffic with one durable: messages in, in order; pulls and acks out."""
+"""Pulls one durable's messages in order, and sends its acks."""
 
 import asyncio
 import threading
@@ -28,6 +28,7 @@ from eventbus.brokers.offsets import report_jump
 from eventbus.core.records import Checkpoint, Partition, Record
 
 _ACK_AND_NEXT = b"+NXT " + api.pull_body(1, SHORTEST_EXPIRY)
+_EPOCH = datetime.fromtimestamp(0, UTC)
 _CONFIRM_EVERY = 0.2
 _REPAIRS_AT_ONCE = 500
 _HEARTBEAT, _EXPIRED = "100", "408"
@@ -36,7 +37,7 @@ _HEARTBEAT, _EXPIRED = "100", "408"
 class PullConsumer:
     """`take`, `has_result` and `finish` are for the consumer's thread, which holds `changed`.
 
-    The rest runs on the link's loop, and holds it wherever it touches the buffer or the ledger.
+    The rest runs on the connection's loop, and holds it to touch the buffer or the acks.
     """
 
     def __init__(
@@ -115,12 +116,12 @@ class PullConsumer:
             self._loop.call_soon_threadsafe(self._send_due.set)
 
     def close(self) -> None:
-        """What it held is left to the next owner. Acks are still sent."""
+        """Leave the buffered messages to the next owner. Acks are still sent."""
         with self._changed:
             self._buffer.close()
 
     async def serve(self, session: NatsSession, began: Callable[[], None]) -> None:
-        """Until it raises. After anything but `DurableLost`, call it again."""
+        """Pull and ack until it raises. After anything but `DurableLost`, call it again."""
         with self._changed:
             self._buffer.restart()
             self.acks.resend(confirmed_too=session.server != self._server)
@@ -135,15 +136,24 @@ class PullConsumer:
     async def _require_same_log(
         self, session: NatsSession, span: OffsetRange, delivered: int
     ) -> None:
-        intact = await rolled_back_to(session, self._topic, span, delivered, self._newest)
-        if intact is not None:
-            with self._changed:
-                offset = min(intact, next(iter(self.acks.open), self._dispatched_below))
-            await self._lease.plan_restart(offset)
-            raise DurableLost(
-                f'NATS has lost events of "{self._topic}", as after a power cut or a restore. '
-                f"{self._group} goes back to offset {offset}."
-            )
+        """Go back if the stream, which once reached `delivered`, has lost or replaced its end."""
+        newest, intact_below = self._newest, span.start
+        if span.end >= delivered:
+            if newest is None:
+                return
+            found = await api.message(session, self._topic, seq=newest.offset + 1)
+            if found is None or found.milliseconds == newest.timestamp:
+                return
+        if newest is not None:
+            written = _EPOCH + timedelta(milliseconds=newest.timestamp)
+            intact_below = await api.offset_at(session, self._topic, span, written)
+        with self._changed:
+            offset = min(intact_below, next(iter(self.acks.open), self._dispatched_below))
+        await self._lease.plan_restart(offset)
+        raise DurableLost(
+            f'NATS has lost events of "{self._topic}", as after a power cut or a restore. '
+            f"{self._group} goes back to offset {offset}."
+        )
 
     def _offer(self, record: Record, subject: str) -> None:
         if self._newest is None or record.offset > self._newest.offset:
@@ -231,7 +241,7 @@ class PullConsumer:
             await wait_and_clear(self._send_due, min(self._buffer.lost_at, self._touch_at) - now)
 
     def _in_progress(self, now: float) -> list[str]:
-        """The ack subjects of what has been here since before the last round."""
+        """The ack subjects of messages kept so long that the server must be told to wait."""
         old_below, self._old_below = self._old_below, self._sequencer.delivered
         self._touch_at = now + self._touch_every
         buffered = [(record.offset, subject) for record, subject in self._sequencer.buffered()]
@@ -280,6 +290,7 @@ class PullConsumer:
                 self._skip_to(min(found.seq, end) if found else end)
 
     async def _check_durable(self, session: NatsSession) -> OffsetRange:
+        """Raise unless the durable is still ours, and learn how far it has delivered."""
         self._check_due, skipped = False, self._skipped
         stream, durable = await asyncio.gather(
             api.stream(session, self._topic), api.durable(session, self._topic, self._group)
@@ -289,9 +300,8 @@ class PullConsumer:
             or durable is None
             or durable.config.get("description") != self._owner_tag
         ):
-            raise DurableLost(
-                f'The durable {self._group} of "{self._topic}" was deleted or taken over.'
-            )
+            line = f'The durable {self._group} of "{self._topic}" was deleted or taken over.'
+            raise DurableLost(line)
         with self._changed:
             self._sequencer.saw(durable.delivered.stream_seq)
             if not durable.num_pending or self._sequencer.delivered >= stream.span.end:
@@ -304,25 +314,3 @@ class PullConsumer:
                 report_jump(logger, self._group, self._partition, skipped.start - 1, resumed)
         self._send_due.set()
         return stream.span
-
-
-_EPOCH = datetime.fromtimestamp(0, UTC)
-
-
-async def rolled_back_to(
-    session: NatsSession, topic: str, span: OffsetRange, delivered: int, newest: Record | None
-) -> int | None:
-    """An offset below which the stream is as it was, or None if all of it is.
-
-    It once reached `delivered`, and `newest` is the last record that was read from it.
-    """
-    if span.end >= delivered:
-        if newest is None:
-            return None
-        found = await api.message(session, topic, seq=newest.offset + 1)
-        if found is None or found.milliseconds == newest.timestamp:
-            return None
-    if newest is None:
-        return span.start
-    written = _EPOCH + timedelta(milliseconds=newest.timestamp)
-    return await api.offset_at(session, topic, span, written)

@@ -1,4 +1,4 @@
-"""What the holder of a lease does before it consumes: set the durable up, and learn its debts."""
+"""Sets a durable up for its new owner, and finds the messages that the last one left unacked."""
 
 import asyncio
 import uuid
@@ -40,7 +40,7 @@ class TakeoverResult(NamedTuple):
 
 
 def buffer_size_for(size: int, messages: int, total_bytes: int) -> int:
-    """The buffer's size for messages like these."""
+    """`size`, lowered so that a buffer of messages like these stays within `_BUFFER_BYTES`."""
     return max(1, min(size, _BUFFER_BYTES * messages // total_bytes)) if total_bytes else size
 
 
@@ -56,7 +56,7 @@ async def create_durable(session: NatsSession, topic: str, group: str, offset: i
 
 
 async def finish_restart(session: NatsSession, lease: DurableLease, topic: str, group: str) -> None:
-    """A durable cannot be moved, only replaced. The lease holds its place in between."""
+    """Replace the durable, which cannot be moved, at the offset that the lease has recorded."""
     if (offset := lease.restart_at) is not None:
         span = (await api.existing_stream(session, topic)).span
         await api.delete_durable(session, topic, group)
@@ -66,13 +66,16 @@ async def finish_restart(session: NatsSession, lease: DurableLease, topic: str, 
 
 
 class Takeover:
-    """`attempt` may be interrupted any number of times, and goes on with what it has learnt.
+    """Finds which messages are unacked. An `attempt` that is interrupted keeps what it found.
 
-    The server tells how many messages are unacked, but not which, and would redeliver them after
-    newer ones. So new deliveries are stopped while it is made to name every one.
+    The server tells only how many, and would redeliver them after newer ones. So new deliveries
+    are stopped until it has redelivered every one.
     """
 
-    def __init__(self, settings: NatsSettings, membership: Membership, topic: str) -> None:
+    def __init__(
+        self, settings: NatsSettings, membership: Membership, topic: str, lease: DurableLease
+    ) -> None:
+        self._lease = lease
         self._settings = settings
         self._membership = membership
         self._topic = topic
@@ -85,8 +88,8 @@ class Takeover:
         self._empty_pulls = 0
         self._owner_tag = f"eventbus {uuid.uuid4().hex}"
 
-    async def attempt(self, session: NatsSession, lease: DurableLease) -> TakeoverResult:
-        await finish_restart(session, lease, self._topic, self._group)
+    async def attempt(self, session: NatsSession) -> TakeoverResult:
+        await finish_restart(session, self._lease, self._topic, self._group)
         stream, durable = await asyncio.gather(
             api.existing_stream(session, self._topic), self._look_up(session)
         )
@@ -99,8 +102,8 @@ class Takeover:
             # Either the stream has grown between the two answers, or it has lost its end.
             stream = await api.existing_stream(session, self._topic)
             if delivered > stream.span.end:
-                await lease.plan_restart(delivered)
-                return await self.attempt(session, lease)
+                await self._lease.plan_restart(delivered)
+                return await self.attempt(session)
         while (unacked := self._unacked(durable, stream)) is None:
             durable = await self._configure(session, durable, _REDELIVER_ONLY)
             await self._collect_redeliveries(session, stream, durable.num_ack_pending)
@@ -114,14 +117,8 @@ class Takeover:
         }
         durable = await self._configure(session, durable, working)
         delivered = max([self._delivered, *self._redelivered])
-        return TakeoverResult(
-            stream,
-            durable,
-            delivered,
-            unacked,
-            fresh=self._start is not None,
-            restored=self._restored,
-        )
+        fresh = self._start is not None
+        return TakeoverResult(stream, durable, delivered, unacked, fresh, self._restored)
 
     async def _look_up(self, session: NatsSession) -> api.Durable | None:
         return await api.durable(session, self._topic, self._group)
@@ -130,13 +127,12 @@ class Takeover:
         """A durable that someone has deleted is made again at its saved commit, not at `start`."""
         partition = Partition(self._topic, 0)
         commits = await asyncio.to_thread(self._membership.saved_commits, [partition])
-        if (saved := commits.get(partition)) is None:
-            return await create_durable(session, self._topic, self._group, start)
-        offset = restored_offset(saved, stream.created, stream.span)
-        if not self._restored:
-            self._restored = True
-            report_restored(logger, self._group, partition, saved, stream.created, stream.span)
-        return await create_durable(session, self._topic, self._group, offset)
+        if (saved := commits.get(partition)) is not None:
+            start = restored_offset(saved, stream.created, stream.span)
+            if not self._restored:
+                self._restored = True
+                report_restored(logger, self._group, partition, saved, stream.created, stream.span)
+        return await create_durable(session, self._topic, self._group, start)
 
     async def _resolve_start(self, session: NatsSession, stream: api.Stream) -> int:
         start = self._membership.start
@@ -147,8 +143,10 @@ class Takeover:
     def _require_safe_config(self, config: dict[str, Any]) -> None:
         unsafe = ("deliver_subject", "filter_subject", "filter_subjects", "headers_only", "backoff")
         culprits = [name for name in unsafe if config.get(name)]
-        culprits += ["ack_policy"] if config.get("ack_policy") != "explicit" else []
-        culprits += ["max_deliver"] if config.get("max_deliver", -1) > 0 else []
+        if config.get("ack_policy") != "explicit":
+            culprits.append("ack_policy")
+        if config.get("max_deliver", -1) > 0:
+            culprits.append("max_deliver")
         if culprits:
             raise BrokerError(
                 f"Its durable consumer was made elsewhere, and its {' and '.join(culprits)} could "
@@ -166,12 +164,12 @@ class Takeover:
         return msgspec.structs.replace(durable, config=config)
 
     def _unacked(self, durable: api.Durable, stream: api.Stream) -> Sequence[int] | None:
-        """None while the roll is incomplete."""
+        """The unacked sequences, or None until all have been redelivered."""
         delivered = durable.delivered.stream_seq
         pending_state = (durable.created, durable.num_ack_pending)
         # nats-server 2.9 steps `delivered` back when a redelivery finds its pull gone.
         if pending_state != self._pending_state or delivered > self._delivered:
-            # A late ack has changed the set, so the count no longer vouches for the names.
+            # A late ack has changed the set, so the count no longer shows that we have them all.
             self._pending_state, self._delivered, self._redelivered = (
                 pending_state,
                 delivered,
@@ -182,8 +180,8 @@ class Takeover:
         if self._empty_pulls < _STALLED_AFTER:
             return None
         logger.warning(
-            'NATS does not say which events of "%s" %s left unfinished, so some will be repeated.',
-            *(self._topic, self._group),
+            f'NATS does not say which events of "{self._topic}" {self._group} left unfinished, '
+            "so some will be repeated."
         )
         first = min([max(durable.ack_floor.stream_seq, stream.span.start) + 1, *self._redelivered])
         return range(first, max([self._delivered, *self._redelivered]) + 1)

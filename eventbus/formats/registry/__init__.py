@@ -1,4 +1,7 @@
-"""Avro, JSON Schema and Protobuf, through Confluent's Schema Registry."""
+"""Avro, JSON Schema and Protobuf, through Confluent's Schema Registry.
+
+This module handles the framing, schemas.py fetches schemas, and each kind is a `Codec` (codec.py).
+"""
 
 import functools
 from collections.abc import Sequence
@@ -8,7 +11,7 @@ from eventbus.conf import Aggregate, Connection
 from eventbus.core.records import Headers, Record, key_text
 from eventbus.declare.registry import declared_events
 from eventbus.formats.base import TOMBSTONE, UNTYPED, DecodeError, Draft, Message
-from eventbus.formats.headers import SOURCE, TIME, HeaderView, record_headers
+from eventbus.formats.headers import HeaderView, message_of, record_headers
 from eventbus.formats.jsontext import ANY, FIELDS, data_of, key_of, parse
 from eventbus.formats.plain import TypeAndId
 from eventbus.formats.registry.schemas import SchemaId, schemas_of
@@ -35,15 +38,9 @@ class RegistryFormat:
             return (Message(TOMBSTONE, key, None),)
         fields = parse(data, FIELDS, "The value") if data and self._named_fields else {}
         fields = {name: raw for name, raw in fields.items() if name in self._named_fields}
-        message = Message(
-            type=type_and_id.type_in(headers, fields) or name or UNTYPED,
-            aggregate_id=key,
-            data=data_of(data),
-            id=type_and_id.id_in(headers, fields, key),
-            source=headers.text(SOURCE) or "",
-            time=headers.text(TIME),
-        )
-        return (message,)
+        type = type_and_id.type_in(headers, fields) or name or UNTYPED
+        id = type_and_id.id_in(headers, fields, key)
+        return (message_of(headers, type, key, data_of(data), id),)
 
     def write(self, draft: Draft) -> tuple[bytes | None, Headers]:
         subject = self._subject.replace("{topic}", draft.topic).replace("{type}", draft.type)

@@ -1,4 +1,4 @@
-"""What each kind of schema implements."""
+"""What each kind of schema implements, and the simplest kind: JSON Schema."""
 
 import json
 import re

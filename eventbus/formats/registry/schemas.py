@@ -5,6 +5,7 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
@@ -60,9 +61,7 @@ class SchemaCache:
             if entry.codec is not None:
                 return entry.codec
             if time.monotonic() >= entry.ask_again_at:
-                threading.Thread(
-                    target=self._fetch, args=(schema_id, entry), name="eventbus-schema", daemon=True
-                ).start()
+                _start_thread(self._fetch, schema_id, entry)
                 entry.ask_again_at, entry.refusal = math.inf, None
             if entry.refusal:
                 # The time runs from when a reader first hears of it, however late that is.
@@ -79,9 +78,7 @@ class SchemaCache:
         if time.monotonic() >= known[0]:
             # A time and not a flag, which a fork would leave set for ever.
             self._keep(subject, known[1:], self._fresh_for + _DEFAULTS["timeout"])
-            threading.Thread(
-                target=self._refresh, args=(subject, known[1:]), name="eventbus-schema", daemon=True
-            ).start()
+            _start_thread(self._refresh, subject, known[1:])
         return known[1:]
 
     def _refresh(self, subject: str, known: tuple[int, Codec]) -> None:
@@ -165,23 +162,21 @@ class SchemaCache:
 
 @functools.cache
 def schemas_of(connection: Connection) -> SchemaCache:
-    path = f'EVENTBUS["{connection.alias}"]["SCHEMA_REGISTRY"]'
+    path = connection.setting("SCHEMA_REGISTRY")
     if "url" not in connection.schema_registry:
-        raise ConfigurationError(
-            "E032",
-            f'The format "registry" needs {path}.',
-            'Set it to {"url": "https://registry:8081"}.',
-        )
+        fix = 'Set it to {"url": "https://registry:8081"}.'
+        raise ConfigurationError("E032", f'The format "registry" needs {path}.', fix)
     try:
         return SchemaCache(connection.schema_registry)
     except (ValueError, TypeError, OSError) as error:
         # The client repeats a wrong URL, which may hold a password.
         cause = "its url is not HTTP" if str(error).startswith("Invalid url") else error
-        raise ConfigurationError(
-            "E032",
-            f"{path} is wrong: {cause}.",
-            "Give it the options of confluent-kafka's SchemaRegistryClient.",
-        ) from None
+        fix = "Give it the options of confluent-kafka's SchemaRegistryClient."
+        raise ConfigurationError("E032", f"{path} is wrong: {cause}.", fix) from None
+
+
+def _start_thread(target: Callable[..., None], *args: object) -> None:
+    threading.Thread(target=target, args=args, name="eventbus-schema", daemon=True).start()
 
 
 def _refusal(error: Exception) -> str | None:
@@ -193,5 +188,6 @@ def _refusal(error: Exception) -> str | None:
 def _outage(error: Exception) -> str:
     if not isinstance(error, SchemaRegistryError):
         return f"Schema Registry cannot be reached: {type(error).__name__}: {str(error)[:200]}"
-    hint = ' Check the credentials in "SCHEMA_REGISTRY".' * (error.http_status_code in (401, 403))
-    return f"Schema Registry answers with HTTP status {error.http_status_code}.{hint}"
+    status = error.http_status_code
+    hint = ' Check the credentials in "SCHEMA_REGISTRY".' if status in (401, 403) else ""
+    return f"Schema Registry answers with HTTP status {status}.{hint}"
