@@ -27,6 +27,9 @@ T = TypeVar("T")
 
 NO_LEADER = -1
 RETRY_SECONDS = 0.05
+# If `list_offsets` times out before its own call has returned, librdkafka frees the request under
+# the calling thread and corrupts the heap. So it gets ample time, and we stop waiting earlier.
+_LIST_OFFSETS_MARGIN = 10.0
 _FIRST_TRY = 1.0
 _ASK_ELSEWHERE_AFTER = 0.2
 
@@ -261,13 +264,13 @@ class _OffsetQuery:
         for partition in partitions:
             if (leader := self._leaders[partition]) != NO_LEADER:
                 requests[leader][TopicPartition(*partition)] = spec
-        return {
-            Partition(each.topic, each.partition): future
-            for request in requests.values()
-            for each, future in self._call.client.list_offsets(
-                request, isolation_level=isolation, request_timeout=self._call.left
-            ).items()
-        }
+        client, timeout = self._call.client, self._call.left + _LIST_OFFSETS_MARGIN
+        futures: dict[TopicPartition, Future[Any]] = {}
+        for request in requests.values():
+            futures |= client.list_offsets(
+                request, isolation_level=isolation, request_timeout=timeout
+            )
+        return {Partition(each.topic, each.partition): future for each, future in futures.items()}
 
     def _wait(self, futures: Collection[Future[Any]], give_up_at: float, has_answers: bool) -> None:
         done, pending = concurrent.futures.wait(futures, max(give_up_at - time.monotonic(), 0.2))
