@@ -8,7 +8,7 @@ from eventbus.brokers.base import BrokerError, OffsetRange, OutgoingRecord
 from eventbus.core.records import Partition
 from tests.brokers.brokers import everywhere, supporting, with_partitions
 
-# Of 12 partitions. kafka/test_adapter.py shows that Kafka's console producer agrees.
+# Of 12 partitions. kafka/test_consumer.py shows that Kafka's console producer agrees.
 JAVA_PARTITIONS = {
     b"a": 4,
     b"o7": 9,

@@ -5,7 +5,7 @@ import pytest
 from eventbus.brokers.base import SavedCommit
 from tests.brokers.brokers import on, on_both_kafka_protocols
 from tests.brokers.contract.test_saved_commits import log_id_of, saving
-from tests.brokers.kafka.test_adapter import delete_below
+from tests.brokers.kafka.test_consumer import delete_below
 
 
 @on_both_kafka_protocols
