@@ -23,7 +23,6 @@ _READS_AT_ONCE = 200
 
 class JetStreamAdmin:
     def __init__(self, settings: NatsSettings) -> None:
-        self._settings = settings
         self._connection = PerProcess(lambda: NatsConnection(settings))
 
     def offset_ranges(self, topics: Sequence[str], timeout: float) -> dict[Partition, OffsetRange]:
@@ -69,8 +68,7 @@ class JetStreamAdmin:
             found = await _streams(session, _topics(offsets))
             if unknown := offsets.keys() - {Partition(topic, 0) for topic in found}:
                 raise BrokerError(f"{min(unknown)} does not exist.")
-            connection, seconds = self._connection.get(), self._settings.lease
-            leases = {topic: DurableLease(connection, topic, group, seconds) for topic in found}
+            leases = {topic: DurableLease(self._connection.get(), topic, group) for topic in found}
             try:
                 for topic, lease in leases.items():
                     while not await lease.acquire(found[topic].config["num_replicas"]):
@@ -79,7 +77,7 @@ class JetStreamAdmin:
                         await asyncio.sleep(0.1)
                 for topic, lease in leases.items():
                     await lease.plan_restart(offsets[Partition(topic, 0)])
-                    await finish_restart(session, lease, topic, group)
+                    await finish_restart(session, lease)
             finally:
                 for lease in leases.values():
                     if lease.is_held:

@@ -184,8 +184,8 @@ class NatsConnection:
 
     def __init__(self, settings: NatsSettings, troubles: Troubles | None = None) -> None:
         self.loop = asyncio.new_event_loop()
-        self._settings = settings
-        self._troubles = troubles or Troubles(logger, level=logging.DEBUG, end_level=logging.DEBUG)
+        self.settings = settings
+        self.troubles = troubles or Troubles(logger, level=logging.DEBUG, end_level=logging.DEBUG)
         self._sessions: dict[str, NatsSession] = {}
         self._connecting = asyncio.Lock()
         self._thread = threading.Thread(
@@ -200,7 +200,7 @@ class NatsConnection:
             return future.result(timeout)
         except TimeoutError:
             future.cancel()
-            raise Interrupted(f"NATS at {self._settings.address} did not answer.") from None
+            raise Interrupted(f"NATS at {self.settings.address} did not answer.") from None
 
     def close(self) -> None:
         with contextlib.suppress(Interrupted):
@@ -224,7 +224,7 @@ class NatsConnection:
         return session is not None and not session.closed and session.client.is_connected
 
     async def _connect(self) -> NatsSession:
-        address = self._settings.address
+        address = self.settings.address
         session = NatsSession(address)
         causes: list[Exception] = []
 
@@ -232,9 +232,9 @@ class NatsConnection:
             causes[:] = [error]
             logger.debug("%s", _reason(error))
             if "permissions violation" in str(error):
-                self._troubles.begin(str(error), f"NATS at {address} refuses: {_reason(error)}.")
+                self.troubles.begin(str(error), f"NATS at {address} refuses: {_reason(error)}.")
 
-        options: dict[str, Any] = {**_TUNING, **self._settings.client}
+        options: dict[str, Any] = {**_TUNING, **self.settings.client}
         try:
             await session.client.connect(**options, error_cb=note, closed_cb=session.ended)
         except asyncio.CancelledError:
@@ -245,9 +245,9 @@ class NatsConnection:
             await session.close()
             what = "refused the login" if "authorization" in reason.lower() else "is unreachable"
             line = f"NATS at {address} {what}"
-            self._troubles.begin("connection", f"{line}: {reason}. Retrying.", kind=line)
+            self.troubles.begin("connection", f"{line}: {reason}. Retrying.", kind=line)
             raise NatsUnreachable(f"{line}: {reason}.") from None
-        self._troubles.end("connection", f"NATS at {address} is reachable again.")
+        self.troubles.end("connection", f"NATS at {address} is reachable again.")
         return session
 
     async def _shut_down(self) -> None:

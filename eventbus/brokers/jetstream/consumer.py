@@ -51,11 +51,10 @@ class JetStreamConsumer:
         self._listener = listener
         self._changed = threading.Condition()
         self._connection = NatsConnection(settings, troubles)
-        topics = [
-            TopicOwnership(self._connection, settings, troubles, self._changed, membership, name)
+        self._topics = {
+            Partition(name, 0): TopicOwnership(self._connection, self._changed, membership, name)
             for name in dict.fromkeys(membership.topics)
-        ]
-        self._topics = {topic.partition: topic for topic in topics}
+        }
         self._owned: dict[Partition, Assignment] = {}
         """What the listener has been told."""
         self._confirmed: dict[Partition, float] = {}
@@ -156,9 +155,7 @@ class JetStreamConsumer:
         ]
 
     def _gained(self) -> list[Assignment]:
-        topics = [
-            topic for partition, topic in self._topics.items() if partition not in self._owned
-        ]
+        topics = [self._topics[each] for each in self._topics if each not in self._owned]
         return [topic.assignment for topic in topics if topic.assignment and topic.lease.is_held]
 
     def _must_announce(self) -> bool:
@@ -199,22 +196,18 @@ class TopicOwnership:
     def __init__(
         self,
         connection: NatsConnection,
-        settings: NatsSettings,
-        troubles: Troubles,
         changed: threading.Condition,
         membership: Membership,
         topic: str,
     ) -> None:
-        self.partition = Partition(topic, 0)
-        self.lease = DurableLease(connection, topic, membership.group, settings.lease)
+        self.lease = DurableLease(connection, topic, membership.group)
         self.assignment: Assignment | None = None
         self.puller: PullConsumer | None = None
         self.stands_by = False
         self.move_to: int | None = None
         self.crash: Exception | None = None
         self._connection = connection
-        self._settings = settings
-        self._troubles = troubles
+        self._settings, self._troubles = connection.settings, connection.troubles
         self._changed = changed
         self._membership = membership
         self._topic, self._group = topic, membership.group
@@ -283,11 +276,9 @@ class TopicOwnership:
             self._moved.clear()
             if (offset := self.move_to) is not None:
                 await self._retrying(partial(self._plan_move, offset))
-            takeover = Takeover(self._settings, self._membership, self._topic, self.lease)
+            takeover = Takeover(self._settings, self._membership, self.lease)
             taken = await self._retrying(takeover.attempt)
-            puller = PullConsumer(
-                self._settings, self._changed, self.lease, self.partition, self._group, taken
-            )
+            puller = PullConsumer(self._settings, self._changed, self.lease, taken)
             with self._changed:
                 if self.move_to != offset:
                     continue

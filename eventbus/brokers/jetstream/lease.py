@@ -35,8 +35,9 @@ class DurableLease:
     So the holder always gives up first, and no two machines' clocks are compared.
     """
 
-    def __init__(self, connection: NatsConnection, topic: str, group: str, seconds: float) -> None:
-        self.seconds = seconds
+    def __init__(self, connection: NatsConnection, topic: str, group: str) -> None:
+        self.topic, self.group = topic, group
+        self.seconds = connection.settings.lease
         self.restart_at: int | None = None
         self.owner_is_alive = False
         self._connection = connection

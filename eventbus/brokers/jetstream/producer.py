@@ -32,7 +32,7 @@ _RETRY_SECONDS = 0.1
 _decode_answer = msgspec.json.Decoder(api.ApiResponse).decode
 
 
-class _PendingPublish(NamedTuple):
+class _Outgoing(NamedTuple):
     topic: str
     subject: str
     headers: dict[str, str]
@@ -79,7 +79,7 @@ class _PublishPipeline:
     """On a new connection, sends all that is unanswered again, in order. NATS drops repeats."""
 
     def __init__(self, settings: NatsSettings, troubles: Troubles) -> None:
-        self.unanswered: dict[int, _PendingPublish] = {}
+        self.unanswered: dict[int, _Outgoing] = {}
         self.reports: deque[tuple[DeliveryCallback, BrokerError | None]] = deque()
         self._timeout = settings.delivery_timeout
         self._changed = threading.Condition()
@@ -92,13 +92,11 @@ class _PublishPipeline:
 
     def accept(self, record: OutgoingRecord, report: DeliveryCallback) -> bool:
         deadline = time.monotonic() + self._timeout
-        publish = _PendingPublish(
-            record.topic, *encode(record), record.value or b"", report, deadline
-        )
+        item = _Outgoing(record.topic, *encode(record), record.value or b"", report, deadline)
         with self._changed:
             if len(self.unanswered) >= _QUEUE:
                 return False
-            self.unanswered[number := next(self._numbers)] = publish
+            self.unanswered[number := next(self._numbers)] = item
             self._unsent.append(number)
             if len(self._unsent) == 1:
                 self._connection.loop.call_soon_threadsafe(self._work.set)
@@ -153,40 +151,36 @@ class _PublishPipeline:
                     await session.close()
                 elif oldest and now > oldest.deadline:
                     break
-                for number, publish in batch:
-                    await self._publish(session, number, publish, inbox)
+                for number, item in batch:
+                    await self._publish(session, number, item, inbox)
                 await wait_and_clear(self._work, 0.5 if self.unanswered else 3600)
         raise session.interruption()
 
     async def _publish(
-        self, session: NatsSession, number: int, publish: _PendingPublish, inbox: str
+        self, session: NatsSession, number: int, item: _Outgoing, inbox: str
     ) -> None:
         # nats-py leaves the headers out of its own check, and the server would hang up.
-        framing = len("NATS/1.0\r\n\r\n") + len(": \r\n") * len(publish.headers)
-        size = (
-            len(publish.data) + framing + sum(map(len, itertools.chain(*publish.headers.items())))
-        )
+        framing = len("NATS/1.0\r\n\r\n") + len(": \r\n") * len(item.headers)
+        size = len(item.data) + framing + sum(map(len, itertools.chain(*item.headers.items())))
         if size > (limit := session.client.max_payload):
-            line = f'The record for "{publish.topic}" is too large: NATS takes {limit} bytes.'
+            line = f'The record for "{item.topic}" is too large: NATS takes {limit} bytes.'
             self._settle(number, BrokerError(line))
             self._work.set()
         else:
-            await session.publish(
-                publish.subject, publish.data, f"{inbox}.{number}", publish.headers
-            )
+            await session.publish(item.subject, item.data, f"{inbox}.{number}", item.headers)
 
     async def _receive(self, message: Msg) -> None:
         number = int(message.subject.rpartition(".")[2])
-        if (publish := self.unanswered.get(number)) is None:
+        if (item := self.unanswered.get(number)) is None:
             return
         self._heard_at = time.monotonic()
         if not message.data:
-            self._settle(number, BrokerError(f'The topic "{publish.topic}" does not exist.'))
+            self._settle(number, BrokerError(f'The topic "{item.topic}" does not exist.'))
         # Any plain subscriber to the subject may answer too, and that is no confirmation.
         with contextlib.suppress(msgspec.DecodeError):
             answer = _decode_answer(message.data)
             if answer.error:
-                self._settle(number, answer.error.error(f'write to "{publish.topic}"'))
+                self._settle(number, answer.error.error(f'write to "{item.topic}"'))
             elif answer.seq:
                 self._settle(number, None)
         if self._unsent:

@@ -45,16 +45,14 @@ class PullConsumer:
         settings: NatsSettings,
         changed: threading.Condition,
         lease: DurableLease,
-        partition: Partition,
-        group: str,
         taken: TakeoverResult,
     ) -> None:
         self.acks = PendingAcks()
         self.confirmed_at = time.monotonic()
         self._changed = changed
         self._lease = lease
-        self._partition = partition
-        self._topic, self._group = partition.topic, group
+        self._partition = Partition(lease.topic, 0)
+        self._topic, self._group = lease.topic, lease.group
         self._owner_tag = taken.durable.config["description"]
         self._largest = min(settings.buffer_size, taken.durable.config["max_waiting"])
         self._touch_every = settings.ack_wait / 4
@@ -66,11 +64,11 @@ class PullConsumer:
         # The server may have stepped over deleted messages already, but not with its ack floor.
         expected = taken.unacked[0] - 1 if taken.unacked else taken.durable.ack_floor.stream_seq
         if expected < span.start and not taken.fresh:
-            report_jump(logger, group, partition, expected, span.start)
+            report_jump(logger, self._group, self._partition, expected, span.start)
         if self._sequencer.next <= span.start:
             self._sequencer.skip_to(span.start + 1)
         self.assignment = Assignment(
-            partition=partition,
+            partition=self._partition,
             offset=self._sequencer.next - 1,
             end=max(span.end, self._sequencer.next - 1),
             fresh=taken.fresh and not taken.restored,

@@ -55,9 +55,10 @@ async def create_durable(session: NatsSession, topic: str, group: str, offset: i
     return await api.put_durable(session, topic, group, config)
 
 
-async def finish_restart(session: NatsSession, lease: DurableLease, topic: str, group: str) -> None:
+async def finish_restart(session: NatsSession, lease: DurableLease) -> None:
     """Replace the durable, which cannot be moved, at the offset that the lease has recorded."""
     if (offset := lease.restart_at) is not None:
+        topic, group = lease.topic, lease.group
         span = (await api.existing_stream(session, topic)).span
         await api.delete_durable(session, topic, group)
         await create_durable(session, topic, group, start := resume_at(offset, span))
@@ -72,14 +73,11 @@ class Takeover:
     are stopped until it has redelivered every one.
     """
 
-    def __init__(
-        self, settings: NatsSettings, membership: Membership, topic: str, lease: DurableLease
-    ) -> None:
-        self._lease = lease
+    def __init__(self, settings: NatsSettings, membership: Membership, lease: DurableLease) -> None:
         self._settings = settings
         self._membership = membership
-        self._topic = topic
-        self._group = membership.group
+        self._lease = lease
+        self._topic, self._group = lease.topic, lease.group
         self._start: int | None = None
         self._restored = False
         self._redelivered: set[int] = set()
@@ -89,7 +87,7 @@ class Takeover:
         self._owner_tag = f"eventbus {uuid.uuid4().hex}"
 
     async def attempt(self, session: NatsSession) -> TakeoverResult:
-        await finish_restart(session, self._lease, self._topic, self._group)
+        await finish_restart(session, self._lease)
         stream, durable = await asyncio.gather(
             api.existing_stream(session, self._topic), self._look_up(session)
         )
