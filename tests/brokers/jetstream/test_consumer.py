@@ -274,7 +274,7 @@ def test_acks_that_a_server_forgot_are_not_left_to_be_repeated_after_later_event
     world.reaches(member, partition, 3)
     with forgetting(private_nats, "topic*/obs", tmp_path / "copy"):
         member.commit(partition, 2)
-        wait_until(lambda: not member.consumer._seats[partition].owes_acks)
+        wait_until(lambda: not member.consumer._topics[partition].owes_acks)
     member.commit(partition, 3)
     world.leave(member)
 
