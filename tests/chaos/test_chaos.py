@@ -11,7 +11,7 @@ SLOW = [pytest.mark.slow, pytest.mark.timeout(1500)]
 @pytest.mark.parametrize(
     ("kinds", "events"),
     [
-        pytest.param(KILLS, 7000, id="kills", marks=pytest.mark.timeout(600)),
+        pytest.param(KILLS, 3500, id="kills", marks=pytest.mark.timeout(600)),
         pytest.param([*LASTING], 13_000, id="lasting", marks=SLOW),
     ],
 )

@@ -1,4 +1,4 @@
-"""The tables, with the rules of `eventbus.store`, and the keeper that works them in order."""
+"""The tables, with the rules of `eventbus.store`, and the thread that writes them in order."""
 
 from collections import deque
 from dataclasses import dataclass

@@ -20,7 +20,7 @@ class Job:
         self._is_batch = policies.batch is not None
         self.in_celery = policies.pool == "celery"
         self._tasks = tasks = [task_of(delivery) for delivery in run.deliveries]
-        self._tenures = {task.partition: consumer.assignments[task.partition] for task in tasks}
+        self._assignments = {task.partition: consumer.assignments[task.partition] for task in tasks}
         self._todo = [tasks] if self._is_batch else [[task] for task in tasks]
         self._done = 0
         self._seconds = 0.0
@@ -32,7 +32,7 @@ class Job:
     @property
     def senders(self):
         lane_of = self._world.scenario.lane_of
-        return [(lane_of[task], self._tenures[task.partition]) for task in self._tasks]
+        return [(lane_of[task], self._assignments[task.partition]) for task in self._tasks]
 
     def cancel(self):
         if self.over:
@@ -60,7 +60,7 @@ class Job:
             self._finish()
             return
         tasks = self._todo.pop(0)
-        epochs = [self._tenures[task.partition].epoch for task in tasks]
+        epochs = [self._assignments[task.partition].epoch for task in tasks]
         self.call = call = Call(tasks, epochs, fenced=self.in_celery)
         world.record(Started(call))
         if self.in_celery:
@@ -83,7 +83,7 @@ class Job:
 
     def _is_fenced_out(self):
         claims = self._world.database.claims
-        stale = [each for each in self._tenures.values() if claims[each.number] is not each]
+        stale = [each for each in self._assignments.values() if claims[each.number] is not each]
         for assignment in stale:
             self._consumer.post(self._consumer.superseded, assignment)
         return bool(stale)
