@@ -1,14 +1,13 @@
 """A broker in this process's memory, for tests. Connections with one URL share a cluster."""
 
 import bisect
-import contextlib
 import logging
 import math
 import queue
 import random
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -17,6 +16,7 @@ from eventbus.brokers.base import (
     BrokerError,
     BrokerUnavailable,
     Capabilities,
+    DeliveryCallback,
     FetchResult,
     GroupPosition,
     Membership,
@@ -36,14 +36,14 @@ _DEFAULTS = {"cleanup.policy": "delete", "retention.ms": "-1"}
 
 
 @dataclass
-class Group:
+class MemoryGroup:
     commits: dict[Partition, Checkpoint] = field(default_factory=dict)
     members: dict[object, Sequence[str]] = field(default_factory=dict)
     """Each member's topics."""
     plan: dict[Partition, object] = field(default_factory=dict)
     """Who should own each partition."""
     owners: dict[Partition, object] = field(default_factory=dict)
-    """Who does. A partition follows the plan only after its owner has let it go."""
+    """Who owns it now. That follows the plan only after the owner has revoked it."""
 
 
 class MemoryCluster:
@@ -53,7 +53,7 @@ class MemoryCluster:
         self.changed = threading.Condition()
         self.topics: dict[str, TopicSpec] = {}
         self.logs: dict[Partition, list[Record]] = {}
-        self.groups: dict[str, Group] = {}
+        self.groups: dict[str, MemoryGroup] = {}
 
     def reset(self) -> None:
         with self.changed:
@@ -87,14 +87,17 @@ class MemoryCluster:
             for number in range(self.topics[name].partitions)
         ]
 
-    def group(self, name: str) -> Group:
-        return self.groups.setdefault(name, Group())
+    def span(self, partition: Partition) -> OffsetRange:
+        return OffsetRange(0, len(self.logs[partition]))
+
+    def group(self, name: str) -> MemoryGroup:
+        return self.groups.setdefault(name, MemoryGroup())
 
     def offset_at(self, partition: Partition, time: datetime) -> int:
         milliseconds = int(time.timestamp() * 1000)
         return bisect.bisect_left(self.logs[partition], milliseconds, key=lambda r: r.timestamp)
 
-    def rebalance(self, group: Group) -> None:
+    def rebalance(self, group: MemoryGroup) -> None:
         """Spreads each topic evenly over its members, moving as little as it can."""
         plan: dict[Partition, object] = {}
         for topic in self.topics:
@@ -120,12 +123,14 @@ _LARGEST_RECORD = 1_000_000  # librdkafka's default, so that a test fails where 
 
 
 class MemoryProducer:
+    """A record is readable as soon as `send` returns."""
+
     def __init__(self, cluster: MemoryCluster) -> None:
         self._cluster = cluster
-        self._owed: queue.SimpleQueue[Callable[[BrokerError | None], None]] = queue.SimpleQueue()
+        self._owed: queue.SimpleQueue[DeliveryCallback] = queue.SimpleQueue()
         self._closed = False
 
-    def send(self, record: OutgoingRecord, report: Callable[[BrokerError | None], None]) -> None:
+    def send(self, record: OutgoingRecord, report: DeliveryCallback) -> None:
         try:
             self._append(record)
         except BrokerError as error:
@@ -135,10 +140,9 @@ class MemoryProducer:
 
     def poll(self, timeout: float) -> None:
         while True:
-            report = None
-            with contextlib.suppress(queue.Empty):
+            try:
                 report = self._owed.get(timeout=max(timeout, 0))
-            if report is None:
+            except queue.Empty:
                 return
             report(None)
             timeout = 0
@@ -157,9 +161,8 @@ class MemoryProducer:
         topic, key, number = record.topic, record.key, record.partition
         size = len(key or b"") + len(record.value or b"")
         if size + sum(len(k) + len(v or b"") for k, v in record.headers) > _LARGEST_RECORD:
-            raise BrokerError(
-                f'The record for "{topic}" is too large: over {_LARGEST_RECORD} bytes.'
-            )
+            line = f'The record for "{topic}" is too large: over {_LARGEST_RECORD} bytes.'
+            raise BrokerError(line)
         with self._cluster.changed:
             count = self._cluster.topic(topic).partitions
             if number is None:
@@ -200,8 +203,8 @@ class MemoryConsumer:
             raise BrokerError(f"This consumer of {self._membership.group} is closed.")
         if timeout > 0:
             with self._cluster.changed:
-                self._cluster.changed.wait_for(self._has_news, timeout)
-        self._follow_the_plan()
+                self._cluster.changed.wait_for(self._has_work, timeout)
+        self._rebalance()
         with self._cluster.changed:
             ready = [] if self._lost else self._ready()
             return [self._take(partition, max(_BATCH // len(ready), 1)) for partition in ready]
@@ -222,7 +225,7 @@ class MemoryConsumer:
         return refused
 
     def confirm_ownership(self) -> dict[Partition, float]:
-        """A member is never evicted: a partition moves only once its owner has let it go."""
+        """A member is never evicted: a partition moves only once its owner has revoked it."""
         confirmed, self._unconfirmed = self._unconfirmed.intersection(self._next), set()
         return dict.fromkeys(confirmed, math.inf)
 
@@ -236,7 +239,7 @@ class MemoryConsumer:
     def seek(self, partition: Partition, offset: int) -> None:
         with self._cluster.changed:
             if partition in self._next and not self._lost:
-                self._next[partition] = self._inside(partition, offset)
+                self._next[partition] = self._valid_offset(partition, offset)
                 self._told_end.pop(partition, None)
 
     def close(self) -> None:
@@ -254,7 +257,7 @@ class MemoryConsumer:
     def _lost(self) -> bool:
         return self._cluster.groups.get(self._membership.group) is not self._group
 
-    def _join(self) -> Group:
+    def _join(self) -> MemoryGroup:
         with self._cluster.changed:
             for topic in self._membership.topics:
                 self._cluster.topic(topic)
@@ -263,15 +266,15 @@ class MemoryConsumer:
             self._cluster.rebalance(group)
             return group
 
-    def _has_news(self) -> bool:
+    def _has_work(self) -> bool:
         if self._lost or not self._announced:
             return True
-        return bool(self._leaving() or self._arriving() or self._ready())
+        return bool(self._to_revoke() or self._to_assign() or self._ready())
 
-    def _leaving(self) -> list[Partition]:
+    def _to_revoke(self) -> list[Partition]:
         return [each for each in self._next if self._group.plan.get(each) is not self]
 
-    def _arriving(self) -> list[Partition]:
+    def _to_assign(self) -> list[Partition]:
         plan, owners = self._group.plan, self._group.owners
         return sorted(each for each in plan if plan[each] is self and each not in owners)
 
@@ -292,13 +295,13 @@ class MemoryConsumer:
         self._told_end[partition] = len(log)
         return FetchResult(partition, records, len(log))
 
-    def _follow_the_plan(self) -> None:
+    def _rebalance(self) -> None:
         if self._lost:
             self._release(list(self._next))
             self._group = self._join()
-        self._release(self._leaving())
+        self._release(self._to_revoke())
         with self._cluster.changed:
-            assignments = [] if self._lost else self._claim(self._arriving())
+            assignments = [] if self._lost else self._claim(self._to_assign())
         if assignments or not self._announced:
             self._announced = True
             self._listener.assigned(assignments)
@@ -312,7 +315,7 @@ class MemoryConsumer:
         assignments = []
         for partition in partitions:
             level = commits.setdefault(partition, Checkpoint(0)).level
-            if (offset := self._inside(partition, level)) != level:
+            if (offset := self._valid_offset(partition, level)) != level:
                 commits[partition] = Checkpoint(offset)
             self._group.owners[partition] = self
             self._next[partition] = offset
@@ -334,8 +337,8 @@ class MemoryConsumer:
             return self._cluster.offset_at(partition, start)
         return len(self._cluster.logs[partition]) if start == "latest" else 0
 
-    def _inside(self, partition: Partition, wanted: int) -> int:
-        offset = resume_at(wanted, OffsetRange(0, len(self._cluster.logs[partition])))
+    def _valid_offset(self, partition: Partition, wanted: int) -> int:
+        offset = resume_at(wanted, self._cluster.span(partition))
         report_jump(logger, self._membership.group, partition, wanted, offset)
         return offset
 
@@ -359,19 +362,16 @@ class MemoryAdmin:
 
     def offset_ranges(self, topics: Sequence[str], timeout: float) -> dict[Partition, OffsetRange]:
         with self._cluster.changed:
-            logs = self._cluster.logs
-            return {
-                each: OffsetRange(0, len(logs[each])) for each in self._cluster.partitions(topics)
-            }
+            return {each: self._cluster.span(each) for each in self._cluster.partitions(topics)}
 
     def positions(self, groups: Mapping[str, Sequence[str]], timeout: float) -> list[GroupPosition]:
         with self._cluster.changed:
-            return [
-                position(group, partition, span, point.level if point else None)
-                for group, topics in groups.items()
-                for partition, span in self.offset_ranges(topics, timeout).items()
-                for point in [self._cluster.group(group).commits.get(partition)]
-            ]
+            positions = []
+            for group, topics in groups.items():
+                levels = {p: point.level for p, point in self._cluster.group(group).commits.items()}
+                for partition, span in self.offset_ranges(topics, timeout).items():
+                    positions.append(position(group, partition, span, levels.get(partition)))
+            return positions
 
     def offsets_at(
         self, partitions: Sequence[Partition], time: datetime, timeout: float
@@ -382,12 +382,11 @@ class MemoryAdmin:
 
     def read(self, ranges: Mapping[Partition, OffsetRange], timeout: float) -> list[Record]:
         with self._cluster.changed:
-            return [
-                record
-                for partition, span in sorted(ranges.items())
-                for log in [self._cluster.logs.get(partition, [])]
-                for record in log[max(span.start, 0) : max(span.end, 0)]
-            ]
+            records = []
+            for partition, span in sorted(ranges.items()):
+                log = self._cluster.logs.get(partition, [])
+                records += log[max(span.start, 0) : max(span.end, 0)]
+            return records
 
     def set_offsets(self, group: str, offsets: Mapping[Partition, int], timeout: float) -> None:
         with self._cluster.changed:
@@ -414,8 +413,6 @@ class MemoryAdmin:
                 raise BrokerError(f'The topic "{spec.name}" does not exist.')
             self._cluster.declare(spec)
 
-
-__all__ = ["MemoryBroker", "connect"]
 
 _clusters: dict[str, MemoryCluster] = {}
 

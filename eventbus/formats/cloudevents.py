@@ -11,7 +11,7 @@ from eventbus.formats.headers import HeaderView, check_charset, is_json, media_t
 from eventbus.formats.jsontext import ANY, FIELDS, data_of, name_in, parse, quoted
 from eventbus.formats.limits import check_attributes
 
-MARKS = ("ce_specversion", "ce_id", "ce_source", "ce_type")
+REQUIRED_HEADERS = ("ce_specversion", "ce_id", "ce_source", "ce_type")
 """The required attributes. Any one of these headers means binary mode."""
 
 _VERSIONS = ("1.0", "1", "0.3")
@@ -27,7 +27,8 @@ def read_binary(record: Record, headers: HeaderView) -> Message:
         check_charset(content_type, record.value)
 
     def attribute(name: str) -> str | None:
-        return (headers.label if name in ("type", "specversion") else headers.text)(f"ce_{name}")
+        read = headers.label if name in ("type", "specversion") else headers.text
+        return read(f"ce_{name}")
 
     return _message(record, attribute, record.value, content_type, None)
 
@@ -93,13 +94,14 @@ def _message(
 
     if (version := required("specversion")) not in _VERSIONS:
         raise DecodeError(f"The CloudEvent's specversion is {quoted(version)}, not 1.0.")
-    key = key_text(record.key)
+    if (key := key_text(record.key)) is None:
+        key = attribute("partitionkey") or attribute("subject")
     unreadable = None
     if data and not is_json(data_type):
         data, unreadable = None, f"The data's content type is {quoted(data_type)}, not JSON."
     return Message(
         type=required("type"),
-        aggregate_id=attribute("partitionkey") or attribute("subject") if key is None else key,
+        aggregate_id=key,
         data=data_of(data),
         id=required("id"),
         source=required("source"),

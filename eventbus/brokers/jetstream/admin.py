@@ -1,4 +1,4 @@
-"""Looking at JetStream, and changing its streams and durables."""
+"""Reads and changes JetStream's streams and durables, under Kafka's names for their settings."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -9,9 +9,9 @@ from eventbus.brokers.base import BrokerError, GroupPosition, OffsetRange, Topic
 from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.jetstream import api
 from eventbus.brokers.jetstream.api import NANOSECONDS
-from eventbus.brokers.jetstream.connection import NatsConnection, Session, Settings
+from eventbus.brokers.jetstream.connection import NatsConnection, NatsSession, NatsSettings
 from eventbus.brokers.jetstream.lease import DurableLease
-from eventbus.brokers.jetstream.takeover import finish_restart, fitting
+from eventbus.brokers.jetstream.takeover import buffer_size_for, finish_restart
 from eventbus.brokers.jetstream.wire import name_of, subjects_of
 from eventbus.brokers.offsets import position
 from eventbus.core.records import Partition, Record
@@ -22,16 +22,15 @@ _READS_AT_ONCE = 200
 
 
 class JetStreamAdmin:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._link = PerProcess(lambda: NatsConnection(settings))
+    def __init__(self, settings: NatsSettings) -> None:
+        self._connection = PerProcess(lambda: NatsConnection(settings))
 
     def offset_ranges(self, topics: Sequence[str], timeout: float) -> dict[Partition, OffsetRange]:
         found = self._run(lambda session: _streams(session, topics), timeout)
         return {Partition(topic, 0): stream.span for topic, stream in found.items()}
 
     def positions(self, groups: Mapping[str, Sequence[str]], timeout: float) -> list[GroupPosition]:
-        async def ask(session: Session) -> list[GroupPosition]:
+        async def ask(session: NatsSession) -> list[GroupPosition]:
             pairs = [(topic, group) for group, topics in groups.items() for topic in topics]
             durables = await asyncio.gather(*(api.durable(session, *pair) for pair in pairs))
             found = await _streams(session, [topic for topic, _ in pairs])
@@ -46,7 +45,7 @@ class JetStreamAdmin:
     def offsets_at(
         self, partitions: Sequence[Partition], time: datetime, timeout: float
     ) -> dict[Partition, int]:
-        async def ask(session: Session) -> dict[Partition, int]:
+        async def ask(session: NatsSession) -> dict[Partition, int]:
             return {
                 Partition(topic, 0): await api.offset_at(session, topic, stream.span, time)
                 for topic, stream in (await _streams(session, _topics(partitions))).items()
@@ -55,7 +54,7 @@ class JetStreamAdmin:
         return self._run(ask, timeout)
 
     def read(self, ranges: Mapping[Partition, OffsetRange], timeout: float) -> list[Record]:
-        async def ask(session: Session) -> list[Record]:
+        async def ask(session: NatsSession) -> list[Record]:
             return [
                 record
                 for topic, stream in (await _streams(session, _topics(ranges))).items()
@@ -65,21 +64,20 @@ class JetStreamAdmin:
         return self._run(ask, timeout)
 
     def set_offsets(self, group: str, offsets: Mapping[Partition, int], timeout: float) -> None:
-        async def move(session: Session) -> None:
+        async def move(session: NatsSession) -> None:
             found = await _streams(session, _topics(offsets))
             if unknown := offsets.keys() - {Partition(topic, 0) for topic in found}:
                 raise BrokerError(f"{min(unknown)} does not exist.")
-            link, seconds = self._link.get(), self._settings.lease
-            leases = {topic: DurableLease(link, topic, group, seconds) for topic in found}
+            leases = {topic: DurableLease(self._connection.get(), topic, group) for topic in found}
             try:
                 for topic, lease in leases.items():
                     while not await lease.acquire(found[topic].config["num_replicas"]):
-                        if lease.rival_is_alive:
+                        if lease.owner_is_alive:
                             raise BrokerError(f"{group} has members. Stop its consumers first.")
                         await asyncio.sleep(0.1)
                 for topic, lease in leases.items():
                     await lease.plan_restart(offsets[Partition(topic, 0)])
-                    await finish_restart(session, lease, topic, group)
+                    await finish_restart(session, lease)
             finally:
                 for lease in leases.values():
                     if lease.is_held:
@@ -92,15 +90,22 @@ class JetStreamAdmin:
         return {topic: spec_of(topic, stream.config) for topic, stream in found.items()}
 
     def create_topic(self, spec: TopicSpec, timeout: float) -> None:
-        async def create(session: Session) -> None:
+        async def create(session: NatsSession) -> None:
             if await api.stream(session, spec.name):
                 raise BrokerError(f'The topic "{spec.name}" already exists.')
-            await api.put_stream(session, "create", new_config(spec))
+            config = {
+                "name": name_of(spec.name),
+                "subjects": [subjects_of(spec.name)],
+                "storage": "file",
+                "retention": "limits",
+                "num_replicas": spec.replication or 1,
+            }
+            await api.put_stream(session, "create", changed_config(config, spec))
 
         self._run(create, timeout)
 
     def alter_topic(self, spec: TopicSpec, timeout: float) -> None:
-        async def alter(session: Session) -> None:
+        async def alter(session: NatsSession) -> None:
             stream = await api.existing_stream(session, spec.name)
             await api.put_stream(session, "update", changed_config(stream.config, spec))
 
@@ -108,19 +113,19 @@ class JetStreamAdmin:
             raise BrokerError(f'JetStream cannot add partitions to "{spec.name}".')
         self._run(alter, timeout)
 
-    def _run(self, work: Callable[[Session], Awaitable[T]], timeout: float) -> T:
+    def _run(self, work: Callable[[NatsSession], Awaitable[T]], timeout: float) -> T:
         async def connected() -> T:
-            return await work(await link.session())
+            return await work(await connection.session())
 
-        link = self._link.get()
-        return link.run(connected(), timeout)
+        connection = self._connection.get()
+        return connection.run(connected(), timeout)
 
 
 def _topics(partitions: Iterable[Partition]) -> list[str]:
     return sorted(each.topic for each in partitions if each.number == 0)
 
 
-async def _streams(session: Session, topics: Sequence[str]) -> dict[str, api.Stream]:
+async def _streams(session: NatsSession, topics: Sequence[str]) -> dict[str, api.Stream]:
     names = list(dict.fromkeys(topics))
     found = await asyncio.gather(*(api.stream(session, name) for name in names))
     return {name: stream for name, stream in zip(names, found, strict=True) if stream}
@@ -142,9 +147,9 @@ def _position(
 
 
 async def _read(
-    session: Session, topic: str, stream: api.Stream, span: OffsetRange
+    session: NatsSession, topic: str, stream: api.Stream, span: OffsetRange
 ) -> list[Record]:
-    step = fitting(_READS_AT_ONCE, stream.state.messages, stream.state.bytes)
+    step = buffer_size_for(_READS_AT_ONCE, stream.state.messages, stream.state.bytes)
     first, last = max(span.start, stream.span.start) + 1, min(span.end, stream.span.end)
     records: dict[int, Record] = {}
     while first <= last:
@@ -167,17 +172,6 @@ _LIMITS = {
 SETTINGS = frozenset({_POLICY, *_LIMITS})
 
 
-def new_config(spec: TopicSpec) -> dict[str, Any]:
-    config = {
-        "name": name_of(spec.name),
-        "subjects": [subjects_of(spec.name)],
-        "storage": "file",
-        "retention": "limits",
-        "num_replicas": spec.replication or 1,
-    }
-    return changed_config(config, spec)
-
-
 def changed_config(config: dict[str, Any], spec: TopicSpec) -> dict[str, Any]:
     config = dict(config)
     for name, value in spec.config.items():
@@ -196,9 +190,5 @@ def spec_of(topic: str, config: dict[str, Any]) -> TopicSpec:
         name: str(config[setting] // unit if config.get(setting, 0) > 0 else _UNLIMITED)
         for name, (setting, unit, _) in _LIMITS.items()
     }
-    return TopicSpec(
-        name=topic,
-        partitions=1,
-        replication=config["num_replicas"],
-        config={_POLICY: "delete", **limits},
-    )
+    settings = {_POLICY: "delete", **limits}
+    return TopicSpec(name=topic, partitions=1, replication=config["num_replicas"], config=settings)

@@ -1,13 +1,15 @@
-"""librdkafka's messages as Records. This loop runs once for every event."""
+"""Turns librdkafka's messages into Records. This loop runs once for every event."""
 
-import gc
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from operator import methodcaller
 from typing import Any
 
 from confluent_kafka import KafkaError
 
+from eventbus.brokers.kafka.private_api import has_name
 from eventbus.core.records import Headers, Partition, Record, packed
 
 # For a name that is not UTF-8, `headers` returns a result with an exception still set. Python
@@ -16,7 +18,7 @@ _headers_of = methodcaller("headers")
 
 
 _SMALL_BATCH, _LARGE_BATCH = 500, 2000
-_QUICK_PACE = 60_000
+_QUICK_RATE = 60_000
 
 
 class PollSizer:
@@ -29,44 +31,41 @@ class PollSizer:
     def __init__(self) -> None:
         self._size, self._taken_at = _SMALL_BATCH, 0.0
 
-    def now(self) -> int:
+    def next_size(self) -> int:
         before, self._taken_at = self._taken_at, time.monotonic()
-        is_quick = self._taken_at - before < self._size / _QUICK_PACE
+        is_quick = self._taken_at - before < self._size / _QUICK_RATE
         self._size = _SMALL_BATCH if is_quick else _LARGE_BATCH
         return self._size
 
 
+@dataclass(slots=True)
 class PartitionBatch:
     """One partition's share of a poll, in the order fetched."""
 
-    __slots__ = ("end", "epoch", "even", "records")
-
-    def __init__(self) -> None:
-        self.records: list[Record] = []
-        self.end: int | None = None
-        self.epoch: int | None = None
-        """The leader epoch of the last record."""
-        self.even = True
-        """Each offset is one more than the last."""
+    records: list[Record] = field(default_factory=list)
+    end: int | None = None
+    epoch: int | None = None
+    """The leader epoch of the last record."""
+    is_contiguous: bool = True
 
 
-def sort_into_runs(
+def group_by_partition(
     messages: list[Any], on_error: Callable[[Any], None]
 ) -> dict[Partition, PartitionBatch]:
     """Empties `messages` as it goes, so that each reuses the memory of the one before.
 
     `on_error` is given each message that is an error.
     """
-    runs: dict[Partition, PartitionBatch] = {}
+    batches: dict[Partition, PartitionBatch] = defaultdict(PartitionBatch)
     topic, number, expected = "", -1, -1
-    # Epochs only rise, so each run's last message is the only one that is asked for its epoch.
-    run, last = PartitionBatch(), None
+    # Epochs only rise, so each batch's last message alone is asked for its epoch.
+    batch, last = PartitionBatch(), None
     messages.reverse()
     while messages:
         message = messages.pop()
         if (error := message.error()) is not None:
             if error.code() == KafkaError._PARTITION_EOF:
-                _run_of(runs, message.topic(), message.partition()).end = message.offset()
+                batches[Partition(message.topic(), message.partition())].end = message.offset()
                 number = -1
             else:
                 on_error(message)
@@ -74,13 +73,13 @@ def sort_into_runs(
         offset = message.offset()
         if offset != expected or message.partition() != number or message.topic() != topic:
             if last is not None:
-                run.epoch = last.leader_epoch()
+                batch.epoch = last.leader_epoch()
             topic, number = message.topic(), message.partition()
-            run = _run_of(runs, topic, number)
-            run.end = None
-            if run.records and run.records[-1].offset + 1 != offset:
-                run.even = False
-            append = run.records.append
+            batch = batches[Partition(topic, number)]
+            batch.end = None
+            if batch.records and batch.records[-1].offset + 1 != offset:
+                batch.is_contiguous = False
+            append = batch.records.append
         expected, last = offset + 1, message
         key = message.key()
         try:
@@ -100,22 +99,14 @@ def sort_into_runs(
             )
         )
     if last is not None:
-        run.epoch = last.leader_epoch()
-    return runs
+        batch.epoch = last.leader_epoch()
+    return batches
 
 
 def _readable_headers(message: Any) -> Headers:
-    """Leaves out those whose names are not UTF-8, for which `headers` has just raised."""
+    """The headers whose names are UTF-8. `headers` raises only once, and keeps its list."""
     try:
         pairs = _headers_of(message)
     except (SystemError, UnicodeDecodeError):
         return ()
-    # It has kept its list, with a null pointer for each such name: touching one would crash.
-    return [pair for pair in pairs if len(gc.get_referents(pair)) == 2]
-
-
-def _run_of(runs: dict[Partition, PartitionBatch], topic: str, number: int) -> PartitionBatch:
-    partition = Partition(topic, number)
-    if (run := runs.get(partition)) is None:
-        run = runs[partition] = PartitionBatch()
-    return run
+    return [pair for pair in pairs if has_name(pair)]

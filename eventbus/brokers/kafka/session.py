@@ -7,19 +7,19 @@ does, and one has gone before it on the same connection, at most an interval ear
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 
 from eventbus.brokers.base import BrokerError, Membership
+from eventbus.brokers.forks import in_background
 from eventbus.brokers.kafka.admin import KafkaAdmin
-from eventbus.brokers.kafka.calls import in_background
-from eventbus.brokers.kafka.commits import Commit, Refusals
+from eventbus.brokers.kafka.commits import Commit, Committer
 from eventbus.brokers.kafka.settings import ClientSettings
 from eventbus.clock import TRUSTED_SHARE, uptime
 from eventbus.core.records import Partition
 
 _RENEWALS = 5
-"""In the time that one proof lasts."""
+"""How often a proof is renewed in the time that it lasts."""
 _RETRY_SECONDS = 0.05
 _DESCRIBE_TIMEOUT = 2.0
 # For a broker that does not show its own. Unless it is told to, Kafka allows no less than 45 s.
@@ -34,12 +34,12 @@ class GroupSession:
         self._admin = admin
         self._group, self._topics = membership.group, membership.topics
         self._poll_lasts = TRUSTED_SHARE * settings.max_poll_interval
-        self._commit_lasts = self._lasts({}) if settings.classic else None
+        self._commit_lasts = self._proof_seconds({}) if settings.classic else None
         self._asking: Future[None] | None = None
         self._commits: dict[Partition, Commit] = {}
         """What the broker holds for each owned partition."""
         self._polled_at = uptime()
-        self._proved_at = self._assigned_at = self._retry_at = self._told = -math.inf
+        self._proved_at = self._assigned_at = self._retry_at = self._reported_until = -math.inf
 
     def polled(self, began_at: float) -> None:
         """Call it after the poll: a rebalance that the poll serves may date from the one before."""
@@ -48,26 +48,23 @@ class GroupSession:
     def learn_timeouts(self) -> None:
         """Under group.protocol=consumer the broker sets them, and may have changed them."""
         if not self._settings.classic and (self._asking is None or self._asking.done()):
-            self._asking = in_background("timeouts", self._ask_for_timeouts)
+            self._asking = in_background("kafka-timeouts", self._ask_for_timeouts)
 
     def add(self, commits: Mapping[Partition, Commit]) -> None:
         self._commits |= commits
         # A process that was frozen may be given an assignment that has long since ended.
-        self._assigned_at, self._told = uptime(), -math.inf
+        self._assigned_at, self._reported_until = uptime(), -math.inf
 
     def remove(self, partitions: Iterable[Partition]) -> None:
         for partition in partitions:
             self._commits.pop(partition, None)
 
     def accepted(self, commits: Mapping[Partition, Commit], sent_at: float) -> None:
-        if commits:
-            self._proved_at = sent_at
+        self._proved_at = sent_at
         for partition in commits.keys() & self._commits.keys():
             self._commits[partition] = commits[partition]
 
-    def confirm(
-        self, commit: Callable[[Mapping[Partition, Commit]], Refusals]
-    ) -> dict[Partition, float]:
+    def confirm(self, commit: Committer) -> dict[Partition, float]:
         """See `Consumer.confirm_ownership`. With nothing new to commit, it repeats a commit."""
         if not self._commits or (commit_lasts := self._commit_lasts) is None:
             return {}
@@ -84,21 +81,21 @@ class GroupSession:
             return {}
         # A member that stops polling leaves its group by itself.
         until = min(self._proved_at + commit_lasts, self._polled_at + self._poll_lasts)
-        if until < self._told + renew_every / 2:
+        if until < self._reported_until + renew_every / 2:
             return {}
-        self._told = until
+        self._reported_until = until
         return dict.fromkeys(self._commits, until)
 
     def _ask_for_timeouts(self) -> None:
         try:
             found = self._admin.group_settings(self._group, self._topics[0], _DESCRIBE_TIMEOUT)
         except BrokerError:
-            self._commit_lasts = self._commit_lasts or self._lasts({})
+            self._commit_lasts = self._commit_lasts or self._proof_seconds({})
         else:
             timing = {name.removeprefix("consumer."): ms for name, ms in found.items()}
-            self._commit_lasts = self._lasts(timing)
+            self._commit_lasts = self._proof_seconds(timing)
 
-    def _lasts(self, from_broker: Mapping[str, str]) -> float:
+    def _proof_seconds(self, from_broker: Mapping[str, str]) -> float:
         """The session counts from the last heartbeat, which may be an interval before a commit."""
         timing = {**_ASSUMED, **self._settings.consumer(self._group), **from_broker}
         session, heartbeat = int(timing["session.timeout.ms"]), int(timing["heartbeat.interval.ms"])

@@ -1,4 +1,4 @@
-"""The librdkafka settings of each kind of client."""
+"""The librdkafka settings of each kind of client, and the check of the user's `OPTIONS`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -63,7 +63,7 @@ class ClientSettings:
         check_url(connection)
         check_options(connection)
         self.address = connection.address
-        self._alias = connection.alias
+        self._setting = connection.setting
         self._service = connection.service
         self._given = {**defaults, **connection.options}
         self._troubles = Troubles(logger)
@@ -72,15 +72,9 @@ class ClientSettings:
             for name, value in self._given.items()
             if value and any(word in name for word in _SECRET_WORDS)
         ]
-
-    @property
-    def classic(self) -> bool:
-        return str(self._given.get("group.protocol", "classic")).lower() == "classic"
-
-    @property
-    def cooperative(self) -> bool:
+        self.classic = str(self._given.get("group.protocol", "classic")).lower() == "classic"
         strategy = self._given.get("partition.assignment.strategy", "cooperative-sticky")
-        return not self.classic or "cooperative" in strategy
+        self.cooperative = not self.classic or "cooperative" in strategy
 
     @property
     def max_poll_interval(self) -> float:
@@ -95,19 +89,21 @@ class ClientSettings:
             ours["session.timeout.ms"] = session
             ours["heartbeat.interval.ms"] = max(1, min(1000, session // 3))
             ours["partition.assignment.strategy"] = "cooperative-sticky"
-        return self._over(ours)
+        return self._with_options(ours)
 
     def producer(self) -> dict[str, Any]:
-        return self._over(_PRODUCER)
+        return self._with_options(_PRODUCER)
 
     def fenced_producer(self, name: str) -> dict[str, Any]:
         # A whole transaction waits for a missing topic, and for each pause between retries.
         quick = {"topic.metadata.propagation.max.ms": 100, "retry.backoff.ms": 10}
-        return self._over(_PRODUCER | quick) | {"transactional.id": name}
+        return self._with_options(_PRODUCER | quick) | {"transactional.id": name}
 
     def admin(self) -> dict[str, Any]:
         # Until a request times out, the client goes on picking a broker that has fallen silent.
-        return self._over({"socket.timeout.ms": 10_000}) | {"allow.auto.create.topics": False}
+        return self._with_options({"socket.timeout.ms": 10_000}) | {
+            "allow.auto.create.topics": False
+        }
 
     def build(
         self,
@@ -125,13 +121,11 @@ class ClientSettings:
             cause = error.__cause__ if isinstance(error, SystemError) else error
             if not isinstance(cause, KafkaException):
                 raise
-            raise BrokerError(
-                f'No Kafka client can be made from EVENTBUS["{self._alias}"]["OPTIONS"]: '
-                f"{self.safe(cause.args[0].str())}."
-            ) from None
+            setting, reason = self._setting("OPTIONS"), self.safe(cause.args[0].str())
+            raise BrokerError(f"No Kafka client can be made from {setting}: {reason}.") from None
 
     def safe(self, text: str) -> str:
-        """On one line, and without any secret that a broker or a library has echoed."""
+        """Return `text` on one line, without any secret that a broker has echoed."""
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return " ".join(text.split()).rstrip(".")
@@ -150,7 +144,7 @@ class ClientSettings:
         return next_token
 
     def _token(self, config: str | None) -> Any:
-        setting = f'EVENTBUS["{self._alias}"]["OPTIONS"]["oauth_cb"]'
+        setting = self._setting("OPTIONS", "oauth_cb")
         try:
             token = self._given["oauth_cb"](config)
         except Exception as error:
@@ -159,7 +153,7 @@ class ClientSettings:
         self._troubles.end("token", f"{setting} gives tokens again.")
         return token
 
-    def _over(self, ours: Mapping[str, Any]) -> dict[str, Any]:
+    def _with_options(self, ours: Mapping[str, Any]) -> dict[str, Any]:
         replaced = {name for names in _SYNONYMS if names & self._given.keys() for name in names}
         return {
             "bootstrap.servers": self.address,
@@ -209,11 +203,10 @@ _GUARDED: dict[str, tuple[tuple[str, ...], str]] = {
 
 
 def check_url(connection: Connection) -> None:
-    setting = f'EVENTBUS["{connection.alias}"]["URL"]'
     if "@" in connection.url:
         raise ConfigurationError(
             "E003",
-            f"{setting} holds a login, which Kafka does not take from the URL.",
+            f"{connection.setting('URL')} holds a login, which Kafka does not take from the URL.",
             'Put "security.protocol", "sasl.mechanism", "sasl.username" and "sasl.password" '
             'in "OPTIONS".',
         )
@@ -221,23 +214,20 @@ def check_url(connection: Connection) -> None:
 
 
 def check_options(connection: Connection) -> None:
-    """Never quotes a value, since any might be a secret."""
+    """Refuse unknown and unsafe `OPTIONS`, never quoting a value: any might be a secret."""
     for name, value in connection.options.items():
-        setting = f'EVENTBUS["{connection.alias}"]["OPTIONS"]["{name}"]'
+        setting = connection.setting("OPTIONS", name)
         # librdkafka also takes a topic's settings under this prefix.
         if guard := _GUARDED.get(name.removeprefix("topic.")):
             harmless, reason = guard
             if str(value).lower() not in harmless:
                 raise ConfigurationError("E007", f"{setting} is refused: {reason}.", "Remove it.")
-        elif problem := _objection({name: value}):
-            raise ConfigurationError(
-                "E003",
-                f"{setting} {problem}.",
-                "See librdkafka's CONFIGURATION.md for the choices.",
-            )
+        elif problem := _problem_with({name: value}):
+            fix = "See librdkafka's CONFIGURATION.md for the choices."
+            raise ConfigurationError("E003", f"{setting} {problem}.", fix)
 
 
-def _objection(option: Mapping[str, Any]) -> str | None:
+def _problem_with(option: Mapping[str, Any]) -> str | None:
     # Settings are applied in order, so the unknown last one stops it before a client is started.
     try:
         Producer({**option, _NO_SUCH_SETTING: ""})

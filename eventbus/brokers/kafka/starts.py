@@ -1,11 +1,11 @@
 """Where a member begins each partition that it is given."""
 
 import time
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from itertools import groupby
 
 from eventbus.brokers.base import (
     Assignment,
@@ -28,7 +28,7 @@ _UNRESOLVED = "eb1-start:"
 
 
 @dataclass
-class Start:
+class PartitionStart:
     assignment: Assignment
     commit: Commit
     """What the member repeats until it has something to commit."""
@@ -40,7 +40,7 @@ class Start:
 class LookUpResult:
     """What a look-up has settled for some partitions: each is in `starts` or in `failures`."""
 
-    starts: dict[Partition, Start] = field(default_factory=dict)
+    starts: dict[Partition, PartitionStart] = field(default_factory=dict)
     failures: dict[Partition, BrokerError] = field(default_factory=dict)
     moves: dict[Partition, Commit] = field(default_factory=dict)
     """To be committed first. In a new topic, it has other members' partitions too."""
@@ -49,31 +49,25 @@ class LookUpResult:
     made_at: float = field(default_factory=time.monotonic)
 
 
+@dataclass
 class StartOffsets:
-    """A member's look-ups. They wait for Kafka and the database, and may run side by side."""
+    """What a member's look-ups share. They may run side by side."""
 
-    def __init__(self, admin: KafkaAdmin, membership: Membership) -> None:
-        self.admin = admin
-        self.membership = membership
-        self.resolved: dict[Partition, tuple[Commit, str]] = {}
-        """`start` and the log's id. It is kept so that retries cannot move "latest" on."""
-        self.last_commits: dict[Partition, SavedCommit] = {}
-        """What this member has committed itself. The consumer keeps it up to date."""
-
-    def look_up(self, partitions: Sequence[Partition]) -> Iterator[LookUpResult]:
-        """Yields what is quick to settle first. It raises `BrokerError` rather than guess."""
-        while partitions:
-            look_up = _LookUp(self, partitions)
-            yield from look_up.run()
-            partitions = look_up.outdated
+    admin: KafkaAdmin
+    membership: Membership
+    resolved: dict[Partition, tuple[Commit, str]] = field(default_factory=dict)
+    """`start` and the log's id. It is kept so that retries cannot move "latest" on."""
+    last_commits: dict[Partition, SavedCommit] = field(default_factory=dict)
+    """What this member has committed itself. The consumer keeps it up to date."""
 
 
-class _LookUp:
-    """One reading of the group's commits and its logs, and what follows from it."""
+class LookUp:
+    """Reads the group's commits and the logs' offsets once, and decides where partitions begin.
+
+    It waits for Kafka and the database, and raises `BrokerError` rather than guess.
+    """
 
     def __init__(self, starts: StartOffsets, partitions: Sequence[Partition]) -> None:
-        self.outdated: Sequence[Partition] = ()
-        """Partitions to look up again, because another member has committed meanwhile."""
         self._starts = starts
         self._partitions = partitions
         self._admin = admin = starts.admin
@@ -92,7 +86,7 @@ class _LookUp:
         self._commits = self._read_commits(self._leaders)
         if committed := [p for p in partitions if p in self._commits and self._log_id(p)]:
             self._saved = starts.membership.saved_commits(committed)
-            self._commits = self._without_strays(self._commits)
+            self._commits = self._valid_commits(self._commits)
         self._begun = {each.topic for each in self._commits}
         mine = set(partitions)
         wanted = {
@@ -104,24 +98,25 @@ class _LookUp:
         self._logs = admin.logs(wanted, levels, _TIMEOUT)
 
     def run(self) -> Iterator[LookUpResult]:
-        findings, to_check, uncommitted = LookUpResult(), [], []
+        """Yield the partitions that are quick to settle first."""
+        result, to_check, uncommitted = LookUpResult(), [], []
         for partition in self._partitions:
             commit = self._commits.get(partition)
             if commit is None and partition in self._leaders:
                 uncommitted.append(partition)
-            elif commit is None or partition not in self._logs.spans:
-                findings.failures[partition] = self._failure(partition)
+            elif commit is None or partition not in self._logs.ranges:
+                result.failures[partition] = self._failure(partition)
             elif commit.metadata.startswith(_UNRESOLVED) or self._has_new_leader(partition):
                 to_check.append(partition)
             else:
-                self._resume(findings, partition, commit)
-        yield findings
+                self._resume(result, partition, commit)
+        yield result
         if uncommitted:
             self._resolve_new_topics()
         if to_check:
             yield self._check(to_check)
         if uncommitted:
-            yield self._begin(uncommitted)
+            yield from self._begin(uncommitted)
 
     # Partitions that have a commit
 
@@ -129,11 +124,11 @@ class _LookUp:
         commit = self._commits[partition]
         if commit.epoch is None or commit.epoch == self._logs.epochs.get(partition):
             return False
-        return finished_below(commit) > self._logs.spans[partition].start
+        return finished_below(commit) > self._logs.ranges[partition].start
 
     def _check(self, partitions: Sequence[Partition]) -> LookUpResult:
-        """Settles the commits that need another question to their partitions' leaders."""
-        findings = LookUpResult()
+        """Ask the leaders about unresolved starts, and logs that may have been truncated."""
+        result = LookUpResult()
         read_to = {
             each: (finished_below(commit), commit.epoch)
             for each in partitions
@@ -143,29 +138,29 @@ class _LookUp:
         for partition in partitions:
             commit = self._commits[partition]
             if partition not in read_to:
-                self._move(findings, partition, self._resolve_late(partition), fresh=True)
+                self._move(result, partition, self._resolve_late(partition), fresh=True)
             elif (cut := intact_below.get(partition)) is None:
                 line = f"The leader of {partition} has not said whether it has the whole log."
-                findings.failures[partition] = BrokerUnavailable(line)
+                result.failures[partition] = BrokerUnavailable(line)
             elif cut >= (reached := read_to[partition][0]):
-                self._resume(findings, partition, commit)
+                self._resume(result, partition, commit)
             else:
-                offset = resume_at(min(cut, commit.level), self._logs.spans[partition])
+                offset = resume_at(min(cut, commit.level), self._logs.ranges[partition])
                 report = partial(_report_truncation, self._group, partition, reached, cut, offset)
-                self._move(findings, partition, offset, report=report)
-        return findings
+                self._move(result, partition, offset, report=report)
+        return result
 
-    def _resume(self, findings: LookUpResult, partition: Partition, commit: Commit) -> None:
-        offset = resume_at(commit.level, self._logs.spans[partition])
+    def _resume(self, result: LookUpResult, partition: Partition, commit: Commit) -> None:
+        offset = resume_at(commit.level, self._logs.ranges[partition])
         if offset == commit.level:
             commit = commit._replace(epoch=self._logs.epochs.get(partition, commit.epoch))
-            findings.starts[partition] = Start(self._assignment(partition, commit), commit)
+            result.starts[partition] = PartitionStart(self._assignment(partition, commit), commit)
         else:
             report = partial(report_jump, logger, self._group, partition, commit.level, offset)
-            self._move(findings, partition, offset, report=report)
+            self._move(result, partition, offset, report=report)
 
     def _resolve_late(self, partition: Partition) -> int:
-        span = self._logs.spans[partition]
+        span = self._logs.ranges[partition]
         milliseconds = self._commits[partition].metadata.removeprefix(_UNRESOLVED)
         if not milliseconds.isdecimal():
             return span.start
@@ -177,19 +172,18 @@ class _LookUp:
 
     def _resolve_new_topics(self) -> None:
         start, resolved = self._starts.membership.start, self._starts.resolved
-        new = [
-            each
-            for each in self._leaders
-            if each.topic not in self._begun
-            if each not in resolved or self._is_recreated(each, resolved[each][1])
-        ]
-        spans = {each: self._logs.spans[each] for each in new if each in self._logs.spans}
-        if spans and isinstance(start, datetime):
-            found = self._admin.offsets_at(list(spans), start, _TIMEOUT)
-            offsets = {each: min(offset, spans[each].end) for each, offset in found.items()}
+
+        def is_unresolved(each: Partition) -> bool:
+            return each not in resolved or self._is_recreated(each, resolved[each][1])
+
+        new = [p for p in self._leaders if p.topic not in self._begun and is_unresolved(p)]
+        ranges = {each: self._logs.ranges[each] for each in new if each in self._logs.ranges}
+        if ranges and isinstance(start, datetime):
+            found = self._admin.offsets_at(list(ranges), start, _TIMEOUT)
+            offsets = {each: min(offset, ranges[each].end) for each, offset in found.items()}
         else:
             offsets = {
-                p: span.end if start == "latest" else span.start for p, span in spans.items()
+                p: span.end if start == "latest" else span.start for p, span in ranges.items()
             }
         for partition in new:
             if partition in offsets:
@@ -200,10 +194,10 @@ class _LookUp:
                 moment = start if isinstance(start, datetime) else self._began_at
                 commit = Commit(0, f"{_UNRESOLVED}{max(int(moment.timestamp() * 1000), 0)}")
             # Another look-up may have resolved it meanwhile, and the earlier answer holds.
-            if partition not in resolved or self._is_recreated(partition, resolved[partition][1]):
+            if is_unresolved(partition):
                 resolved[partition] = commit, self._log_id(partition)
 
-    def _begin(self, partitions: Sequence[Partition]) -> LookUpResult:
+    def _begin(self, partitions: Sequence[Partition]) -> Iterable[LookUpResult]:
         topics = {each.topic for each in partitions}
         absent = [p for p in self._leaders if p.topic in topics and p not in self._commits]
         last = self._starts.last_commits
@@ -211,45 +205,45 @@ class _LookUp:
         saved |= self._starts.membership.saved_commits(absent)
         # Another member may have begun the topic, and saved that, since the commits were read.
         if self._read_commits(absent):
-            self.outdated = partitions
-            return LookUpResult()
+            return LookUp(self._starts, partitions).run()
 
-        findings = LookUpResult()
+        result = LookUpResult()
         begun = self._begun | {each.topic for each in saved}
         # Other members' partitions too, or they would take theirs for later additions.
-        findings.moves = {
+        result.moves = {
             each: self._starts.resolved[each][0] for each in absent if each.topic not in begun
         }
         for partition in partitions:
-            if (span := self._logs.spans.get(partition)) is None:
-                findings.failures[partition] = self._failure(partition)
+            if (span := self._logs.ranges.get(partition)) is None:
+                result.failures[partition] = self._failure(partition)
             elif partition in saved and self._why_no_log_ids:
-                findings.failures[partition] = self._why_no_log_ids
+                result.failures[partition] = self._why_no_log_ids
             elif partition in saved:
                 known = saved[partition], self._log_id(partition), span
                 report = partial(report_restored, logger, self._group, partition, *known)
-                self._move(findings, partition, restored_offset(*known), report=report)
+                self._move(result, partition, restored_offset(*known), report=report)
             elif partition.topic in begun:
-                self._move(findings, partition, span.start, fresh=True)
-                findings.added.append(partition)
-            elif (resolved := findings.moves[partition]).metadata:
+                self._move(result, partition, span.start, fresh=True)
+                result.added.append(partition)
+            elif (resolved := result.moves[partition]).metadata:
                 line = f"{partition} had no leader when {self._group} began its topic."
-                findings.failures[partition] = BrokerUnavailable(line)
+                result.failures[partition] = BrokerUnavailable(line)
             else:
-                self._move(findings, partition, resume_at(resolved.level, span), fresh=True)
-        return findings
+                self._move(result, partition, resume_at(resolved.level, span), fresh=True)
+        return [result]
 
     # For both
 
     def _read_commits(self, partitions: Collection[Partition]) -> dict[Partition, Commit]:
-        if not partitions:
-            return {}
-        return self._without_strays(self._admin.commits(self._group, list(partitions), _TIMEOUT))
+        commits = self._admin.commits(self._group, list(partitions), _TIMEOUT) if partitions else {}
+        return self._valid_commits(commits)
 
-    def _without_strays(self, commits: Mapping[Partition, Commit]) -> dict[Partition, Commit]:
-        return {p: commit for p, commit in commits.items() if not self._is_stray(p, commit)}
+    def _valid_commits(self, commits: Mapping[Partition, Commit]) -> dict[Partition, Commit]:
+        return {
+            p: commit for p, commit in commits.items() if not self._is_for_deleted_topic(p, commit)
+        }
 
-    def _is_stray(self, partition: Partition, commit: Commit) -> bool:
+    def _is_for_deleted_topic(self, partition: Partition, commit: Commit) -> bool:
         """A commit names its topic, so one for a deleted topic can land on its successor."""
         if (last := self._starts.last_commits.get(partition)) and last.offset == commit.level:
             return self._is_recreated(partition, last.log_id)
@@ -259,9 +253,8 @@ class _LookUp:
             return False
         # A mirror in another cluster has another id, and may have the same offsets.
         cluster = self._log_id(partition).partition(" ")[0]
-        return saved.log_id.startswith(f"{cluster} ") and self._is_recreated(
-            partition, saved.log_id
-        )
+        is_same_cluster = saved.log_id.startswith(f"{cluster} ")
+        return is_same_cluster and self._is_recreated(partition, saved.log_id)
 
     def _is_recreated(self, partition: Partition, earlier_id: str) -> bool:
         present_id = self._log_id(partition)
@@ -269,24 +262,24 @@ class _LookUp:
 
     def _move(
         self,
-        findings: LookUpResult,
+        result: LookUpResult,
         partition: Partition,
         offset: int,
         *,
         fresh: bool = False,
         report: Callable[[], None] | None = None,
     ) -> None:
-        commit = findings.moves[partition] = Commit(offset, "", self._logs.epochs.get(partition))
-        findings.starts[partition] = Start(
-            self._assignment(partition, commit, fresh), commit, report
-        )
+        """Begin at `offset`, which must be committed first."""
+        commit = result.moves[partition] = Commit(offset, "", self._logs.epochs.get(partition))
+        assignment = self._assignment(partition, commit, fresh)
+        result.starts[partition] = PartitionStart(assignment, commit, report)
 
     def _assignment(self, partition: Partition, commit: Commit, fresh: bool = False) -> Assignment:
         return Assignment(
             partition=partition,
             offset=commit.level,
             metadata=commit.metadata,
-            end=self._logs.spans[partition].end,
+            end=self._logs.ranges[partition].end,
             fresh=fresh,
             log_id=self._log_id(partition),
         )
@@ -303,23 +296,17 @@ class _LookUp:
 
 
 def report_added(group: str, partitions: Collection[Partition]) -> None:
-    by_topic: Mapping[str, list[Partition]] = defaultdict(list)
-    for partition in sorted(partitions):
-        by_topic[partition.topic].append(partition)
-    for topic, added in by_topic.items():
+    for topic, added in groupby(sorted(partitions), key=lambda each: each.topic):
         logger.warning(
-            '"%s" has gained partitions since %s began it: %s. Keys have moved, so an '
-            "aggregate's new events may overtake its older ones until the older partitions have "
-            "caught up.",
-            *(topic, group, ", ".join(map(str, added))),
+            f'"{topic}" has gained partitions since {group} began it: '
+            f"{', '.join(map(str, added))}. Keys have moved, so an aggregate's new events may "
+            "overtake its older ones until the older partitions have caught up."
         )
 
 
-def _report_truncation(
-    group: str, partition: Partition, reached: int, cut: int, offset: int
-) -> None:
+def _report_truncation(group: str, partition: Partition, reached: int, cut: int, at: int) -> None:
     logger.error(
-        "%s had read %s up to offset %d, but Kafka has since cut that log short at %d, as an "
-        "unclean leader election does. It goes on at %d, so that no new record is skipped.",
-        *(group, partition, reached, cut, offset),
+        f"{group} had read {partition} up to offset {reached}, but Kafka has since cut that log "
+        f"short at {cut}, as an unclean leader election does. It goes on at {at}, so that no new "
+        "record is skipped."
     )
