@@ -10,7 +10,7 @@ from typing import Any
 from eventbus import signals
 from eventbus.core.commands import ReportFailure, ReportOutage
 from eventbus.core.work import Delivery
-from eventbus.declare.subscribers import Subscriber
+from eventbus.declare.subscribers import SubscriberOptions
 from eventbus.executors.thread_pool import ThreadPool
 from eventbus.formats.context import aggregate_id
 from eventbus.models import DeadLetter
@@ -31,7 +31,7 @@ def describe(delivery: Delivery) -> str:
 class FailureReporter:
     """The loop calls it, and one thread of its own then reports, in order."""
 
-    def __init__(self, subscriber: Subscriber) -> None:
+    def __init__(self, subscriber: SubscriberOptions) -> None:
         self._subscriber = subscriber.name
         self._connection = subscriber.connection
         self._pool = ThreadPool(f"{subscriber.name}-failures")

@@ -319,10 +319,21 @@ def test_publish_handle_schedule_and_retry_need_no_thread_and_no_sleep(bus, on, 
         if envelope.attempt < 3:
             raise ConnectionError
 
+    def forbid(owner, name):
+        """Only on this thread: those that earlier tests have left must live on."""
+        original, thread = getattr(owner, name), threading.get_ident()
+
+        def guarded(*arguments, **options):
+            if threading.get_ident() == thread:
+                pytest.fail(f"{name} was called")
+            return original(*arguments, **options)
+
+        forbidden.setattr(owner, name, guarded)
+
     with monkeypatch.context() as forbidden:
-        forbidden.setattr(threading.Thread, "start", lambda self: pytest.fail("a thread"))
-        forbidden.setattr(threading.Condition, "wait", lambda *args: pytest.fail("a wait"))
-        forbidden.setattr(time, "sleep", lambda seconds: pytest.fail("a sleep"))
+        forbid(threading.Thread, "start")
+        forbid(threading.Condition, "wait")
+        forbid(time, "sleep")
         publish(Booked())
         bus.advance(2 * HOUR)
     assert attempts == [1, 2, 3]
