@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import msgspec
 
@@ -158,6 +158,14 @@ class Consumer(Protocol):
 
     def close(self) -> None:
         """Revoke what it owns, and leave the group."""
+
+
+@runtime_checkable
+class WakeableConsumer(Protocol):
+    """A consumer whose `poll` may be given a long timeout. It returns for new proofs too."""
+
+    def wake(self) -> None:
+        """Make the present `poll`, or else the next, return at once. Any thread may call this."""
 
 
 # Producing

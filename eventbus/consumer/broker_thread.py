@@ -21,6 +21,7 @@ from eventbus.brokers.base import (
     Membership,
     MetadataTooLarge,
     SavedCommit,
+    WakeableConsumer,
 )
 from eventbus.brokers.offsets import known_offset_ranges
 from eventbus.clock import uptime
@@ -106,6 +107,7 @@ BrokerRequest = Callable[[], None]
 Checkpoints = Mapping[Partition, Checkpoint]
 
 IDLE_POLL = 0.25
+_WAKEABLE_POLL = 2.0
 _POLL_ANYWAY_AFTER = 0.1
 _CONFIRM_EVERY = 0.1
 _LAST_COMMIT_TRIES = 3
@@ -157,6 +159,7 @@ class BrokerThread:
         self._is_poll_wanted = True
         self._is_commit_due = self._is_closing = False
         self._consumer: Consumer
+        self._wakeable: WakeableConsumer | None = None
 
     def poll_again(self) -> None:
         """The loop has room for more records."""
@@ -164,7 +167,7 @@ class BrokerThread:
         def request() -> None:
             self._is_poll_wanted = True
 
-        self._requests.put(request)
+        self._request(request)
 
     def set_paused(self, command: SetPaused) -> None:
         def request() -> None:
@@ -172,7 +175,7 @@ class BrokerThread:
                 act = self._consumer.pause if command.paused else self._consumer.resume
                 act(command.partition)
 
-        self._requests.put(request)
+        self._request(request)
 
     def commit(self, checkpoints: Sequence[tuple[Partition, int, Checkpoint]]) -> None:
         def request() -> None:
@@ -181,7 +184,7 @@ class BrokerThread:
                     self.committer.offer(partition, checkpoint)
             self._is_commit_due = True
 
-        self._requests.put(request)
+        self._request(request)
 
     def restart(self, partition: Partition, epoch: int, offset: int | None = None) -> Future[None]:
         """Revokes the partition and assigns it again: from `offset`, or else from its commit.
@@ -191,14 +194,19 @@ class BrokerThread:
         done: Future[None] = Future()
         # Put aside for `run`, since requests are also served in the middle of a revoke.
         restart = partial(self._restart, partition, epoch, offset, done)
-        self._requests.put(partial(self._restarts.append, restart))
+        self._request(partial(self._restarts.append, restart))
         return done
 
     def close(self) -> None:
         def request() -> None:
             self._is_closing = True
 
+        self._request(request)
+
+    def _request(self, request: BrokerRequest) -> None:
         self._requests.put(request)
+        if self._wakeable is not None:
+            self._wakeable.wake()
 
     def run(self) -> None:
         config, subscriber = self._config, self._config.subscriber
@@ -210,16 +218,22 @@ class BrokerThread:
             saved_commits=self._store.saved_commits,
         )
         self._consumer = self._broker.consumer(membership, self)
+        if isinstance(self._consumer, WakeableConsumer):
+            self._wakeable = self._consumer
         with contextlib.closing(self._consumer):
             while not self._is_closing:
                 while self._restarts:
                     self._restarts.pop(0)()
-                timeout = self.poll_timeout if self._is_poll_wanted else 0
-                if batches := self._consumer.poll(timeout):
+                if batches := self._consumer.poll(self._timeout()):
                     self._is_poll_wanted = False
                     self._loop.post(partial(self._loop.fetched, batches))
                 self._serve_until(lambda: self._is_poll_wanted, _POLL_ANYWAY_AFTER)
             self.revoked(list(self._epochs), lost=False)
+
+    def _timeout(self) -> float:
+        if not (self._is_poll_wanted and self._requests.empty()):
+            return 0
+        return self.poll_timeout if self._wakeable is None else _WAKEABLE_POLL
 
     # Called by the consumer, inside `poll`
 

@@ -162,12 +162,17 @@ def short_transaction(using: str, idle: int = IDLE_TIMEOUT) -> Iterator[None]:
         if is_outermost and connection.vendor == "postgresql":
             # Local to the transaction, so that PgBouncer gives them to no other client.
             with connection.cursor() as cursor:
-                cursor.execute(
-                    f"SELECT set_config('lock_timeout', '{LOCK_TIMEOUT}s', true), "
-                    f"set_config('idle_in_transaction_session_timeout', '{idle}s', true), "
-                    f"set_config('tcp_user_timeout', '{idle}s', true)"
-                )
+                cursor.execute(f"SELECT {postgresql_timeouts(idle)}")
         yield
+
+
+def postgresql_timeouts(idle: int) -> str:
+    """SQL expressions that set the timeouts of `short_transaction`, until the transaction ends."""
+    return (
+        f"set_config('lock_timeout', '{LOCK_TIMEOUT}s', true), "
+        f"set_config('idle_in_transaction_session_timeout', '{idle}s', true), "
+        f"set_config('tcp_user_timeout', '{idle}s', true)"
+    )
 
 
 def short_read(using: str) -> contextlib.AbstractContextManager[None]:

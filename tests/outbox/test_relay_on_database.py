@@ -8,9 +8,9 @@ from django.db import OperationalError, connections, transaction
 from eventbus import publish, publish_many
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import BrokerUnavailable
-from eventbus.brokers.database import outbox_writer
+from eventbus.brokers.database import DatabaseBroker, outbox_writer
 from eventbus.models import OutboxRow, RelayLease
-from eventbus.outbox import PublishFailed
+from eventbus.outbox import PublishFailed, direct
 from eventbus.outbox.lease import LeaseLost
 from eventbus.outbox.relay import Relay
 from eventbus.outbox.table import OutboxTable
@@ -23,7 +23,10 @@ pytestmark = pytest.mark.django_db(transaction=True, databases=["default", "othe
 
 @pytest.fixture(params=["database://", pytest.param("database://other", marks=pytest.mark.slow)])
 def site(request, settings, spawn):
-    return Site(settings, spawn, request.param)
+    yield Site(settings, spawn, request.param)
+    # Django cannot drop its database while the producer of `outbox=False` is connected.
+    for key in [key for key in direct._producers if isinstance(key[1], DatabaseBroker)]:
+        direct._producers.pop(key).close()
 
 
 def publish_steps(*numbers, walker="ann"):

@@ -79,7 +79,8 @@ class DatabaseConsumer:
         self._pid = os.getpid()
         self._checked_connects = -1
         self._retry_at = 0.0
-        self._has_joined = self._has_announced = self._is_closed = False
+        self._has_joined = self._has_announced = self._is_closed = self._is_woken = False
+        self._noticed_proof = -math.inf
         self._was_rolled_back = False
         """The database has lost records that were read, as in a failover to a late replica."""
         pool.add_user(self)
@@ -96,10 +97,15 @@ class DatabaseConsumer:
             if time.monotonic() >= self._retry_at and (fetched := self._attempt()) is not None:
                 return fetched
             now = time.monotonic()
-            if now >= deadline:
+            if self._is_woken or now >= deadline or self._has_new_proof():
+                self._is_woken = False
                 return []
             until = min(deadline, self._retry_at) if now < self._retry_at else deadline
             self._wake.wait(until - now)
+
+    def wake(self) -> None:
+        self._is_woken = True
+        self._wake.set()
 
     def commit(self, checkpoints: Mapping[Partition, Checkpoint]) -> dict[Partition, BrokerError]:
         refused: dict[Partition, BrokerError] = {}
@@ -162,6 +168,10 @@ class DatabaseConsumer:
                 with contextlib.suppress(BrokerError):
                     self._leave()
             self._pool.remove_user(self)
+
+    def _has_new_proof(self) -> bool:
+        noticed, self._noticed_proof = self._noticed_proof, self._session.confirmed_until
+        return self._noticed_proof > noticed
 
     def _not_owned(self, partition: Partition) -> BrokerError:
         return BrokerError(f"This member of {self._group} does not own {partition}.")

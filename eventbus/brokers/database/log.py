@@ -4,14 +4,17 @@ Offsets are handed out under the lock, and it is held until the commit. So they 
 strictly in order, and nothing that holds it can deadlock with anything else that does.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from django.db import transaction
 
 from eventbus.brokers.base import BrokerError
 from eventbus.brokers.database.pool import TIMEOUT, ConnectionPool, LogConnection
-from eventbus.database.notifications import notify
-from eventbus.database.waits import short_transaction
+from eventbus.core.records import Partition
+from eventbus.database.waits import postgresql_timeouts, short_transaction
 from eventbus.models import Log
 
 T = TypeVar("T")
@@ -32,6 +35,7 @@ class LockedLog:
     db: LogConnection
     sequence: int
     locked_at: int
+    new_ends: dict[Partition, int] = field(default_factory=dict)
 
     def regroup(self) -> None:
         """Has every consumer look at its group again."""
@@ -47,26 +51,42 @@ def change_log(
 ) -> T:
     """Calls `work` under the lock, and wakes the pollers. It must be safe to repeat."""
 
-    def transact(db: LogConnection) -> T:
-        with short_transaction(db.alias, _IDLE_TIMEOUT):
-            lock = (
-                "UPDATE eventbus_log SET sequence = sequence + 1, "
-                f"locked_at = CASE WHEN locked_at > {db.now} THEN locked_at ELSE {db.now} END"
-            )
-            # A write comes first, or SQLite would not wait for its own lock.
-            if not db.change(lock):
+    def transact(db: LogConnection) -> tuple[T, LockedLog]:
+        with _transaction(db):
+            if not (rows := _lock(db)):
                 Log.objects.using(db.alias).bulk_create([Log()], ignore_conflicts=True)
-                db.change(lock)
-            query = "SELECT version, moved_to, sequence, locked_at FROM eventbus_log"
-            ((version, moved_to, sequence, locked_at),) = db.rows(query)
+                rows = _lock(db)
+            version, moved_to, sequence, locked_at = rows[0][:4]
             if error := refusal(db.alias, version, "" if even_if_moved else moved_to):
                 raise error
-            notify(db.alias, CHANNEL)
-            return work(LockedLog(db, sequence, locked_at))
+            log = LockedLog(db, sequence, locked_at)
+            return work(log), log
 
-    result = pool.write(transact, timeout)
-    pool.on_change()
+    result, log = pool.write(transact, timeout)
+    pool.on_change(log.new_ends)
     return result
+
+
+def _transaction(db: LogConnection) -> AbstractContextManager[None]:
+    if db.is_postgresql:
+        return transaction.atomic(db.alias)
+    return short_transaction(db.alias, _IDLE_TIMEOUT)
+
+
+def _lock(db: LogConnection) -> Sequence[Any]:
+    """It begins with a write, or SQLite would not wait for its own lock."""
+    columns = "version, moved_to, sequence, locked_at"
+    update = (
+        "UPDATE eventbus_log SET sequence = sequence + 1, "
+        f"locked_at = CASE WHEN locked_at > {db.now} THEN locked_at ELSE {db.now} END"
+    )
+    if db.is_postgresql:
+        # One statement in place of four, since every event waits for them.
+        return db.rows(
+            f"{update} WHERE ({postgresql_timeouts(_IDLE_TIMEOUT)}) IS NOT NULL "
+            f"RETURNING {columns}, pg_notify('{CHANNEL}', '')"
+        )
+    return db.rows(f"SELECT {columns} FROM eventbus_log") if db.change(update) else []
 
 
 def refusal(alias: str, version: int, moved_to: str) -> LogUnusable | None:

@@ -4,7 +4,7 @@ import logging
 import math
 import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from django.db import Error
 
@@ -12,7 +12,9 @@ from eventbus.brokers.base import BrokerError
 from eventbus.brokers.database import groups
 from eventbus.brokers.database.log import CHANNEL, LogUnusable, change_log, refusal
 from eventbus.brokers.database.pool import ConnectionPool, LogConnection, unavailable
+from eventbus.brokers.database.records import partition_id
 from eventbus.clock import TRUSTED_SHARE, uptime
+from eventbus.core.records import Partition
 from eventbus.database.notifications import CommitListener
 from eventbus.database.sqlite import serialize_sqlite_write
 from eventbus.models.log import log_key
@@ -34,6 +36,7 @@ class Session:
 
     def __init__(self, topics: Sequence[str], timeout: int, wake: threading.Event) -> None:
         self.member_id = secrets.randbits(63)
+        self.topics = topics
         self.topic_ids = {log_key(topic) for topic in topics}
         self.timeout = timeout
         """In milliseconds."""
@@ -59,14 +62,15 @@ class Poller:
         """The end offset of each partition, by its id."""
         self._pool = pool
         self._lock = threading.Lock()
-        self._sessions: set[Session] = set()
+        self._sessions: frozenset[Session] = frozenset()
+        """Replaced and never changed, so that any thread can read it without the lock."""
         self._is_running = False
         self._wake = threading.Event()
         self._troubles = Troubles(logger)
         self._db: LogConnection | None = None
         self._sequence = self._regrouped = -1
         self._next_heartbeat = self._evict_from = 0.0
-        pool.on_change = self._wake_unless_listening
+        pool.on_change = self._changed_here
         self._listener = CommitListener(
             pool.alias, CHANNEL, self._wake, listen=True, logger=logger, who="the log's poller"
         )
@@ -74,7 +78,7 @@ class Poller:
     def add(self, session: Session) -> None:
         """Call it once the member's row exists."""
         with self._lock:
-            self._sessions.add(session)
+            self._sessions |= {session}
             self._next_heartbeat = min(self._next_heartbeat, uptime() + _interval([session]))
             self._wake.set()
             if not self._is_running:
@@ -83,10 +87,16 @@ class Poller:
 
     def remove(self, session: Session) -> None:
         with self._lock:
-            self._sessions.discard(session)
+            self._sessions -= {session}
             self._wake.set()
 
-    def _wake_unless_listening(self) -> None:
+    def _changed_here(self, new_ends: Mapping[Partition, int]) -> None:
+        """This process has committed a change. Its consumers need not wait for a poll."""
+        self.ends.update((partition_id(partition), end) for partition, end in new_ends.items())
+        grown = {partition.topic for partition in new_ends}
+        for session in self._sessions:
+            if not grown.isdisjoint(session.topics):
+                session.wake.set()
         if not self._listener.is_listening:
             self._wake.set()
 
@@ -143,9 +153,7 @@ class Poller:
         grown = {topic_id for *_, topic_id, _ in rows}
         error = refusal(db.alias, version, moved_to)
         # Taken anew: a session that was added during the query must not miss its news.
-        with self._lock:
-            sessions = list(self._sessions)
-        for session in sessions:
+        for session in self._sessions:
             session.refusal = error
             if regrouped != self._regrouped:
                 session.must_rebalance = True
@@ -171,7 +179,7 @@ class Poller:
                 session.confirm(asked_at)
             else:
                 session.must_rebalance = True
-                session.wake.set()
+            session.wake.set()
         self._next_heartbeat = asked_at + interval
 
 

@@ -3,13 +3,14 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from django.db import Error, connections
 
 from eventbus.brokers.base import BrokerUnavailable
 from eventbus.brokers.forks import PerProcess
+from eventbus.core.records import Partition
 from eventbus.database.retrying import explain
 from eventbus.database.sqlite import serialize_sqlite_write
 from eventbus.database.waits import NoAnswer, bound_waits, is_lock_timeout
@@ -39,6 +40,7 @@ class LogConnection:
         # With DEBUG, Django would keep the text of the last 9,000 inserts.
         vars(self._django)["make_debug_cursor"] = self._django.make_cursor
         bound_waits(self._django, answer_timeout)
+        self.is_postgresql = self._django.vendor == "postgresql"
         self.now = _NOW[self._django.vendor]
         """SQL for the database's time, in milliseconds since the epoch."""
 
@@ -94,7 +96,7 @@ class ConnectionPool:
         self.alias = alias
         self.connects = 0
         """Counts new connections. One may lead to another server, after a failover."""
-        self.on_change: Callable[[], None] = lambda: None
+        self.on_change: Callable[[Mapping[Partition, int]], None] = lambda new_ends: None
         """Tells this process's poller of a change to the log, without waiting for its poll."""
         self._state = PerProcess(_ProcessState)
 

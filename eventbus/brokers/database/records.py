@@ -60,14 +60,14 @@ class Appender:
     def append(self, log: LockedLog, records: Sequence[OutgoingRecord]) -> tuple[Partition, int]:
         """Appends all, or raises `BrokerError`. Returns the partition and offset of the last."""
         ranges = catalog.ensure(log, self._connection, {record.topic for record in records})
-        counts, ends = catalog.partition_counts(ranges), dict[Partition, int]()
+        counts, ends = catalog.partition_counts(ranges), log.new_ends
         places = []
         for record in records:
             partition = _partition_of(record, counts[record.topic])
             offset = ends.get(partition, ranges[partition].end)
             ends[partition] = offset + 1
             places.append((partition, offset))
-        _advance(log, ends)
+        _advance(log)
         rows = [
             (f"({partition_id(partition):d},{offset:d},{log.locked_at:d},%s,%s,%s)", record)
             for (partition, offset), record in zip(places, records, strict=True)
@@ -90,7 +90,8 @@ def _partition_of(record: OutgoingRecord, count: int) -> Partition:
     return Partition(record.topic, number)
 
 
-def _advance(log: LockedLog, ends: Mapping[Partition, int]) -> None:
+def _advance(log: LockedLog) -> None:
+    ends = log.new_ends
     cases = " ".join(f"WHEN {partition_id(each):d} THEN {end:d}" for each, end in ends.items())
     log.db.change(
         f"UPDATE eventbus_logpartition SET end_offset = CASE id {cases} END, "
