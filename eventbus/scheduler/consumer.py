@@ -112,6 +112,7 @@ class SchedulerConsumer:
             self._collect(TIMEOUT)
             self._send_tombstones(partitions)
             self._collect(TIMEOUT)
+            self._commit()
         gone = [self._owned.pop(each) for each in partitions if each in self._owned]
         if any(owned.in_flight for owned in gone):
             # The next owner may read a cancellation of what the producer is still trying to send.
@@ -155,7 +156,10 @@ class SchedulerConsumer:
         return count
 
     def report(self, *, paused: bool) -> None:
-        """Writes to the states topic, and commits. Both are only for monitoring."""
+        """Writes to the states topic, and commits. No scheduler resumes from either.
+
+        Both are for monitoring, and the database broker compacts only below the commit.
+        """
         now = time.monotonic()
         for owned in self._owned.values():
             self._report_state(owned, paused, now)

@@ -70,6 +70,8 @@ class Site:
         self.redis_url = redis_url
         self.env = {}
         """For every process. SITE_PACKAGE names a folder with another version of eventbus."""
+        self.log = None
+        """The `DatabaseLog` to produce to, if the broker is the database."""
         self._spawn = spawn
         self._migrated = {database_url} if migrated else set()
         (folder / "shop").mkdir(parents=True)
@@ -83,7 +85,7 @@ class Site:
         """Writes shop/handlers.py and the settings; keywords go into EVENTBUS["default"]."""
         defaults = {"URL": self.broker_url, "SERVICE": "site", "NAMESPACE": self.namespace}
         defaults["COMMIT_INTERVAL"] = 0.1
-        if self.broker_url.startswith("kafka"):
+        if self.broker_url.startswith(("kafka", "database")):
             defaults["OPTIONS"] = {"session.timeout.ms": 6000, "heartbeat.interval.ms": 200}
         text = SETTINGS.format(
             apps=ADMIN_APPS if admin else [],
@@ -134,11 +136,14 @@ class Site:
     # Traffic
 
     def produce(self, steps, *, partition=-1):
-        """Writes (order id, step) pairs as CloudEvents, with a plain confluent-kafka producer."""
+        """Writes (order id, step) pairs as CloudEvents: to Kafka, with a plain producer."""
         self.produce_raw([cloud_event(*each) for each in steps], partition=partition)
 
     def produce_raw(self, records, *, partition=-1):
         """Writes (key, value, headers) triples."""
+        if self.log is not None:
+            self.log.produce(self.topic, records, partition)
+            return
         errors = []
         producer = Producer(
             {

@@ -1,6 +1,9 @@
 import pytest
 
+from tests.acceptance.brokers import broker
 from tests.acceptance.site import cloud_event, in_sequence, interleaved
+
+__all__ = ["broker"]
 
 BREAKS_ON_STEP_1 = """
     @handler("order", retry=RetryPolicy(attempts=3, delay=0.01), {options})
@@ -13,15 +16,15 @@ BREAKS_ON_STEP_1 = """
 
 
 @pytest.fixture(autouse=True)
-def topic(site, kafka):
-    kafka.create_topic(site.topic)
+def topic(site, broker):
+    broker.create_topic(site.topic)
 
 
 def install(site, options="", name="work", more=""):
     site.install(BREAKS_ON_STEP_1.format(options=options, name=name) + more)
 
 
-def test_one_broken_order_stops_no_other_and_replays_in_order(site, kafka):
+def test_one_broken_order_stops_no_other_and_replays_in_order(site, broker):
     install(
         site,
         more="""
@@ -35,7 +38,7 @@ def test_one_broken_order_stops_no_other_and_replays_in_order(site, kafka):
     output = site.run("consume", "--until-idle")
 
     assert site.steps("done") == in_sequence(1000, 4) | {"o-0": [0]}
-    assert kafka.committed(site.group(), site.topic) == {0: 4000}
+    assert broker.committed(site.group(), site.topic) == {0: 4000}
     assert output.count("ValueError: no such product. ") == len(site.seen("failed")) == 3
     assert [(d["aggregate_id"], d["state"], d["error"]) for d in site.dead_letters()] == [
         ("o-0", "failed", "ValueError: no such product"),
@@ -119,14 +122,14 @@ def test_skip_stores_the_dead_letter_and_goes_on(site):
     assert site.stored() == [("o-0", 1, "failed")]
 
 
-def test_stop_commits_what_is_done_and_exits_with_an_error(site, kafka):
+def test_stop_commits_what_is_done_and_exits_with_an_error(site, broker):
     install(site, 'on_failure="stop"')
     site.produce(interleaved(1, 3))
 
     output = site.run("consume", status=1)
 
     assert "shop.handlers.work has on_failure=\"stop\", and failed on 'o-0'" in output
-    assert kafka.committed(site.group(), site.topic) == {0: 1}
+    assert broker.committed(site.group(), site.topic) == {0: 1}
     assert site.stored() == []
 
 
@@ -168,7 +171,7 @@ def test_what_cannot_be_decoded_is_a_dead_letter_at_once(site):
 
 
 @pytest.mark.parametrize("hanging", [False, True], ids=["failing", "hung"])
-def test_a_stuck_lane_moves_to_the_database_and_drains_by_itself(site, kafka, hanging):
+def test_a_stuck_lane_moves_to_the_database_and_drains_by_itself(site, broker, hanging):
     site.install(f"""
         shop = Subscriber("shop", max_pending=100, concurrency=1)
 
@@ -185,7 +188,7 @@ def test_a_stuck_lane_moves_to_the_database_and_drains_by_itself(site, kafka, ha
     assert {state for *_, state in site.stored()} == {"held"}
     site.open("mended")
 
-    consumer.wait_until(lambda: kafka.committed(site.group(), site.topic) == {0: 1001})
+    consumer.wait_until(lambda: broker.committed(site.group(), site.topic) == {0: 1001})
     consumer.wait_until(lambda: not site.stored())
     assert site.steps("done")["o-0"] == list(range(1000))
 

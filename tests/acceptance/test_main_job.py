@@ -1,7 +1,10 @@
 import signal
 
 from eventbus.core.metadata import decode
+from tests.acceptance.brokers import broker, only_on_kafka
 from tests.acceptance.site import assert_at_least_once_in_order, in_sequence, interleaved
+
+__all__ = ["broker"]
 
 ONE_SLOW_STEP = """
     @handler("order")
@@ -24,8 +27,8 @@ BUSY = """
 """
 
 
-def test_every_kind_of_handler_gets_every_event_in_order(site, kafka):
-    kafka.create_topic(site.topic, partitions=4)
+def test_every_kind_of_handler_gets_every_event_in_order(site, broker):
+    broker.create_topic(site.topic, partitions=4)
     site.install("""
         pool = ThreadPoolExecutor(4)
 
@@ -59,15 +62,17 @@ def test_every_kind_of_handler_gets_every_event_in_order(site, kafka):
     for label in ("thread", "async", "future", "batch", "celery"):
         assert site.steps(label) == in_sequence(500, 40), label
     for subscriber in ("shop", "async", "future", "batch", "celery"):
-        assert kafka.committed(site.group(subscriber), site.topic) == kafka.end_offsets(site.topic)
+        assert broker.committed(site.group(subscriber), site.topic) == broker.end_offsets(
+            site.topic
+        )
     assert f"batch {site.topic} shop.handlers.batch order.stepped thread, batch of 200" in [
         " ".join(line.split()) for line in output.splitlines()
     ]
     assert "shop has no commits yet, so it starts with 20,000 records of history." in output
 
 
-def test_a_lane_keeps_its_order_across_kinds_of_handler(site, kafka):
-    kafka.create_topic(site.topic)
+def test_a_lane_keeps_its_order_across_kinds_of_handler(site, broker):
+    broker.create_topic(site.topic)
     site.install("""
         @handler("order")
         def first(event: Stepped):
@@ -96,9 +101,9 @@ def test_a_lane_keeps_its_order_across_kinds_of_handler(site, kafka):
         assert calls == [(step, label) for step in range(5) for label in "abcd"]
 
 
-def test_kill_9_redoes_only_what_was_unfinished(site, kafka):
+def test_kill_9_redoes_only_what_was_unfinished(site, broker):
     """F1"""
-    kafka.create_topic(site.topic)
+    broker.create_topic(site.topic)
     site.install(
         ONE_SLOW_STEP
         + """
@@ -114,7 +119,7 @@ def test_kill_9_redoes_only_what_was_unfinished(site, kafka):
     consumer = site.consume()
 
     def recorded():
-        found = [decode(c.offset, c.metadata or "").ranges for c in kafka.commits(site.group())]
+        found = [decode(c.offset, c.metadata or "").ranges for c in broker.commits(site.group())]
         return found == [[range(4, 10)]]
 
     consumer.wait_until(recorded)
@@ -124,11 +129,11 @@ def test_kill_9_redoes_only_what_was_unfinished(site, kafka):
     site.run("consume", "--until-idle")
 
     assert sorted(step for _, step in site.seen("began")) == [0, 1, 2, 3, 3, 4, 5, 6, 7, 8, 9]
-    assert kafka.committed(site.group(), site.topic) == {0: 10}
+    assert broker.committed(site.group(), site.topic) == {0: 10}
 
 
-def test_kill_9_in_mid_run_loses_nothing(site, kafka):
-    kafka.create_topic(site.topic, partitions=4)
+def test_kill_9_in_mid_run_loses_nothing(site, broker):
+    broker.create_topic(site.topic, partitions=4)
     site.install(BUSY)
     site.produce(interleaved(200, 40))
     consumer = site.consume()
@@ -142,8 +147,8 @@ def test_kill_9_in_mid_run_loses_nothing(site, kafka):
     assert_at_least_once_in_order(site.steps("async"), 200, 40)
 
 
-def test_sigterm_and_a_restart_repeat_nothing(site, kafka):
-    kafka.create_topic(site.topic, partitions=4)
+def test_sigterm_and_a_restart_repeat_nothing(site, broker):
+    broker.create_topic(site.topic, partitions=4)
     site.install(BUSY)
     site.produce(interleaved(200, 40))
     consumer = site.consume()
@@ -156,8 +161,8 @@ def test_sigterm_and_a_restart_repeat_nothing(site, kafka):
     assert site.steps("thread") == site.steps("async") == in_sequence(200, 40)
 
 
-def test_a_second_signal_forces_the_exit(site, kafka):
-    kafka.create_topic(site.topic)
+def test_a_second_signal_forces_the_exit(site, broker):
+    broker.create_topic(site.topic)
     site.install(ONE_SLOW_STEP, DRAIN_TIMEOUT=600)
     site.produce([("o-1", 3)])
     consumer = site.consume()
@@ -167,15 +172,16 @@ def test_a_second_signal_forces_the_exit(site, kafka):
     consumer.wait_for_line("Send the signal again to exit at once.")
 
     assert consumer.stop() == 143
-    assert kafka.committed(site.group(), site.topic) == {0: 0}
+    assert broker.committed(site.group(), site.topic) == {0: 0}
 
 
-def test_it_waits_for_a_topic_that_does_not_exist_yet(site, kafka):
+@only_on_kafka
+def test_it_waits_for_a_topic_that_does_not_exist_yet(site, broker):
     site.install(ONE_SLOW_STEP)
     consumer = site.consume("--until-idle")
     consumer.wait_for_line("does not exist")
 
-    kafka.create_topic(site.topic)
+    broker.create_topic(site.topic)
 
     assert consumer.wait() == 0
     assert consumer.output.count("does not exist") == 1

@@ -2,7 +2,10 @@ import signal
 
 import pytest
 
+from tests.acceptance.brokers import broker
 from tests.acceptance.site import in_sequence, interleaved
+
+__all__ = ["broker"]
 
 PROTOCOLS = {
     "cooperative-sticky": {"session.timeout.ms": 6000, "heartbeat.interval.ms": 200},
@@ -24,9 +27,16 @@ def handled_by(site, process, label="done"):
     return [note for note in site.notes(label) if note.pid == process.pid]
 
 
-@pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_a_member_joining_and_leaving_keeps_order_and_repeats_nothing(site, kafka, protocol):
-    kafka.create_topic(site.topic, partitions=4)
+@pytest.mark.parametrize(
+    ("broker", "protocol"),
+    [
+        *(("kafka", protocol) for protocol in PROTOCOLS),
+        pytest.param("database", "cooperative-sticky", marks=pytest.mark.slow),
+    ],
+    indirect=["broker"],
+)
+def test_a_member_joining_and_leaving_keeps_order_and_repeats_nothing(site, broker, protocol):
+    broker.create_topic(site.topic, partitions=4)
     site.install(
         """
         @handler("order")
@@ -49,9 +59,9 @@ def test_a_member_joining_and_leaving_keeps_order_and_repeats_nothing(site, kafk
     assert site.steps("done") == in_sequence(100, 200)
 
 
-def test_a_handler_that_outlives_a_revoke_keeps_only_its_own_lane_waiting(site, kafka):
+def test_a_handler_that_outlives_a_revoke_keeps_only_its_own_lane_waiting(site, broker):
     """F13, and F11 across processes."""
-    kafka.create_topic(site.topic, partitions=2)
+    broker.create_topic(site.topic, partitions=2)
     site.install(HANGS_ON_FIRST_STEPS, DRAIN_TIMEOUT=0.5)
     for partition in (0, 1):
         site.produce([(f"slow-{partition}", 0), (f"slow-{partition}", 1)], partition=partition)
@@ -68,7 +78,7 @@ def test_a_handler_that_outlives_a_revoke_keeps_only_its_own_lane_waiting(site, 
     (taken_over,) = handled_by(site, second, "began")
     assert taken_over.order_id.startswith("quick")
     site.open(f"slow-{first.pid}")
-    second.wait_until(lambda: kafka.committed(site.group(), site.topic) == {0: 3, 1: 3})
+    second.wait_until(lambda: broker.committed(site.group(), site.topic) == {0: 3, 1: 3})
     moved = taken_over.order_id.replace("quick", "slow")
     assert [(n.label, n.step, n.pid) for n in site.notes() if n.order_id == moved] == [
         ("began", 0, first.pid),
@@ -77,9 +87,9 @@ def test_a_handler_that_outlives_a_revoke_keeps_only_its_own_lane_waiting(site, 
     ]
 
 
-def test_a_paused_partition_that_leaves_and_comes_back_is_fetched_again(site, kafka):
+def test_a_paused_partition_that_leaves_and_comes_back_is_fetched_again(site, broker):
     """F12; and F11, since its handler is still running when it comes back."""
-    kafka.create_topic(site.topic, partitions=2)
+    broker.create_topic(site.topic, partitions=2)
     site.install(HANGS_ON_FIRST_STEPS, DRAIN_TIMEOUT=0.2)
     for partition in (0, 1):
         site.produce([(f"slow-{partition}", step) for step in range(100)], partition=partition)
@@ -100,9 +110,9 @@ def test_a_paused_partition_that_leaves_and_comes_back_is_fetched_again(site, ka
         assert labels == ["began", "done"] * (len(labels) // 2)
 
 
-def test_a_handler_may_outlast_the_poll_interval(site, kafka):
+def test_a_handler_may_outlast_the_poll_interval(site, broker):
     """F9, with its partition paused by back-pressure."""
-    kafka.create_topic(site.topic)
+    broker.create_topic(site.topic)
     limits = {"session.timeout.ms": 2000, "heartbeat.interval.ms": 200}
     site.install(
         """
@@ -123,8 +133,8 @@ def test_a_handler_may_outlast_the_poll_interval(site, kafka):
     assert "has lost" not in output
 
 
-def test_a_frozen_consumer_that_wakes_commits_nothing_over_its_successor(site, kafka):
-    kafka.create_topic(site.topic)
+def test_a_frozen_consumer_that_wakes_commits_nothing_over_its_successor(site, broker):
+    broker.create_topic(site.topic)
     site.install(
         HANGS_ON_FIRST_STEPS, OPTIONS={"session.timeout.ms": 2000, "heartbeat.interval.ms": 200}
     )
@@ -140,5 +150,5 @@ def test_a_frozen_consumer_that_wakes_commits_nothing_over_its_successor(site, k
     site.open(f"slow-{first.pid}")
     site.produce([("slow", 2)])
 
-    first.wait_until(lambda: kafka.committed(site.group(), site.topic) == {0: 3})
+    first.wait_until(lambda: broker.committed(site.group(), site.topic) == {0: 3})
     assert [note.step for note in handled_by(site, first)] == [0, 2]

@@ -16,10 +16,12 @@ def open_world():
 
 
 @pytest.fixture(scope="module")
-def _log_urls():
+def _log_urls(django_db_blocker):
     """The URL of each kind of database that the module's tests have used, and their clean-up."""
-    with contextlib.ExitStack() as stack:
-        yield {}, stack
+    stack = contextlib.ExitStack()
+    yield {}, stack
+    with django_db_blocker.unblock():
+        stack.close()
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ _VARIABLE = "EVENTBUS_TEST_LOG_{}"
 
 
 @contextlib.contextmanager
-def log_database(alias, url):
-    """Gives the database at `url` the log's tables. Yields the broker's URL.
+def database_alias(alias, url):
+    """Adds the database at `url` to DATABASES.
 
     SQLite has the options of a new Django project, but for the wait on the disk.
     """
@@ -24,24 +24,23 @@ def log_database(alias, url):
     os.environ[_VARIABLE.format(alias)] = json.dumps(settings)
     add_alias(alias)
     try:
-        with contextlib.closing(connections.create_connection(alias)) as connection:
-            _create_tables(connection)
-        yield f"database://{alias}"
+        yield alias
     finally:
-        del connections.settings[alias], os.environ[_VARIABLE.format(alias)]
-        with contextlib.suppress(AttributeError):
-            del connections[alias]
+        connections[alias].close()
+        del connections[alias], connections.settings[alias], os.environ[_VARIABLE.format(alias)]
+
+
+@contextlib.contextmanager
+def log_database(alias, url):
+    """Gives the database at `url` the log's tables, and no others. Yields the broker's URL."""
+    loader, name = MigrationLoader(None), ("eventbus", "0003_log")
+    with database_alias(alias, url):
+        with connections[alias].schema_editor() as editor:
+            loader.get_migration(*name).apply(loader.project_state(name, at_end=False), editor)
+        yield f"database://{alias}"
 
 
 def add_alias(alias):
     """In the test's process, or in one that it has spawned."""
     settings = json.loads(os.environ[_VARIABLE.format(alias)])
     connections.settings[alias] = connections.configure_settings({"default": settings})["default"]
-
-
-def _create_tables(connection):
-    loader, name = MigrationLoader(None), ("eventbus", "0003_log")
-    state = loader.project_state(name, at_end=False)
-    connections[connection.alias] = connection
-    with connection.schema_editor() as editor:
-        loader.get_migration(*name).apply(state, editor)

@@ -5,10 +5,14 @@ import itertools
 import random
 import signal
 import time
+import zlib
 from collections import Counter
 from functools import cached_property
 
-from tests.acceptance.site import Site, interleaved
+from msgspec.msgpack import encode as pack
+
+from tests.acceptance.brokers import database_log
+from tests.acceptance.site import Site, cloud_event, interleaved
 from tests.chaos.audit import DEDUPLICATED, ORDERS, PLAIN, audit
 from tests.released import install_release
 from tests.services.proxy import Proxy
@@ -68,6 +72,11 @@ HANDLERS = """
     def plain_task(events: list[Stepped]):
         begin(time.monotonic_ns(), "task", events)
 """
+INTO_THE_OUTBOX = """
+    INSERT INTO eventbus_outboxrow (channel, lane, topic, key, value, headers, event_id,
+        version, state, event_type, created_at, attempts, error, refused)
+    VALUES (%s, %s, %s, %s, %s, %s, %s, 1, 0, 'order.stepped', now(), 0, '', false)
+"""
 ALL = DEDUPLICATED + PLAIN
 IN_PROCESS = ("single", "batch", "thread", "coroutine")
 WITHOUT_QUERIES = ("thread", "coroutine")
@@ -92,6 +101,14 @@ LASTING = {
 """Each fault that lasts, and the subscribers whose other aggregates must go on meanwhile."""
 
 
+def on_the_database(faults):
+    """Those that can strike when the log is in PostgreSQL.
+
+    The last release has no such broker, so there is no rollback to it.
+    """
+    return [each for each in faults if "kafka" not in each and each != "rollback"]
+
+
 class Member:
     """A consumer. For faults of the network, it reaches each server through a proxy of its own."""
 
@@ -105,7 +122,7 @@ class Member:
             for name, server in servers.items()
         }
         self._env = {
-            "SITE_BROKER": self.links["kafka"].url,
+            "SITE_BROKER": self.links["kafka"].url if "kafka" in self.links else "database://",
             "SITE_REDIS": self.links["redis"].url,
             "SITE_DATABASE": self.links["postgres"].through(self._site.database_url),
         }
@@ -115,21 +132,30 @@ class Member:
 
 
 class Chaos:
+    """With None for `kafka`, the broker is the database, and events go through the outbox."""
+
     def __init__(self, folder, spawn, kafka, redis, postgres, *, seed, say=lambda line: None):
-        self.site = site = Site(folder, spawn, kafka.url, postgres.create_database(), redis.url)
-        self.servers = {"kafka": kafka, "redis": redis, "postgres": postgres}
+        database_url, self._stack = postgres.create_database(), contextlib.ExitStack()
+        self.broker = kafka or self._stack.enter_context(database_log(database_url))
+        self.site = site = Site(folder, spawn, self.broker.url, database_url, redis.url)
+        self.servers = {"redis": redis, "postgres": postgres}
+        if kafka:
+            self.servers["kafka"] = kafka
+        else:
+            site.log = self.broker
         self.faults = Counter()
         self._random = random.Random(seed)
         self._say = say
         self._probes = itertools.count()
         self._version = {}
-        kafka.create_topic(site.topic, partitions=PARTITIONS)
+        self.broker.create_topic(site.topic, partitions=PARTITIONS)
         site.install(
             HANDLERS,
             settings="app.conf.broker_connection_max_retries = None",
             CELERY_LEASE=3,
             DRAIN_TIMEOUT=3,
             OPTIONS={"session.timeout.ms": 3000, "heartbeat.interval.ms": 300},
+            RELAY_LEASE=3,
         )
         site.sql(
             "CREATE TABLE effect (id serial PRIMARY KEY, subscriber text, order_id text, step int)"
@@ -140,7 +166,7 @@ class Chaos:
         """Each fault strikes while a fresh share of the events is being handled."""
         site, steps = self.site, events // ORDERS
         traffic = interleaved(ORDERS, steps)
-        with contextlib.ExitStack() as stack:
+        with self._stack as stack:
             self.members = [Member(site), Member(site)]
             for member in self.members:
                 if any(fault in LASTING for fault in faults):
@@ -152,7 +178,7 @@ class Chaos:
                     self._wait(self._both_are_working, "the group never settled")
                 before = self._effects()
                 first, end = (each * events // len(faults) for each in (number, number + 1))
-                site.produce(traffic[first:end])
+                self._publish(traffic[first:end])
                 self._wait(lambda before=before: self._effects() > before, "handling has stalled")
                 time.sleep(self._random.uniform(0, 0.3))
                 self._say(
@@ -165,7 +191,12 @@ class Chaos:
                 self._deploy({"SECOND_VERSION": "1"})
             self._wait(self._is_finished, "the backlog was never finished")
         effects = site.sql("SELECT subscriber, order_id, step FROM effect ORDER BY id")
-        return audit(effects, [each[:3] for each in self._begins()], steps, len(site.stored()))
+        found = audit(effects, [each[:3] for each in self._begins()], steps, len(site.stored()))
+        if site.log:
+            # `dedupe` would hide an outbox row that had entered the log twice.
+            query = "SELECT count(*) - count(DISTINCT value) FROM eventbus_logrecord"
+            found.twice += site.sql(query)[0][0]
+        return found
 
     def plan(self, kinds, count):
         """`count` faults, in shuffled rounds of one of each kind."""
@@ -173,6 +204,26 @@ class Chaos:
         while len(faults) < count:
             faults += self._random.sample(kinds, len(kinds))
         return faults[:count]
+
+    def _publish(self, steps):
+        site = self.site
+        if not site.log:
+            site.produce(steps)
+            return
+        rows = [
+            (
+                f"{site.namespace}.default",
+                zlib.crc32(key),
+                site.topic,
+                key,
+                value,
+                pack(headers),
+                id,
+            )
+            for id, (key, value, headers) in ((f"{a}-{b}", cloud_event(a, b)) for a, b in steps)
+        ]
+        with site.connect() as connection, connection.cursor() as cursor:
+            cursor.executemany(INTO_THE_OUTBOX, rows)
 
     def _strike(self, fault):
         self.faults[fault] += 1
@@ -290,9 +341,11 @@ class Chaos:
         )
 
     def _is_finished(self):
-        site, kafka = self.site, self.servers["kafka"]
-        ends = kafka.end_offsets(site.topic)
-        is_committed = all(kafka.committed(site.group(name), site.topic) == ends for name in ALL)
+        site, broker = self.site, self.broker
+        if site.sql("SELECT 1 FROM eventbus_outboxrow LIMIT 1"):
+            return False
+        ends = broker.end_offsets(site.topic)
+        is_committed = all(broker.committed(site.group(name), site.topic) == ends for name in ALL)
         self._replay()
         kinds = set(site.sql("SELECT DISTINCT state, error_type FROM eventbus_deadletter"))
         unexpected = any(state == "failed" and error != "GiveUp" for state, error in kinds)

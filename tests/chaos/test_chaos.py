@@ -2,7 +2,7 @@ import pytest
 
 from tests.acceptance.site import interleaved
 from tests.chaos.audit import DEDUPLICATED, ORDERS, PLAIN, Audit, audit
-from tests.chaos.run import KILLS, LASTING, Chaos
+from tests.chaos.run import KILLS, LASTING, Chaos, on_the_database
 from tests.services import Kafka, Postgres, Redis
 
 SLOW = [pytest.mark.slow, pytest.mark.timeout(1500)]
@@ -22,6 +22,23 @@ def test_a_short_run_loses_repeats_and_reorders_nothing(
     chaos = Chaos(tmp_path / "site", spawn, *servers, seed=1)
 
     found = chaos.run(events, chaos.plan(kinds, len(kinds)))
+
+    assert found == Audit(lost=0, twice=0, out_of_order=0, dead_letters=0)
+    assert chaos.faults.keys() == set(kinds)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize("faults", [KILLS, LASTING], ids=["kills", "lasting"])
+def test_a_short_run_on_the_database_broker(
+    tmp_path, spawn, start_service, django_db_blocker, faults
+):
+    servers = [start_service(each) for each in (Redis(persistent=False), Postgres())]
+    kinds = on_the_database(faults)
+    with django_db_blocker.unblock():
+        chaos = Chaos(tmp_path / "site", spawn, None, *servers, seed=1)
+
+        found = chaos.run(1000 * len(kinds), chaos.plan(kinds, len(kinds)))
 
     assert found == Audit(lost=0, twice=0, out_of_order=0, dead_letters=0)
     assert chaos.faults.keys() == set(kinds)

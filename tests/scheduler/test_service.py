@@ -1,4 +1,4 @@
-"""The scheduler on real Kafka."""
+"""The scheduler on real Kafka, and on the database broker."""
 
 import time
 from datetime import UTC, datetime, timedelta
@@ -7,7 +7,8 @@ import pytest
 from confluent_kafka import Producer
 
 from eventbus import cancel, schedule
-from eventbus.brokers.base import OutgoingRecord, partition_for
+from eventbus.brokers.base import OutgoingRecord, TopicSpec, partition_for
+from eventbus.operations.actions.retention import cleaners
 from eventbus.outbox.relay import Relay
 from eventbus.scheduler.records import write_cancellation, write_schedule
 from eventbus.scheduler.service import Scheduler
@@ -19,6 +20,22 @@ from tests.waiting import wait_until
 pytestmark = pytest.mark.django_db(transaction=True)
 PAST, FAR = datetime(2000, 1, 1, tzinfo=UTC), datetime(2200, 1, 1, tzinfo=UTC)
 QUICK_GROUP = {"session.timeout.ms": 3000, "heartbeat.interval.ms": 200}
+
+
+only_on_kafka = pytest.mark.parametrize("site", ["kafka"], indirect=True)
+
+
+@pytest.fixture(params=["kafka", pytest.param("database", marks=pytest.mark.slow)])
+def site(request, settings, spawn):
+    url = request.getfixturevalue("kafka").url if request.param == "kafka" else "database://"
+    site = Site(settings, spawn, url)
+    create_topic(site, "walk", partitions=3)
+    return site
+
+
+def create_topic(site, name, partitions=1, config=None):
+    spec = TopicSpec(name=site.topic(name), partitions=partitions, config=config or {})
+    site.admin.create_topic(spec, 30)
 
 
 def foreign(site, at, walker):
@@ -45,6 +62,7 @@ def test_an_event_fires_with_no_other_traffic_and_never_early(site, serve):
     assert [(t.partitions, t.config["cleanup.policy"]) for t in made] == [(5, "compact")] * 2
 
 
+@only_on_kafka
 def test_f25_a_restart_fires_nothing_before_the_end_of_the_log(site, kafka):
     name = kafka.create_topic(site.topic("shop.schedules"), config={"cleanup.policy": "compact"})
     producer = Producer({"bootstrap.servers": kafka.bootstrap})
@@ -65,9 +83,25 @@ def test_f25_a_restart_fires_nothing_before_the_end_of_the_log(site, kafka):
     assert (states[0].state, states[-1].state) == ("loading", "loaded")
 
 
-def test_kill_9_of_the_scheduler_loses_nothing(site, kafka):
+@pytest.mark.slow
+@pytest.mark.parametrize("site", ["database"], indirect=True)
+def test_f25_a_cancellation_far_down_the_log_is_read_before_anything_fires(site):
+    create_topic(site, "shop.schedules", config={"cleanup.policy": "compact"})
+    site.write(
+        "shop.schedules",
+        (b"a/1", foreign(site, PAST, "cancelled")),
+        (b"b/1", foreign(site, PAST, "kept")),
+        *((b"far %d/1" % number, foreign(site, FAR, "far")) for number in range(3000)),
+        (b"a/2", write_cancellation()),
+    )
+
+    assert site.command("scheduler", "--until-idle").wait() == 0
+    assert site.numbers() == {"kept": [1]}
+
+
+def test_kill_9_of_the_scheduler_loses_nothing(site):
     site.configure(OPTIONS=QUICK_GROUP)
-    kafka.create_topic(site.topic("shop.schedules"), config={"cleanup.policy": "compact"})
+    create_topic(site, "shop.schedules", config={"cleanup.policy": "compact"})
     walkers = [str(number) for number in range(12_000)]
     site.write("shop.schedules", *((f"{w}/1".encode(), foreign(site, PAST, w)) for w in walkers))
 
@@ -158,6 +192,8 @@ def test_a_restart_after_compaction_finds_exactly_what_is_pending(site, fake_clo
     def compacted():
         # Only closed segments are cleaned, and only a write closes one.
         site.write("shop.schedules", (b"filler/1", None))
+        for cleaner in cleaners():
+            cleaner.run_once()
         return len(log()) == 1
 
     wait_until(compacted, 120, interval=0.2)

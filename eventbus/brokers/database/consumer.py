@@ -78,6 +78,7 @@ class DatabaseConsumer:
         self._troubles = Troubles(logger)
         self._pid = os.getpid()
         self._checked_connects = -1
+        self._joined_at = 0
         self._retry_at = 0.0
         self._has_joined = self._has_announced = self._is_closed = self._is_woken = False
         self._noticed_proof = -math.inf
@@ -97,7 +98,7 @@ class DatabaseConsumer:
             if time.monotonic() >= self._retry_at and (fetched := self._attempt()) is not None:
                 return fetched
             now = time.monotonic()
-            if self._is_woken or now >= deadline or self._has_new_proof():
+            if self._has_new_proof() or self._is_woken or now >= deadline:
                 self._is_woken = False
                 return []
             until = min(deadline, self._retry_at) if now < self._retry_at else deadline
@@ -171,7 +172,11 @@ class DatabaseConsumer:
 
     def _has_new_proof(self) -> bool:
         noticed, self._noticed_proof = self._noticed_proof, self._session.confirmed_until
-        return self._noticed_proof > noticed
+        is_new = self._noticed_proof > noticed
+        if is_new and not self._has_announced:
+            # The other members may have had a heartbeat too.
+            self._session.must_rebalance = True
+        return is_new
 
     def _not_owned(self, partition: Partition) -> BrokerError:
         return BrokerError(f"This member of {self._group} does not own {partition}.")
@@ -226,11 +231,12 @@ class DatabaseConsumer:
     def _join(self) -> None:
         session, asked_at = self._session, uptime()
 
-        def join(log: LockedLog) -> None:
+        def join(log: LockedLog) -> int:
             catalog.ensure(log, self._connection, self._membership.topics)
             groups.join(log, self._membership, session.member_id, session.timeout)
+            return log.locked_at
 
-        change_log(self._pool, join)
+        self._joined_at = change_log(self._pool, join)
         session.confirm(asked_at)
         self._has_joined = True
         self._poller.add(session)
@@ -283,7 +289,7 @@ class DatabaseConsumer:
             self._cursors[partition] = _Cursor(
                 records.partition_id(partition), each.offset, each.end
             )
-        if assignments or not self._has_announced:
+        if assignments or not (self._has_announced or seen.has_silent_members(self._joined_at)):
             self._has_announced = True
             self._listener.assigned(assignments)
 

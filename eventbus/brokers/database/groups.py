@@ -44,6 +44,14 @@ class GroupView:
     def owned(self) -> list[Partition]:
         return [each for each, commit in self.commits.items() if commit.owner == self.member_id]
 
+    def has_silent_members(self, since: int) -> bool:
+        """Whether another member has had no heartbeat since then, and so may be dead.
+
+        A new member does not yet say that it gets nothing, or `--until-idle` would end too soon.
+        """
+        others = (member for member in self.members if member.id != self.member_id)
+        return any(member.expires_at - member.session < since for member in others)
+
     def changes(self) -> tuple[list[Partition], list[Partition]]:
         """The partitions that this member should give up, and those that it should claim."""
         surplus, wanted = [], []

@@ -123,7 +123,7 @@ class Command(BaseCommand):
         options: dict[str, Any],
         parent: ParentConnection | None,
     ) -> None:
-        others: list[Service] = cleaners()
+        others: list[Service] = [*cleaners()]
         if not options["no_relay"]:
             others += relays()
         if not options["no_scheduler"]:

@@ -13,7 +13,6 @@ from eventbus.brokers.database.cleaner import Cleaner, Hold, Readers, holds
 from eventbus.conf import Connection, aliases, get_connection
 from eventbus.consumer.config import SubscriberConfig, subscriber_configs
 from eventbus.operations.health.gathering import BrokerQuery
-from eventbus.processes.supervisor import Service
 from eventbus.troubles import Troubles
 
 logger = logging.getLogger("eventbus.database")
@@ -34,14 +33,17 @@ class LogCleaner:
 
     def run(self) -> None:
         while not self._stopping.is_set():
-            try:
-                self._cleaner.clean()
-            except BrokerError as error:
-                self._troubles.begin("clean", f"{self.name} will try again. {error}")
-            else:
-                self._troubles.end("clean", f"{self.name} works again.")
-            self._has_run = True
+            self.run_once()
             self._stopping.wait(_CLEAN_EVERY)
+
+    def run_once(self) -> None:
+        try:
+            self._cleaner.clean()
+        except BrokerError as error:
+            self._troubles.begin("clean", f"{self.name} will try again. {error}")
+        else:
+            self._troubles.end("clean", f"{self.name} works again.")
+        self._has_run = True
 
     def stop(self) -> None:
         self._stopping.set()
@@ -51,7 +53,7 @@ class LogCleaner:
         return self._has_run
 
 
-def cleaners() -> list[Service]:
+def cleaners() -> list[LogCleaner]:
     """A cleaner for each database that holds a connection's log."""
     return [LogCleaner(broker, _readers(broker)) for _, broker in _distinct_logs()]
 
