@@ -20,6 +20,7 @@ IDLE_TIMEOUT = 10
 
 _LONGEST_ANSWER_TIMEOUT = 640.0
 _SHORTAGE_LASTS = 3.0
+_CHECK_EVERY = 0.5
 _LOCK_NOT_AVAILABLE, _DEADLOCK = "55P03", "40P01"
 _MYSQL_LOCK_ERRORS = (1205, 1213)
 _MYSQL_CONNECTION_LIMITS = (1040, 1203, 1226)
@@ -56,10 +57,8 @@ def bound_connecting() -> None:
     """For a thread of ours that runs handlers: their queries may take as long as they like."""
     for connection in drivers.thread_connections():
         if connection.vendor in ("postgresql", "mysql"):
-            options = {
-                "connect_timeout": 2 * CONNECT_TIMEOUT,
-                **connection.settings_dict["OPTIONS"],
-            }
+            options = dict(connection.settings_dict["OPTIONS"])
+            options.setdefault("connect_timeout", 2 * CONNECT_TIMEOUT)
             connection.settings_dict = {**connection.settings_dict, "OPTIONS": options}
 
 
@@ -244,11 +243,8 @@ def _mysql_code(error: BaseException) -> object:
     return error.args[0] if error.args else None
 
 
-_CHECK_EVERY = 0.5
-
-
 class Watchdog:
-    """One thread for the process, which sleeps while no connection is being waited for."""
+    """Interrupts overdue database calls from one thread, which sleeps while none is watched."""
 
     def __init__(self) -> None:
         self._reset()
@@ -259,7 +255,6 @@ class Watchdog:
         self._deadlines: dict[BaseDatabaseWrapper, float] = {}
         self._interrupted: set[BaseDatabaseWrapper] = set()
         self._thread: threading.Thread | None = None
-        self._is_asleep = False
 
     def start(self, connection: BaseDatabaseWrapper, seconds: float) -> None:
         """Interrupts the connection unless `stop` is called within `seconds`."""
@@ -271,8 +266,7 @@ class Watchdog:
                     target=self._run, name="eventbus-database-watchdog", daemon=True
                 )
                 self._thread.start()
-            if self._is_asleep:
-                self._changed.notify()
+            self._changed.notify()
 
     def stop(self, connection: BaseDatabaseWrapper) -> bool:
         """Returns whether it was interrupted."""
@@ -285,9 +279,7 @@ class Watchdog:
     def _run(self) -> None:
         while True:
             with self._changed:
-                self._is_asleep = True
                 self._changed.wait_for(lambda: self._deadlines)
-                self._is_asleep = False
             slept_from = time.monotonic()
             time.sleep(_CHECK_EVERY)
             # After a freeze of this process, the answer may be waiting unread.

@@ -75,9 +75,9 @@ def prepare(
     if connection.middleware:
         call = _through_middleware(call, handler, connection, arguments)
     call = traced_call(call, handler, connection)
-    return (
-        _labelled(call) if is_async else isolated(call, handler.name, shares_thread=shares_thread)
-    )
+    if is_async:
+        return _labelled(call)
+    return isolated(call, handler.name, shares_thread=shares_thread)
 
 
 def isolated(call: Call, name: str, *, shares_thread: bool = False) -> Call:

@@ -69,8 +69,6 @@ class _WatchedConnection:
             close=self._close,
         )
         connection.execute_wrappers.insert(0, self._watch_query)
-        if connection.vendor == "mysql":
-            connection.execute_wrappers.insert(0, self._watch_mysql)
 
     def is_in_transaction(self) -> bool:
         connection = self.connection
@@ -145,25 +143,21 @@ class _WatchedConnection:
 
     def _watch_query(self, execute: Callable[..., Any], sql: Any, *more: Any) -> Any:
         connection = self.connection
+        # MySQL's drivers do not say whether a transaction is open, or was ended by a deadlock.
+        is_mysql = connection.vendor == "mysql"
+        if is_mysql and isinstance(sql, str) and _MAY_BEGIN.match(sql):
+            self._may_have_begun = True
         try:
             result = execute(sql, *more)
         except Error as error:
             self._query_has_failed |= connection.in_atomic_block
             self._is_read_only |= is_read_only(error)
+            if is_mysql and error.args[:1] == (_MYSQL_DEADLOCK,) and not connection.autocommit:
+                self._was_rolled_back = True
             raise
         if not (connection.autocommit or (isinstance(sql, str) and _WRITES_NOTHING.match(sql))):
             self._written_in.update([None, *connection.savepoint_ids])
         return result
-
-    def _watch_mysql(self, execute: Callable[..., Any], sql: Any, *more: Any) -> Any:
-        """Its drivers do not say whether a transaction is open, or was ended by a deadlock."""
-        self._may_have_begun |= isinstance(sql, str) and bool(_MAY_BEGIN.match(sql))
-        try:
-            return execute(sql, *more)
-        except Error as error:
-            if error.args[:1] == (_MYSQL_DEADLOCK,) and not self.connection.autocommit:
-                self._was_rolled_back = True
-            raise
 
 
 def _mysql_is_in_transaction(connection: BaseDatabaseWrapper) -> bool:

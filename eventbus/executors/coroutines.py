@@ -73,7 +73,7 @@ class CoroutineExecutor(InProcessExecutor):
             self._loop.call_soon_threadsafe(self._restart_cancelled)
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._sync_threads.shutdown)
+        self._loop.call_soon_threadsafe(self._sync_threads.pool.close)
 
     def _start(self, jobs: list[Job]) -> None:
         self._sync_threads.adopt()

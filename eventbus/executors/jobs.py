@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any
 
 from eventbus.conf import Connection
@@ -18,36 +19,23 @@ _SLOW_AFTER = 0.025
 _ONE_LANE_SLOW_AFTER = 0.15
 
 
+@dataclass(eq=False, slots=True)
 class Job:
     """A run in progress. Its worker takes calls from the left of `todo`, while the loop may empty
     it from the right. Each call goes to exactly one of them.
     """
 
-    __slots__ = (
-        "call",
-        "future",
-        "handler",
-        "hung",
-        "is_last_call",
-        "run",
-        "since",
-        "size",
-        "todo",
-    )
-
-    def __init__(self, run: Run, handler: Handler, call: Call) -> None:
-        self.run = run
-        self.handler = handler
-        self.call = call
-        self.todo: deque[Unit] = deque(
-            run.deliveries if handler.policy.batch is None else [run.deliveries]
-        )
-        self.size = len(self.todo)
-        self.since: float | None = None
-        """The latest time at which the call now running may have begun."""
-        self.is_last_call = self.size == 1
-        self.hung = False
-        self.future: Future[Any] | None = None
+    run: Run
+    handler: Handler
+    call: Call
+    todo: deque[Unit]
+    size: int
+    """How many calls it has, not counting those that were cancelled."""
+    is_last_call: bool
+    since: float | None = None
+    """The latest time at which the call now running may have begun."""
+    hung: bool = False
+    future: Future[Any] | None = None
 
     def cancel_remaining(self) -> int:
         """Takes back the calls that have not begun. Returns how many have."""
@@ -102,7 +90,10 @@ class InProcessExecutor(Executor):
         return False
 
     def _open(self, run: Run) -> Job:
-        self._jobs[run.number] = job = Job(run, *self._calls[run.handler])
+        handler, call = self._calls[run.handler]
+        is_batch = handler.policy.batch is not None
+        todo: deque[Unit] = deque([run.deliveries] if is_batch else run.deliveries)
+        self._jobs[run.number] = job = Job(run, handler, call, todo, len(todo), len(todo) == 1)
         return job
 
     def _finish(self, job: Job, calls: int, error: BaseException | None, seconds: float) -> None:

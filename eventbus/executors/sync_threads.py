@@ -10,15 +10,20 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 
+from eventbus.executors.calls import isolated
 from eventbus.executors.connections import of_this_thread
-from eventbus.executors.thread_pool import ThreadPool
+from eventbus.executors.thread_pool import ThreadPool, Work
 from eventbus.tracing.context import handling, members
+
+_BACKGROUND_TASK = "A handler's background task"
+# As many as asyncio's own executor has.
+_MOST_DEFAULT_THREADS = min(32, (os.cpu_count() or 1) + 4)
 
 
 class SyncCalls:
@@ -47,12 +52,12 @@ class SyncCalls:
         self.has_ended = False
         """The handler has returned. Later calls come from tasks that it left running."""
 
-    def add(self, work: Callable[[], bool]) -> bool:
+    def add(self, work: Work) -> bool:
         """Returns whether a thread has to be found to `serve` it."""
         if not self.were_made:
             # Made only now, since many coroutines never need them.
             self._changed = threading.Condition()
-            self._waiting: deque[Callable[[], bool]] = deque()
+            self._waiting: deque[Work] = deque()
             self._left: Future[None] | None = None
             self._has_failed = False
             self.were_made = True
@@ -115,6 +120,48 @@ class SyncCalls:
 sync_calls: ContextVar[SyncCalls] = ContextVar("sync_calls")
 
 
+class _OnDemandPool:
+    """A `ThreadPool` with a thread for each piece of unfinished work, up to `limit`."""
+
+    def __init__(self, name: str, limit: int) -> None:
+        self._limit = limit
+        self._pool = ThreadPool(name)
+        self._lock = threading.Lock()
+        self._unfinished = 0
+        self._is_closed = False
+
+    def put(self, work: Work) -> None:
+        with self._lock:
+            self._unfinished += 1
+            self._pool.grow_to(min(self._unfinished, self._limit))
+            self._pool.put(partial(self._run, work))
+
+    def close(self) -> None:
+        """Later work still gets threads, since a coroutine may outlive its subscriber."""
+        with self._lock:
+            self._is_closed = True
+            self._pool.remove_threads(self._pool.size)
+
+    def _run(self, work: Work) -> bool:
+        try:
+            return work()
+        finally:
+            with self._lock:
+                self._unfinished -= 1
+                if self._is_closed:
+                    self._pool.remove_threads(self._pool.size)
+
+
+def _resolve(future: Future[Any], function: Callable[[], Any]) -> bool:
+    try:
+        if future.set_running_or_notify_cancel():
+            future.set_result(function())
+    except BaseException as error:
+        future.set_exception(error)
+        return False
+    return True
+
+
 class SyncThreads(Executor):
     """Left alone, asgiref gives all coroutines one thread, so one slow query would stop them all.
 
@@ -122,11 +169,7 @@ class SyncThreads(Executor):
     """
 
     def __init__(self, name: str, limit: int) -> None:
-        self._limit = limit
-        self._pool = ThreadPool(f"{name}-sync")
-        self._lock = threading.Lock()
-        self._wanted = 0
-        self._is_shut_down = False
+        self.pool = _OnDemandPool(f"{name}-sync", limit)
         self._context = ThreadSensitiveContext()  # type: ignore[no-untyped-call,unused-ignore]
         executors: Any = SyncToAsync.context_to_thread_executor
         executors[self._context] = self
@@ -137,45 +180,13 @@ class SyncThreads(Executor):
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
-
-        def work() -> bool:
-            try:
-                if future.set_running_or_notify_cancel():
-                    future.set_result(fn(*args, **kwargs))
-            except BaseException as error:
-                future.set_exception(error)
-                return False
-            return True
-
         calls = sync_calls.get()
         if calls.has_ended:
-            calls = SyncCalls("A handler's background task")
+            calls = SyncCalls(_BACKGROUND_TASK)
             calls.has_ended = True
-        if calls.add(work):
-            with self._lock:
-                self._wanted += 1
-                self._pool.grow_to(min(self._wanted, self._limit))
-                self._pool.put(partial(self._serve, calls))
+        if calls.add(partial(_resolve, future, partial(fn, *args, **kwargs))):
+            self.pool.put(calls.serve)
         return future
-
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """A coroutine that outlives its subscriber still gets threads."""
-        with self._lock:
-            self._is_shut_down = True
-            self._pool.remove_threads(self._pool.size)
-
-    def _serve(self, calls: SyncCalls) -> bool:
-        try:
-            return calls.serve()
-        finally:
-            with self._lock:
-                self._wanted -= 1
-                if self._is_shut_down:
-                    self._pool.remove_threads(self._pool.size)
-
-
-# As many as asyncio's own executor has.
-_MOST_DEFAULT_THREADS = min(32, (os.cpu_count() or 1) + 4)
 
 
 class _DefaultThreadFuture(Future[Any]):
@@ -201,38 +212,12 @@ class DefaultThreads(ThreadPoolExecutor):
 
     def __init__(self) -> None:
         super().__init__()
-        self._pool = ThreadPool("eventbus-asyncio")
-        self._lock = threading.Lock()
-        self._wanted = 0
+        self._pool = _OnDemandPool("eventbus-asyncio", _MOST_DEFAULT_THREADS)
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future, unit = _DefaultThreadFuture(sync_calls.get(None)), handling.get()
-
-        def call() -> Any:
-            handling.set(unit)
-            name = "A handler's background task" if unit is None else members(unit)[0].handler
-            try:
-                result = fn(*args, **kwargs)
-            except BaseException:
-                of_this_thread().end_call(name, failed=True)
-                raise
-            of_this_thread().end_call(name, failed=False)
-            return result
-
-        def work() -> bool:
-            try:
-                if future.set_running_or_notify_cancel():
-                    future.set_result(copy_context().run(call))
-            except BaseException as error:
-                future.set_exception(error)
-                return False
-            finally:
-                with self._lock:
-                    self._wanted -= 1
-            return True
-
-        with self._lock:
-            self._wanted += 1
-            self._pool.grow_to(min(self._wanted, _MOST_DEFAULT_THREADS))
-            self._pool.put(work)
+        future = _DefaultThreadFuture(sync_calls.get(None))
+        unit: Any = handling.get()
+        name = _BACKGROUND_TASK if unit is None else members(unit)[0].handler
+        call = isolated(lambda _: fn(*args, **kwargs), name)
+        self._pool.put(partial(_resolve, future, partial(call, unit)))
         return future
