@@ -89,8 +89,7 @@ class Executor(ABC):
     def cancel(self, run: Run) -> None:
         """Skips the run's unstarted calls. If none has started, its outcome is `done=0`."""
 
-    @abstractmethod
-    def watch(self, now: float) -> None:
+    def watch(self, now: float) -> None:  # noqa: B027
         """Called many times a second while any run is open. `now` is `time.monotonic()`."""
 
     @abstractmethod

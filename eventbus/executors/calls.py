@@ -76,7 +76,7 @@ def prepare(
         call = _through_middleware(call, handler, connection, arguments)
     call = traced_call(call, handler, connection)
     if is_async:
-        return _labelled(call)
+        return _with_handling(call)
     return isolated(call, handler.name, shares_thread=shares_thread)
 
 
@@ -104,15 +104,15 @@ def isolated(call: Call, name: str, *, shares_thread: bool = False) -> Call:
     return isolated_call
 
 
-def _labelled(call: Call) -> Call:
-    async def labelled_call(unit: Unit) -> None:
+def _with_handling(call: Call) -> Call:
+    async def call_with_handling(unit: Unit) -> None:
         token = handling.set(unit)
         try:
             await call(unit)
         finally:
             handling.reset(token)
 
-    return labelled_call
+    return call_with_handling
 
 
 def _for_each(build: Callable[[Delivery], Any]) -> Call:
@@ -130,7 +130,7 @@ def _sync_call(function: Callable[[Any], Any], build: Call, handler: Handler) ->
         finally:
             if forks != _forks:
                 _exit_forked_child()
-        return result if result is None else _finished(result, handler)
+        return result if result is None else _run_result(result, handler)
 
     return call
 
@@ -151,8 +151,8 @@ def _async_call(function: Callable[[Any], Any], build: Call, handler: Handler) -
     return call
 
 
-def _finished(result: Any, handler: Handler) -> Any:
-    """What a plain function has returned may be work that has yet to run."""
+def _run_result(result: Any, handler: Handler) -> Any:
+    """Awaits, follows or rejects a plain function's result, if it is work that has yet to run."""
     if handler.dedupe and (isinstance(result, Future) or inspect.isawaitable(result)):
         raise cannot_dedupe(handler)
     if not handler.dedupe:
@@ -164,7 +164,7 @@ def _finished(result: Any, handler: Handler) -> Any:
         followed = Future[Any]()
         _follow(result, followed, handler)
         return followed
-    _refuse_unrun(result, handler)
+    _reject_lazy(result, handler)
     return result
 
 
@@ -176,7 +176,7 @@ async def _await_all(result: Any, handler: Handler) -> Any:
         # Some clients are awaitable, and give themselves.
         if result is awaited:
             break
-    _refuse_unrun(result, handler)
+    _reject_lazy(result, handler)
     return result
 
 
@@ -185,7 +185,7 @@ def _joined(result: Any, kinds: tuple[type, ...], handler: Handler) -> Any:
     futures: list[Any] = [each for each in _items(result) if isinstance(each, kinds)]
     if not futures:
         return result
-    _refuse_unrun(result, handler)
+    _reject_lazy(result, handler)
     joined, lock, left = Future[None](), threading.Lock(), len(futures)
     # A cancelled coroutine must not cancel it.
     joined.set_running_or_notify_cancel()
@@ -197,7 +197,7 @@ def _joined(result: Any, kinds: tuple[type, ...], handler: Handler) -> Any:
             if left:
                 return
         try:
-            _refuse_unrun([each.result() for each in futures], handler)
+            _reject_lazy([each.result() for each in futures], handler)
         except BaseException as error:
             joined.set_exception(error)
         else:
@@ -220,7 +220,7 @@ def _follow(future: Future[Any], followed: Future[Any], handler: Handler) -> Non
             if isinstance(result := future.result(), Future):
                 _follow(result, followed, handler)
                 return
-            _refuse_unrun(result, handler)
+            _reject_lazy(result, handler)
         except BaseException as error:
             followed.set_exception(error)
         else:
@@ -229,7 +229,7 @@ def _follow(future: Future[Any], followed: Future[Any], handler: Handler) -> Non
     future.add_done_callback(resolved)
 
 
-def _refuse_unrun(result: Any, handler: Handler) -> None:
+def _reject_lazy(result: Any, handler: Handler) -> None:
     for each in _items(result) or [result]:
         if isinstance(each, _LAZY):
             raise ConfigurationError(
@@ -330,16 +330,16 @@ def _through_middleware(
     )
 
     def call_chain(unit: Unit) -> Any:
-        with outermost(unit) as described:
-            result = chain(described)
+        with outermost(unit) as handler_call:
+            result = chain(handler_call)
             if result is not None:
-                result = _finished(result, handler)
+                result = _run_result(result, handler)
             if isinstance(result, Future):
                 return result
             return _in_middleware.get().future or result
 
     async def await_chain(unit: Unit) -> None:
-        with outermost(unit) as described:
-            await _await_all(chain(described), handler)
+        with outermost(unit) as handler_call:
+            await _await_all(chain(handler_call), handler)
 
     return await_chain if is_async else call_chain

@@ -172,7 +172,7 @@ def _mysql_is_in_transaction(connection: BaseDatabaseWrapper) -> bool:
 
 
 class ThreadConnections:
-    """Those that its thread has opened, so a handler without queries pays nothing."""
+    """The connections that one thread has opened. A handler without queries pays nothing."""
 
     def __init__(self) -> None:
         self.watched: list[_WatchedConnection] = []
@@ -193,7 +193,7 @@ class ThreadConnections:
         return any(each.connection.connection is not None for each in self.watched)
 
     @property
-    def any_is_unsettled(self) -> bool:
+    def any_is_uncommitted(self) -> bool:
         """Whether `end_call` has anything to commit, roll back or report."""
         return any(each.has_lost_writes or each.is_in_transaction() for each in self.watched)
 
@@ -206,29 +206,29 @@ class ThreadConnections:
             logger.warning('An earlier task left a transaction open on "%s". It is undone.', alias)
 
     def end_call(
-        self, handler: str, *, failed: bool, sparing: Collection[BaseDatabaseWrapper] = ()
+        self, handler: str, *, failed: bool, except_for: Collection[BaseDatabaseWrapper] = ()
     ) -> None:
         """Raises if a call that has not failed otherwise leaves uncommitted work."""
-        watched = [each for each in self.watched if each.connection not in sparing]
+        watched = [each for each in self.watched if each.connection not in except_for]
         try:
             if not failed and any(each.has_lost_writes for each in watched):
                 raise broken_transaction(handler)
             for each in watched:
                 connection = each.connection
-                commits_by_hand = not connection.settings_dict["AUTOCOMMIT"]
-                if commits_by_hand and not (failed or connection.in_atomic_block):
+                is_manual = not connection.settings_dict["AUTOCOMMIT"]
+                if is_manual and not (failed or connection.in_atomic_block):
                     connection.commit()
         except BaseException:
-            _roll_back(watched, by_hand_too=True)
+            _roll_back(watched, manual_too=True)
             raise
-        if (alias := _roll_back(watched, by_hand_too=failed)) and not failed:
+        if (alias := _roll_back(watched, manual_too=failed)) and not failed:
             raise TransactionManagementError(
                 f'{handler} left a transaction open on the database "{alias}", so its writes there '
                 "were rolled back. Use `with transaction.atomic():`, and leave autocommit on."
             )
 
     def recycle(self) -> None:
-        """As at the end of a request."""
+        """Closes broken and expired connections, as Django does at the end of a request."""
         for each in self.watched:
             with contextlib.suppress(Exception), answer_within(each.connection, _PING_TIMEOUT):
                 each.connection.close_if_unusable_or_obsolete()
@@ -252,13 +252,13 @@ class ThreadConnections:
         return execute(*arguments)
 
 
-def _roll_back(watched: list[_WatchedConnection], *, by_hand_too: bool = False) -> str | None:
+def _roll_back(watched: list[_WatchedConnection], *, manual_too: bool = False) -> str | None:
     """Returns the alias of a database that had a transaction open."""
     alias = None
     for each in watched:
         connection = each.connection
-        is_by_hand = not (connection.settings_dict["AUTOCOMMIT"] or connection.in_atomic_block)
-        if (by_hand_too or not is_by_hand) and each.is_in_transaction():
+        is_manual = not (connection.settings_dict["AUTOCOMMIT"] or connection.in_atomic_block)
+        if (manual_too or not is_manual) and each.is_in_transaction():
             alias = connection.alias
             drivers.abandon_transaction(connection)
         each.reset()

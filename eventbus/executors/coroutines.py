@@ -76,7 +76,7 @@ class CoroutineExecutor(InProcessExecutor):
         self._loop.call_soon_threadsafe(self._sync_threads.pool.close)
 
     def _start(self, jobs: list[Job]) -> None:
-        self._sync_threads.adopt()
+        self._sync_threads.activate()
         for job in jobs:
             job.since = time.monotonic()
             self._continue(job, 0, job.since, copy_context())

@@ -29,11 +29,9 @@ def deduplicated(call: Call, handler: Handler, using: str) -> Call:
 
     def keys_of(delivery: Delivery) -> tuple[UUID, ...]:
         message = delivery.message
-        event = (
-            message.source if message else "",
-            event_id(delivery.record, message, delivery.index),
-        )
-        return tuple(delivery_uuid(handler.subscriber.name, name, *event) for name in handler.names)
+        source, subscriber = message.source if message else "", handler.subscriber.name
+        event = event_id(delivery.record, message, delivery.index)
+        return tuple(delivery_uuid(subscriber, name, source, event) for name in handler.names)
 
     def call_once(unit: Unit) -> Any:
         keyed: dict[tuple[UUID, ...], Delivery] = {}
@@ -68,7 +66,7 @@ def deduplicated(call: Call, handler: Handler, using: str) -> Call:
                     to_withdraw = set()
                     raise broken_transaction(handler.name)
                 # Once the inbox row is committed, there is no retry for the other databases.
-                opened.end_call(handler.name, failed=False, sparing=[connection, *outer])
+                opened.end_call(handler.name, failed=False, except_for=[connection, *outer])
                 drivers.wrap_commit_hooks(connection, first_hook, partial(_logging_errors, handler))
                 to_withdraw = set()
                 return result

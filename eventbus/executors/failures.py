@@ -28,22 +28,22 @@ class InboxLocked(NotBegun):
 
 def failure_of(error: BaseException, policy: RetryPolicy) -> Failure:
     """Its text and traceback are bounded, and safe to store and to send."""
-    asked = error.seconds if isinstance(error, RetryAfter) else None
-    hopeless = isinstance(error, GiveUp | DecodeError | ConfigurationError)
+    retry_after = error.seconds if isinstance(error, RetryAfter) else None
+    is_permanent = isinstance(error, GiveUp | DecodeError | ConfigurationError)
     try:
         text = str(error)
     except Exception:
         text = "(its message cannot be printed)"
     if lacks_connection := is_connection_limit(error):
         note_shortage()
-        asked = _WAIT_FOR_A_CONNECTION
+        retry_after = _WAIT_FOR_A_CONNECTION
     lines = [printable(line, MAX_TEXT) for line in traceback.format_exception(error)]
     return Failure(
         kind=type(error).__name__,
         text=printable(text, MAX_TEXT),
         traceback=printable("".join(lines), MAX_TRACEBACK),
-        retry=asked is not None or (not hopeless and isinstance(error, policy.on)),
-        retry_after=asked,
+        retry=retry_after is not None or (not is_permanent and isinstance(error, policy.on)),
+        retry_after=retry_after,
         exception=error,
         deferred=lacks_connection or isinstance(error, NotBegun),
     )

@@ -37,7 +37,7 @@ class SyncCalls:
         "_changed",
         "_handler",
         "_has_failed",
-        "_left",
+        "_released",
         "_waiting",
         "abandoned",
         "has_ended",
@@ -58,16 +58,16 @@ class SyncCalls:
             # Made only now, since many coroutines never need them.
             self._changed = threading.Condition()
             self._waiting: deque[Work] = deque()
-            self._left: Future[None] | None = None
+            self._released: Future[None] | None = None
             self._has_failed = False
             self.were_made = True
         with self._changed:
             self._waiting.append(work)
             self._changed.notify()
-            if self._left is not None:
+            if self._released is not None:
                 return False
-            self._left = Future()
-            self._left.set_running_or_notify_cancel()
+            self._released = Future()
+            self._released.set_running_or_notify_cancel()
             return True
 
     async def end(self, error: BaseException | None) -> BaseException | None:
@@ -78,27 +78,27 @@ class SyncCalls:
         with self._changed:
             self.has_ended, self._has_failed = True, error is not None
             self._changed.notify()
-            left = self._left
-        if left is None:
+            released = self._released
+        if released is None:
             return error
-        while not left.done():
+        while not released.done():
             try:
-                await asyncio.wrap_future(left)
+                await asyncio.wrap_future(released)
             except BaseException as raised:
                 error = error or raised
-        return error or left.exception()
+        return error or released.exception()
 
     def serve(self) -> bool:
         """Runs on the thread. Returns whether all went well."""
         opened, went_well = of_this_thread(), True
         cursors = opened.cursors = weakref.WeakSet()
         while True:
-            needs_this_thread = bool(cursors) or opened.any_is_unsettled
+            needs_this_thread = bool(cursors) or opened.any_is_uncommitted
             with self._changed:
                 if needs_this_thread:
                     self._changed.wait_for(lambda: self._waiting or self.has_ended)
                 if not self._waiting:
-                    left, self._left = self._left, None
+                    released, self._released = self._released, None
                     break
                 work = self._waiting.popleft()
             earlier = list(cursors)
@@ -107,13 +107,13 @@ class SyncCalls:
                 # The exception's traceback keeps the failed query's cursor alive.
                 cursors.intersection_update(earlier)
             del earlier, work
-        assert left is not None
+        assert released is not None
         try:
             opened.end_call(self._handler, failed=self._has_failed)
         except Exception as error:
-            left.set_exception(error)
+            released.set_exception(error)
             return False
-        left.set_result(None)
+        released.set_result(None)
         return went_well
 
 
@@ -174,7 +174,7 @@ class SyncThreads(Executor):
         executors: Any = SyncToAsync.context_to_thread_executor
         executors[self._context] = self
 
-    def adopt(self) -> None:
+    def activate(self) -> None:
         """Takes the synchronous calls of tasks that are created in the present context."""
         SyncToAsync.thread_sensitive_context.set(self._context)
 

@@ -17,6 +17,7 @@ from eventbus.models import OutboxRow, RelayLease
 from eventbus.tracing.context import handling
 
 _IS_REPLICA = {"postgresql": "SELECT pg_is_in_recovery()", "mysql": "SELECT @@read_only"}
+M = TypeVar("M", bound=Model)
 
 
 def channel_of(connection: Connection) -> str:
@@ -76,9 +77,6 @@ def _may_have_outbox(alias: str) -> bool:
     if options["ENGINE"] == "django.db.backends.dummy" or options["TEST"]["MIRROR"]:
         return False
     return router.allow_migrate_model(alias, OutboxRow)
-
-
-M = TypeVar("M", bound=Model)
 
 
 def rows_of(channel: str, database: str) -> QuerySet[OutboxRow]:

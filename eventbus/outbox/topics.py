@@ -164,14 +164,13 @@ def create_topic(admin: Admin, spec: TopicSpec, tuning: Mapping[str, str], timeo
     while True:
         try:
             admin.create_topic(replace(spec, config={**offered, **spec.config}), timeout)
+            break
         except BrokerError as error:
             if isinstance(error, BrokerUnavailable) or not offered:
                 raise
             named = [name for name in offered if name in str(error)]
             for name in named or list(offered):
                 del offered[name]
-        else:
-            break
     if refused := [name for name in tuning if name not in offered]:
         logger.info('"%s" has the broker\'s own %s.', spec.name, ", ".join(refused))
 

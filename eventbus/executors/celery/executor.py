@@ -79,9 +79,6 @@ class CeleryExecutor(Executor):
         if (entry := self._runs.of(run)) and self._runs.cancel(entry):
             self._reader.to_withdraw.append(entry)
 
-    def watch(self, now: float) -> None:
-        """Nothing to do: the reader keeps its own time."""
-
     def close(self) -> None:
         """Tasks that have not started never will. Those running go on, and report to no one."""
         self._closing.set()
