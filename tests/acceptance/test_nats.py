@@ -40,8 +40,8 @@ for page in ["", "subscribers/shop/", "subscribers/shop/seek/", "events/", "outb
 
 
 class NatsSite(Site):
-    def __init__(self, folder, spawn, broker_url, *others):
-        super().__init__(folder, spawn, broker_url, *others)
+    def __init__(self, folder, spawn, broker_url, *others, **options):
+        super().__init__(folder, spawn, broker_url, *others, **options)
         self.world = World(broker_url)
         self.world.group = self.group()
 
