@@ -3,8 +3,10 @@ from typing import Any
 from celery import current_app
 from celery.signals import worker_init, worker_process_init
 from django.apps import AppConfig
+from django.db.backends.signals import connection_created
 
 from eventbus import checks
+from eventbus.database.sqlite import queue_writes_beside_a_log
 from eventbus.declare.registry import discover
 
 
@@ -17,6 +19,7 @@ class EventbusConfig(AppConfig):
         # Imported here, because it needs the models.
         from eventbus.tracing import logs
 
+        connection_created.connect(queue_writes_beside_a_log)
         logs.install()
         discover()
         checks.register()

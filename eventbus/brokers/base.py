@@ -50,6 +50,14 @@ class Capabilities:
     """The only settings that a topic can have, if it cannot have all of Kafka's."""
 
 
+def missing_topic_line(topic: str) -> str:
+    """What a consumer logs while it waits for a topic."""
+    return (
+        f'The topic "{topic}" does not exist yet. Waiting for it. To create it, declare it in the '
+        '"TOPICS" of EVENTBUS and run "manage.py eventbus topics apply".'
+    )
+
+
 # Consuming
 
 

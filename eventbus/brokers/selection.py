@@ -46,7 +46,8 @@ def _connect(connection: Connection) -> Broker:
         raise ConfigurationError(
             "E005",
             f'{connection.setting("URL")} has the unknown scheme "{connection.scheme}".',
-            suggest(connection.scheme, _ADAPTERS),
+            # memory:// is for tests: it loses the events that a relay has taken from the outbox.
+            suggest(connection.scheme, _ADAPTERS.keys() - {"memory"}),
         )
     if connection.scheme == "nats" and find_spec("nats") is None:
         problem = f"{connection.setting('URL')} names NATS, but nats-py is not installed."

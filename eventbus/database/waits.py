@@ -15,6 +15,7 @@ from eventbus.database import drivers
 CONNECT_TIMEOUT = 5
 ANSWER_TIMEOUT = 10.0
 LOCK_TIMEOUT = 1
+SQLITE_LOCK_TIMEOUT = 5
 IDLE_TIMEOUT = 10
 """Seconds after which the server ends a transaction of ours that a frozen process has left open."""
 
@@ -71,6 +72,8 @@ def bound_waits(connection: BaseDatabaseWrapper) -> None:
         options.setdefault("connect_timeout", CONNECT_TIMEOUT)
         limit = _AnswerLimit(connection)
         drivers.around_driver_calls(connection, limit.start, limit.stop)
+    elif connection.vendor == "sqlite":
+        options.setdefault("timeout", SQLITE_LOCK_TIMEOUT)
     connection.settings_dict = {**connection.settings_dict, "OPTIONS": options, "AUTOCOMMIT": True}
 
 

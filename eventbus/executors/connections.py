@@ -20,6 +20,7 @@ from django.db.transaction import TransactionManagementError
 from django.dispatch import receiver
 
 from eventbus.database import drivers
+from eventbus.database.sqlite import queue_sqlite_writes
 from eventbus.database.waits import answer_within, is_read_only
 from eventbus.tracing.context import handling, members
 
@@ -187,6 +188,7 @@ class ThreadConnections:
         """If it is set before a connection opens, it collects the cursors in use."""
 
     def add(self, connection: BaseDatabaseWrapper) -> None:
+        queue_sqlite_writes(connection)
         if any(each.connection is connection for each in self.watched):
             return
         self.watched.append(_WatchedConnection(connection))

@@ -13,6 +13,7 @@ from django.core.management.base import CommandError
 
 from eventbus.conf import aliases, get_connection
 from eventbus.operations.metrics.inspector import Inspectable
+from eventbus.operations.metrics.server import MetricsServer
 from eventbus.processes.supervisor import Service, stop_timeout_for, supervise
 
 
@@ -75,12 +76,6 @@ def serve_http(at: str | None, inspected: Inspectable) -> contextlib.AbstractCon
     """Binds the port at once, so that nothing starts if it is taken."""
     if at is None:
         return contextlib.nullcontext()
-    try:
-        from eventbus.operations.metrics.server import MetricsServer
-    except ImportError as error:
-        raise CommandError(
-            '--http needs prometheus-client. Install eventbus with its "metrics" extra.'
-        ) from error
     try:
         return MetricsServer(*_split(at), inspected).serving()
     except OSError as error:

@@ -11,7 +11,7 @@ ANY_PORT = ("--http", "127.0.0.1:0")
 
 class Scraper:
     def __init__(self, consumer):
-        line = consumer.wait_for_line("Serving /metrics")
+        line = consumer.wait_for_line("/live and /ready at")
         self.url = re.search(r"http://\S+", line)[0]
 
     def get(self, path):

@@ -212,3 +212,22 @@ def test_spans_and_log_records_follow_an_event_through_the_outbox_kafka_and_cele
     (error,) = [each for each in records.values() if each["level"] == "ERROR"]
     assert (error["eventbus_handler"], error["eventbus_event_id"]) == ("future", event_id)
     assert "in divide" in error["raised"]
+
+
+def test_the_probes_need_no_extra(site, kafka):
+    kafka.create_topic(site.topic, partitions=1)
+    site.install(
+        """
+        @handler("order")
+        def work(event: Stepped): ...
+        """,
+        settings="import sys; sys.modules['prometheus_client'] = None",
+    )
+    consumer = site.consume(*ANY_PORT)
+    scraper = Scraper(consumer)
+    consumer.wait_until(lambda: scraper.get("/ready") == (200, "ok\n"))
+    assert scraper.get("/live") == (200, "ok\n")
+    assert scraper.get("/metrics") == (
+        501,
+        '/metrics needs prometheus-client. Install eventbus with its "metrics" extra.\n',
+    )

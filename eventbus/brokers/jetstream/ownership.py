@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
-from eventbus.brokers.base import Assignment, BrokerError, Membership
+from eventbus.brokers.base import Assignment, BrokerError, Membership, missing_topic_line
 from eventbus.brokers.jetstream import api
 from eventbus.brokers.jetstream.connection import (
     Interrupted,
@@ -104,8 +104,7 @@ class TopicOwnership:
     async def _apply(self, session: Session) -> bool:
         topic = self._topic
         if (stream := await api.stream(session, topic)) is None:
-            line = f'The topic "{topic}" does not exist yet. Waiting for it.'
-            self._troubles.begin(f"topic {topic}", line)
+            self._troubles.begin(f"topic {topic}", missing_topic_line(topic))
             return False
         self._troubles.end(f"topic {topic}", f'The topic "{topic}" is there now.')
         acquired = await self.lease.acquire(stream.config["num_replicas"])

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Sequence
 
-from eventbus.brokers.base import BrokerError
+from eventbus.brokers.base import BrokerError, missing_topic_line
 from eventbus.brokers.kafka.admin import KafkaAdmin
 from eventbus.brokers.kafka.errors import (
     KafkaUnreachable,
@@ -95,16 +95,16 @@ class TopicWatcher:
         except KafkaUnreachable:
             raise
         except BrokerError as error:
-            problem = str(error)
+            problem = f"{error} Waiting for it."
             if isinstance(error, NotAllowed):
                 self.forbidden |= {topic}
         else:
-            problem = "" if leaders else f'The topic "{topic}" does not exist yet.'
+            problem = "" if leaders else missing_topic_line(topic)
             self.forbidden -= {topic}
         self.unreachable = None
         report_recovery(self.troubles, self._address)
         if problem:
-            self.troubles.begin(f"topic {topic}", f"{problem} Waiting for it.", kind=problem)
+            self.troubles.begin(f"topic {topic}", problem, kind=problem)
         else:
             self.troubles.end(f"topic {topic}", f'The topic "{topic}" is there now.')
         return not problem

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import logging
 import os
 import sys
 import threading
@@ -11,6 +12,7 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
+from eventbus.conf import aliases, get_connection
 from eventbus.consumer.config import SubscriberConfig, subscriber_configs
 from eventbus.consumer.service import SubscriberService
 from eventbus.declare.errors import ConfigurationError
@@ -30,6 +32,8 @@ from eventbus.outbox.relay import relays
 from eventbus.processes.parent_connection import GAVE_UP, ParentConnection
 from eventbus.processes.supervisor import Service
 from eventbus.scheduler.service import schedulers
+
+logger = logging.getLogger("eventbus")
 
 _EXIT_WITHIN = 5.0
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
@@ -129,6 +133,7 @@ class Command(BaseCommand):
             others += schedulers()
         if parent is None or parent.number == 1:
             self._print_handlers(configs, options["verbosity"])
+            _warn_of_memory_brokers()
         subscribers = [SubscriberService(config) for config in configs]
         others.append(Monitor(subscribers, elsewhere=subscriber_configs()))
         services = [*subscribers, *others]
@@ -150,6 +155,16 @@ class Command(BaseCommand):
             )
         elif verbosity:
             print_handlers(self.stdout, configs)
+
+
+def _warn_of_memory_brokers() -> None:
+    for connection in map(get_connection, aliases()):
+        if connection.scheme == "memory" and connection.backend is None:
+            logger.warning(
+                "%s is memory://, which forgets every event and schedule when this process ends. "
+                'To keep them, use "database://".',
+                connection.setting("URL"),
+            )
 
 
 def _with_concurrency(config: SubscriberConfig, concurrency: int | None) -> SubscriberConfig:

@@ -9,7 +9,12 @@ from eventbus.brokers import broker_for
 from eventbus.brokers.base import BrokerError
 from eventbus.conf import Connection, aliases, get_connection
 from eventbus.management.subcommands import Subcommand
-from eventbus.operations.actions.topics import TopicPlan, apply_plan, plan_topics
+from eventbus.operations.actions.topics import (
+    TopicPlan,
+    apply_plan,
+    plan_topics,
+    undeclared_missing_topics,
+)
 from eventbus.text import counted
 
 _DIFFERS = 2
@@ -49,6 +54,7 @@ class TopicsCommand(Subcommand):
                 except BrokerError as error:
                     self.stderr.write(f"    Failed. {error}")
                     failed += 1
+            self._list_undeclared(connection)
         if failed:
             raise CommandError(f"{counted(failed, 'topic')} could not be changed.")
         if differing:
@@ -66,6 +72,19 @@ class TopicsCommand(Subcommand):
         if not (plans := plan_topics(connection)):
             self.stdout.write(f'EVENTBUS["{connection.alias}"]["TOPICS"] declares no topics.')
         return plans
+
+    def _list_undeclared(self, connection: Connection) -> None:
+        """They are no difference, since another service may be about to create them."""
+        if not broker_for(connection).capabilities.manages_topics:
+            return
+        for name, users in undeclared_missing_topics(connection).items():
+            key = name.removeprefix(connection.prefixed(""))
+            self.stdout.write(
+                f"? {name}\n"
+                f"    It is used by {', '.join(users)}, but is neither declared nor there.\n"
+                f'    To create it, add "{key}": {{"PARTITIONS": 1}} to '
+                f"{connection.setting('TOPICS')}, with the count that you want, and run apply."
+            )
 
     def _apply(self, connection: Connection, plan: TopicPlan, grow: bool) -> bool:
         """Returns whether the topic now matches its declaration."""

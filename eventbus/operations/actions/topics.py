@@ -4,11 +4,17 @@ import dataclasses
 from dataclasses import dataclass, field
 from decimal import Decimal, InvalidOperation
 
+from django.apps import apps
+
 from eventbus.brokers import broker_for
-from eventbus.brokers.base import Capabilities, TopicSpec
-from eventbus.conf import Connection
+from eventbus.brokers.base import BrokerError, BrokerUnavailable, Capabilities, TopicSpec
+from eventbus.conf import Connection, aliases, get_connection
+from eventbus.consumer.config import subscriber_configs
+from eventbus.declare.events import dotted_name
+from eventbus.declare.registry import declared_events
 from eventbus.outbox.topics import (
     compaction_danger,
+    count_partitions,
     create_topic,
     event_specs,
     fitted,
@@ -71,6 +77,44 @@ def plan_topics(connection: Connection) -> list[TopicPlan]:
             schedules.danger = compaction_danger(own)
         plans += [schedules, states]
     return plans
+
+
+def undeclared_missing_topics(connection: Connection) -> dict[str, list[str]]:
+    """The topics that the code uses but that are neither declared nor there, with their users."""
+    declared = {spec.name for spec in event_specs(connection)}
+    used = {name: by for name, by in topics_in_use(connection).items() if name not in declared}
+    admin = broker_for(connection).admin()
+    missing = {}
+    for name in sorted(used):
+        try:
+            if not count_partitions(admin, name, TIMEOUT):
+                missing[name] = used[name]
+        except BrokerUnavailable:
+            raise
+        except BrokerError:
+            # A topic that we may not see belongs to somebody else, and may well be there.
+            continue
+    return missing
+
+
+def topics_in_use(connection: Connection) -> dict[str, list[str]]:
+    """The topics of the connection's handlers and of the apps' events, with the names of those."""
+    used: dict[str, list[str]] = {}
+    handled = set()
+    for config in subscriber_configs():
+        handled |= {handler.aggregate for handler in config.handlers}
+        if config.connection.alias == connection.alias:
+            for topic, handlers in config.topics.items():
+                used.setdefault(topic, []).extend(handler.name for handler in handlers)
+    for cls in declared_events():
+        aggregate, name = cls.__wire__.aggregate, dotted_name(cls)
+        if not aggregate or aggregate in handled or not apps.get_containing_app_config(name):
+            continue
+        # An event names no connection, so it counts for those that configure its aggregate.
+        homes = [alias for alias in aliases() if aggregate in get_connection(alias).aggregates]
+        if connection.alias in (homes or ["default"]):
+            used.setdefault(connection.topic_of(aggregate), []).append(name)
+    return used
 
 
 def apply_plan(connection: Connection, plan: TopicPlan, *, add_partitions: bool) -> None:

@@ -8,28 +8,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
+from importlib.util import find_spec
 from typing import Any
 
-from prometheus_client import REGISTRY, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-
-from eventbus.operations.metrics.catalogue import CATALOGUE
 from eventbus.operations.metrics.inspector import Inspectable
 
 logger = logging.getLogger("eventbus")
 
 _TEXT = "text/plain; charset=utf-8"
-_EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
+_NEEDS_EXTRA = '/metrics needs prometheus-client. Install eventbus with its "metrics" extra.'
 
 
 class MetricsServer(socketserver.ThreadingTCPServer):
-    """Creating it binds the port, or raises `OSError`. It is also a Prometheus collector."""
+    """Creating it binds the port, or raises `OSError`."""
 
     allow_reuse_address = daemon_threads = True
     request_queue_size = 64
 
     def __init__(self, host: str, port: int, inspected: Inspectable) -> None:
         self.inspected = inspected
+        self.has_metrics = find_spec("prometheus_client") is not None
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _MetricsRequestHandler)
 
@@ -38,22 +36,15 @@ class MetricsServer(socketserver.ThreadingTCPServer):
         host, port = self.socket.getsockname()[:2]
         shown = f"[{host}]" if ":" in host else host
         threading.Thread(target=self.serve_forever, name="eventbus-http", daemon=True).start()
-        logger.info("Serving /metrics, /live and /ready at http://%s:%d", shown, port)
+        if self.has_metrics:
+            logger.info("Serving /metrics, /live and /ready at http://%s:%d", shown, port)
+        else:
+            logger.info("Serving /live and /ready at http://%s:%d (%s)", shown, port, _NEEDS_EXTRA)
         with self:
             try:
                 yield
             finally:
                 self.shutdown()
-
-    def collect(self) -> list[Metric]:
-        families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
-        for name, labels, value in self.inspected.samples():
-            if name not in families:
-                metric = CATALOGUE[name]
-                kind = CounterMetricFamily if metric.is_counter else GaugeMetricFamily
-                families[name] = kind(name, metric.help, labels=metric.labels)
-            families[name].add_metric(labels, value)
-        return list(families.values())
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         logger.debug("A request for metrics or a probe failed.", exc_info=True)
@@ -66,9 +57,13 @@ class _MetricsRequestHandler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         match self.path.partition("?")[0].rstrip("/"):
+            case "/metrics" if self.server.has_metrics:
+                from eventbus.operations.metrics import exposition
+
+                body = exposition.render(self.server.inspected)
+                self._reply(HTTPStatus.OK, body, exposition.CONTENT_TYPE)
             case "/metrics":
-                body = generate_latest(self.server) + generate_latest(REGISTRY)
-                self._reply(HTTPStatus.OK, body, _EXPOSITION)
+                self._reply(HTTPStatus.NOT_IMPLEMENTED, f"{_NEEDS_EXTRA}\n".encode())
             case "/live":
                 self._reply_to_probe(self.server.inspected.why_not_live())
             case "/ready":

@@ -258,7 +258,8 @@ def test_a_missing_topic_is_one_line_for_all_members_and_one_when_it_comes(world
     world.write(partition, 1)
     world.until(lambda: all(each.offsets(partition) == [0] for each in members) and said()[1:])
     assert said() == [
-        f'The topic "{partition.topic}" does not exist yet. Waiting for it.',
+        f'The topic "{partition.topic}" does not exist yet. Waiting for it. To create it, declare '
+        'it in the "TOPICS" of EVENTBUS and run "manage.py eventbus topics apply".',
         f'The topic "{partition.topic}" is there now.',
     ]
 
