@@ -5,7 +5,10 @@ import shutil
 import subprocess
 import sys
 import zlib
+from importlib.metadata import version
 from pathlib import Path
+
+import django
 
 PEERS = {
     "django-kafka": "django-kafka==5.1.2",
@@ -14,18 +17,32 @@ PEERS = {
     "arroyo": "sentry-arroyo==2.48.0",
     "pyrallel-consumer": "pyrallel-consumer==1.0.0",
 }
+QUEUES = {
+    "procrastinate": "procrastinate[django]==3.10.0",
+    "pgqueuer": "pgqueuer[asyncpg,psycopg]==1.6.0",
+    "django-tasks-db": "django-tasks-db==0.13.0",
+}
+"""Job queues on PostgreSQL, to which the database broker is compared."""
+
 _HOME = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "eventbus" / "peers"
 
 
 def python_of(peer: str) -> Path:
     # A peer must run on the same build of Python as we do.
     build = f"{zlib.crc32(sys.version.encode()):08x}"
-    folder = _HOME / build / PEERS[peer].replace("==", "-")
+    requirement = (PEERS | QUEUES)[peer]
+    folder = _HOME / build / requirement.replace("==", "-")
     python, installed = folder / "bin" / "python", folder / "installed"
     if not installed.exists():
-        print(f"Installing {PEERS[peer]}.")
+        print(f"Installing {requirement}.")
         subprocess.run([_base_python(peer), "-m", "venv", "--clear", folder], check=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", PEERS[peer], "msgspec"], check=True)
+        packages = [requirement, "msgspec"]
+        if peer in QUEUES:
+            # They are all called from Django, and get the same one and the same driver as we do.
+            packages += [f"django=={django.__version__}", f"psycopg[binary]=={version('psycopg')}"]
+        if peer == "django-tasks-db" and django.VERSION < (6, 0):
+            packages.append("django-tasks")
+        subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
         installed.touch()
     return python
 

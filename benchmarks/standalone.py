@@ -22,11 +22,15 @@ class TableRow(Protocol):
     def met(self) -> bool: ...
 
 
+Row = TypeVar("Row", bound=TableRow)
+
+
 def run(
     description: str | None,
     head: str,
     start: Callable[[float], AbstractContextManager[Bench]],
-    measurements: Mapping[str, Callable[[Bench], Iterable[TableRow]]],
+    measurements: Mapping[str, Callable[[Bench], Iterable[Row]]],
+    as_line: Callable[[Row], str] = str,
 ) -> int:
     """Prints the table that the command line asks for. Returns 1 if a target is missed."""
     parser = argparse.ArgumentParser(
@@ -44,7 +48,7 @@ def run(
         print(f"\n{head}\n{'| --- ' * (head.count('|') - 1)}|")
         for name in options.names or measurements:
             for row in measurements[name](bench):
-                print(row, flush=True)
+                print(as_line(row), flush=True)
                 all_met &= row.met
     return 0 if all_met else 1
 

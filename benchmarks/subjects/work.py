@@ -12,10 +12,10 @@ import msgspec
 
 JOB: dict[str, Any] = json.loads(os.environ["BENCH_JOB"])
 CONSUMER: dict[str, Any] = {
-    "bootstrap.servers": JOB["bootstrap"],
-    "group.id": JOB["group"],
+    "bootstrap.servers": JOB.get("bootstrap"),
+    "group.id": JOB.get("group"),
     "auto.offset.reset": "earliest",
-    **JOB["fetch"],
+    **JOB.get("fetch", {}),
 }
 
 # Shared with the harness: each key's next step, then a count of faults, then latencies.
