@@ -9,14 +9,12 @@ from kombu.exceptions import ChannelError, OperationalError
 from redis import RedisError
 from redis.exceptions import NoPermissionError
 
-from eventbus.executors.celery.confirms import Confirms
-from eventbus.executors.celery.redis_connection import TIMEOUT
-from eventbus.executors.celery.sentinels import SENTINEL_TIMEOUT
+from eventbus.executors.celery.internals import PublisherConfirms, redis_client
+from eventbus.executors.celery.redis_connection import SENTINEL_TIMEOUT, TIMEOUT, timeouts
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "redis": {
-        "socket_timeout": TIMEOUT,
-        "socket_connect_timeout": TIMEOUT,
+        **timeouts(TIMEOUT),
         # How soon a worker notices that its wait for a task gets no answer.
         "health_check_interval": TIMEOUT,
     },
@@ -32,8 +30,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 _CONFIRMED_AT_ONCE = 100
 
 
-def bound_workers_waits(app: Any) -> None:
-    """Gives a worker those of the options that the project has not set, before it connects.
+def set_worker_timeouts(app: Any) -> None:
+    """Gives a worker the default transport options that the project has not set.
 
     Otherwise a silent connection keeps it from taking tasks, or keeps a task in `self.retry()`.
     """
@@ -49,12 +47,8 @@ def bound_workers_waits(app: Any) -> None:
 def _with_defaults(options: dict[str, Any], driver: str) -> dict[str, Any]:
     options = _DEFAULTS.get(driver, {}) | options
     if "master_name" in options:
-        options["sentinel_kwargs"] = {
-            "socket_timeout": SENTINEL_TIMEOUT,
-            "socket_connect_timeout": SENTINEL_TIMEOUT,
-            "retry": None,
-            **(options.get("sentinel_kwargs") or {}),
-        }
+        given = options.get("sentinel_kwargs") or {}
+        options["sentinel_kwargs"] = {**timeouts(SENTINEL_TIMEOUT), "retry": None, **given}
     return options
 
 
@@ -74,7 +68,7 @@ class BrokerConnection:
         urls = app.conf.broker_write_url or ""
         self._urls: list[str] = urls.split(";") if isinstance(urls, str) else list(urls)
         self._producer: Any = None
-        self._confirms: Confirms | None = None
+        self._confirms: PublisherConfirms | None = None
         self._opened_at = 0.0
 
     @property
@@ -83,7 +77,7 @@ class BrokerConnection:
         return _CONFIRMED_AT_ONCE if self._confirms else 1
 
     def producer(self) -> Any:
-        """Connects if need be. Whatever keeps it from that is raised as `OperationalError`."""
+        """Connects if need be, and raises any failure to do so as `OperationalError`."""
         if self._producer is None:
             try:
                 self._producer = self._connect()
@@ -104,7 +98,7 @@ class BrokerConnection:
         driver = producer.connection.transport.driver_name
         if driver == "redis":
             # A write that changes nothing: a replica would answer PING.
-            with contextlib.suppress(NoPermissionError), producer.channel.conn_or_acquire() as db:
+            with contextlib.suppress(NoPermissionError), redis_client(producer.channel) as db:
                 db.delete("eventbus:check")
         elif driver == "py-amqp":
             producer.channel.basic_qos(0, 0, False)
@@ -123,7 +117,7 @@ class BrokerConnection:
         return bool(declared.message_count == 0)
 
     def close(self) -> None:
-        """Says goodbye to the broker, which may take a timeout."""
+        """Closes the connection cleanly, which may block for a timeout."""
         if self._producer is not None:
             with contextlib.suppress(Exception):
                 self._producer.connection.release()
@@ -149,7 +143,7 @@ class BrokerConnection:
                 # read_timeout does not hold inside a frame, or under TLS.
                 seconds = connection.transport_options["read_timeout"] or TIMEOUT
                 connection.connection.sock.settimeout(seconds)
-                self._confirms = Confirms(connection.default_channel)
+                self._confirms = PublisherConfirms(connection.default_channel)
             return self._app.amqp.Producer(connection.default_channel, auto_declare=False)
         except BaseException:
             _drop(connection)

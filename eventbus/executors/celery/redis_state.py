@@ -1,6 +1,6 @@
 """What one consumer group's consumers and workers share in Redis. Each change is atomic.
 
-claims            hash    partition -> its owner's claim; "era" -> names this copy of the state
+claims            hash    partition -> its owner's claim; "era" -> changes when the state is lost
 leases            hash    task id -> who is running it, a beat, and its lanes
 tickets:<sender>  hash    task id -> the lowest Celery retry count that may start
 news:<sender>     stream  what became of the sender's tasks
@@ -13,22 +13,21 @@ Every call writes, so that a former primary refuses it instead of answering from
 import functools
 import uuid
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import msgspec
 from redis.commands.core import Script
 
 from eventbus.conf import Connection
 from eventbus.core.work import Failure, LaneKey
-from eventbus.executors.celery.messages import TASK_ID_PREFIX
 from eventbus.executors.celery.redis_connection import RedisConnection
 
 VERSION = 1
 KEEP = 24 * 3600
 """Seconds that a key outlives its last use."""
 
-Verdict = Literal["start", "stale", "fenced", "early"]
-Kind = Literal["done", "failed", "retry", "refused"]
+StartResult = Literal["start", "stale", "fenced", "early"]
+ReportKind = Literal["done", "failed", "retry", "refused"]
 
 _KEEP_LEASES = f"redis.call('EXPIRE', KEYS[2], {KEEP})"
 _START = f"""
@@ -40,7 +39,7 @@ local retries = tonumber(ARGV[2])
 if not ticket or retries < ticket then return 'stale' end
 if lease then return retries > ticket and 'early' or 'stale' end
 for i = 4, #ARGV, 2 do
-  if redis.call('HGET', KEYS[3], ARGV[i]) ~= ARGV[i + 1] then return 'fenced' end
+  if redis.call('HGET', KEYS[4], ARGV[i]) ~= ARGV[i + 1] then return 'fenced' end
 end
 if retries > ticket then redis.call('HSET', KEYS[1], ARGV[1], ARGV[2]) end
 redis.call('HSET', KEYS[2], ARGV[1], ARGV[3])
@@ -53,7 +52,7 @@ local lease = redis.call('HGET', KEYS[2], ARGV[1])
 if not lease or string.sub(lease, 1, #ARGV[2]) ~= ARGV[2] then return 0 end
 if redis.call('HEXISTS', KEYS[1], ARGV[1]) == 0 then return 0 end
 for i = 4, #ARGV, 2 do
-  if redis.call('HGET', KEYS[3], ARGV[i]) ~= ARGV[i + 1] then return 0 end
+  if redis.call('HGET', KEYS[4], ARGV[i]) ~= ARGV[i + 1] then return 0 end
 end
 redis.call('HSET', KEYS[2], ARGV[1], ARGV[3])
 return 1
@@ -87,7 +86,7 @@ else
 end
 {_POST}
 """
-_TURN_AWAY = f"""
+_END_UNSTARTED = f"""
 {_KEEP_LEASES}
 local kind = ARGV[2]
 local lease = redis.call('HGET', KEYS[2], ARGV[1])
@@ -119,7 +118,7 @@ return {{era, redis.call('PTTL', KEYS[2])}}
 
 class ReportDetail(msgspec.Struct, frozen=True, omit_defaults=True):
     sent: float = 0.0
-    """Of the copy that a worker took."""
+    """The `sent` of the copy that a worker took."""
     seconds: float = 0.0
     failure: Failure | None = None
     retries: int = 0
@@ -128,12 +127,12 @@ class ReportDetail(msgspec.Struct, frozen=True, omit_defaults=True):
 
 class TaskReport(NamedTuple):
     task_id: str
-    kind: Kind
+    kind: ReportKind
     detail: ReportDetail
 
 
 class TaskLease(msgspec.Struct, frozen=True, array_like=True):
-    """It is alive for as long as its beat keeps changing, so no two clocks are compared."""
+    """Marks a task as running while `beat` keeps changing, so no two clocks are compared."""
 
     holder: str
     beat: int
@@ -161,11 +160,6 @@ _decode_detail = msgspec.json.Decoder(ReportDetail).decode
 _decode_lease = msgspec.json.Decoder(TaskLease).decode
 
 
-def new_sender() -> str:
-    """The ids of a sender's tasks are this, a dash and a number."""
-    return TASK_ID_PREFIX + uuid.uuid4().hex[:16]
-
-
 def beat_interval(lease: float) -> float:
     return min(lease / 5, 1.0)
 
@@ -173,146 +167,138 @@ def beat_interval(lease: float) -> float:
 class RedisState:
     """Every method raises `RedisError` if Redis is away, and may safely be called again."""
 
-    def __init__(self, link: RedisConnection, connection: Connection, group: str) -> None:
-        self.link = link
+    def __init__(self, redis: RedisConnection, connection: Connection, group: str) -> None:
+        self.redis = redis
         self._prefix = connection.prefixed(f"eventbus:{VERSION}:{connection.alias}:{group}:")
         self._claims, self._leases = self._prefix + "claims", self._prefix + "leases"
 
     def is_current(self, claim: str) -> bool:
         """False if an earlier server issued it: its state may have been rolled back."""
-        issuer, server = claim.partition("/")[0], self.link.server
+        issuer, server = claim.partition("/")[0], self.redis.server
         return issuer == server or not (issuer and server)
 
-    def shows(self, found: RedisSnapshot, claims: Mapping[str, str]) -> bool:
+    def claims_are_valid(self, found: RedisSnapshot, claims: Mapping[str, str]) -> bool:
         """Whether a task sent under these claims could start."""
         return all(found.claims.get(p) == c and self.is_current(c) for p, c in claims.items())
 
     # The consumer's side.
 
-    def claim(self, partitions: Iterable[str], roll_call: float) -> tuple[str, str, float]:
-        """Returns the claim, the era, and the seconds left of that era's roll call."""
-        with self.link.client() as client:
+    def claim(self, partitions: Iterable[str], recovery_wait: float) -> tuple[str, str, float]:
+        """Returns the claim, the era, and the seconds left of its recovery wait."""
+        with self.redis.client() as client:
             client.ping()
-        server = f"{self.link.server}/"
+        server = f"{self.redis.server}/"
         claim = server + uuid.uuid4().hex[:16]
         era, left = self._run(
             _CLAIM,
             [self._claims, self._prefix + "roll-call"],
-            [claim, server, max(1, round(roll_call * 1000)), *partitions],
+            [claim, server, max(1, round(recovery_wait * 1000)), *partitions],
         )
         return claim, era.decode(), max(left, 0) / 1000
 
     def leases(self) -> tuple[str | None, dict[str, TaskLease]]:
         """Returns the era, and the leases that it holds by task id."""
-        with self.link.client() as client:
+        with self.redis.client() as client:
             pipeline = client.pipeline().expire(self._claims, KEEP)
             _, era, leases = pipeline.hget(self._claims, "era").hgetall(self._leases).execute()
         return era.decode() if era else None, _leases(leases)
 
-    def issue(self, sender: str, task_ids: Iterable[str]) -> None:
+    def issue_tickets(self, sender: str, task_ids: Iterable[str]) -> None:
         tickets = self._tickets(sender)
-        with self.link.client() as client:
+        with self.redis.client() as client:
             pipeline = client.pipeline(transaction=False)
             pipeline.hset(tickets, mapping=dict.fromkeys(task_ids, 0))
             pipeline.expire(tickets, KEEP).execute()
 
     def withdraw(self, task_id: str) -> None:
-        """No copy starts from now on. Unless one is running, the news is "refused"."""
-        self._run(_WITHDRAW, self._keys(task_id), [task_id, "refused", _encode(ReportDetail())])
+        """No copy starts from now on. Unless one is running, it is reported as "refused"."""
+        self._run_for(task_id, _WITHDRAW, "refused", _encode(ReportDetail()))
 
     def read(self, sender: str, after: bytes, wait: float) -> tuple[bytes, list[TaskReport]]:
-        with self.link.client() as client:
-            found = client.xread({self._news(sender): after}, block=max(1, round(wait * 1000)))
-        news = []
+        with self.redis.client() as client:
+            found = client.xread({self._reports(sender): after}, block=max(1, round(wait * 1000)))
+        reports = []
         for position, entry in found[0][1] if found else ():
             after = position
             detail = _decode_detail(entry[b"detail"])
-            news.append(TaskReport(entry[b"task"].decode(), entry[b"kind"].decode(), detail))
-        return after, news
+            reports.append(TaskReport(entry[b"task"].decode(), entry[b"kind"].decode(), detail))
+        return after, reports
 
-    def look(self, sender: str, read: bytes) -> RedisSnapshot:
-        """Also keeps the keys alive, and trims the news that has been read."""
+    def snapshot(self, sender: str, read: bytes) -> RedisSnapshot:
+        """Also keeps the keys alive, and trims the reports that have been read."""
         tickets = self._tickets(sender)
-        with self.link.client() as client:
+        with self.redis.client() as client:
             pipeline = client.pipeline()
             pipeline.hgetall(self._claims).hkeys(tickets).hgetall(self._leases)
             pipeline.expire(self._claims, KEEP).expire(tickets, KEEP)
-            pipeline.xtrim(self._news(sender), minid=read, approximate=False)
+            pipeline.xtrim(self._reports(sender), minid=read, approximate=False)
             stored, task_ids, leases, *_ = pipeline.execute()
         claims = {name.decode(): claim.decode() for name, claim in stored.items()}
         era = claims.pop("era", None)
-        return RedisSnapshot(
-            era, claims, {task_id.decode() for task_id in task_ids}, _leases(leases)
-        )
+        return RedisSnapshot(era, claims, {each.decode() for each in task_ids}, _leases(leases))
 
     def discard(self, sender: str, task_ids: Collection[str]) -> None:
         if task_ids:
-            with self.link.client() as client:
+            with self.redis.client() as client:
                 client.hdel(self._tickets(sender), *task_ids)
 
-    def leave(self, sender: str) -> None:
-        with self.link.client() as client:
-            client.delete(self._tickets(sender), self._news(sender))
+    def delete_sender(self, sender: str) -> None:
+        with self.redis.client() as client:
+            client.delete(self._tickets(sender), self._reports(sender))
 
-    def bury(self, task_id: str, lease: TaskLease, failure: Failure) -> None:
+    def fail_lost(self, task_id: str, lease: TaskLease, failure: Failure) -> None:
         """Fails a task whose process is dead, unless its lease has changed since."""
         detail = _encode(ReportDetail(failure=failure))
-        self._run(
-            _FINISH, self._keys(task_id), [task_id, "failed", detail, _encode(lease), "held", 0]
-        )
+        self._run_for(task_id, _FINISH, "failed", detail, _encode(lease), "held", 0)
 
     # The worker's side.
 
     def start(
         self, task_id: str, retries: int, lease: TaskLease, claims: Mapping[str, str]
-    ) -> Verdict:
+    ) -> StartResult:
         """A retry is "early" while the try that sent it is still running."""
-        keys = [*self._keys(task_id)[:2], self._claims]
-        arguments = [task_id, retries, _encode(lease), *_flat(claims)]
-        verdict: Verdict = self._run(_START, keys, arguments).decode()
-        return verdict
+        result = self._run_for(task_id, _START, retries, _encode(lease), *_flat(claims))
+        return cast(StartResult, result.decode())
 
     def confirm(self, task_id: str, lease: TaskLease, claims: Mapping[str, str]) -> bool:
         """Renews a lease, but only if its task could still start.
 
         The lease alone proves nothing, since `renew` puts it back. The ticket does: it is deleted
-        when the task is given up for dead.
+        when a consumer fails the task as lost.
         """
-        keys = [*self._keys(task_id)[:2], self._claims]
-        arguments = [task_id, lease.signature, _encode(lease), *_flat(claims)]
-        return bool(self._run(_CONFIRM, keys, arguments))
+        stored = _encode(lease)
+        return bool(self._run_for(task_id, _CONFIRM, lease.signature, stored, *_flat(claims)))
 
     def renew(self, task_id: str, lease: TaskLease) -> None:
         """Also puts back a lease that Redis has lost."""
         self._run(_RENEW, [self._leases], [task_id, lease.signature, _encode(lease)])
 
-    def finish(self, task_id: str, lease: TaskLease, kind: Kind, detail: ReportDetail) -> None:
-        keys = self._keys(task_id)
-        self._run(
-            _FINISH, keys, [task_id, kind, _encode(detail), lease.signature, "", detail.retries]
-        )
+    def finish(
+        self, task_id: str, lease: TaskLease, kind: ReportKind, detail: ReportDetail
+    ) -> None:
+        self._run_for(task_id, _FINISH, kind, _encode(detail), lease.signature, "", detail.retries)
 
-    def turn_away(
-        self, task_id: str, retries: int, kind: Kind, detail: ReportDetail
+    def end_unstarted(
+        self, task_id: str, retries: int, kind: ReportKind, detail: ReportDetail
     ) -> TaskLease | None:
-        """Ends a task that is not running, if this copy is current. Else returns its lease."""
-        lease = self._run(
-            _TURN_AWAY, self._keys(task_id), [task_id, kind, _encode(detail), retries]
-        )
+        """Ends the task, unless this copy is stale. If it is running, returns its lease instead."""
+        lease = self._run_for(task_id, _END_UNSTARTED, kind, _encode(detail), retries)
         return _decode_lease(lease) if lease else None
 
     def _run(self, script: str, keys: list[str], arguments: list[Any]) -> Any:
-        with self.link.client() as client:
+        with self.redis.client() as client:
             return _script(script)(keys, arguments, client)
 
-    def _keys(self, task_id: str) -> list[str]:
+    def _run_for(self, task_id: str, script: str, *arguments: Any) -> Any:
+        """KEYS are the tickets, leases, reports and claims. ARGV[1] is the task's id."""
         sender = task_id.rpartition("-")[0]
-        return [self._tickets(sender), self._leases, self._news(sender)]
+        keys = [self._tickets(sender), self._leases, self._reports(sender), self._claims]
+        return self._run(script, keys, [task_id, *arguments])
 
     def _tickets(self, sender: str) -> str:
         return f"{self._prefix}tickets:{sender}"
 
-    def _news(self, sender: str) -> str:
+    def _reports(self, sender: str) -> str:
         return f"{self._prefix}news:{sender}"
 
 

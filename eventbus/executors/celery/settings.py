@@ -5,20 +5,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
-from kombu import serialization
-
 from eventbus.conf import Connection
 from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.handlers import Handler
-from eventbus.executors.celery.redis_connection import RedisConnection
-from eventbus.executors.celery.routes import task_of
-from eventbus.executors.celery.sentinels import SCHEME
+from eventbus.executors.celery.internals import content_type, has_autoretry, task_of
+from eventbus.executors.celery.redis_connection import SENTINEL_SCHEME, RedisConnection
 
 
-def redis_of(app: Any, connection: Connection) -> tuple[str, dict[str, Any]] | None:
+def redis_location(app: Any, connection: Connection) -> tuple[str, dict[str, Any]] | None:
     """The URL and the client's options: `REDIS_URL`, or else the app's broker if that is Redis."""
     if url := connection.redis_url:
-        if url.startswith(SCHEME) and "master_name=" not in url:
+        if url.startswith(SENTINEL_SCHEME) and "master_name=" not in url:
             return url, _sentinel_options(app)
         return url, {}
     url = app.conf.broker_write_url or app.conf.broker_url or ""
@@ -26,7 +23,7 @@ def redis_of(app: Any, connection: Connection) -> tuple[str, dict[str, Any]] | N
         url = ";".join(url)
     # Celery spells it CERT_REQUIRED, and redis-py required.
     url = re.sub(r"(?<=ssl_cert_reqs=)CERT_(\w+)", lambda found: found[1].lower(), url)
-    if url.startswith(SCHEME):
+    if url.startswith(SENTINEL_SCHEME):
         return url, _sentinel_options(app)
     if ";" in url:
         return None
@@ -54,46 +51,42 @@ def _tls_options(app: Any) -> dict[str, Any]:
     return dict(tls) if isinstance(tls, dict) else {}
 
 
-def mistakes(handlers: Sequence[Handler], connection: Connection) -> list[ConfigurationError]:
-    """Handlers that are not Celery tasks are passed over."""
-    handlers = [handler for handler in handlers if handler.policy.pool == "celery"]
-    if not handlers:
-        return []
-    found = []
+def configuration_errors(
+    handlers: Sequence[Handler], connection: Connection
+) -> Iterator[ConfigurationError]:
     try:
-        link_for(handlers, connection)
-    except ConfigurationError as mistake:
-        found.append(mistake)
+        redis_for(handlers, connection)
+    except ConfigurationError as error:
+        yield error
     for handler in handlers:
-        found.extend(_task_mistakes(handler))
-    return found
+        yield from _task_errors(handler)
 
 
-def link_for(handlers: Sequence[Handler], connection: Connection) -> RedisConnection:
+def redis_for(handlers: Sequence[Handler], connection: Connection) -> RedisConnection:
     """Raises a `ConfigurationError` unless the handlers' tasks have one Redis to report through."""
     setting = f'EVENTBUS["{connection.alias}"]["REDIS_URL"]'
     fix = f'Set {setting} to a URL such as "redis://localhost:6379/0".'
-    places = []
+    locations = []
     for handler in handlers:
-        if (place := redis_of(task_of(handler).app, connection)) is None:
+        if (location := redis_location(task_of(handler).app, connection)) is None:
             raise ConfigurationError(
                 "E201",
                 f"{handler.name} is a Celery task, which reports through Redis, but Celery's "
                 "broker is not a single Redis server.",
                 fix,
             )
-        places.append(place)
-    if any(place != places[0] for place in places):
+        locations.append(location)
+    if any(location != locations[0] for location in locations):
         raise ConfigurationError(
             "E201", "One subscriber's Celery tasks use different brokers.", fix
         )
-    url, options = places[0]
+    url, options = locations[0]
     culprit = setting if connection.redis_url else "Celery's broker_url"
     try:
-        link = RedisConnection(url, connection.celery_lease, **options)
+        redis = RedisConnection(url, connection.celery_lease, **options)
     except ValueError:
         raise ConfigurationError("E202", f"{culprit} is not a Redis URL.", fix) from None
-    if link.sentinels and not link.sentinels.master_name:
+    if redis.sentinels and not redis.sentinels.master_name:
         raise ConfigurationError(
             "E202",
             f"{culprit} names Sentinels, but not which of their masters to use.",
@@ -101,10 +94,10 @@ def link_for(handlers: Sequence[Handler], connection: Connection) -> RedisConnec
             if connection.redis_url
             else 'Set "master_name" in Celery\'s broker_transport_options.',
         )
-    return link
+    return redis
 
 
-def _task_mistakes(handler: Handler) -> Iterator[ConfigurationError]:
+def _task_errors(handler: Handler) -> Iterator[ConfigurationError]:
     task = task_of(handler)
     conf = task.app.conf
     if conf.task_protocol != 2:
@@ -113,7 +106,7 @@ def _task_mistakes(handler: Handler) -> Iterator[ConfigurationError]:
             f"{handler.name} needs version 2 of Celery's message protocol.",
             "Remove Celery's task_protocol setting.",
         )
-    if not _accepted(task.serializer, conf.accept_content):
+    if content_type(task.serializer) not in map(content_type, conf.accept_content):
         yield ConfigurationError(
             "E204",
             f'{handler.name} is sent as "{task.serializer}", which workers would drop unread.',
@@ -133,15 +126,10 @@ def _task_mistakes(handler: Handler) -> Iterator[ConfigurationError]:
             "ends in a dead letter.",
             "Remove expires=, and check the event's time in the task if old events do not matter.",
         )
-    if task.max_retries is None and hasattr(task, "_orig_run"):
+    if task.max_retries is None and has_autoretry(task):
         yield ConfigurationError(
             "W203",
             f"{handler.name} has autoretry_for with max_retries=None, so a bad event keeps its "
             "aggregate waiting for ever and never becomes a dead letter.",
             "Set max_retries, or remove autoretry_for and rely on the handler's retry=.",
         )
-
-
-def _accepted(serializer: str, accept_content: Any) -> bool:
-    types = serialization.registry.name_to_type  # type: ignore[attr-defined]
-    return types.get(serializer, serializer) in {types.get(name, name) for name in accept_content}
