@@ -209,6 +209,12 @@ class ScheduleIndex:
         counts = self._db.execute("SELECT day, count FROM days WHERE count > 0 ORDER BY day")
         return {date(1970, 1, 1) + timedelta(days=day): count for day, count in counts}
 
+    def pending_offsets(self) -> set[int]:
+        """The offsets of the schedules that have yet to fire, and of those that cannot be read."""
+        self._resolve_revisions()
+        query = f"SELECT seq FROM revisions WHERE state IN ({_WAITING}, {_FIRING}, {_UNREADABLE})"
+        return {seq for (seq,) in self._db.execute(query)}
+
     def is_done(self, now: int) -> bool:
         """Whether all that remains is schedules whose time is after `now`."""
         if not self.caught_up or self._in_flight:

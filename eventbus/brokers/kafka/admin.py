@@ -42,7 +42,7 @@ from eventbus.brokers.kafka.logs import (
 from eventbus.brokers.kafka.messages import PartitionBatch, sort_into_runs
 from eventbus.brokers.kafka.settings import ClientSettings
 from eventbus.brokers.offsets import position
-from eventbus.core.records import Partition, Record
+from eventbus.core.records import Checkpoint, Partition, Record
 
 _HAS_MEMBERS = {KafkaError.UNKNOWN_MEMBER_ID, KafkaError.REBALANCE_IN_PROGRESS}
 _SLOW_LEADER = 0.5
@@ -159,9 +159,15 @@ class KafkaAdmin:
             return self._read(call, wanted) if wanted else []
 
     def set_offsets(self, group: str, offsets: Mapping[Partition, int], timeout: float) -> None:
-        if not offsets:
+        self.set_commits(group, {each: Checkpoint(at) for each, at in offsets.items()}, timeout)
+
+    def set_commits(
+        self, group: str, commits: Mapping[Partition, Checkpoint], timeout: float
+    ) -> None:
+        """`set_offsets`, with metadata."""
+        if not commits:
             return
-        moves = [TopicPartition(*partition, offset) for partition, offset in offsets.items()]
+        moves = [TopicPartition(*p, each.level, each.metadata) for p, each in commits.items()]
         with self._calls.to(f"move {group}", timeout) as call:
             futures = call.client.alter_consumer_group_offsets(
                 [ConsumerGroupTopicPartitions(group, moves)], request_timeout=call.left

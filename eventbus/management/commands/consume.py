@@ -26,6 +26,8 @@ from eventbus.management.services import (
     run_until_stopped,
     serve_http,
 )
+from eventbus.operations.actions.cutover.state import refuse_if_unfinished
+from eventbus.operations.health.subscribers import OperationRefused
 from eventbus.operations.metrics.inspector import ProcessInspector
 from eventbus.operations.reporting.monitor import Monitor
 from eventbus.outbox.relay import relays
@@ -108,6 +110,8 @@ class Command(BaseCommand):
                     _with_concurrency(config, options["concurrency"])
                     for config in subscriber_configs(options["subscribers"])
                 ]
+                if parent is None:
+                    refuse_if_unfinished()
                 if not has_children:
                     self._consume(configs, options, parent)
                 elif self._owns_process:
@@ -117,7 +121,7 @@ class Command(BaseCommand):
                         "--processes and --reload run the command line again, and call_command() "
                         "has none. Run `manage.py consume` as a process."
                     )
-        except ConfigurationError as error:
+        except (ConfigurationError, OperationRefused) as error:
             raise CommandError(str(error), returncode=GAVE_UP if parent else 1) from error
 
     def _consume(

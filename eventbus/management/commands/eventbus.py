@@ -15,6 +15,7 @@ from eventbus.declare.errors import ConfigurationError
 from eventbus.management.subcommands import (
     Subcommand,
     controls,
+    cutover,
     dead_letters,
     declarations,
     lag,
@@ -28,6 +29,7 @@ from eventbus.operations.health.subscribers import OperationRefused
 _SUBCOMMANDS: dict[str, type[Subcommand]] = {
     "asyncapi": declarations.AsyncApiCommand,
     "broker": services.BrokerCommand,
+    "cutover": cutover.CutoverCommand,
     "dead-letters": dead_letters.DeadLettersCommand,
     "forget": maintenance.ForgetCommand,
     "handlers": declarations.HandlersCommand,

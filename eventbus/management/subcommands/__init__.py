@@ -3,10 +3,11 @@
 To add one, subclass `Subcommand` and list it in `commands/eventbus.py`.
 """
 
+import sys
 from abc import ABC, abstractmethod
 from argparse import ArgumentParser, Namespace
 
-from django.core.management.base import BaseCommand
+from django.core.management.base import BaseCommand, CommandError
 
 
 class Subcommand(ABC):
@@ -22,3 +23,15 @@ class Subcommand(ABC):
     @abstractmethod
     def handle(self, options: Namespace) -> None:
         """Fails by raising `CommandError`, or an error of the broker, database or settings."""
+
+
+def confirm(question: str) -> None:
+    """Asks before a move, and raises `CommandError` unless the answer is yes."""
+    if not sys.stdin.isatty():
+        raise CommandError("Nothing was moved. Add --yes to go ahead.")
+    try:
+        answer = input(f"{question} [y/N] ")
+    except EOFError:
+        answer = ""
+    if answer.strip().lower() not in ("y", "yes"):
+        raise CommandError("Nothing was moved.")

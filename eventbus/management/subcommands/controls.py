@@ -1,7 +1,6 @@
 """`pause`, `resume` and `seek`."""
 
 import getpass
-import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from datetime import datetime
 
@@ -11,7 +10,7 @@ from django.utils import timezone
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
 from eventbus.management.display import print_table
-from eventbus.management.subcommands import Subcommand
+from eventbus.management.subcommands import Subcommand, confirm
 from eventbus.operations.actions import controls
 from eventbus.operations.health.subscribers import subscriber_named
 from eventbus.operations.reporting.controls import target_name
@@ -85,7 +84,7 @@ class SeekCommand(_ControlCommand):
         if options.dry_run:
             return
         if not options.yes:
-            _confirm(f"Move {config.name}?")
+            confirm(f"Move {config.name}?")
         done = controls.seek(config, {move.partition: move.to for move in moves}, _operator_name())
         self.stdout.write(controls.outcome_of_seek(config, done=done))
 
@@ -114,12 +113,3 @@ def _time(text: str) -> datetime:
     return time if time.tzinfo else timezone.make_aware(time)
 
 
-def _confirm(question: str) -> None:
-    if not sys.stdin.isatty():
-        raise CommandError("Nothing was moved. Add --yes to go ahead.")
-    try:
-        answer = input(f"{question} [y/N] ")
-    except EOFError:
-        answer = ""
-    if answer.strip().lower() not in ("y", "yes"):
-        raise CommandError("Nothing was moved.")

@@ -14,6 +14,7 @@ from eventbus.conf import Connection, aliases, get_connection
 from eventbus.declare.errors import suggest
 from eventbus.management.services import add_until_idle, default_logging, run_until_stopped
 from eventbus.management.subcommands import Subcommand
+from eventbus.operations.actions.cutover.state import refuse_if_unfinished
 from eventbus.outbox.relay import relays
 from eventbus.outbox.topics import schedule_topics
 from eventbus.processes.supervisor import Service
@@ -108,6 +109,7 @@ class BrokerCommand(Subcommand):
 
 
 def _run(stdout: OutputWrapper, services: Sequence[Service], options: Namespace) -> None:
+    refuse_if_unfinished()
     for service in services:
         stdout.write(f"{service.name} is running.")
     stdout.flush()
