@@ -4,7 +4,17 @@ Start with `dead_letters.py`. `eventbus.store` writes those and the rows of `own
 """
 
 from eventbus.models.console import Console, Control, LastReading, Presence, Sample
+from eventbus.models.cutover import Cutover
 from eventbus.models.dead_letters import DeadLetter, InboxEntry
+from eventbus.models.log import (
+    Log,
+    LogCommit,
+    LogMember,
+    LogPartition,
+    LogReceipt,
+    LogRecord,
+    LogTopic,
+)
 from eventbus.models.outbox import MalformedSchedule, OutboxRow, RelayLease
 from eventbus.models.ownership import CommitRecord, Handover, KnownHandler, Ownership, Suspect
 
@@ -12,11 +22,19 @@ __all__ = [
     "CommitRecord",
     "Console",
     "Control",
+    "Cutover",
     "DeadLetter",
     "Handover",
     "InboxEntry",
     "KnownHandler",
     "LastReading",
+    "Log",
+    "LogCommit",
+    "LogMember",
+    "LogPartition",
+    "LogReceipt",
+    "LogRecord",
+    "LogTopic",
     "MalformedSchedule",
     "OutboxRow",
     "Ownership",
