@@ -22,8 +22,8 @@ from typing import Any
 
 import psycopg
 
-from benchmarks.report import table_line
 from benchmarks.peers import QUEUES, python_of
+from benchmarks.report import table_line
 from benchmarks.standalone import run
 from benchmarks.workloads import Figure, Row, at_least
 from tests.services import Postgres
@@ -41,7 +41,7 @@ BACKLOGS = {
     "pgqueuer": 80_000,
     "django-tasks-db": 3000,
 }
-SHORT_LOG, LONG_LOG, LOG_BACKLOG = 1_000_000, 10_000_000, 400_000
+SHORT_LOG, LONG_LOG, LOG_BACKLOG = 1_000_000, 10_000_000, 250_000
 SETTINGS: dict[str, list[dict[str, Any]]] = {
     "eventbus": [{}],
     "procrastinate": [
@@ -256,7 +256,7 @@ def latency(bench: Bench) -> Iterator[Row]:
     """From just before COMMIT to the handler's first line, at under 50 events a second."""
     count, cuts = bench.scaled(COMMITS), {}
     for name in SUBJECTS:
-        with bench.on_copy(name, timed=2 * count  ) as subject:
+        with bench.on_copy(name, timed=2 * count) as subject:
             subject.start_workers()
             subject.finish("publish")
             subject.wait_for(2 * count)
@@ -301,8 +301,10 @@ def long_log(bench: Bench) -> Iterator[Row]:
     """Draining the newest events of a long log, and of one a tenth as long."""
     backlog = bench.scaled(LOG_BACKLOG)
 
-    def rate(database: str, handled: int) -> float:
-        with bench.on("eventbus", database, handled=handled) as subject:
+    def rate(database: str, copies: int) -> float:
+        # The last round's consumer was killed, and this one should not have to recover from that.
+        execute(database, "TRUNCATE eventbus_logmember, eventbus_logcommit, eventbus_ownership")
+        with bench.on("eventbus", database, copies=copies) as subject:
             subject.finish("rewind")
             return _drain_rate(subject, backlog)
 
@@ -312,12 +314,33 @@ def long_log(bench: Bench) -> Iterator[Row]:
     trials = {}
     for size in (bench.scaled(LONG_LOG), bench.scaled(SHORT_LOG)):
         database = bench.copy(newest)
-        _prepend_copies(database, size // backlog - 1)
-        trials[f"{size:,} events"] = partial(rate, database, size - backlog)
+        _repeat_log(database, copies := size // backlog)
+        trials[f"{copies * backlog:,} events"] = partial(rate, database, copies)
     long, short = bench.in_turns(trials, "/s").values()
     change = long.median / short.median - 1
     title = "Draining a log ten times as long"
     yield Row(title, [long, short], f"{change:+.0%}", "within 15%", abs(change) <= 0.15)
+
+
+def _repeat_log(database: str, copies: int) -> None:
+    """In SQL, since publishing ten million events would take a quarter of an hour."""
+    execute(
+        database,
+        f"""
+        CREATE TEMPORARY TABLE first_copy AS
+        SELECT r.*, p.end_offset FROM eventbus_logrecord r
+        JOIN eventbus_logpartition p ON p.id = r.partition_id ORDER BY r.ctid;
+        DO $$ BEGIN FOR n IN 1..{copies - 1} LOOP
+            INSERT INTO eventbus_logrecord
+                (partition_id, log_offset, written_at, record_key, value, headers)
+            SELECT partition_id, log_offset + n * end_offset, written_at, record_key, value, headers
+            FROM first_copy;
+        END LOOP; END $$;
+        UPDATE eventbus_logpartition SET end_offset = end_offset * {copies}
+        """,
+    )
+    execute(database, "VACUUM ANALYZE")
+    execute(database, "CHECKPOINT")
 
 
 def _against_peers(title: str, ours: Figure, figures: Mapping[str, Figure], target: int) -> Row:
@@ -334,5 +357,5 @@ def _bench(scale: float) -> Iterator[Bench]:
 
 
 if __name__ == "__main__":
-    measurements = (drain, sustained, latency, idle)
+    measurements = (drain, sustained, latency, idle, long_log)
     sys.exit(run(__doc__, HEAD, _bench, {each.__name__: each for each in measurements}, table_line))

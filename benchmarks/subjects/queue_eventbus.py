@@ -1,4 +1,4 @@
-"""eventbus on database://, through `manage.py consume`, with its default settings and guarantees."""
+"""eventbus on database://, through `manage.py consume`, with its default guarantees."""
 
 import time
 
@@ -14,6 +14,8 @@ queues.configure(
 )
 
 from eventbus import publish, publish_many  # noqa: E402
+from eventbus.brokers import broker_for  # noqa: E402
+from eventbus.conf import get_connection  # noqa: E402
 
 
 class Placed(Event, aggregate="order", key="order_id", name="order.placed"):
@@ -39,7 +41,18 @@ def handle(event: Placed) -> None:
 for number in range(JOB.get("subscribers", 1)):
     Subscriber(f"s{number}").handler("order")(handle)
 
+
+def rewind() -> None:
+    """To the last of the log's copies of the backlog."""
+    admin, copies = broker_for(get_connection()).admin(), JOB["copies"]
+    ranges = admin.offset_ranges(["order"], 30)
+    offsets = {each: span.end // copies * (copies - 1) for each, span in ranges.items()}
+    admin.set_offsets("bench.s0", offsets, 30)
+
+
 queues.main(
+    relay=lambda: call_command("eventbus", "relay", "--until-idle"),
+    rewind=rewind,
     install=lambda: call_command("migrate"),
     publish_many=lambda orders: publish_many(map(event_of, orders)),
     publish=lambda order: publish(event_of(order)),

@@ -40,22 +40,20 @@ def handle(order: Any) -> None:
 
 def main(
     *,
-    install: Callable[[], object],
     publish_many: Callable[[list[Order]], object],
     publish: Callable[[Order], object],
-    work: Callable[[], object],
+    **actions: Callable[[], object],
 ) -> None:
+    """Does what the command line names. Every subject has the actions "install" and "work"."""
     match sys.argv[1]:
-        case "install":
-            install()
         case "fill":
             for first in range(0, JOB["events"], _CHUNK):
                 counts = range(first, min(first + _CHUNK, JOB["events"]))
                 publish_many([made_up(count) for count in counts])
         case "publish":
             _publish(publish)
-        case "work":
-            work()
+        case name:
+            actions[name]()
 
 
 def _publish(publish: Callable[[Order], object]) -> None:

@@ -9,7 +9,6 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import TypeVar
 
-from eventbus.brokers.base import missing_topic_line
 from eventbus.brokers.base import (
     Assignment,
     BrokerError,
@@ -17,6 +16,7 @@ from eventbus.brokers.base import (
     FetchResult,
     Membership,
     RebalanceListener,
+    missing_topic_line,
 )
 from eventbus.brokers.jetstream import api
 from eventbus.brokers.jetstream.connection import (

@@ -111,5 +111,3 @@ def _time(text: str) -> datetime:
     except ValueError:
         raise ArgumentTypeError(f"{text!r} is not a time like 2030-01-31T09:00Z") from None
     return time if time.tzinfo else timezone.make_aware(time)
-
-

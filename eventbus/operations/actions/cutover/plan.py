@@ -156,7 +156,7 @@ class _Planner:
 
     def _specs(self) -> dict[str, TopicSpec]:
         """Every topic that Kafka needs. It does not create them on first use, as the log does."""
-        specs = {}
+        specs: dict[str, TopicSpec] = {}
         for connection in self._source.connections:
             specs |= {name: declared_spec(connection, name) for name in topics_in_use(connection)}
         for name, spec in self._in_log.items():
@@ -303,7 +303,7 @@ class _Planner:
             if not all(each.fits(limit) for each in positions):
                 yield (
                     f'{group} has handled too many events of "{name}" out of turn for Kafka\'s '
-                    "commits to list, so some would be repeated. Run consume until it has caught up."
+                    "commits to list, so some would be repeated. Let consume catch up first."
                 )
 
 
