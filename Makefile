@@ -9,7 +9,7 @@ KAFKA_PORT ?= 9092
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-8s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
-demo: .venv/installed ## Run the example shop until Ctrl-C; PORT=8000 is the admin's
+demo: .venv/installed ## Run the example shop until Ctrl-C; PORT=8000 is the admin's, and BROKER=database needs no broker
 	@exec $(BIN)/python -m project.demo
 
 test: .venv/installed-dev ## Run the tests and list those skipped; ARGS="..." goes to pytest
@@ -29,7 +29,7 @@ lint: .venv/installed-dev ## Check style, types and layers
 chaos: .venv/installed-dev ## Kill, freeze and cut off processes under load, then audit the effects
 	$(BIN)/python -u -m tests.chaos $(ARGS)
 
-bench: .venv/installed-dev ## Compare with other Kafka consumers; ARGS="--help" lists the choices
+bench: .venv/installed-dev ## Compare with other consumers and job queues; ARGS="--help" lists the choices
 	$(BIN)/python -u -m benchmarks $(ARGS)
 
 kafka: .venv/installed ## Run Apache Kafka on 127.0.0.1:9092 until Ctrl-C (needs Java 17 and Maven)

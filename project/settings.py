@@ -8,9 +8,12 @@ import dj_database_url
 DEMO_DIR = Path(os.environ.get("DEMO_DIR") or Path(__file__).resolve().parent.parent / ".demo")
 FAKE_REDIS_PORT = os.environ.get("FAKE_REDIS_PORT") or "6479"
 
+KAFKA_URL = os.environ.get("KAFKA_URL") or "embedded://127.0.0.1:9192"
+BROKER = os.environ.get("BROKER") or "kafka"
+
 EVENTBUS = {
     "default": {
-        "URL": os.environ.get("KAFKA_URL") or "embedded://127.0.0.1:9192",
+        "URL": "database://" if BROKER == "database" else KAFKA_URL,
         "SERVICE": "shop",
         "TOPICS": {"order": {"PARTITIONS": 4}},
         # Short, so that Ctrl-C does not wait long for the slow order.

@@ -42,6 +42,8 @@ class Capabilities:
     seek_by_time: bool = True
     manages_topics: bool = True
     """Its `Admin` can create and alter topics. Otherwise topics appear on first use."""
+    creates_topics: bool = False
+    """Although it manages topics, one that nobody has made appears on first use."""
     fencing: bool = False
     """It is a `FencingBroker`."""
     max_partitions: int | None = None

@@ -17,7 +17,7 @@ from eventbus.brokers.embedded import address_of
 from eventbus.conf import get_connection
 from eventbus.declare.errors import ConfigurationError
 from project.demo.processes import Processes
-from project.settings import DEMO_DIR, FAKE_REDIS_PORT
+from project.settings import BROKER, DEMO_DIR, FAKE_REDIS_PORT
 
 USERNAME = "demo"
 WELCOME = """
@@ -32,13 +32,15 @@ WELCOME = """
     broken-...  becomes a dead letter, and its later events are held behind it.
   To mend the broken one, save the missing tax rate, then replay the dead letter:
     {admin}billing/taxrate/add/?country=IS&percent=24
-    .venv/bin/python manage.py eventbus dead-letters replay --all
+    {variables}.venv/bin/python manage.py eventbus dead-letters replay --all
 
   Ctrl-C stops everything.
 """
 
 
 def main() -> None:
+    if BROKER not in ("kafka", "database"):
+        sys.exit(f"BROKER={BROKER} is unknown. Give BROKER=kafka or BROKER=database.")
     os.environ["DJANGO_SETTINGS_MODULE"] = "project.settings"
     os.environ.setdefault("SECRET_KEY", secrets.token_urlsafe(50))
     django.setup()
@@ -60,7 +62,10 @@ def main() -> None:
         processes.wait_for_port(web_port)
         processes.start("traffic", "python manage.py traffic")
         admin = f"http://127.0.0.1:{web_port}/admin/"
-        processes.say(WELCOME.format(admin=admin, username=USERNAME, password=password))
+        variables = "BROKER=database " if BROKER == "database" else ""
+        processes.say(
+            WELCOME.format(admin=admin, username=USERNAME, password=password, variables=variables)
+        )
         processes.watch()
     finally:
         processes.stop(gently=["traffic", "consumer"])

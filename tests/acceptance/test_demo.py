@@ -27,7 +27,9 @@ def env(tmp_path):
         "PORT": free_port(),
         "FAKE_REDIS_PORT": free_port(),
         "KAFKA_URL": f"embedded://127.0.0.1:{free_port()}",
-        **dict.fromkeys(["REDIS_URL", "DATABASE_URL", "DJANGO_SETTINGS_MODULE", "MAKEFLAGS"]),
+        **dict.fromkeys(
+            ["BROKER", "REDIS_URL", "DATABASE_URL", "DJANGO_SETTINGS_MODULE", "MAKEFLAGS"]
+        ),
     }
 
 
@@ -44,7 +46,12 @@ def billing_commits(env):
         return onlooker.committed([TopicPartition("order", number) for number in range(4)], 30)
 
 
-def test_the_demo_shows_a_slow_and_a_broken_order_and_leaves_nothing_running(env, spawn, tmp_path):
+@pytest.mark.parametrize("broker", [None, pytest.param("database", marks=pytest.mark.slow)])
+def test_the_demo_shows_a_slow_and_a_broken_order_and_leaves_nothing_running(
+    env, spawn, tmp_path, broker
+):
+    env["BROKER"] = broker
+
     def sql(query):
         with contextlib.closing(sqlite3.connect(tmp_path / "shop.sqlite3", timeout=30)) as database:
             return database.execute(query).fetchall()
@@ -66,7 +73,10 @@ def test_the_demo_shows_a_slow_and_a_broken_order_and_leaves_nothing_running(env
     demo.wait_until(lambda: sql(letters) == held, message="the broken order is not held")
     demo.wait_until(lambda: ("paid", True) in invoices("o"), message="no invoice is rendered")
     # A commit has metadata when events past it have finished.
-    demo.wait_until(lambda: any(each.metadata for each in billing_commits(env)))
+    if broker == "database":
+        demo.wait_until(lambda: sql("SELECT 1 FROM eventbus_logcommit WHERE metadata != ''"))
+    else:
+        demo.wait_until(lambda: any(each.metadata for each in billing_commits(env)))
     assert invoices("slow") == {("paid", False)}
 
     browser = build_opener(ProxyHandler({}), HTTPCookieProcessor())
@@ -75,14 +85,14 @@ def test_the_demo_shows_a_slow_and_a_broken_order_and_leaves_nothing_running(env
     subscriber = f"{console}subscribers/billing/"
     demo.wait_until(lambda: b"<code>slow-" in browser.open(subscriber).read())
     submit(browser, mend, country="IS", percent="24")
-    replay = demo.wait_for_line("replay --all").split()[1:]
+    replay = demo.wait_for_line("replay --all").partition("bin/python ")[2].split()
     assert spawn([sys.executable, *replay], env=env).wait() == 0
     demo.wait_until(lambda: invoices("broken") == {("paid", True)} and not sql(letters))
     demo.wait_until(lambda: ("void", False) in invoices("o"), 120, "no unpaid order is cancelled")
     assert sql("SELECT 1 FROM search_entry WHERE order_id LIKE 'broken-%'") == [(1,)]
 
     started = descendants(demo.pid)
-    assert len(started) > 7
+    assert len(started) > (6 if broker == "database" else 7)
     demo.signal(signal.SIGINT, group=True)
     demo.wait()
     assert "The demo has stopped." in demo.output

@@ -22,11 +22,6 @@ def count(event: Stepped):
     add_one(0.02)
     note("counted", event)
 """
-PUBLISH = """
-from eventbus import publish_many
-from tests.acceptance.probe import Stepped
-publish_many(Stepped(order_id=f"o-{number}", step=0) for number in range(%d))
-"""
 IMPATIENT_WRITER = """
 import sqlite3, sys
 other = sqlite3.connect(sys.argv[1], timeout=3, isolation_level=None)

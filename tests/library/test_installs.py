@@ -11,14 +11,13 @@ import zipfile
 import pytest
 from uv import find_uv_bin
 
-from tests.services import free_port
 from tests.spawning import ROOT
 
 QUICKSTART = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/quickstart.md").read_text(), re.DOTALL)
 FILES = dict(
     block.removeprefix("# ").split("\n", 1) for kind, block in QUICKSTART if kind == "python"
 )
-FROM_PATH, FROM_GIT, BROKER, CONSUME, PUBLISH, TEST = (b for kind, b in QUICKSTART if kind == "sh")
+FROM_PATH, FROM_GIT, CONSUME, PUBLISH, TEST = (b for kind, b in QUICKSTART if kind == "sh")
 (PRINTED,) = (block.strip() for kind, block in QUICKSTART if kind == "text")
 
 CELERY_APP = """
@@ -116,12 +115,12 @@ def project(tmp_path, spawn):
     return NewProject(tmp_path, spawn)
 
 
-def begin(project, install, port):
+def begin(project, install):
     project.run(f"{install}\ndjango-admin startproject mysite .\ndjango-admin startapp orders")
     project.append("mysite/settings.py", 'INSTALLED_APPS += ["orders"]\n')
     (project.folder / "orders/tests.py").unlink()
     for name, text in FILES.items():
-        project.append(name, text.replace("9192", str(port)))
+        project.append(name, text)
 
 
 def test_the_quickstart_takes_at_most_15_lines():
@@ -144,10 +143,10 @@ def test_the_wheel_holds_all_of_the_package_and_nothing_else(clone, dist):
 
 @pytest.mark.timeout(600)
 def test_the_quickstart_runs_as_printed_from_a_git_url(project, clone):
-    begin(project, FROM_GIT.replace("/path/to/eventbus", str(clone)), free_port())
+    begin(project, FROM_GIT.replace("/path/to/eventbus", str(clone)))
 
-    project.start(BROKER).wait_for_line("is listening", 120)
     consumer = project.start(CONSUME)
+    consumer.wait_for_line("greet", 120)
     project.run(PUBLISH)
     consumer.wait_for_line(PRINTED, 120)
     assert "Traceback" not in consumer.output
@@ -160,7 +159,7 @@ def test_the_quickstart_runs_as_printed_from_a_git_url(project, clone):
 @pytest.mark.timeout(600)
 def test_the_wheel_runs_the_main_job_on_kafka_and_celery(project, dist, kafka, redis_server):
     (wheel,), name = dist.glob("*.whl"), f"t{uuid.uuid4().hex[:10]}"
-    begin(project, FROM_PATH.replace("/path/to/eventbus", str(wheel)), free_port())
+    begin(project, FROM_PATH.replace("/path/to/eventbus", str(wheel)))
     real = {"URL": kafka.url, "NAMESPACE": name, "TOPICS": {"order": {"PARTITIONS": 2}}}
     project.append("mysite/settings.py", f'EVENTBUS["default"] |= {real!r}\n')
     project.append("mysite/__init__.py", CELERY_APP.format(redis=redis_server.url, name=name))

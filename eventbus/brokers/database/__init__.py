@@ -30,7 +30,7 @@ _LONGEST_SESSION = 3_600_000
 
 
 class DatabaseBroker:
-    capabilities = Capabilities(loses_commits=False)
+    capabilities = Capabilities(loses_commits=False, creates_topics=True)
 
     def __init__(self, connection: Connection, database: str, session: int) -> None:
         self.database = database

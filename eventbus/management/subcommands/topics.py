@@ -75,7 +75,8 @@ class TopicsCommand(Subcommand):
 
     def _list_undeclared(self, connection: Connection) -> None:
         """They are no difference, since another service may be about to create them."""
-        if not broker_for(connection).capabilities.manages_topics:
+        capabilities = broker_for(connection).capabilities
+        if capabilities.creates_topics or not capabilities.manages_topics:
             return
         for name, users in undeclared_missing_topics(connection).items():
             key = name.removeprefix(connection.prefixed(""))
