@@ -8,33 +8,32 @@ from eventbus.conf import Aggregate
 from eventbus.core.records import Headers, Record, key_text
 from eventbus.formats.base import TOMBSTONE, UNTYPED, Draft, Message
 from eventbus.formats.headers import (
-    SOURCE,
-    TIME,
     HeaderView,
     check_charset,
     context_of,
+    message_of,
     record_headers,
 )
 from eventbus.formats.jsontext import FIELDS, data_of, name_in, parse
 
 
-class Labels:
+class TypeAndId:
     """Where an aggregate's settings say that its events keep their type and id."""
 
     def __init__(self, aggregate: Aggregate, type_names: Sequence[str] = ("type",)) -> None:
         self._only_type = aggregate.type
-        self._type_names = (aggregate.type_from,) if aggregate.type_from else type_names
+        self.type_names = (aggregate.type_from,) if aggregate.type_from else type_names
         self._id_name = "id" if aggregate.id_from is None else aggregate.id_from
         self._id_is_set = aggregate.id_from is not None
 
     def type_in(self, headers: HeaderView, fields: Mapping[str, msgspec.Raw]) -> str | None:
         found = self.type_header(headers) or self._only_type
-        for name in self._type_names:
+        for name in self.type_names:
             found = found or name_in(fields.get(name), f'The field "{name}"')
         return found
 
     def type_header(self, headers: HeaderView) -> str | None:
-        return next(filter(None, map(headers.label, self._type_names)), None)
+        return next(filter(None, map(headers.label, self.type_names)), None)
 
     def id_in(
         self, headers: HeaderView, fields: Mapping[str, msgspec.Raw], key: str | None
@@ -50,31 +49,24 @@ class Labels:
         return None if found == key else found
 
     def headers_of(self, draft: Draft) -> dict[str, str | None]:
-        own = {self._type_names[0]: draft.type, **context_of(draft)}
+        own = {self.type_names[0]: draft.type, **context_of(draft)}
         return {self._id_name: draft.id, **own} if self._id_name else own
 
 
 class PlainJson:
     def __init__(self, aggregate: Aggregate) -> None:
-        self._labels = Labels(aggregate)
+        self._type_and_id = TypeAndId(aggregate)
 
     def read(self, record: Record) -> Sequence[Message]:
-        labels, headers, key = self._labels, HeaderView(record), key_text(record.key)
-        if record.value is None and not labels.type_header(headers):
+        type_and_id, headers, key = self._type_and_id, HeaderView(record), key_text(record.key)
+        if record.value is None and not type_and_id.type_header(headers):
             return (Message(TOMBSTONE, key, None),)
         check_charset(headers.label("content-type"), record.value)
         data = data_of(record.value)
         fields = parse(data, FIELDS, "The value") if data else {}
-        message = Message(
-            type=labels.type_in(headers, fields) or UNTYPED,
-            aggregate_id=key,
-            data=data,
-            id=labels.id_in(headers, fields, key),
-            source=headers.text(SOURCE) or "",
-            time=headers.text(TIME),
-        )
-        return (message,)
+        type = type_and_id.type_in(headers, fields) or UNTYPED
+        return (message_of(headers, type, key, data, type_and_id.id_in(headers, fields, key)),)
 
     def write(self, draft: Draft) -> tuple[bytes | None, Headers]:
-        own = {**self._labels.headers_of(draft), "content-type": "application/json"}
+        own = {**self._type_and_id.headers_of(draft), "content-type": "application/json"}
         return draft.data, record_headers(draft, own)

@@ -13,7 +13,7 @@ from eventbus.brokers.base import BrokerError
 from eventbus.brokers.embedded import Address
 from eventbus.brokers.embedded.cluster import MockCluster
 
-_API_KEY = 68
+_API_KEY = 68  # ConsumerGroupHeartbeat.
 _KNOWN_VERSIONS = (0, 1)
 _LEAVING_EPOCH = -1
 # API key, version, correlation id, and the length of the client id.
@@ -30,7 +30,7 @@ class Heartbeat:
     topics: list[bytes]
     """Empty unless the member is joining, or changing its subscription."""
 
-    def farewell(self) -> bytes:
+    def leave_request(self) -> bytes:
         """The request with which this member would leave its group."""
         unchanged_timeout = -1
         # Subscription, (from version 1) pattern, assignor and owned partitions.
@@ -54,10 +54,10 @@ def read_heartbeat(request: bytes) -> Heartbeat | None:
         body = io.BytesIO(request[_HEADER.size + max(client_id_size, 0) :])
         if body.read(1) != _NO_TAGS:
             return None
-        _string(body), _string(body)
+        _group_id, _member_id = _string(body), _string(body)
         member = body.getvalue()[1 : body.tell()]
         (epoch,) = struct.unpack(">i", body.read(4))
-        _string(body), _string(body), body.read(4)  # Instance id, rack, rebalance timeout.
+        _instance_id, _rack, _rebalance_timeout = _string(body), _string(body), body.read(4)
         topics = [_string(body) for _ in range(_length(body))]
     except (struct.error, ValueError):
         return None
@@ -90,7 +90,7 @@ async def serving(address: Address) -> AsyncIterator[None]:
     clients: set[asyncio.Task[None]] = set()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        client = asyncio.create_task(_Client(cluster, reader, writer).serve())
+        client = asyncio.create_task(_ProxiedConnection(cluster, reader, writer).serve())
         clients.add(client)
         client.add_done_callback(clients.discard)
 
@@ -118,8 +118,8 @@ def _cannot_listen(address: Address, error: OSError) -> str:
     return f"The embedded broker cannot listen on {address}: {reason}. Change the URL."
 
 
-class _Client:
-    """Relays one connection unchanged, and makes up for two habits of the mock.
+class _ProxiedConnection:
+    """Relays one connection unchanged, and makes up for two faults of the mock.
 
     It never assigns a topic that was created after the member joined, so a member's topics are
     created first. It keeps a killed member's partitions for a whole session timeout, so a member
@@ -138,7 +138,7 @@ class _Client:
         with contextlib.closing(self._writer), contextlib.suppress(OSError):
             await self._relay()
             if self._heartbeat and not self._heartbeat.leaving:
-                await self._ask(self._heartbeat.farewell())
+                await self._ask(self._heartbeat.leave_request())
 
     async def _relay(self) -> None:
         reader, writer = await asyncio.open_connection(*self._cluster.address, limit=_CHUNK)

@@ -1,4 +1,4 @@
-"""A connection to NATS, and the thread whose event loop serves it."""
+"""Connections to NATS: their settings, and the thread whose event loop serves them."""
 
 import asyncio
 import contextlib
@@ -45,7 +45,7 @@ _OF_NATS_PY: dict[str, Any] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class NatsSettings:
     address: str
     client: dict[str, Any] = field(repr=False)
     """Arguments of nats-py's `connect`."""
@@ -55,27 +55,26 @@ class Settings:
     delivery_timeout: float = 30.0
 
 
-def read_settings(connection: Connection) -> Settings:
+def read_settings(connection: Connection) -> NatsSettings:
     check_hosts(connection, example="nats://host1:4222,host2:4222")
     servers = [f"nats://{host.strip()}" for host in connection.address.split(",")]
     client: dict[str, Any] = {"servers": servers, "name": connection.service}
-    if login := connection.url.partition("://")[2].rpartition("@")[0]:
-        user, colon, password = map(unquote, login.partition(":"))
+    if connection.login:
+        user, colon, password = map(unquote, connection.login.partition(":"))
         client |= {"user": user, "password": password} if colon else {"token": user}
     ours: dict[str, Any] = {}
     kinds = _OURS | _OF_NATS_PY
     for name, value in connection.options.items():
-        setting = f'EVENTBUS["{connection.alias}"]["OPTIONS"]["{name}"]'
+        setting = connection.setting("OPTIONS", name)
         if name not in kinds:
-            raise ConfigurationError(
-                "E003", f"{setting} is not an option for NATS.", suggest(name, kinds)
-            )
+            fix = suggest(name, kinds)
+            raise ConfigurationError("E003", f"{setting} is not an option for NATS.", fix)
         try:
             typed = msgspec.convert(value, kinds[name], strict=False)
         except msgspec.ValidationError as error:
             raise ConfigurationError("E003", f"{setting} has a wrong value.", f"{error}.") from None
         (ours if name in _OURS else client)[name] = typed
-    return Settings(address=connection.address, client=client, **ours)
+    return NatsSettings(address=connection.address, client=client, **ours)
 
 
 logger = logging.getLogger("eventbus.nats")
@@ -95,15 +94,15 @@ _TUNING = {
 
 
 class Interrupted(BrokerUnavailable):
-    """What was under way may or may not have happened. It is ordinary on a bad link."""
+    """The connection broke, so a request under way may or may not have taken effect."""
 
 
 class NatsUnreachable(BrokerUnavailable):
     """No server answered, or none let us in."""
 
 
-class Session:
-    """One connection. It never comes back: what it sent arrived in order, up to some point."""
+class NatsSession:
+    """One TCP connection. It never reconnects, so what it sent arrived in order, up to a point."""
 
     def __init__(self, address: str) -> None:
         self.client = Client()
@@ -113,7 +112,7 @@ class Session:
 
     @property
     def server(self) -> str | None:
-        """Changes when the server restarts."""
+        """The server's id, which changes when it restarts. Our only private API of nats-py."""
         return self.client._server_info.get("server_id")
 
     async def publish(
@@ -152,7 +151,7 @@ class Session:
     async def inbox(
         self, receive: Callable[[Msg], Awaitable[None]], wake: Callable[[], None], tail: str = ""
     ) -> AsyncIterator[str]:
-        """The server drops the pulls of an inbox that has gone. A close calls `wake`."""
+        """Subscribe to a new reply subject, whose pulls end with it. A close calls `wake`."""
         inbox = f"{self.client.new_inbox()}{uuid.uuid4().hex[:4]}"
         try:
             subscription = await self.client.subscribe(inbox + tail, cb=receive)
@@ -181,13 +180,13 @@ class Session:
 
 
 class NatsConnection:
-    """Connects when asked, so each user retries at its own pace."""
+    """An event loop and its sessions. It connects when asked, so each caller paces its retries."""
 
-    def __init__(self, settings: Settings, troubles: Troubles | None = None) -> None:
+    def __init__(self, settings: NatsSettings, troubles: Troubles | None = None) -> None:
         self.loop = asyncio.new_event_loop()
-        self._settings = settings
-        self._troubles = troubles
-        self._sessions: dict[str, Session] = {}
+        self.settings = settings
+        self.troubles = troubles or Troubles(logger, level=logging.DEBUG, end_level=logging.DEBUG)
+        self._sessions: dict[str, NatsSession] = {}
         self._connecting = asyncio.Lock()
         self._thread = threading.Thread(
             target=self.loop.run_forever, name="eventbus-nats", daemon=True
@@ -195,13 +194,13 @@ class NatsConnection:
         self._thread.start()
 
     def run(self, work: Coroutine[Any, Any, T], timeout: float) -> T:
-        """For other threads."""
+        """Run `work` on the loop and wait for it, from another thread."""
         future = asyncio.run_coroutine_threadsafe(work, self.loop)
         try:
             return future.result(timeout)
         except TimeoutError:
             future.cancel()
-            raise Interrupted(f"NATS at {self._settings.address} did not answer.") from None
+            raise Interrupted(f"NATS at {self.settings.address} did not answer.") from None
 
     def close(self) -> None:
         with contextlib.suppress(Interrupted):
@@ -210,7 +209,7 @@ class NatsConnection:
         self._thread.join()
         self.loop.close()
 
-    async def session(self, purpose: str = "") -> Session:
+    async def session(self, purpose: str = "") -> NatsSession:
         """Each purpose has a connection of its own, where nothing else can hold it up."""
         if not self._is_up(purpose):
             async with self._connecting:
@@ -224,18 +223,18 @@ class NatsConnection:
         session = self._sessions.get(purpose)
         return session is not None and not session.closed and session.client.is_connected
 
-    async def _connect(self) -> Session:
-        address = self._settings.address
-        session = Session(address)
+    async def _connect(self) -> NatsSession:
+        address = self.settings.address
+        session = NatsSession(address)
         causes: list[Exception] = []
 
         async def note(error: Exception) -> None:
             causes[:] = [error]
             logger.debug("%s", _reason(error))
-            if "permissions violation" in str(error) and self._troubles:
-                self._troubles.begin(str(error), f"NATS at {address} refuses: {_reason(error)}.")
+            if "permissions violation" in str(error):
+                self.troubles.begin(str(error), f"NATS at {address} refuses: {_reason(error)}.")
 
-        options: dict[str, Any] = {**_TUNING, **self._settings.client}
+        options: dict[str, Any] = {**_TUNING, **self.settings.client}
         try:
             await session.client.connect(**options, error_cb=note, closed_cb=session.ended)
         except asyncio.CancelledError:
@@ -244,13 +243,11 @@ class NatsConnection:
         except Exception as error:
             reason = _reason(causes[0] if causes else error)
             await session.close()
-            refused = "authorization" in reason.lower()
-            line = f"NATS at {address} {'refused the login' if refused else 'is unreachable'}"
-            if self._troubles:
-                self._troubles.begin("connection", f"{line}: {reason}. Retrying.", kind=line)
+            what = "refused the login" if "authorization" in reason.lower() else "is unreachable"
+            line = f"NATS at {address} {what}"
+            self.troubles.begin("connection", f"{line}: {reason}. Retrying.", kind=line)
             raise NatsUnreachable(f"{line}: {reason}.") from None
-        if self._troubles:
-            self._troubles.end("connection", f"NATS at {address} is reachable again.")
+        self.troubles.end("connection", f"NATS at {address} is reachable again.")
         return session
 
     async def _shut_down(self) -> None:
@@ -271,7 +268,7 @@ def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
 
 
 async def cancel(*tasks: asyncio.Task[Any] | None) -> None:
-    """Insists, since nats-py swallows a cancellation that arrives in some of its waits."""
+    """Cancel the tasks until they end: nats-py swallows a cancellation in some of its waits."""
     cancelled_too = False
     while running := [task for task in tasks if task is not None and not task.done()]:
         for task in running:
@@ -295,11 +292,11 @@ async def race(*works: Coroutine[Any, Any, None]) -> None:
         task.result()
 
 
-async def doze(alarm: asyncio.Event, seconds: float) -> None:
-    """Until the alarm is set, which this undoes."""
-    timer = asyncio.get_running_loop().call_later(seconds, alarm.set)
+async def wait_and_clear(event: asyncio.Event, seconds: float) -> None:
+    """Wait up to `seconds` for the event, and clear it."""
+    timer = asyncio.get_running_loop().call_later(seconds, event.set)
     try:
-        await alarm.wait()
+        await event.wait()
     finally:
         timer.cancel()
-    alarm.clear()
+    event.clear()

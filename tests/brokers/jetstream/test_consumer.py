@@ -158,6 +158,7 @@ def test_an_expired_pull_is_followed_by_a_longer_one_that_delivers(proxied, open
     assert world.reaches(member, partition, 1) == [0]
 
 
+@pytest.mark.slow
 def test_20_000_events_cross_a_slow_link_that_keeps_being_cut(proxied, open_world, direct):
     chance = random.Random(7)
     proxy = proxied(delay=0.005, cut_after=lambda: chance.randint(2_000, 600_000))
@@ -273,7 +274,7 @@ def test_acks_that_a_server_forgot_are_not_left_to_be_repeated_after_later_event
     world.reaches(member, partition, 3)
     with forgetting(private_nats, "topic*/obs", tmp_path / "copy"):
         member.commit(partition, 2)
-        wait_until(lambda: not member.consumer._seats[partition].owes_acks)
+        wait_until(lambda: not member.consumer._topics[partition].owes_acks)
     member.commit(partition, 3)
     world.leave(member)
 

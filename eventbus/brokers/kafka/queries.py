@@ -3,12 +3,12 @@
 import concurrent.futures
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from confluent_kafka import (
     IsolationLevel,
@@ -17,15 +17,73 @@ from confluent_kafka import (
     TopicCollection,
     TopicPartition,
 )
-from confluent_kafka.admin import OffsetSpec, TopicMetadata  # type: ignore[attr-defined]
+from confluent_kafka.admin import AdminClient, OffsetSpec, TopicMetadata  # type: ignore[attr-defined]
 
 from eventbus.brokers.base import BrokerError, BrokerUnavailable, OffsetRange
-from eventbus.brokers.kafka.calls import Call
-from eventbus.brokers.kafka.errors import KafkaUnreachable
+from eventbus.brokers.kafka.errors import ErrorTranslator, KafkaUnreachable
 from eventbus.core.records import Partition
+
+T = TypeVar("T")
 
 NO_LEADER = -1
 RETRY_SECONDS = 0.05
+# If `list_offsets` times out before its own call has returned, librdkafka frees the request under
+# the calling thread and corrupts the heap. So it gets ample time, and we stop waiting earlier.
+_LIST_OFFSETS_MARGIN = 10.0
+_FIRST_TRY = 1.0
+_ASK_ELSEWHERE_AFTER = 0.2
+
+
+class AdminCall:
+    """Requests that share a deadline. `doing` completes the error "Kafka could not ..."."""
+
+    def __init__(
+        self, client: AdminClient, translator: ErrorTranslator, doing: str, timeout: float
+    ) -> None:
+        self.client = client
+        self._translator = translator
+        self._doing = doing
+        self._deadline = time.monotonic() + timeout
+
+    @property
+    def left(self) -> float:
+        # To librdkafka, none at all would mean its default or for ever.
+        return max(self._deadline - time.monotonic(), 0.01)
+
+    @property
+    def expired(self) -> bool:
+        return time.monotonic() >= self._deadline
+
+    def result(self, future: Future[Any]) -> Any:
+        return future.result(self.left + 0.5)
+
+    def explain(self, error: KafkaError, doing: str = "") -> BrokerError:
+        return self._translator.explain(error, doing or self._doing)
+
+    def wait_for_controller(
+        self, futures: Collection[Future[Any]], topic: str, timeout: float
+    ) -> None:
+        """For requests that go to the broker that Kafka's metadata names as the controller.
+
+        KRaft names any broker, at random. If the client cannot connect to that one, new metadata
+        (of any `topic`) sends the requests to another.
+        """
+        while concurrent.futures.wait(futures, _ASK_ELSEWHERE_AFTER).not_done and not self.expired:
+            self.client.list_topics(topic, timeout=min(timeout, self.left))
+
+    def ask_any_broker(self, request: Callable[..., T]) -> T:
+        """Retry `request(timeout=...)` early, since the client may have picked a silent broker."""
+        timeout = _FIRST_TRY
+        while True:
+            try:
+                return request(timeout=min(timeout, self.left))
+            except KafkaException as error:
+                if self.expired or not isinstance(self.explain(error.args[0]), KafkaUnreachable):
+                    raise
+            time.sleep(RETRY_SECONDS)
+            timeout *= 1.5
+
+
 _WORTH_ASKING_AGAIN = {
     KafkaError.LEADER_NOT_AVAILABLE,
     KafkaError.NOT_LEADER_FOR_PARTITION,
@@ -39,8 +97,8 @@ _EARLIEST, _LATEST = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[
 
 
 @dataclass
-class Topics:
-    """A topic that does not exist is in neither field."""
+class TopicListing:
+    """The metadata of some topics. One that does not exist is in neither field."""
 
     found: dict[str, TopicMetadata] = field(default_factory=dict)
     refused: dict[str, BrokerError] = field(default_factory=dict)
@@ -54,24 +112,24 @@ class Topics:
             for number in sorted(topic.partitions)
         }
 
-    def complete(self) -> "Topics":
-        for error in self.refused.values():
-            raise error
+    def complete(self) -> "TopicListing":
+        """Raise if Kafka refused any topic."""
+        raise_first(self.refused.values())
         return self
 
 
 @dataclass
-class Logs:
-    """A partition that has been deleted meanwhile is in no field."""
+class LogOffsets:
+    """The offsets that partitions hold. One that has been deleted meanwhile is in no field."""
 
-    spans: dict[Partition, OffsetRange]
+    ranges: dict[Partition, OffsetRange]
     epochs: dict[Partition, int]
     """The epoch of each partition's leader, where the broker tells it."""
     failures: dict[Partition, BrokerError]
 
 
-def list_topics(call: Call, names: Iterable[str]) -> Topics:
-    topics = Topics()
+def list_topics(call: AdminCall, names: Iterable[str]) -> TopicListing:
+    topics = TopicListing()
     for name in dict.fromkeys(names):
         topic = call.ask_any_broker(partial(call.client.list_topics, name)).topics[name]
         if topic.error is None:
@@ -82,7 +140,7 @@ def list_topics(call: Call, names: Iterable[str]) -> Topics:
     return topics
 
 
-def topic_ids(call: Call, names: Collection[str]) -> dict[str, str]:
+def topic_ids(call: AdminCall, names: Collection[str]) -> dict[str, str]:
     """The cluster's id, a space and the topic's. Before Kafka 2.8, topics have none."""
 
     def describe(timeout: float) -> dict[str, str]:
@@ -108,17 +166,17 @@ def topic_ids(call: Call, names: Collection[str]) -> dict[str, str]:
 
 
 def list_logs(
-    call: Call,
+    call: AdminCall,
     leaders: Mapping[Partition, int],
-    patience: float,
+    slow_leader_timeout: float,
     commits: Iterable[tuple[Partition, int]] = (),
-) -> Logs:
-    """An end is the last stable offset, unless one of `commits` lies validly above it.
+) -> LogOffsets:
+    """List the start and end of each partition. One slow leader does not fail the others.
 
-    Other clients commit inside open transactions, and that must not pass for a recreated topic.
-    Once some partitions have answered, the others are waited for only `patience` seconds.
+    The end is the last stable offset, or one of `commits` that lies inside an open transaction:
+    other clients make those, and they must not pass for a recreated topic.
     """
-    query = _OffsetQuery(call, leaders, patience)
+    query = _OffsetQuery(call, leaders, slow_leader_timeout)
     starts = query.ask(leaders, _EARLIEST)
     latest = query.ask(starts, _LATEST)
     ends = {partition: answer.offset for partition, answer in latest.items()}
@@ -129,8 +187,8 @@ def list_logs(
             ends.pop(partition, None)
         elif ends[partition] < level <= written[partition].offset:
             ends[partition] = level
-    return Logs(
-        spans={
+    return LogOffsets(
+        ranges={
             each: OffsetRange(starts[each].offset, max(starts[each].offset, ends[each]))
             for each in leaders
             if each in ends
@@ -145,7 +203,7 @@ def list_logs(
 
 
 def offsets_at(
-    call: Call, leaders: Mapping[Partition, int], moment: datetime
+    call: AdminCall, leaders: Mapping[Partition, int], moment: datetime
 ) -> dict[Partition, int]:
     """The first offset written at or after `moment`, or the end. It raises if one is missing."""
     query = _OffsetQuery(call, leaders, call.left / 2)
@@ -153,23 +211,26 @@ def offsets_at(
     # Negative timestamps are Kafka's codes for other questions.
     milliseconds = max(round(moment.timestamp() * 1_000_000) // 1000, 0)
     found = query.ask(ends, OffsetSpec.for_timestamp(milliseconds))
-    for error in query.failures.values():
+    raise_first(query.failures.values())
+    offsets = {each: found[each].offset for each in leaders if each in found}
+    return {each: ends[each].offset if at < 0 else at for each, at in offsets.items()}
+
+
+def raise_first(errors: Iterable[BrokerError]) -> None:
+    if error := next(iter(errors), None):
         raise error
-    return {
-        each: (ends[each] if found[each].offset < 0 else found[each]).offset
-        for each in leaders
-        if each in found
-    }
 
 
 class _OffsetQuery:
     """Makes a request for each leader: librdkafka answers one only when all of it is done."""
 
-    def __init__(self, call: Call, leaders: Mapping[Partition, int], patience: float) -> None:
+    def __init__(
+        self, call: AdminCall, leaders: Mapping[Partition, int], slow_leader_timeout: float
+    ) -> None:
         self.failures: dict[Partition, BrokerError] = {}
         self._call = call
         self._leaders = dict(leaders)
-        self._patience = patience
+        self._slow_leader_timeout = slow_leader_timeout
 
     def ask(
         self,
@@ -179,7 +240,7 @@ class _OffsetQuery:
     ) -> dict[Partition, Any]:
         """Returns the answers, and adds the other partitions to `failures`."""
         answers: dict[Partition, Any] = {}
-        give_up_at = time.monotonic() + min(self._patience, self._call.left / 2)
+        give_up_at = time.monotonic() + min(self._slow_leader_timeout, self._call.left / 2)
         while True:
             futures = self._send(partitions, spec, isolation)
             self._wait(futures.values(), give_up_at, has_answers=bool(answers))
@@ -203,13 +264,13 @@ class _OffsetQuery:
         for partition in partitions:
             if (leader := self._leaders[partition]) != NO_LEADER:
                 requests[leader][TopicPartition(*partition)] = spec
-        return {
-            Partition(each.topic, each.partition): future
-            for request in requests.values()
-            for each, future in self._call.client.list_offsets(
-                request, isolation_level=isolation, request_timeout=self._call.left
-            ).items()
-        }
+        client, timeout = self._call.client, self._call.left + _LIST_OFFSETS_MARGIN
+        futures: dict[TopicPartition, Future[Any]] = {}
+        for request in requests.values():
+            futures |= client.list_offsets(
+                request, isolation_level=isolation, request_timeout=timeout
+            )
+        return {Partition(each.topic, each.partition): future for each, future in futures.items()}
 
     def _wait(self, futures: Collection[Future[Any]], give_up_at: float, has_answers: bool) -> None:
         done, pending = concurrent.futures.wait(futures, max(give_up_at - time.monotonic(), 0.2))
