@@ -5,12 +5,17 @@ import os
 import threading
 import time
 from collections.abc import Iterator
+from typing import TypeVar
 
 from django.db import Error, OperationalError, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import BooleanField, Model, QuerySet
+from django.db.models.expressions import RawSQL
 
 from eventbus.core.retry import backoff
 from eventbus.database import drivers
+
+M = TypeVar("M", bound=Model)
 
 CONNECT_TIMEOUT = 5
 ANSWER_TIMEOUT = 10.0
@@ -173,6 +178,22 @@ def short_read(using: str) -> contextlib.AbstractContextManager[None]:
     if connections[using].vendor == "sqlite":
         return contextlib.nullcontext()
     return short_transaction(using)
+
+
+@contextlib.contextmanager
+def short_update(rows: QuerySet[M]) -> Iterator[QuerySet[M]]:
+    """`short_transaction` for one `update` of what it yields, which an idle process repeats.
+
+    On PostgreSQL that is one statement in place of four. It waits briefly for a row's lock, but
+    for a lock on the whole table as long as for any answer.
+    """
+    connection = connections[rows.db]
+    if connection.vendor != "postgresql" or connection.in_atomic_block:
+        with short_transaction(rows.db):
+            yield rows
+        return
+    sets_timeout = f"set_config('lock_timeout', '{LOCK_TIMEOUT}s', true) IS NOT NULL"
+    yield rows.filter(RawSQL(sets_timeout, [], BooleanField()))
 
 
 @contextlib.contextmanager

@@ -9,11 +9,11 @@ from contextlib import AbstractContextManager, contextmanager
 from datetime import datetime, timedelta
 
 from django.db import IntegrityError
-from django.db.models import F, Q
+from django.db.models import F, Q, QuerySet
 from django.db.models.functions import Now
 
 from eventbus.clock import uptime
-from eventbus.database.waits import IDLE_TIMEOUT, short_read, short_transaction
+from eventbus.database.waits import IDLE_TIMEOUT, short_read, short_transaction, short_update
 from eventbus.models import RelayLease
 from eventbus.outbox.channels import lease_keys, lease_of
 
@@ -67,9 +67,11 @@ class RelayLeaseHolder:
 
     def renew_if_due(self) -> None:
         """Raises `LeaseLost`."""
-        if uptime() >= self._renewed_at + self.renew_every:
-            with self.fenced():
-                pass
+        if (asked_at := uptime()) < self._renewed_at + self.renew_every:
+            return
+        with short_update(self._row) as row:
+            self._renew(row)
+        self._renewed_at = asked_at
 
     def transaction(self) -> AbstractContextManager[None]:
         """A transaction that the server ends as the lease runs out, if the relay freezes in it."""
@@ -86,14 +88,17 @@ class RelayLeaseHolder:
 
     def lock(self) -> None:
         """Renews the lease and locks its row until the transaction ends. Raises `LeaseLost`."""
-        if not self._row.filter(token=self._token).update(expires_at=self._expiry()):
-            self._renewed_at = -math.inf
-            raise LeaseLost
+        self._renew(self._row)
 
     def release(self) -> None:
         self._renewed_at = -math.inf
         with self.transaction():
             self._row.filter(token=self._token).update(token=None, expires_at=Now())
+
+    def _renew(self, row: QuerySet[RelayLease]) -> None:
+        if not row.filter(token=self._token).update(expires_at=self._expiry()):
+            self._renewed_at = -math.inf
+            raise LeaseLost
 
     def _condition_for_taking(self) -> Q | None:
         """The WHERE clause under which we may take the lease. None while another relay has it."""

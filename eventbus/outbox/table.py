@@ -86,6 +86,9 @@ class OutboxTable:
     def is_empty(self) -> bool:
         return not self._rows.exists()
 
+    def has_stuck_rows(self) -> bool:
+        return self._rows.filter(state__gt=State.READY).exists()
+
     def is_all_refused(self, attempts: int) -> bool:
         """Whether every row has been refused after so many attempts, or is held behind one."""
         refused = Q(state=State.FAILED, refused=True, attempts__gte=attempts)

@@ -219,6 +219,12 @@ def offset_at(db: LogConnection, partition: Partition, span: OffsetRange, time: 
     return low
 
 
+def time_at(db: LogConnection, partition: Partition, offset: int) -> int | None:
+    """When the first record from `offset` on was written."""
+    rows = db.rows(_first("written_at", partition_id(partition), offset))
+    return rows[0][0] if rows else None
+
+
 def milliseconds(time: datetime) -> int:
     return int(time.timestamp() * 1000)
 

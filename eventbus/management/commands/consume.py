@@ -27,6 +27,7 @@ from eventbus.management.services import (
     serve_http,
 )
 from eventbus.operations.actions.cutover.state import refuse_if_unfinished
+from eventbus.operations.actions.retention import cleaners
 from eventbus.operations.health.subscribers import OperationRefused
 from eventbus.operations.metrics.inspector import ProcessInspector
 from eventbus.operations.reporting.monitor import Monitor
@@ -130,7 +131,7 @@ class Command(BaseCommand):
         options: dict[str, Any],
         parent: ParentConnection | None,
     ) -> None:
-        others: list[Service] = []
+        others: list[Service] = cleaners()
         if not options["no_relay"]:
             others += relays()
         if not options["no_scheduler"]:

@@ -8,6 +8,7 @@ from django.utils import timezone
 
 from eventbus.conf import aliases, get_connection
 from eventbus.management.subcommands import Subcommand
+from eventbus.operations.actions.retention import forget_offsets
 from eventbus.store import inbox, known_handlers
 
 _MOST_DAYS = 36_500
@@ -36,7 +37,10 @@ class ForgetCommand(Subcommand):
     """Let a subscriber's former handlers start afresh in another subscriber.
 
     `consume` refuses a handler that has moved, since it would repeat or miss events. Run this if
-    that is what you want. It deletes no dead letter, inbox row or offset.
+    that is what you want. It deletes no dead letter or inbox row.
+
+    On the database broker it also deletes the subscriber's offsets in the topics that it no longer
+    reads, so that retention stops keeping events for it. --handler leaves them.
     """
 
     def add_arguments(self, parser: ArgumentParser) -> None:
@@ -47,7 +51,11 @@ class ForgetCommand(Subcommand):
         names: set[str] = set()
         for connection in map(get_connection, aliases()):
             names.update(known_handlers.forget(connection, options.subscriber, options.handler))
-        if not names:
+        topics = [] if options.handler else forget_offsets(options.subscriber)
+        if not (names or topics):
             which = f'a handler named "{options.handler}"' if options.handler else "any handler"
             raise CommandError(f'No subscriber named "{options.subscriber}" has run {which}.')
-        self.stdout.write(f"These may now start afresh elsewhere: {', '.join(sorted(names))}.")
+        if topics:
+            self.stdout.write(f"The log no longer keeps events for it in: {', '.join(topics)}.")
+        if names:
+            self.stdout.write(f"These may now start afresh elsewhere: {', '.join(sorted(names))}.")

@@ -6,10 +6,12 @@ from datetime import timedelta
 from typing import Literal
 
 import msgspec
+from django.db.models import Case, Value, When
 from django.db.models.functions import Now
 
 from eventbus.core.records import Partition
 from eventbus.database.inserts import upsert
+from eventbus.database.waits import short_transaction, short_update
 from eventbus.models import Presence
 from eventbus.models.console import decode, group_id
 
@@ -105,6 +107,8 @@ class ProcessReport(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def save(reports: Mapping[uuid.UUID, ProcessReport], database: str) -> None:
+    if not reports:
+        return
     rows = [
         Presence(
             id=key,
@@ -114,7 +118,13 @@ def save(reports: Mapping[uuid.UUID, ProcessReport], database: str) -> None:
         )
         for key, report in reports.items()
     ]
-    upsert(Presence, rows, database)
+    # The rows nearly always exist, and an update takes fewer statements.
+    documents = Case(*(When(id=row.id, then=Value(row.document)) for row in rows))
+    with short_update(Presence.objects.using(database).filter(id__in=list(reports))) as existing:
+        updated = existing.update(document=documents, expires_at=Now() + LIFETIME)
+    if updated < len(rows):
+        with short_transaction(database):
+            upsert(Presence, rows, database)
 
 
 def delete(keys: Iterable[uuid.UUID], database: str) -> None:
