@@ -16,7 +16,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -34,14 +34,14 @@ SUBJECTS = ("eventbus", *QUEUES)
 KEYS = 1000
 ROUNDS = 3
 SECONDS = 3.0
-COMMITS = 300
+COMMITS = 200
 BACKLOGS = {
     "eventbus": 200_000,
     "procrastinate": 5000,
     "pgqueuer": 80_000,
     "django-tasks-db": 3000,
 }
-SHORT_LOG, LONG_LOG, LOG_BACKLOG = 1_000_000, 10_000_000, 250_000
+SHORT_LOG, LONG_LOG = 1_000_000, 10_000_000
 SETTINGS: dict[str, list[dict[str, Any]]] = {
     "eventbus": [{}],
     "procrastinate": [
@@ -141,6 +141,7 @@ class Bench:
         self._folder = folder
         self._scale = scale
         self._installed: dict[str, str] = {}
+        self._filled: dict[str, str] = {}
 
     def scaled(self, count: int) -> int:
         return max(20, int(count * self._scale))
@@ -167,10 +168,21 @@ class Bench:
                 subject.finish("install")
         return self._installed[name]
 
-    def filled(self, name: str, events: int) -> str:
-        database = self.copy(self.installed(name))
-        with self.on(name, database, events=events) as subject:
-            subject.finish("fill")
+    def filled(self, name: str) -> str:
+        """A database in which the subject has published its backlog."""
+        if name not in self._filled:
+            database = self._filled[name] = self.copy(self.installed(name))
+            with self.on(name, database, events=self.scaled(BACKLOGS[name])) as subject:
+                subject.finish("fill")
+            execute(database, "VACUUM ANALYZE")
+        return self._filled[name]
+
+    @cached_property
+    def relayed(self) -> str:
+        """A database in which our backlog has gone from the outbox to the log."""
+        database = self.copy(self.filled("eventbus"))
+        with self.on("eventbus", database) as subject:
+            subject.finish("relay")
         execute(database, "VACUUM ANALYZE")
         return database
 
@@ -210,14 +222,9 @@ def drain(bench: Bench) -> Iterator[Row]:
         with bench.on_copy(name, template, **settings) as subject:
             return _drain_rate(subject, bench.scaled(BACKLOGS[name]))
 
-    filled = {name: bench.filled(name, bench.scaled(BACKLOGS[name])) for name in SUBJECTS}
-    relayed = bench.copy(filled["eventbus"])
-    with bench.on("eventbus", relayed) as subject:
-        subject.finish("relay")
-    execute(relayed, "VACUUM ANALYZE")
-    trials = {name: bench.tuned(name, partial(rate, name, filled[name])) for name in SUBJECTS}
+    trials = {name: bench.tuned(name, partial(rate, name, bench.filled(name))) for name in SUBJECTS}
     trials["eventbus, from the outbox"] = trials["eventbus"]
-    trials["eventbus"] = partial(rate, "eventbus", relayed)
+    trials["eventbus"] = partial(rate, "eventbus", bench.relayed)
     figures = bench.in_turns(trials, "/s")
     yield _against_peers("Draining a backlog, no-op handler", figures["eventbus"], figures, 3)
     title = "The same, if no relay was running either"
@@ -226,10 +233,9 @@ def drain(bench: Bench) -> Iterator[Row]:
 
 def _drain_rate(subject: Subject, backlog: int) -> float:
     """The first and the last twentieth are left out."""
-    before = subject.handled()
     subject.start_workers()
-    subject.wait_for(before + backlog // 20)
-    return subject.rate(SECONDS, until=before + 0.95 * backlog)
+    subject.wait_for(backlog // 20)
+    return subject.rate(SECONDS, until=0.95 * backlog)
 
 
 def sustained(bench: Bench) -> Iterator[Row]:
@@ -273,7 +279,7 @@ def latency(bench: Bench) -> Iterator[Row]:
 
 def idle(bench: Bench) -> Iterator[Row]:
     """Ten subscribers, or one worker of a queue. Every statement counts, BEGIN and COMMIT too."""
-    shares, queries, seconds = {}, {}, bench.scaled(150) / 10
+    shares, queries, seconds = {}, {}, bench.scaled(100) / 10
     execute(bench.postgres.url, "CREATE EXTENSION IF NOT EXISTS pg_stat_statements")
     for name in SUBJECTS:
         # The interval is django-tasks-db's default.
@@ -299,7 +305,7 @@ def idle(bench: Bench) -> Iterator[Row]:
 
 def long_log(bench: Bench) -> Iterator[Row]:
     """Draining the newest events of a long log, and of one a tenth as long."""
-    backlog = bench.scaled(LOG_BACKLOG)
+    backlog = bench.scaled(BACKLOGS["eventbus"])
 
     def rate(database: str, copies: int) -> float:
         # The last round's consumer was killed, and this one should not have to recover from that.
@@ -308,12 +314,9 @@ def long_log(bench: Bench) -> Iterator[Row]:
             subject.finish("rewind")
             return _drain_rate(subject, backlog)
 
-    newest = bench.filled("eventbus", backlog)
-    with bench.on("eventbus", newest) as subject:
-        subject.finish("relay")
     trials = {}
     for size in (bench.scaled(LONG_LOG), bench.scaled(SHORT_LOG)):
-        database = bench.copy(newest)
+        database = bench.copy(bench.relayed)
         _repeat_log(database, copies := size // backlog)
         trials[f"{copies * backlog:,} events"] = partial(rate, database, copies)
     long, short = bench.in_turns(trials, "/s").values()

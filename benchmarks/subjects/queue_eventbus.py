@@ -38,8 +38,12 @@ def handle(event: Placed) -> None:
     noop(event)
 
 
+def ignore(event: Placed) -> None:
+    pass
+
+
 for number in range(JOB.get("subscribers", 1)):
-    Subscriber(f"s{number}").handler("order")(handle)
+    Subscriber(f"s{number}").handler("order")(ignore if number else handle)
 
 
 def rewind() -> None:

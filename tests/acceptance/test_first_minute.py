@@ -42,6 +42,7 @@ def sql(folder, statement):
         return database.execute(statement).fetchall()
 
 
+@pytest.mark.slow
 def test_handlers_that_read_and_then_write_share_sqlite_with_another_process(
     tmp_path, spawn, kafka
 ):

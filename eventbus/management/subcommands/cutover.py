@@ -14,6 +14,7 @@ from eventbus.operations.actions.cutover.plan import (
     KafkaTarget,
     SourceLog,
     plan_cutover,
+    stranded_dead_letters,
 )
 from eventbus.text import counted
 
@@ -46,6 +47,11 @@ class CutoverCommand(Subcommand):
         plan = plan_cutover(source, target)
         if plan.is_copied:
             self._say(f"The log has been copied to {target.url} already.")
+            if letters := stranded_dead_letters(source):
+                self._say(
+                    f"! This project had {counted(letters, 'dead letter')} at the time, at offsets "
+                    "that Kafka does not have. Publish those events again, and discard the rows."
+                )
         else:
             self._show(plan, f'the log in the database "{source.database}" to {target.url}')
             if plan.blockers:

@@ -6,10 +6,11 @@ from collections import defaultdict
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from celery import shared_task
 from django.core.management import CommandError, call_command
 
 from eventbus import Subscriber, cancel, publish, publish_many, schedule
-from eventbus.brokers.base import Capabilities, OutgoingRecord, TopicSpec, partition_for
+from eventbus.brokers.base import OutgoingRecord, TopicSpec, partition_for
 from eventbus.brokers.database.admin import DatabaseAdmin
 from eventbus.brokers.kafka.admin import KafkaAdmin
 from eventbus.brokers.kafka.producer import KafkaProducer
@@ -20,9 +21,12 @@ from eventbus.models.console import group_id
 from eventbus.models.log import log_key
 from eventbus.operations.actions.cutover import state, steps
 from eventbus.operations.actions.cutover.plan import KafkaTarget
+from eventbus.operations.actions.cutover.topic_copy import HandledOffsets
 from eventbus.outbox.lease import RelayLeaseHolder
 from eventbus.outbox.table import OutboxTable
 from eventbus.scheduler.records import read_key, read_record
+from eventbus.store.claims import Claim, take
+from eventbus.store.handovers import replace_leases
 from tests.outbox.conftest import Site
 from tests.outbox.events import Step
 
@@ -113,7 +117,9 @@ def subscriber(name, **options):
     Subscriber(name, **options).handler("walk")(work)
 
 
-@pytest.mark.parametrize("partitions", [1, 8, 11])
+@pytest.mark.parametrize(
+    "partitions", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 8, 11))]
+)
 def test_each_group_is_left_with_exactly_what_it_had_yet_to_handle(project, partitions):
     walkers = [f"w{number}" for number in range(20)]
     project.log(walkers, range(4))
@@ -130,6 +136,7 @@ def test_each_group_is_left_with_exactly_what_it_had_yet_to_handle(project, part
     assert all(dict(r.headers)["ce_id"] == ids[r.key, r.value] for r in copied)
 
 
+@pytest.mark.slow
 def test_a_subscriber_that_has_never_run_keeps_its_start(project):
     project.log(["ann"], [1, 2])
     between = datetime.fromtimestamp((project.records()[-1].timestamp + 1) / 1000, UTC)
@@ -142,6 +149,7 @@ def test_a_subscriber_that_has_never_run_keeps_its_start(project):
     assert project.left_for("last") == {}
 
 
+@pytest.mark.slow
 def test_an_aggregate_that_changed_partitions_in_the_log_keeps_its_order(project):
     walkers = [f"w{number}" for number in range(20)]
     project.admin.create_topic(TopicSpec(name=project.walk, partitions=3), 30)
@@ -165,6 +173,7 @@ def test_metadata_that_a_consumer_would_ignore_skips_nothing(project):
     assert project.left_for("odd") == {"ann": [1, 2, 3]}
 
 
+@pytest.mark.slow
 def test_a_compacted_topic_comes_whole_and_is_still_not_handled_again(project):
     project.configure(TOPICS={"walk": {"PARTITIONS": 2, "CONFIG": {"cleanup.policy": "compact"}}})
     project.log(["ann", "bob"], [1])
@@ -240,8 +249,8 @@ def test_positions_that_no_commit_could_list_are_in_the_way(project, monkeypatch
     project.log(["ann"], range(200))
     project.handle("patchy", lambda walker, number, _: number % 7 in (1, 4))
     project.handle("behind", lambda *_: False)
-    tight = Capabilities(commit_metadata=20)
-    monkeypatch.setattr("eventbus.brokers.kafka._CAPABILITIES", tight)
+    fits = HandledOffsets.fits
+    monkeypatch.setattr(HandledOffsets, "fits", lambda self, limit: fits(self, 20))
     status, output = project.cutover("--yes")
     assert (status, "so some would be repeated" in output) == (1, True)
 
@@ -277,6 +286,7 @@ def crash(project, monkeypatch, owner, name, call=1):
     RelayLease.objects.filter(channel="eventbus cutover").delete()
 
 
+@pytest.mark.slow
 def test_it_can_be_run_again_after_a_crash_at_each_step(project, monkeypatch):
     walkers = [f"w{number}" for number in range(10)]
     project.log(walkers, range(3))
@@ -303,6 +313,7 @@ def test_it_can_be_run_again_after_a_crash_at_each_step(project, monkeypatch):
     assert project.left_for("b") == {each: [0, 1, 2] for each in walkers}
 
 
+@pytest.mark.slow
 def test_running_it_after_the_end_does_not_rewind_kafka(project):
     project.log(["ann"], [1])
     project.handle("a", lambda *_: False)
@@ -351,6 +362,7 @@ def test_an_unfinished_cutover_can_be_cancelled_but_not_redirected(project, monk
     assert project.numbers() == {"ann": [1, 2]}
 
 
+@pytest.mark.slow
 def test_two_cutovers_do_not_run_at_once(project):
     project.configure(RELAY_LEASE=1)
     assert RelayLeaseHolder("eventbus cutover", "default", 60).acquire()
@@ -370,3 +382,41 @@ def test_a_wrong_url_is_refused(project, url, to, message):
     project.configure(URL=url)
     status, output = project.cutover("--yes", to=to)
     assert (status, message in output) == (1, True)
+
+
+@pytest.mark.slow
+def test_services_that_share_the_log_move_together(project):
+    """The other service's scheduler has never run, and its dead letter is seen only by itself."""
+    project.log(["ann"], [1, 2])
+    project.handle("billing", lambda walker, number, _: number == 1)
+    cancel(schedule(Step(walker="cancelled"), delay=timedelta(days=1)))
+    schedule(Step(walker="kept"), delay=timedelta(days=1), id="kept")
+    project.drain()
+    project.configure(SERVICE="warehouse")
+    project.move()
+    assert project.left_for("billing") == {"ann": [2]}
+    (kept,) = project.on_kafka("shop.schedules")
+    assert kept.partition == partition_for(b"kept", 5)
+
+    group = project.topic("shop.billing")
+    ids = dict.fromkeys(["identity", "lane_id", "partition_id"], group_id(group))
+    DeadLetter.objects.create(subscriber="billing", group=group, partition=0, offset=0, **ids)
+    project.configure(SERVICE="shop")
+    assert "! This project had 1 dead letter" in project.move()
+    assert len(project.on_kafka()) == 1
+
+
+def test_work_that_a_stopped_consumer_has_left_running_is_in_the_way(project):
+    @Subscriber("billing").handler("walk")
+    @shared_task
+    def render(event: Step): ...
+
+    project.log(["ann"], [1])
+    project.handle("billing", lambda *_: False)
+    claim = Claim("billing", project.topic("shop.billing"), Partition(project.walk, 0), "default")
+    take({claim: 0})
+    replace_leases([], [(claim, "ann")], "default")
+    status, output = project.cutover("--yes")
+    assert status == 1
+    assert "! A handler of billing is still running." in output
+    assert "! The last consumer of billing did not exit cleanly" in output

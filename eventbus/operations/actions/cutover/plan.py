@@ -121,6 +121,13 @@ def plan_cutover(
     return _Planner(source, target, on_page).plan()
 
 
+def stranded_dead_letters(source: SourceLog) -> int:
+    """How many this project has, if another service has copied the log without seeing them."""
+    databases = {each.database for each in source.connections if not state.is_finished(each)}
+    groups = source.admin.commits(TIMEOUT)
+    return sum(DeadLetter.objects.using(db).filter(group__in=groups).count() for db in databases)
+
+
 class _Planner:
     def __init__(self, source: SourceLog, target: KafkaTarget, on_page: Callable[[], None]) -> None:
         self._source = source
