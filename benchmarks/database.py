@@ -279,7 +279,7 @@ def latency(bench: Bench) -> Iterator[Row]:
 
 def idle(bench: Bench) -> Iterator[Row]:
     """Ten subscribers, or one worker of a queue. Every statement counts, BEGIN and COMMIT too."""
-    shares, queries, seconds = {}, {}, bench.scaled(100) / 10
+    shares, queries, seconds = {}, {}, bench.scaled(200) / 10
     execute(bench.postgres.url, "CREATE EXTENSION IF NOT EXISTS pg_stat_statements")
     for name in SUBJECTS:
         # The interval is django-tasks-db's default.
@@ -290,7 +290,7 @@ def idle(bench: Bench) -> Iterator[Row]:
             subject.finish("fill")
             subject.start_workers()
             subject.wait_for(1)
-            time.sleep(seconds / 3)
+            time.sleep(seconds / 4)
             execute(bench.postgres.url, "SELECT pg_stat_statements_reset()")
             before = subject.cpu_seconds()
             time.sleep(seconds)
