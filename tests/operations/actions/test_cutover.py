@@ -29,6 +29,7 @@ from eventbus.store.claims import Claim, take
 from eventbus.store.handovers import replace_leases
 from tests.outbox.conftest import Site
 from tests.outbox.events import Step
+from tests.services import free_port
 
 pytestmark = [
     pytest.mark.django_db(transaction=True),
@@ -355,7 +356,7 @@ def test_a_row_that_a_dead_relay_had_appended_is_not_sent_again(project, monkeyp
 def test_an_unfinished_cutover_can_be_cancelled_but_not_redirected(project, monkeypatch):
     project.log(["ann"], [1])
     crash(project, monkeypatch, DatabaseAdmin, "mark_moved")
-    status, output = project.cutover("--yes", to="kafka://127.0.0.1:1")
+    status, output = project.cutover("--yes", to=f"kafka://127.0.0.1:{free_port()}")
     assert (status, f"closed for a cutover to {project.kafka.url}" in output) == (1, True)
     assert project.cutover("--cancel")[0] == 0
     project.log(["ann"], [2])
@@ -420,3 +421,10 @@ def test_work_that_a_stopped_consumer_has_left_running_is_in_the_way(project):
     assert status == 1
     assert "! A handler of billing is still running." in output
     assert "! The last consumer of billing did not exit cleanly" in output
+
+
+def test_an_empty_log_is_not_closed_for_a_kafka_that_does_not_answer(project, monkeypatch):
+    monkeypatch.setattr("eventbus.operations.actions.cutover.plan.TIMEOUT", 1)
+    status, output = project.cutover("--yes", to=f"kafka://127.0.0.1:{free_port()}")
+    assert (status, project.admin.moved_to(30)) == (1, "")
+    assert "Kafka" in output

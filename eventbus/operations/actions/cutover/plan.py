@@ -145,7 +145,9 @@ class _Planner:
 
     def plan(self) -> CutoverPlan:
         specs = self._specs()
-        on_kafka = self._target.admin.describe_topics(sorted(specs), TIMEOUT)
+        # Even with no topic to move, it asks about one, so that a wrong URL is noticed.
+        names = sorted(specs or self._schedule_topics)
+        on_kafka = self._target.admin.describe_topics(names, TIMEOUT)
         ours = {config.group for config in self._subscribers}
         plan = CutoverPlan(existing=set(on_kafka))
         plan.foreign_groups = [
