@@ -42,12 +42,22 @@ class Capabilities:
     seek_by_time: bool = True
     manages_topics: bool = True
     """Its `Admin` can create and alter topics. Otherwise topics appear on first use."""
+    creates_topics: bool = False
+    """Although it manages topics, one that nobody has made appears on first use."""
     fencing: bool = False
     """It is a `FencingBroker`."""
     max_partitions: int | None = None
     """A topic that is created with more gets this many."""
     topic_settings: frozenset[str] | None = None
     """The only settings that a topic can have, if it cannot have all of Kafka's."""
+
+
+def missing_topic_line(topic: str) -> str:
+    """What a consumer logs while it waits for a topic."""
+    return (
+        f'The topic "{topic}" does not exist yet. Waiting for it. To create it, declare it in the '
+        '"TOPICS" of EVENTBUS and run "manage.py eventbus topics apply".'
+    )
 
 
 # Consuming

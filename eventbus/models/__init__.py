@@ -4,6 +4,7 @@ Start with `dead_letters.py`. `eventbus.store` writes those and the rows of `own
 """
 
 from eventbus.models.console import Console, Control, LastReading, Presence, Sample
+from eventbus.models.cutover import Cutover
 from eventbus.models.dead_letters import DeadLetter, InboxEntry
 from eventbus.models.log import (
     Log,
@@ -21,6 +22,7 @@ __all__ = [
     "CommitRecord",
     "Console",
     "Control",
+    "Cutover",
     "DeadLetter",
     "Handover",
     "InboxEntry",

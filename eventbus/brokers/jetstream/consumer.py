@@ -16,6 +16,7 @@ from eventbus.brokers.base import (
     FetchResult,
     Membership,
     RebalanceListener,
+    missing_topic_line,
 )
 from eventbus.brokers.jetstream import api
 from eventbus.brokers.jetstream.connection import (
@@ -258,8 +259,7 @@ class TopicOwnership:
     async def _try_to_acquire(self, session: NatsSession) -> bool:
         topic = self._topic
         if (stream := await api.stream(session, topic)) is None:
-            line = f'The topic "{topic}" does not exist yet. Waiting for it.'
-            self._troubles.begin(f"topic {topic}", line)
+            self._troubles.begin(f"topic {topic}", missing_topic_line(topic))
             return False
         self._troubles.end(f"topic {topic}", f'The topic "{topic}" is there now.')
         acquired = await self.lease.acquire(stream.config["num_replicas"])

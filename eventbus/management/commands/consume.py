@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import logging
 import os
 import sys
 import threading
@@ -11,6 +12,7 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
+from eventbus.conf import aliases, get_connection
 from eventbus.consumer.config import SubscriberConfig, subscriber_configs
 from eventbus.consumer.service import SubscriberService
 from eventbus.declare.errors import ConfigurationError
@@ -24,13 +26,17 @@ from eventbus.management.services import (
     run_until_stopped,
     serve_http,
 )
+from eventbus.operations.actions.cutover.state import refuse_if_unfinished
 from eventbus.operations.actions.retention import cleaners
+from eventbus.operations.health.subscribers import OperationRefused
 from eventbus.operations.metrics.inspector import ProcessInspector
 from eventbus.operations.reporting.monitor import Monitor
 from eventbus.outbox.relay import relays
 from eventbus.processes.parent_connection import GAVE_UP, ParentConnection
 from eventbus.processes.supervisor import Service
 from eventbus.scheduler.service import schedulers
+
+logger = logging.getLogger("eventbus")
 
 _EXIT_WITHIN = 5.0
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
@@ -105,6 +111,8 @@ class Command(BaseCommand):
                     _with_concurrency(config, options["concurrency"])
                     for config in subscriber_configs(options["subscribers"])
                 ]
+                if parent is None:
+                    refuse_if_unfinished()
                 if not has_children:
                     self._consume(configs, options, parent)
                 elif self._owns_process:
@@ -114,7 +122,7 @@ class Command(BaseCommand):
                         "--processes and --reload run the command line again, and call_command() "
                         "has none. Run `manage.py consume` as a process."
                     )
-        except ConfigurationError as error:
+        except (ConfigurationError, OperationRefused) as error:
             raise CommandError(str(error), returncode=GAVE_UP if parent else 1) from error
 
     def _consume(
@@ -130,6 +138,7 @@ class Command(BaseCommand):
             others += schedulers()
         if parent is None or parent.number == 1:
             self._print_handlers(configs, options["verbosity"])
+            _warn_of_memory_brokers()
         subscribers = [SubscriberService(config) for config in configs]
         others.append(Monitor(subscribers, elsewhere=subscriber_configs()))
         services = [*subscribers, *others]
@@ -151,6 +160,16 @@ class Command(BaseCommand):
             )
         elif verbosity:
             print_handlers(self.stdout, configs)
+
+
+def _warn_of_memory_brokers() -> None:
+    for connection in map(get_connection, aliases()):
+        if connection.scheme == "memory" and connection.backend is None:
+            logger.warning(
+                "%s is memory://, which forgets every event and schedule when this process ends. "
+                'To keep them, use "database://".',
+                connection.setting("URL"),
+            )
 
 
 def _with_concurrency(config: SubscriberConfig, concurrency: int | None) -> SubscriberConfig:
