@@ -28,7 +28,7 @@ lint: .venv/installed-dev ## Check style, types and layers
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-chaos: .venv/installed-dev ## Kill, freeze and cut off processes under load, then audit; ARGS="--broker database" for that one
+chaos: .venv/installed-dev ## Kill, freeze and cut off processes under load, then audit the effects; ARGS="--broker database" needs no Kafka
 	$(BIN)/python -u -m tests.chaos $(ARGS)
 
 bench: .venv/installed-dev ## Compare with other Kafka consumers; ARGS="--help" lists the choices

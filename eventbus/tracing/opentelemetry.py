@@ -23,6 +23,7 @@ _LONGEST_TEXT = 255
 _UNDECODED = Message("", None, None)
 
 _tracer = trace.get_tracer("eventbus")
+_OWN_SYSTEMS = ("database", "nats")
 
 
 def create(draft: Draft, connection: Connection) -> Draft:
@@ -112,7 +113,7 @@ class Processing:
 
 def _operation(name: str, topic: str, connection: Connection) -> dict[str, str]:
     return {
-        "messaging.system": "nats" if connection.scheme == "nats" else "kafka",
+        "messaging.system": connection.scheme if connection.scheme in _OWN_SYSTEMS else "kafka",
         "messaging.operation.name": name,
         "messaging.operation.type": name,
         "messaging.destination.name": topic,

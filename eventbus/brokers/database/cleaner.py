@@ -82,7 +82,8 @@ def _survey(db: LogConnection, readers: Readers, only: int | None = None) -> lis
     offsets: dict[int, dict[str, int]] = {}
     for id, group, offset in commits.values_list("partition_id", "group_name", "log_offset"):
         offsets.setdefault(id, {})[group] = offset
-    first = LogRecord.objects.filter(partition_id=OuterRef("id")).order_by("log_offset")
+    # In the order of the whole key, or MySQL would sort the partition.
+    first = LogRecord.objects.filter(partition_id=OuterRef("id")).order_by("pk")
     topic = LogTopic.objects.filter(id=OuterRef("topic_id"))
     rows = partitions.annotate(
         topic=Subquery(topic.values("name")),

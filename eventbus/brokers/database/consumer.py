@@ -210,6 +210,9 @@ class DatabaseConsumer:
     def _follow_the_group(self) -> None:
         if not self._has_joined:
             self._join()
+        if self._session.must_evict:
+            self._session.must_evict = False
+            change_log(self._pool, groups.evict_expired)
         member_id, fresh = self._session.member_id, set[Partition]()
         seen = self._view()
         if self._was_rolled_back or not seen.is_member:

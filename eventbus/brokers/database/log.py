@@ -63,7 +63,7 @@ def change_log(
             return work(log), log
 
     result, log = pool.write(transact, timeout)
-    pool.on_change(log.new_ends)
+    pool.changed(log.new_ends)
     return result
 
 

@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence
 
 from django.db import Error
 
-from eventbus.brokers.base import BrokerError
 from eventbus.brokers.database import groups
-from eventbus.brokers.database.log import CHANNEL, LogUnusable, change_log, refusal
+from eventbus.brokers.database.log import CHANNEL, LogUnusable, refusal
 from eventbus.brokers.database.pool import ConnectionPool, LogConnection, unavailable
 from eventbus.brokers.database.records import partition_id
 from eventbus.clock import TRUSTED_SHARE, uptime
@@ -45,6 +44,8 @@ class Session:
         """By `uptime`. Until then nobody can evict the member, so its partitions stay its own."""
         self.used_at = uptime()
         self.must_rebalance = True
+        self.must_evict = False
+        """A member has expired. Consumers evict it, so that no heartbeat waits for the lock."""
         self.refusal: LogUnusable | None = None
 
     def confirm(self, asked_at: float) -> None:
@@ -70,7 +71,7 @@ class Poller:
         self._db: LogConnection | None = None
         self._sequence = self._regrouped = -1
         self._next_heartbeat = self._evict_from = 0.0
-        pool.on_change = self._changed_here
+        pool.watch(self._changed_here)
         self._listener = CommitListener(
             pool.alias, CHANNEL, self._wake, listen=True, logger=logger, who="the log's poller"
         )
@@ -105,13 +106,19 @@ class Poller:
             try:
                 self._db = self._db or LogConnection(self._pool.alias, _ANSWER_TIMEOUT)
                 self._look(self._db, sessions)
+                self._troubles.end("log", f'The log in the database "{self._pool.alias}" is back.')
+                self._wait()
             except Exception as error:
                 self._recover(error)
-                continue
-            self._troubles.end("log", f'The log in the database "{self._pool.alias}" is back.')
-            wait = max(self._next_heartbeat - uptime(), 0)
+
+    def _wait(self) -> None:
+        left = max(self._next_heartbeat - uptime(), 0)
+        try:
             is_listening = self._listener.is_listening
-            self._listener.wait(wait if is_listening else min(wait, _POLL_WITHOUT_NOTIFY))
+            self._listener.wait(left if is_listening else min(left, _POLL_WITHOUT_NOTIFY))
+        except Exception:
+            self._listener.close()
+            raise
 
     def _sessions_or_end(self) -> list[Session]:
         with self._lock:
@@ -152,20 +159,19 @@ class Poller:
         self.ends.update((id, end) for *_, id, _, end in rows if id is not None)
         grown = {topic_id for *_, topic_id, _ in rows}
         error = refusal(db.alias, version, moved_to)
+        must_evict = bool(has_expired_members) and is_heartbeat_due and uptime() >= self._evict_from
+        must_rebalance = must_evict or regrouped != self._regrouped
         # Taken anew: a session that was added during the query must not miss its news.
         for session in self._sessions:
             session.refusal = error
-            if regrouped != self._regrouped:
+            if must_evict:
+                session.must_evict = True
+            if must_rebalance:
                 session.must_rebalance = True
-            if error or regrouped != self._regrouped or session.topic_ids & grown:
+            if error or must_rebalance or session.topic_ids & grown:
                 session.wake.set()
         self._sequence = sequence if sequence >= self._sequence else -1
         self._regrouped = regrouped
-        if has_expired_members and is_heartbeat_due and uptime() >= self._evict_from:
-            try:
-                change_log(self._pool, groups.evict_expired, 0)
-            except BrokerError as failure:
-                logger.debug("Expired members stay until the next heartbeat: %s", failure)
 
     def _heartbeat(self, db: LogConnection, sessions: Sequence[Session]) -> None:
         asked_at, interval = uptime(), _interval(sessions)

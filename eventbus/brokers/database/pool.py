@@ -87,6 +87,7 @@ class _ProcessState:
         self.lock = threading.Lock()
         self.idle: list[LogConnection] = []
         self.users: set[object] = set()
+        self.watcher: Callable[[Mapping[Partition, int]], None] = lambda new_ends: None
 
 
 class ConnectionPool:
@@ -96,9 +97,14 @@ class ConnectionPool:
         self.alias = alias
         self.connects = 0
         """Counts new connections. One may lead to another server, after a failover."""
-        self.on_change: Callable[[Mapping[Partition, int]], None] = lambda new_ends: None
-        """Tells this process's poller of a change to the log, without waiting for its poll."""
         self._state = PerProcess(_ProcessState)
+
+    def watch(self, watcher: Callable[[Mapping[Partition, int]], None]) -> None:
+        self._state.get().watcher = watcher
+
+    def changed(self, new_ends: Mapping[Partition, int]) -> None:
+        """Tells this process's poller of a change to the log, without waiting for its poll."""
+        self._state.get().watcher(new_ends)
 
     def add_user(self, user: object) -> None:
         state = self._state.get()

@@ -14,7 +14,7 @@ from eventbus.brokers.base import (
     OutgoingRecord,
 )
 from eventbus.brokers.database import records
-from eventbus.brokers.database.log import LockedLog, change_log
+from eventbus.brokers.database.log import LockedLog, LogUnusable, change_log
 from eventbus.brokers.database.pool import ConnectionPool
 from eventbus.brokers.forks import PerProcess
 from eventbus.core.records import Partition
@@ -143,12 +143,11 @@ class _SendQueue:
     def _deliver(self, batch: Sequence[_Queued]) -> None:
         try:
             self._append(batch)
-        except BrokerUnavailable as error:
+        except (BrokerUnavailable, LogUnusable) as error:
             self._finish(len(batch), error)
         except Exception as error:
             if len(batch) == 1:
-                is_ours = isinstance(error, BrokerError)
-                self._finish(1, error if is_ours else BrokerError(first_line(error)))  # type: ignore[arg-type]
+                self._finish(1, BrokerError(first_line(error)))
                 return
             # In halves, so that a record which is refused ends up alone.
             half = len(batch) // 2
