@@ -16,11 +16,11 @@ only_on_the_database = pytest.mark.parametrize("broker", ["database"], indirect=
 
 
 @pytest.fixture(params=["kafka", pytest.param("database", marks=pytest.mark.slow)])
-def broker(request, postgres_url, django_db_blocker):
+def broker(request, migrated_url, django_db_blocker):
     if request.param == "kafka":
         yield request.getfixturevalue("kafka")
         return
-    with django_db_blocker.unblock(), database_log(postgres_url) as log:
+    with django_db_blocker.unblock(), database_log(migrated_url) as log:
         yield log
 
 
