@@ -138,6 +138,23 @@ def test_an_append_whose_commit_went_unanswered_is_not_repeated(world, monkeypat
     assert (len(lost), span(world, partition).end) == (1, 1)
 
 
+@on_postgres
+def test_late_news_of_an_earlier_append_does_not_hide_a_later_one(world):
+    """A thread can be held up between its commit and telling the poller."""
+    partition = world.partition()
+    member = world.join(partition)
+    world.reaches(member, partition, 0)
+    world.write(partition, 3)
+    poller = member.consumer._poller
+    sequence = world.broker.pool.read(lambda db: db.rows("SELECT sequence FROM eventbus_log"))[0][0]
+    wait_until(lambda: poller._sequence >= sequence)
+
+    world.broker.pool.changed({partition: 1})
+
+    member.poll()
+    assert member.offsets(partition) == [0, 1, 2]
+
+
 @on_each_database
 def test_large_values_are_fetched_a_few_at_a_time_and_all_arrive(world, monkeypatch):
     monkeypatch.setattr("eventbus.brokers.database.records._LARGE_VALUES_BUDGET", 100_000)

@@ -61,6 +61,7 @@ class Poller:
     def __init__(self, pool: ConnectionPool) -> None:
         self.ends: dict[int, int] = {}
         """The end offset of each partition, by its id."""
+        self._ends_lock = threading.Lock()
         self._pool = pool
         self._lock = threading.Lock()
         self._sessions: frozenset[Session] = frozenset()
@@ -93,7 +94,11 @@ class Poller:
 
     def _changed_here(self, new_ends: Mapping[Partition, int]) -> None:
         """This process has committed a change. Its consumers need not wait for a poll."""
-        self.ends.update((partition_id(partition), end) for partition, end in new_ends.items())
+        with self._ends_lock:
+            for partition, end in new_ends.items():
+                # A poll may have seen a later append already, and no other would report it again.
+                id = partition_id(partition)
+                self.ends[id] = max(end, self.ends.get(id, 0))
         grown = {partition.topic for partition in new_ends}
         for session in self._sessions:
             if not grown.isdisjoint(session.topics):
@@ -156,7 +161,8 @@ class Poller:
         if not rows:
             return
         version, moved_to, sequence, regrouped, has_expired_members = rows[0][:5]
-        self.ends.update((id, end) for *_, id, _, end in rows if id is not None)
+        with self._ends_lock:
+            self.ends.update((id, end) for *_, id, _, end in rows if id is not None)
         grown = {topic_id for *_, topic_id, _ in rows}
         error = refusal(db.alias, version, moved_to)
         must_evict = bool(has_expired_members) and is_heartbeat_due and uptime() >= self._evict_from
