@@ -105,6 +105,7 @@ def test_the_log_keeps_old_events_for_a_removed_subscriber_until_it_is_forgotten
 @pytest.mark.slow
 def test_the_commands_read_and_move_the_log(site):
     site.install(NOTES, TOPICS={"order": {"PARTITIONS": 2}})
+    assert "It appears when it is first published to or consumed." in site.run("eventbus", "lag")
     site.run("eventbus", "topics", "apply")
     site.produce(("o-0", step) for step in range(3))
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from enum import StrEnum
 from typing import NamedTuple
 
+from eventbus.brokers import broker_for
 from eventbus.core.records import Partition
 from eventbus.operations.health.snapshot import SubscriberSnapshot
 from eventbus.operations.reporting.lag_samples import PartitionLag
@@ -287,6 +288,8 @@ def _parked(snapshot: SubscriberSnapshot) -> Health | None:
 def _healthy(snapshot: SubscriberSnapshot) -> Health:
     if missing := snapshot.missing_topics:
         advice = "Check its name, or create it with manage.py eventbus topics apply."
+        if broker_for(snapshot.config.connection).capabilities.creates_topics:
+            advice = "It appears when it is first published to or consumed."
         return Health(HealthStatus.UNKNOWN, f'The topic "{missing[0]}" does not exist.', advice)
     if not snapshot.reports:
         return Health(HealthStatus.OK, "Nothing is waiting, though no consumer is running.")
