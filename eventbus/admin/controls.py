@@ -148,7 +148,11 @@ def _seek(request: HttpRequest, config: SubscriberConfig) -> HttpResponse:
         return redirect(request, request.get_full_path(), text, messages.ERROR)
     moves = [PartitionMove(Partition(topic, number), *offsets) for topic, number, *offsets in rows]
     offsets = {move.partition: move.to for move in moves}
-    done = controls.seek(config, offsets, request.user.get_username())
+    try:
+        done = controls.seek(config, offsets, request.user.get_username())
+    except BrokerError as error:
+        text = f"Nothing was moved. {error}"
+        return redirect(request, request.get_full_path(), text, messages.ERROR)
     details = "; ".join(f"{move.partition} from {move.now} to {move.to}" for move in moves)
     log_action(
         request, f"Moved {config.name}", f"{controls.effect_of(moves)} {details}.", config.name

@@ -82,6 +82,11 @@ class Executor(ABC):
         """For Django's system checks. It connects to nothing."""
         return ()
 
+    @staticmethod
+    def busy_workers(handlers: Sequence[Handler], connection: Connection, group: str) -> set[str]:
+        """The other processes that are running the group's runs. Raises `ConnectionError`."""
+        return set()
+
     @abstractmethod
     def submit(self, runs: Sequence[Run]) -> None: ...
 

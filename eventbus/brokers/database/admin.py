@@ -7,7 +7,7 @@ from datetime import datetime
 from eventbus.brokers.base import BrokerError, GroupPosition, OffsetRange, TopicSpec
 from eventbus.brokers.database import catalog, records
 from eventbus.brokers.database.groups import commits_in, evict_expired, members_of
-from eventbus.brokers.database.log import LockedLog, change_log
+from eventbus.brokers.database.log import LockedLog, change_log, refusal
 from eventbus.brokers.database.pool import ConnectionPool, LogConnection, listed
 from eventbus.brokers.offsets import position
 from eventbus.core.records import Checkpoint, Partition, Record
@@ -38,10 +38,13 @@ class DatabaseAdmin:
         def read(db: LogConnection) -> list[GroupPosition]:
             # The commits first, so that none is past the end that is read after it.
             rows = db.rows(
-                "SELECT group_id, partition_id, log_offset FROM eventbus_logcommit "
-                f"WHERE group_id IN {listed(map(log_key, groups))}"
+                "SELECT l.version, l.moved_to, c.group_id, c.partition_id, c.log_offset "
+                "FROM eventbus_log l LEFT JOIN eventbus_logcommit c "
+                f"ON c.group_id IN {listed(map(log_key, groups))}"
             )
-            commits = {(group_id, id): offset for group_id, id, offset in rows}
+            if rows and (error := refusal(db.alias, *rows[0][:2])):
+                raise error
+            commits = {(group_id, id): offset for *_, group_id, id, offset in rows}
             ranges = catalog.offset_ranges(db, {name for each in groups.values() for name in each})
             found = []
             for group, names in groups.items():
@@ -144,13 +147,17 @@ class DatabaseAdmin:
 
         return change_log(self._pool, forget, timeout, even_if_moved=True)
 
+    def require_usable(self, timeout: float) -> None:
+        """Raises `LogUnusable` if the log has moved, or has a newer format."""
+        self.positions({}, timeout)
+
     def moved_to(self, timeout: float) -> str:
         """The URL that `mark_moved` has stored, or an empty string."""
         rows = self._pool.read(lambda db: db.rows("SELECT moved_to FROM eventbus_log"), timeout)
         return str(rows[0][0]) if rows else ""
 
     def mark_moved(self, url: str, timeout: float) -> None:
-        """Once this returns, nothing is appended or consumed here. The admin can still read.
+        """Once this returns, nothing is appended or consumed here, and no lag is reported.
 
         It raises `BrokerError` while any group has a member. An empty `url` takes the mark away.
         """

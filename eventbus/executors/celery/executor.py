@@ -1,9 +1,12 @@
 """The consumer's side of Celery handlers."""
 
+import contextlib
 import itertools
 import threading
 import time
 from collections.abc import Iterable, Sequence
+
+from redis import RedisError
 
 from eventbus.conf import Connection
 from eventbus.core.records import Partition
@@ -61,6 +64,16 @@ class CeleryExecutor(Executor):
     @staticmethod
     def check(handlers: Sequence[Handler], connection: Connection) -> Iterable[ConfigurationError]:
         return configuration_errors(handlers, connection)
+
+    @staticmethod
+    def busy_workers(handlers: Sequence[Handler], connection: Connection, group: str) -> set[str]:
+        with contextlib.closing(redis_for(handlers, connection)) as redis:
+            try:
+                _, leases = RedisState(redis, connection, group).leases()
+            except RedisError as error:
+                # Without redis-py's own text, which can hold a password.
+                raise ConnectionError(f"Redis at {redis.address} is unavailable.") from error
+        return {lease.worker for lease in leases.values()}
 
     def submit(self, runs: Sequence[Run]) -> None:
         entries = []

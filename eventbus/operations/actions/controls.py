@@ -11,6 +11,7 @@ from django.db.models import QuerySet
 
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import BrokerError, Start
+from eventbus.brokers.database.admin import DatabaseAdmin
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
 from eventbus.declare.errors import suggest
@@ -129,12 +130,18 @@ def effect_of(moves: Sequence[PartitionMove]) -> str:
 
 
 def seek(config: SubscriberConfig, offsets: Mapping[Partition, int], by: str) -> bool:
-    """Moves an idle group at once and returns True. Otherwise it leaves that to the consumers."""
+    """Moves an idle group at once and returns True. Otherwise it leaves that to the consumers.
+
+    Raises `BrokerError` after a cutover, since Kafka's consumers would take the log's offsets.
+    """
     database, done = config.connection.database, False
+    admin = broker_for(config.connection).admin()
+    if isinstance(admin, DatabaseAdmin):
+        admin.require_usable(_TIMEOUT)
     if not reports.live([config.group], database)[config.group]:
         # The broker refuses if it still counts a member, such as one that was killed just now.
         with contextlib.suppress(BrokerError):
-            broker_for(config.connection).admin().set_offsets(config.group, offsets, _TIMEOUT)
+            admin.set_offsets(config.group, offsets, _TIMEOUT)
             done = True
     with transaction.atomic(database):
         for partition, earlier in _controls(config).seeks.items():

@@ -1,5 +1,6 @@
 """`eventbus cutover`, from the test database to real Kafka."""
 
+import contextlib
 import io
 import json
 from collections import defaultdict
@@ -16,12 +17,15 @@ from eventbus.brokers.kafka.admin import KafkaAdmin
 from eventbus.brokers.kafka.producer import KafkaProducer
 from eventbus.core.acks import AckManager
 from eventbus.core.records import Partition
-from eventbus.models import Control, DeadLetter, LogCommit, OutboxRow, RelayLease
+from eventbus.executors.celery.redis_state import RedisState, ReportDetail, TaskLease
+from eventbus.executors.celery.settings import redis_for
+from eventbus.models import Control, DeadLetter, LastReading, LogCommit, OutboxRow, RelayLease
 from eventbus.models.console import group_id
 from eventbus.models.log import log_key
 from eventbus.operations.actions.cutover import state, steps
 from eventbus.operations.actions.cutover.plan import KafkaTarget
 from eventbus.operations.actions.cutover.topic_copy import HandledOffsets
+from eventbus.operations.health.subscribers import known_subscribers
 from eventbus.outbox.lease import RelayLeaseHolder
 from eventbus.outbox.table import OutboxTable
 from eventbus.scheduler.records import read_key, read_record
@@ -407,11 +411,69 @@ def test_services_that_share_the_log_move_together(project):
     assert len(project.on_kafka()) == 1
 
 
-def test_work_that_a_stopped_consumer_has_left_running_is_in_the_way(project):
+def test_a_process_with_the_old_url_cannot_seek_on_kafka_by_the_logs_offsets(project, admin_client):
+    """Web processes keep the old URL for a while, and the console runs in them."""
+    subscriber("billing")
+    project.log(["ann"], [1, 2, 3])
+    project.handle("billing", lambda walker, number, _: number < 3)
+    page = "/admin/eventbus/console/subscribers/billing/seek/"
+    preview = admin_client.get(page, {"to": "latest"}).context["token"]
+    project.move()
+
+    refusal = admin_client.post(page, {"moves": preview}, follow=True)
+    assert not Control.objects.exists()
+    assert f"has moved to {project.target.url}" in refusal.text
+    with pytest.raises(CommandError, match="has moved to"):
+        call_command("eventbus", "seek", "billing", "--latest", "--dry-run", stdout=io.StringIO())
+    assert not LastReading.objects.exists()
+
+
+@pytest.mark.slow
+def test_another_services_waiting_seek_is_not_carried_out_on_kafka(project):
+    project.log(["ann"], [1, 2, 3])
+    project.handle("billing", lambda walker, number, _: number < 3)
+    project.configure(SERVICE="warehouse")
+    project.move()
+    project.configure(SERVICE="shop")
+    subscriber("billing")
+    row = {"group_id": group_id(project.topic("shop.billing")), "asked_at": 0}
+    Control.objects.create(kind="seek", topic=project.walk, partition=0, offset=1, **row)
+    Control.objects.create(kind="pause", **row)
+
+    output = project.move()
+    assert [each.kind for each in Control.objects.all()] == ["pause"]
+    assert "The waiting seek of billing is dropped" in output
+
+
+def test_a_celery_task_that_has_outlived_a_clean_exit_is_in_the_way(project, redis_server):
+    """Its aggregate may get another partition, whose owner would not wait for the task."""
+
+    @Subscriber("billing").handler("walk")
+    @shared_task
+    def export(event: Step): ...
+
+    project.configure(REDIS_URL=redis_server.url)
+    project.log(["ann"], [1])
+    project.handle("billing", lambda *_: False)
+    (config,) = known_subscribers()
+    lease = TaskLease("token", 0, 10, "worker-1", 7, {f"{project.walk}[0]": ["ann"]})
+    with contextlib.closing(redis_for(config.handlers, project.connection)) as redis:
+        tasks = RedisState(redis, project.connection, config.group)
+        tasks.renew("eventbus-a-1", lease)
+        assert "! A Celery task of billing is running on worker-1." in project.cutover()[1]
+        tasks.finish("eventbus-a-1", lease, "done", ReportDetail())
+    assert "!" not in project.cutover()[1]
+
+    project.configure(REDIS_URL=f"redis://127.0.0.1:{free_port()}")
+    assert "! Celery tasks of billing may be running. Redis at" in project.cutover()[1]
+
+
+def test_work_that_a_stopped_consumer_has_left_running_is_in_the_way(project, redis_server):
     @Subscriber("billing").handler("walk")
     @shared_task
     def render(event: Step): ...
 
+    project.configure(REDIS_URL=redis_server.url)
     project.log(["ann"], [1])
     project.handle("billing", lambda *_: False)
     claim = Claim("billing", project.topic("shop.billing"), Partition(project.walk, 0), "default")

@@ -15,8 +15,10 @@ from eventbus.brokers.database import DatabaseBroker
 from eventbus.brokers.database.catalog import DEFAULTS, declared_spec
 from eventbus.brokers.kafka import KafkaBroker
 from eventbus.conf import Connection, aliases, get_connection
+from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Checkpoint, Partition
 from eventbus.declare.errors import ConfigurationError
+from eventbus.executors import by_executor
 from eventbus.models import DeadLetter, Handover, Ownership
 from eventbus.operations.actions.cutover import state
 from eventbus.operations.actions.cutover.topic_copy import (
@@ -291,6 +293,7 @@ class _Planner:
             leases = Handover.objects.using(database).filter(partition_id__in=ids)
             if leases.filter(expires_at__gt=Now()).exists():
                 yield f"A handler of {config.name} is still running. Wait for it to end."
+            yield from _running_tasks(config)
             claims = Ownership.objects.using(database).filter(id__in=ids).exclude(token=None)
             if any(each.policy.pool == "celery" for each in config.handlers) and claims.exists():
                 yield (
@@ -314,6 +317,21 @@ class _Planner:
                     f'{group} has handled too many events of "{name}" out of turn for Kafka\'s '
                     "commits to list, so some would be repeated. Let consume catch up first."
                 )
+
+
+def _running_tasks(config: SubscriberConfig) -> Iterator[str]:
+    """A task can outlive its consumer. Only the owner of the same partition would wait for it."""
+    for executor, handlers in by_executor(config.handlers).items():
+        try:
+            workers = executor.busy_workers(handlers, config.connection, config.group)
+        except ConnectionError as error:
+            yield f"Celery tasks of {config.name} may be running. {error} Bring it back."
+            continue
+        for worker in sorted(workers):
+            yield (
+                f"A Celery task of {config.name} is running on {worker}. Wait for it to end. If "
+                "that worker has died, run consume until it has noticed."
+            )
 
 
 def foreign_records(topic: str) -> str:

@@ -4,7 +4,8 @@
 2. Close the log. From here on nothing appends to it or consumes it, so the plan stays the same.
 3. Create the topics, send what they lack, and read all of it back.
 4. Commit each group's position on Kafka, and note that the log is copied.
-5. Delete the outbox rows that were already in the log, and note that it has finished.
+5. Delete the outbox rows that were already in the log, and the seeks and lag samples that name its
+   offsets. Note that it has finished.
 """
 
 import contextlib
@@ -18,8 +19,10 @@ import msgspec
 from eventbus.brokers.base import BrokerError, BrokerUnavailable, OutgoingRecord
 from eventbus.conf import Connection
 from eventbus.core.records import Partition
-from eventbus.models import LogReceipt
+from eventbus.models import LastReading, LogReceipt
+from eventbus.models.console import group_id
 from eventbus.models.log import log_key
+from eventbus.operations.actions.controls import cancel_seeks
 from eventbus.operations.actions.cutover import state
 from eventbus.operations.actions.cutover.plan import (
     CutoverPlan,
@@ -29,7 +32,7 @@ from eventbus.operations.actions.cutover.plan import (
     plan_cutover,
 )
 from eventbus.operations.actions.cutover.topic_copy import KAFKA_PAGE, TIMEOUT, Reader, TopicCopy
-from eventbus.operations.health.subscribers import OperationRefused
+from eventbus.operations.health.subscribers import OperationRefused, known_subscribers
 from eventbus.outbox.channels import channel_of, has_outbox, outbox_databases, rows_of
 from eventbus.outbox.guarded import GuardedProducer
 from eventbus.outbox.lease import LeaseLost, RelayLeaseHolder
@@ -56,6 +59,7 @@ def cut_over(source: SourceLog, target: KafkaTarget, say: Callable[[str], None])
         for connection in source.connections:
             if not state.is_finished(connection):
                 _delete_appended_rows(connection, source.database)
+                _delete_stored_offsets(connection, say)
                 state.record(connection, finished=True)
 
 
@@ -164,6 +168,17 @@ def _send(records: Iterator[OutgoingRecord], target: KafkaTarget, lease: RelayLe
                 lease.renew_if_due()
             if error := next(filter(None, reports), None):
                 raise error
+
+
+def _delete_stored_offsets(connection: Connection, say: Callable[[str], None]) -> None:
+    """On Kafka they name other events. Another service's plan cannot have seen these seeks."""
+    for config in known_subscribers():
+        if config.connection != connection:
+            continue
+        if cancel_seeks(config):
+            say(f"The waiting seek of {config.name} is dropped, since Kafka has other offsets.")
+        samples = LastReading.objects.using(connection.database)
+        samples.filter(group_id=group_id(config.group)).delete()
 
 
 def _delete_appended_rows(connection: Connection, log_database: str) -> None:
