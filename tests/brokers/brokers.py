@@ -42,17 +42,17 @@ def world_on(name, url):
     return World(url, BACKEND if name == "backend" else None, **OPTIONS[name])
 
 
-def on(*names):
+def on(*names, heavy=False):
     """For a test of these adapters in particular, which is not part of the contract."""
-    slow = ("database-sqlite", "database-mariadb", "database-mysql")
+    slow = [name for name in DATABASES if heavy or name != "database-postgres"]
     marked = [pytest.param(n, marks=pytest.mark.slow) if n in slow else n for n in names]
     return pytest.mark.parametrize("world", marked, indirect=True)
 
 
-def supporting(*features, each_protocol=False, across_processes=False):
+def supporting(*features, each_protocol=False, across_processes=False, heavy=False):
     """For a test of the contract: runs it on each broker whose Capabilities have `features`.
 
-    `each_protocol` adds Kafka under group.protocol=consumer.
+    `each_protocol` adds Kafka under group.protocol=consumer. `heavy` makes it slow on PostgreSQL.
     """
     if BACKEND:
         lacking = ", ".join(_lacking("backend", features))
@@ -63,7 +63,7 @@ def supporting(*features, each_protocol=False, across_processes=False):
         names.remove("kafka-consumer")
     if across_processes:
         names.remove("memory")
-    return on(*(name for name in names if not _lacking(name, features)))
+    return on(*(name for name in names if not _lacking(name, features)), heavy=heavy)
 
 
 def _lacking(name, features):

@@ -152,6 +152,7 @@ def test_large_values_are_fetched_a_few_at_a_time_and_all_arrive(world, monkeypa
     assert [record.value for record in stored(world, partition)] == values
 
 
+@pytest.mark.slow
 @on_each_database
 def test_an_expired_members_partition_moves_and_its_commit_is_refused(world):
     partition = world.partition(5)

@@ -53,7 +53,7 @@ def test_a_partition_paused_when_it_was_revoked_is_fetched_when_it_comes_back(wo
     assert first.offsets(kept) == []
 
 
-@in_partitioned_groups
+@supporting("partitions", each_protocol=True, heavy=True)
 def test_rebalances_in_the_middle_of_a_backlog_lose_and_repeat_nothing(world):
     partitions = world.topic(4)
     read = {partition: [] for partition in partitions}
