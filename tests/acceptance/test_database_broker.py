@@ -3,6 +3,7 @@
 import pytest
 
 from tests.acceptance.brokers import broker, only_on_the_database
+from tests.acceptance.scraping import ANY_PORT, Scraper
 from tests.acceptance.site import Site, in_sequence
 
 __all__ = ["broker"]
@@ -154,3 +155,20 @@ def test_two_services_share_events_through_a_third_database(
     billing.run("consume", "--until-idle")
 
     assert billing.steps("done") == in_sequence(1, 3)
+
+
+def test_the_metrics_show_the_lag_behind_a_slow_event(site, broker):
+    broker.create_topic(site.topic)
+    site.install("""
+        @handler("order")
+        def work(event: Stepped):
+            if event.order_id == "slow":
+                wait_for("slow")
+    """)
+    site.produce([("fine", 0), ("slow", 0), ("fine", 1)])
+    consumer = site.consume(*ANY_PORT)
+    scraper = Scraper(consumer)
+
+    scraper.wait_for(consumer, broker_up=1, end_offset=3, committed_offset=1, lag_records=2)
+    site.open("slow")
+    scraper.wait_for(consumer, committed_offset=3, lag_records=0)
