@@ -26,6 +26,7 @@ IDLE_TIMEOUT = 10
 
 _LONGEST_ANSWER_TIMEOUT = 640.0
 _SHORTAGE_LASTS = 3.0
+_CHECK_EVERY = 0.5
 _LOCK_NOT_AVAILABLE, _DEADLOCK = "55P03", "40P01"
 _MYSQL_LOCK_ERRORS = (1205, 1213)
 _MYSQL_CONNECTION_LIMITS = (1040, 1203, 1226)
@@ -62,10 +63,8 @@ def bound_connecting() -> None:
     """For a thread of ours that runs handlers: their queries may take as long as they like."""
     for connection in drivers.thread_connections():
         if connection.vendor in ("postgresql", "mysql"):
-            options = {
-                "connect_timeout": 2 * CONNECT_TIMEOUT,
-                **connection.settings_dict["OPTIONS"],
-            }
+            options = dict(connection.settings_dict["OPTIONS"])
+            options.setdefault("connect_timeout", 2 * CONNECT_TIMEOUT)
             connection.settings_dict = {**connection.settings_dict, "OPTIONS": options}
 
 
@@ -165,12 +164,17 @@ def short_transaction(using: str, idle: int = IDLE_TIMEOUT) -> Iterator[None]:
         if is_outermost and connection.vendor == "postgresql":
             # Local to the transaction, so that PgBouncer gives them to no other client.
             with connection.cursor() as cursor:
-                cursor.execute(
-                    f"SELECT set_config('lock_timeout', '{LOCK_TIMEOUT}s', true), "
-                    f"set_config('idle_in_transaction_session_timeout', '{idle}s', true), "
-                    f"set_config('tcp_user_timeout', '{idle}s', true)"
-                )
+                cursor.execute(f"SELECT {postgresql_timeouts(idle)}")
         yield
+
+
+def postgresql_timeouts(idle: int) -> str:
+    """SQL expressions that set the timeouts of `short_transaction`, until the transaction ends."""
+    return (
+        f"set_config('lock_timeout', '{LOCK_TIMEOUT}s', true), "
+        f"set_config('idle_in_transaction_session_timeout', '{idle}s', true), "
+        f"set_config('tcp_user_timeout', '{idle}s', true)"
+    )
 
 
 def short_read(using: str) -> contextlib.AbstractContextManager[None]:
@@ -269,11 +273,8 @@ def _mysql_code(error: BaseException) -> object:
     return error.args[0] if error.args else None
 
 
-_CHECK_EVERY = 0.5
-
-
 class Watchdog:
-    """One thread for the process, which sleeps while no connection is being waited for."""
+    """Interrupts overdue database calls from one thread, which sleeps while none is watched."""
 
     def __init__(self) -> None:
         self._reset()
@@ -284,7 +285,6 @@ class Watchdog:
         self._deadlines: dict[BaseDatabaseWrapper, float] = {}
         self._interrupted: set[BaseDatabaseWrapper] = set()
         self._thread: threading.Thread | None = None
-        self._is_asleep = False
 
     def start(self, connection: BaseDatabaseWrapper, seconds: float) -> None:
         """Interrupts the connection unless `stop` is called within `seconds`."""
@@ -296,8 +296,7 @@ class Watchdog:
                     target=self._run, name="eventbus-database-watchdog", daemon=True
                 )
                 self._thread.start()
-            if self._is_asleep:
-                self._changed.notify()
+            self._changed.notify()
 
     def stop(self, connection: BaseDatabaseWrapper) -> bool:
         """Returns whether it was interrupted."""
@@ -310,9 +309,7 @@ class Watchdog:
     def _run(self) -> None:
         while True:
             with self._changed:
-                self._is_asleep = True
                 self._changed.wait_for(lambda: self._deadlines)
-                self._is_asleep = False
             slept_from = time.monotonic()
             time.sleep(_CHECK_EVERY)
             # After a freeze of this process, the answer may be waiting unread.

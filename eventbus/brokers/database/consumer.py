@@ -78,8 +78,10 @@ class DatabaseConsumer:
         self._troubles = Troubles(logger)
         self._pid = os.getpid()
         self._checked_connects = -1
+        self._joined_at = 0
         self._retry_at = 0.0
-        self._has_joined = self._has_announced = self._is_closed = False
+        self._has_joined = self._has_announced = self._is_closed = self._is_woken = False
+        self._noticed_proof = -math.inf
         self._was_rolled_back = False
         """The database has lost records that were read, as in a failover to a late replica."""
         pool.add_user(self)
@@ -96,10 +98,15 @@ class DatabaseConsumer:
             if time.monotonic() >= self._retry_at and (fetched := self._attempt()) is not None:
                 return fetched
             now = time.monotonic()
-            if now >= deadline:
+            if self._has_new_proof() or self._is_woken or now >= deadline:
+                self._is_woken = False
                 return []
             until = min(deadline, self._retry_at) if now < self._retry_at else deadline
             self._wake.wait(until - now)
+
+    def wake(self) -> None:
+        self._is_woken = True
+        self._wake.set()
 
     def commit(self, checkpoints: Mapping[Partition, Checkpoint]) -> dict[Partition, BrokerError]:
         refused: dict[Partition, BrokerError] = {}
@@ -163,6 +170,14 @@ class DatabaseConsumer:
                     self._leave()
             self._pool.remove_user(self)
 
+    def _has_new_proof(self) -> bool:
+        noticed, self._noticed_proof = self._noticed_proof, self._session.confirmed_until
+        is_new = self._noticed_proof > noticed
+        if is_new and not self._has_announced:
+            # The other members may have had a heartbeat too.
+            self._session.must_rebalance = True
+        return is_new
+
     def _not_owned(self, partition: Partition) -> BrokerError:
         return BrokerError(f"This member of {self._group} does not own {partition}.")
 
@@ -195,6 +210,9 @@ class DatabaseConsumer:
     def _follow_the_group(self) -> None:
         if not self._has_joined:
             self._join()
+        if self._session.must_evict:
+            self._session.must_evict = False
+            change_log(self._pool, groups.evict_expired)
         member_id, fresh = self._session.member_id, set[Partition]()
         seen = self._view()
         if self._was_rolled_back or not seen.is_member:
@@ -216,11 +234,12 @@ class DatabaseConsumer:
     def _join(self) -> None:
         session, asked_at = self._session, uptime()
 
-        def join(log: LockedLog) -> None:
+        def join(log: LockedLog) -> int:
             catalog.ensure(log, self._connection, self._membership.topics)
             groups.join(log, self._membership, session.member_id, session.timeout)
+            return log.locked_at
 
-        change_log(self._pool, join)
+        self._joined_at = change_log(self._pool, join)
         session.confirm(asked_at)
         self._has_joined = True
         self._poller.add(session)
@@ -273,7 +292,7 @@ class DatabaseConsumer:
             self._cursors[partition] = _Cursor(
                 records.partition_id(partition), each.offset, each.end
             )
-        if assignments or not self._has_announced:
+        if assignments or not (self._has_announced or seen.has_silent_members(self._joined_at)):
             self._has_announced = True
             self._listener.assigned(assignments)
 

@@ -3,13 +3,14 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from django.db import Error, connections
 
 from eventbus.brokers.base import BrokerUnavailable
 from eventbus.brokers.forks import PerProcess
+from eventbus.core.records import Partition
 from eventbus.database.retrying import explain
 from eventbus.database.sqlite import serialize_sqlite_write
 from eventbus.database.waits import NoAnswer, bound_waits, is_lock_timeout
@@ -39,6 +40,7 @@ class LogConnection:
         # With DEBUG, Django would keep the text of the last 9,000 inserts.
         vars(self._django)["make_debug_cursor"] = self._django.make_cursor
         bound_waits(self._django, answer_timeout)
+        self.is_postgresql = self._django.vendor == "postgresql"
         self.now = _NOW[self._django.vendor]
         """SQL for the database's time, in milliseconds since the epoch."""
 
@@ -85,6 +87,7 @@ class _ProcessState:
         self.lock = threading.Lock()
         self.idle: list[LogConnection] = []
         self.users: set[object] = set()
+        self.watcher: Callable[[Mapping[Partition, int]], None] = lambda new_ends: None
 
 
 class ConnectionPool:
@@ -94,9 +97,14 @@ class ConnectionPool:
         self.alias = alias
         self.connects = 0
         """Counts new connections. One may lead to another server, after a failover."""
-        self.on_change: Callable[[], None] = lambda: None
-        """Tells this process's poller of a change to the log, without waiting for its poll."""
         self._state = PerProcess(_ProcessState)
+
+    def watch(self, watcher: Callable[[Mapping[Partition, int]], None]) -> None:
+        self._state.get().watcher = watcher
+
+    def changed(self, new_ends: Mapping[Partition, int]) -> None:
+        """Tells this process's poller of a change to the log, without waiting for its poll."""
+        self._state.get().watcher(new_ends)
 
     def add_user(self, user: object) -> None:
         state = self._state.get()
