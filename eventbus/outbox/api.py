@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 import msgspec
 from asgiref.sync import sync_to_async
@@ -51,7 +52,8 @@ def publish_many(
     if outbox:
         write_rows(records, settings, using)
     elif records:
-        send_directly(records, settings, callers_database(settings, using))
+        store = partial(write_rows, connection=settings, using=using)
+        send_directly(records, settings, callers_database(settings, using), store)
     return [prepared.event_id for prepared in records]
 
 

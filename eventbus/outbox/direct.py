@@ -5,12 +5,13 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from django.db import connections, transaction
+from django.db import Error, connections, transaction
 
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import Broker, BrokerError, Producer
+from eventbus.brokers.database.log import LogUnusable
 from eventbus.conf import Connection
 from eventbus.declare.errors import ConfigurationError
 from eventbus.outbox import PublishFailed
@@ -22,8 +23,16 @@ logger = logging.getLogger("eventbus.publishing")
 _producers: dict[tuple[int, Broker], Producer] = {}
 
 
-def send_directly(records: Sequence[PreparedRecord], connection: Connection, database: str) -> None:
-    """Sends the records when the transaction on `database` commits, or now if there is none."""
+Store = Callable[[Sequence[PreparedRecord]], None]
+
+
+def send_directly(
+    records: Sequence[PreparedRecord], connection: Connection, database: str, store: Store
+) -> None:
+    """Sends the records when the transaction on `database` commits, or now if there is none.
+
+    If a cutover has closed the log, they are given to `store`, which writes them to the outbox.
+    """
     if not connections[database].settings_dict["AUTOCOMMIT"]:
         raise ConfigurationError(
             "E022",
@@ -33,18 +42,21 @@ def send_directly(records: Sequence[PreparedRecord], connection: Connection, dat
         )
     # Without a connection there is no transaction, and asking would connect.
     if connections[database].connection is None or transaction.get_autocommit(database):
-        _send_now(records, connection)
+        _send_now(records, connection, store)
     else:
-        transaction.on_commit(functools.partial(send_after_commit, records, connection), database)
+        send = functools.partial(send_after_commit, records, connection, store)
+        transaction.on_commit(send, database)
 
 
-def send_after_commit(records: Sequence[PreparedRecord], connection: Connection) -> None:
+def send_after_commit(
+    records: Sequence[PreparedRecord], connection: Connection, store: Store
+) -> None:
     """Only logs a failure: an exception would make Django skip the later `on_commit` callbacks."""
     with contextlib.suppress(PublishFailed):
-        _send_now(records, connection)
+        _send_now(records, connection, store)
 
 
-def _send_now(records: Sequence[PreparedRecord], connection: Connection) -> None:
+def _send_now(records: Sequence[PreparedRecord], connection: Connection, store: Store) -> None:
     """Blocks until the broker has confirmed every record. Logs and raises `PublishFailed`."""
     reports: dict[str, BrokerError | None] = {}
     unreported = BrokerError(
@@ -63,6 +75,11 @@ def _send_now(records: Sequence[PreparedRecord], connection: Connection) -> None
         unreported = error
     # A copy, because another thread's flush may still add reports.
     errors = {each.event_id: reports.get(each.event_id, unreported) for each in records}
+    if refused := [each for each in records if isinstance(errors[each.event_id], LogUnusable)]:
+        # If this fails too, the log's refusal is reported below.
+        with contextlib.suppress(Error, ConfigurationError):
+            store(refused)
+            errors |= dict.fromkeys(each.event_id for each in refused)
     if failed := [each for each in records if errors[each.event_id]]:
         first = failed[0]
         others = f" and {len(failed) - 1:,} more" if len(failed) > 1 else ""

@@ -1,6 +1,7 @@
 """The relay, with the log in the outbox's database or in another."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 from django.db import OperationalError, connections, transaction
@@ -157,12 +158,32 @@ def test_once_the_log_has_moved_the_relay_gives_up_and_leaves_the_rows_to_anothe
 
     with pytest.raises(ServiceGaveUp, match="has moved to kafka://new:9092"):
         run_on_a_thread(relay)
-    with pytest.raises(PublishFailed, match="has moved to kafka://new:9092"):
-        publish(Step(walker="ann"), outbox=False)
 
     assert site.numbers() == {}
     assert list(OutboxRow.objects.values_list("state", flat=True)) == [OutboxRow.State.READY]
     assert RelayLease.objects.get().token is None
+
+
+def test_once_the_log_has_moved_events_without_the_outbox_wait_in_it(site):
+    broker_for(site.connection).admin().mark_moved("kafka://new:9092", 30)
+
+    first = publish(Step(walker="ann", number=1), outbox=False)
+    with transaction.atomic():
+        second = publish(Step(walker="ann", number=2), outbox=False)
+
+    assert site.numbers() == {}
+    assert list(OutboxRow.objects.order_by("id").values_list("event_id", flat=True)) == [
+        first,
+        second,
+    ]
+
+
+def test_if_that_outbox_fails_too_the_error_says_where_the_log_has_gone(site, monkeypatch):
+    broker_for(site.connection).admin().mark_moved("kafka://new:9092", 30)
+    monkeypatch.setattr(OutboxRow, "save", Mock(side_effect=OperationalError))
+
+    with pytest.raises(PublishFailed, match="has moved to kafka://new:9092"):
+        publish(Step(walker="ann"), outbox=False)
 
 
 def run_on_a_thread(relay):
