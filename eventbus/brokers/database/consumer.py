@@ -38,7 +38,7 @@ _RETRY_AFTER = 0.25
 
 
 @dataclass
-class _Cursor:
+class _FetchPosition:
     """How far an owned partition has been read."""
 
     id: int
@@ -73,7 +73,7 @@ class DatabaseConsumer:
         self._listener = listener
         self._wake = threading.Event()
         self._session = Session(membership.topics, session_timeout, self._wake)
-        self._cursors: dict[Partition, _Cursor] = {}
+        self._cursors: dict[Partition, _FetchPosition] = {}
         """In the order of their turns."""
         self._troubles = Troubles(logger)
         self._pid = os.getpid()
@@ -289,7 +289,7 @@ class DatabaseConsumer:
             report_jump(
                 logger, self._group, partition, seen.commits[partition].log_offset, each.offset
             )
-            self._cursors[partition] = _Cursor(
+            self._cursors[partition] = _FetchPosition(
                 records.partition_id(partition), each.offset, each.end
             )
         if assignments or not (self._has_announced or seen.has_silent_members(self._joined_at)):
@@ -344,7 +344,7 @@ class DatabaseConsumer:
         return ready
 
     def _read(
-        self, cursors: Mapping[Partition, _Cursor], db: LogConnection
+        self, cursors: Mapping[Partition, _FetchPosition], db: LogConnection
     ) -> dict[Partition, list[Record]]:
         if not self._is_history_intact(db):
             return {}
@@ -360,7 +360,7 @@ class DatabaseConsumer:
                 self._pass_gap(db, partition, cursor)
         return found
 
-    def _pass_gap(self, db: LogConnection, partition: Partition, cursor: _Cursor) -> None:
+    def _pass_gap(self, db: LogConnection, partition: Partition, cursor: _FetchPosition) -> None:
         """Moves to the next record. A gap is compaction's, unless it is outside the log."""
         span, following = records.locate(db, partition, cursor.position)
         inside = resume_at(cursor.position, span)
