@@ -3,6 +3,8 @@
 Django has no public way to do that, so this uses `_raw_delete` and `_save_table`.
 """
 
+import os
+import socket
 from typing import Any, TypeVar
 
 from django.db import models, router, transaction
@@ -44,3 +46,8 @@ class Table(models.Model):
     def delete(self, using: Any = None, keep_parents: bool = False) -> tuple[int, dict[str, int]]:
         rows = type(self)._default_manager.using(using or self._state.db)
         return rows.filter(pk=self.pk).delete()
+
+
+def this_process() -> str:
+    """The value of a `holder` column. A cutover matches a relay to its consumer by it."""
+    return f"{socket.gethostname()[:200]}:{os.getpid()}"

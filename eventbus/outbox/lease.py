@@ -1,8 +1,6 @@
 """The lease that lets only one relay at a time send a channel's rows."""
 
 import math
-import os
-import socket
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -15,6 +13,7 @@ from django.db.models.functions import Now
 from eventbus.clock import uptime
 from eventbus.database.waits import IDLE_TIMEOUT, short_read, short_transaction, short_update
 from eventbus.models import RelayLease
+from eventbus.models.base import this_process
 from eventbus.outbox.channels import lease_keys, lease_of
 
 # The holder stops trusting its lease this far into it, well before anyone else can take it.
@@ -57,7 +56,7 @@ class RelayLeaseHolder:
         # Reading first keeps a standby from taking SQLite's write lock every second.
         if (is_available := self._condition_for_taking()) is None:
             return False
-        asked_at, holder = uptime(), f"{socket.gethostname()[:200]}:{os.getpid()}"
+        asked_at, holder = uptime(), this_process()
         with self.transaction():
             available = self._row.filter(is_available)
             if not available.update(token=self._token, holder=holder, expires_at=self._expiry()):

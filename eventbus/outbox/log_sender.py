@@ -15,7 +15,8 @@ from eventbus.outbox.lease import RelayLeaseHolder
 from eventbus.outbox.sender import OutboxSender
 from eventbus.outbox.table import OutboxTable, UnsentRow
 
-_decode_receipt = msgspec.msgpack.Decoder(list[tuple[int, int, str]]).decode
+decode_receipt = msgspec.msgpack.Decoder(list[tuple[int, int, str]]).decode
+"""Gives the id, the lane and the event id of each outbox row on a receipt."""
 
 
 def sender_for(connection: Connection, database: str, lease: RelayLeaseHolder) -> OutboxSender:
@@ -54,7 +55,7 @@ class LogSender(OutboxSender):
             return
         try:
             entries = {(row.id, row.lane, row.event_id) for row in self.delivered}
-            entries.update(*map(_decode_receipt, receipts))
+            entries.update(*map(decode_receipt, receipts))
             self.delivered = table.still_stored([_appended_row(*entry) for entry in entries])
         except BaseException:
             self._writer.close()

@@ -137,14 +137,11 @@ class Cleaner:
 
     def clean(self) -> None:
         """Raises `BrokerError`."""
-        self._pool.add_user(self)
-        try:
+        with self._pool.kept_open():
             for each in self._pool.read(self._survey_if_usable):
                 self._expire(each)
                 if "compact" in each.config["cleanup.policy"]:
                     self._compact_if_due(each)
-        finally:
-            self._pool.remove_user(self)
 
     def _survey_if_usable(self, db: LogConnection) -> list[_Surveyed]:
         log = Log.objects.using(db.alias).first()

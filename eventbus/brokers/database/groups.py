@@ -5,8 +5,6 @@ claims only partitions that have no owner. A partition loses its owner only when
 it go, or when the member's row is deleted because it has expired.
 """
 
-import os
-import socket
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -21,6 +19,7 @@ from eventbus.brokers.database.pool import LogConnection, listed
 from eventbus.core.records import Checkpoint, Partition
 from eventbus.database.inserts import insert
 from eventbus.models import LogCommit, LogMember
+from eventbus.models.base import this_process
 from eventbus.models.log import log_key
 
 _COMMITS_A_STATEMENT = 200
@@ -96,7 +95,7 @@ def join(log: LockedLog, membership: Membership, member_id: int, session: int) -
             group_id=log_key(membership.group),
             group_name=membership.group,
             topics=list(membership.topics),
-            holder=f"{socket.gethostname()[:200]}:{os.getpid()}",
+            holder=this_process(),
             joined=log.sequence,
             session=session,
             expires_at=expires_at,

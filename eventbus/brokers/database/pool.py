@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from django.db import Error, connections
@@ -116,6 +116,16 @@ class ConnectionPool:
         with state.lock:
             state.users.discard(user)
         self._close_idle(unless_used=True)
+
+    @contextlib.contextmanager
+    def kept_open(self) -> Iterator[None]:
+        """Counts as a user for the length of the block."""
+        user = object()
+        self.add_user(user)
+        try:
+            yield
+        finally:
+            self.remove_user(user)
 
     def write(self, work: Callable[[LogConnection], T], timeout: float = TIMEOUT) -> T:
         """Like `read`, but on SQLite it waits for its turn among this process's writers."""

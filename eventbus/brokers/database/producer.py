@@ -115,13 +115,9 @@ class _SendQueue:
         self.report(0)
 
     def _run(self) -> None:
-        user = object()
-        self._pool.add_user(user)
-        try:
+        with self._pool.kept_open():
             while batch := self._next_batch():
                 self._deliver(batch)
-        finally:
-            self._pool.remove_user(user)
 
     def _next_batch(self) -> list[_Queued]:
         batch: list[_Queued] = []

@@ -80,8 +80,9 @@ class HoldersQuery:
         """Without the logs that do not answer, of which the console has its own notice."""
         found = []
         for connection, broker, query in self._queries:
+            configs = _configs_on(broker)
             try:
-                found += [_holder(hold, connection, _configs_on(broker)) for hold in query.answer()]
+                found += [_holder(hold, connection, configs) for hold in query.answer()]
             except BrokerError as error:
                 logger.debug("Nobody is shown as holding the log back: %s", error)
         return found

@@ -1,7 +1,7 @@
 """What a cutover would copy, and what is in its way. Planning changes nothing."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -68,14 +68,9 @@ class SourceLog:
             if other.database == broker.database
         ]
 
-    @contextmanager
-    def kept_connected(self) -> Iterator[None]:
+    def kept_connected(self) -> AbstractContextManager[None]:
         """Otherwise each page would be read on a new connection."""
-        self.broker.pool.add_user(self)
-        try:
-            yield
-        finally:
-            self.broker.pool.remove_user(self)
+        return self.broker.pool.kept_open()
 
 
 class KafkaTarget:

@@ -14,8 +14,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-import msgspec
-
 from eventbus.brokers.base import BrokerError, BrokerUnavailable, OutgoingRecord
 from eventbus.conf import Connection
 from eventbus.core.records import Partition
@@ -36,6 +34,7 @@ from eventbus.operations.health.subscribers import OperationRefused, known_subsc
 from eventbus.outbox.channels import channel_of, has_outbox, outbox_databases, rows_of
 from eventbus.outbox.guarded import GuardedProducer
 from eventbus.outbox.lease import LeaseLost, RelayLeaseHolder
+from eventbus.outbox.log_sender import decode_receipt
 from eventbus.outbox.topics import create_topic, schedule_tuning
 from eventbus.text import counted
 
@@ -188,7 +187,7 @@ def _delete_appended_rows(connection: Connection, log_database: str) -> None:
     appended = {
         (row_id, event_id)
         for receipt in receipts
-        for row_id, _, event_id in msgspec.msgpack.decode(receipt.outbox_rows)
+        for row_id, _, event_id in decode_receipt(receipt.outbox_rows)
     }
     ids = [row_id for row_id, _ in appended]
     for database in filter(has_outbox, outbox_databases(connection)):
