@@ -10,6 +10,7 @@ from django.core.exceptions import BadRequest
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import reverse
+from django.utils.encoding import escape_uri_path
 
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.models import Console
@@ -22,6 +23,15 @@ BROKER_TIMEOUT = 1.5
 """Short, so that a page that falls back on stored figures still loads in three seconds."""
 BIGGEST_NUMBER = 2**63 - 1
 
+_TABS = [
+    ("Overview", "changelist", VIEW),
+    ("Dead letters", "dead_letters", VIEW),
+    ("Events", "events", PAYLOADS),
+    ("Outbox", "outbox", VIEW),
+    ("Schedules", "schedules", VIEW),
+]
+"""Each has a label, a URL name and a permission. A page is in the tab whose path begins its own."""
+
 
 def page(request: HttpRequest, template: str, title: str, **context: Any) -> TemplateResponse:
     """Renders a page. The script's refresh gets only the live part, which consumes no messages."""
@@ -29,10 +39,20 @@ def page(request: HttpRequest, template: str, title: str, **context: Any) -> Tem
     context |= {
         "title": title,
         "frame": "eventbus/refresh.html" if is_refresh else "eventbus/base.html",
+        "tabs": _tabs(request),
         "may_operate": request.user.has_perm(OPERATE),
         "may_read_payloads": request.user.has_perm(PAYLOADS),
     }
     return TemplateResponse(request, f"eventbus/{template}.html", context)
+
+
+def _tabs(request: HttpRequest) -> list[tuple[str, str, bool]]:
+    addresses = {
+        label: url(request, name) for label, name, needed in _TABS if request.user.has_perm(needed)
+    }
+    around = [each for each in addresses.values() if escape_uri_path(request.path).startswith(each)]
+    current = max(around, key=len, default=None)
+    return [(label, address, address == current) for label, address in addresses.items()]
 
 
 def confirm(

@@ -3,17 +3,16 @@
 from collections import Counter
 from typing import Any
 
-from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
 
 from eventbus.admin.charts import lag_chart, throughput_chart
 from eventbus.admin.pages import BROKER_TIMEOUT, page, subscriber_or_404
+from eventbus.admin.paging import ROWS_A_PAGE, numbered_page
 from eventbus.operations.health.gathering import subscriber_snapshots
 from eventbus.operations.health.rules import HealthStatus, health_of, partition_statuses, warnings
 from eventbus.operations.health.snapshot import SubscriberSnapshot
 from eventbus.operations.reporting import history
 
-_PARTITIONS_A_PAGE = 50
 _MOST_BLOCKERS = 6
 _MOST_BUSY = 8
 
@@ -30,7 +29,6 @@ def subscriber(request: HttpRequest, name: str) -> HttpResponse:
     busiest: Counter[str] = Counter()
     for report in snapshot.reports:
         busiest.update(report.busiest)
-    partitions = Paginator(_partitions(snapshot, health.status), _PARTITIONS_A_PAGE)
     return page(
         request,
         "subscriber",
@@ -45,7 +43,9 @@ def subscriber(request: HttpRequest, name: str) -> HttpResponse:
         periods=history.PERIODS,
         lag_chart=lag_chart(points, period, snapshot.now, snapshot.jitter),
         throughput_chart=throughput_chart(points, period, snapshot.now),
-        partitions=partitions.get_page(request.GET.get("page")),
+        partitions=numbered_page(
+            request, _partitions(snapshot, health.status), order="worst first"
+        ),
         is_paused=snapshot.controls.pause_of(None) is not None,
         handlers=_handlers(snapshot),
         busiest=[
@@ -60,7 +60,7 @@ def _partitions(snapshot: SubscriberSnapshot, overall: HealthStatus) -> list[dic
     """Rows for the table: in order if they fit on one page, and otherwise worst first."""
     statuses = partition_statuses(snapshot, overall)
     partitions = list(snapshot.partitions)
-    if len(partitions) > _PARTITIONS_A_PAGE:
+    if len(partitions) > ROWS_A_PAGE:
         partitions.sort(key=lambda entry: (statuses[entry.partition].rank, -entry.lag))
     shared = (HealthStatus.DEAD_LETTERS, HealthStatus.DRAINING)
     return [
