@@ -16,6 +16,8 @@ from eventbus.declare.errors import ConfigurationError, nearest, suggest
 from eventbus.declare.options import NAME
 
 Name = Annotated[str, msgspec.Meta(pattern=rf"^{NAME.pattern}\Z")]
+_HEADER_NAME = r"^[!#-\[\]-~]{1,200}\Z"
+HeaderName = Annotated[str, msgspec.Meta(pattern=_HEADER_NAME)]
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=86_400)]
 
 _EXAMPLE = 'EVENTBUS = {"default": {"URL": "kafka://localhost:9092", "SERVICE": "shop"}}'
@@ -77,6 +79,10 @@ class Connection(Section, frozen=True, kw_only=True):
     database: str = "default"
     redis_url: str | None = None
     middleware: tuple[str, ...] = ()
+    tenant_header: HeaderName | None = None
+    """The header that names an event's tenant."""
+    propagate_headers: tuple[HeaderName, ...] = ()
+    """Those that, like the tenant's, are passed on to what a handler publishes or schedules."""
     commit_interval: Seconds = 1.0
     drain_timeout: Seconds = 10.0
     """How long a revoke or a shutdown waits for what is running."""
@@ -227,8 +233,11 @@ def _fix_for(kind: Any, given: Any) -> str | None:
     try:
         msgspec.convert(given, kind, strict=False)
     except msgspec.ValidationError as error:
-        if NAME.pattern in str(error).replace("\\\\", "\\"):
+        problem = str(error).replace("\\\\", "\\")
+        if NAME.pattern in problem:
             return "Use up to 200 letters, digits, dots, dashes and underscores."
+        if _HEADER_NAME in problem:
+            return "A header's name has 1 to 200 ASCII characters, without spaces or quotes."
         return re.sub(r"\b(object|array|null)\b", lambda m: _PYTHON_NAMES[m[0]], f"{error}.")
     return None
 
