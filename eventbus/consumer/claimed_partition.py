@@ -1,15 +1,16 @@
 """One assignment of a partition, and the database work that the engine asks for it."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from eventbus.brokers.base import Assignment
 from eventbus.clock import uptime
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.consumer.failure_reporter import FailureReporter
 from eventbus.consumer.router import Router
-from eventbus.core.commands import DeleteRows, LoadRows, StoreCommand
+from eventbus.core.commands import DeleteRows, LoadRows, Park, StoreCommand
 from eventbus.core.engine import Engine
 from eventbus.core.work import LaneKey
 from eventbus.store.claims import Claim
@@ -17,6 +18,13 @@ from eventbus.store.dead_letters import DeadLetterStore
 
 Reply = Callable[[], None]
 """To be called on the engine's thread."""
+
+
+class Executed(NamedTuple):
+    replies: list[Reply]
+    """To be called once the transaction has committed."""
+    deferred: list[LoadRows]
+    """Their rows cannot be decoded for now."""
 
 
 class ClaimedPartition:
@@ -51,21 +59,26 @@ class ClaimedPartition:
         return not self.has_ended and uptime() < self.owned_until
 
     def execute(
-        self, command: StoreCommand, engine: Engine, reporter: FailureReporter
-    ) -> list[Reply]:
-        """Runs the command's queries. Call the replies once their transaction has committed.
+        self, commands: Sequence[StoreCommand], engine: Engine, reporter: FailureReporter
+    ) -> Executed:
+        """Runs the commands in a few statements: their parks, then deletes, and then loads.
 
-        A load raises `RoutingDeferred` if its rows cannot be decoded for now.
+        That keeps what their order means. A row is deleted only after its park, and a load may
+        always see more than what came before it.
         """
-        if isinstance(command, DeleteRows):
-            self.store.delete(command.deliveries)
-            return []
-        if isinstance(command, LoadRows):
-            rows = self.store.load(command.lane, command.count, command.size)
-            return [partial(engine.loaded, command, rows)]
-        self.has_rows = True
         replies: list[Reply] = []
-        if command.failed is not None:
-            replies.append(partial(reporter.dead_lettered, self.store.dead_letter(command.failed)))
-        self.store.park(command.waiting)
-        return [*replies, partial(engine.parked, command)]
+        parks = [each for each in commands if isinstance(each, Park)]
+        self.has_rows = self.has_rows or bool(parks)
+        self.store.park(delivery for park in parks for delivery in park.waiting)
+        for park in parks:
+            if park.failed is not None:
+                replies.append(partial(reporter.dead_lettered, self.store.dead_letter(park.failed)))
+            replies.append(partial(engine.parked, park))
+        deletes = [each for each in commands if isinstance(each, DeleteRows)]
+        self.store.delete([delivery for each in deletes for delivery in each.deliveries])
+        loads = [each for each in commands if isinstance(each, LoadRows)]
+        pages = self.store.load(loads)
+        replies += [
+            partial(engine.loaded, each, pages[each.lane]) for each in loads if each.lane in pages
+        ]
+        return Executed(replies, [each for each in loads if each.lane not in pages])

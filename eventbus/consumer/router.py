@@ -7,13 +7,14 @@ from typing import Any
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Record, key_text
 from eventbus.core.retry import RetryPolicy
-from eventbus.core.work import Delivery, HandlerPolicy, RoutingDeferred, lane_key
+from eventbus.core.work import Delivery, HandlerPolicy, Route, RoutingDeferred, lane_key
 from eventbus.declare.annotations import HandlerSignature
 from eventbus.declare.handlers import Handler
 from eventbus.declare.registry import declared_events
 from eventbus.formats import format_for
 from eventbus.formats.base import TOMBSTONE, UNTYPED, DecodeError, FormatUnavailable, Message
 from eventbus.formats.payloads import untyped_error
+from eventbus.formats.tenants import tenant_of
 from eventbus.models import DeadLetter
 from eventbus.text import printable
 
@@ -89,8 +90,16 @@ class Router:
         self.handlers = [*config.handlers, unreadable]
         self._renamed = {name: each.name for each in self.handlers for name in each.names}
         self.names = self._renamed.keys()
+        self._tenant_header = config.connection.tenant_header
+        self.route: Route = self._route_with_tenants if self._tenant_header else self._route
 
-    def route(self, record: Record) -> Sequence[Delivery]:
+    def _route_with_tenants(self, record: Record) -> Sequence[Delivery]:
+        deliveries = self._route(record)
+        for delivery in deliveries:
+            delivery.tenant = tenant_of(self._tenant_header, record, delivery.message)
+        return deliveries
+
+    def _route(self, record: Record) -> Sequence[Delivery]:
         topic = self._topics[record.topic]
         try:
             messages = topic.read(record)

@@ -6,10 +6,9 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
-from itertools import islice
 from typing import Protocol
 
 from eventbus.brokers.base import BrokerUnavailable, SavedCommit
@@ -17,10 +16,10 @@ from eventbus.consumer.claimed_partition import ClaimedPartition, Reply
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.consumer.failure_reporter import FailureReporter
 from eventbus.consumer.handover import Handovers
-from eventbus.core.commands import StoreCommand
+from eventbus.core.commands import LoadRows, Park, StoreCommand
 from eventbus.core.engine import Engine, RecoveredState
 from eventbus.core.records import Partition
-from eventbus.core.work import LaneKey, RoutingDeferred
+from eventbus.core.work import LaneKey
 from eventbus.database.retrying import Attempts, close_connections, explain
 from eventbus.database.sqlite import serialize_sqlite_write
 from eventbus.database.waits import short_transaction, use_own_connections
@@ -31,7 +30,8 @@ from eventbus.store.handovers import LeaseReader
 
 logger = logging.getLogger("eventbus")
 
-_COMMANDS_A_TRANSACTION = 200
+_ROWS_A_TRANSACTION = 2_000
+_DEAD_LETTERS_A_TRANSACTION = 200
 _POLL_EVERY = 0.5
 _SAVE_COMMITS_EVERY = 5.0
 _ANSWER_WITHIN = 30.0
@@ -278,17 +278,11 @@ class StoreThread:
 
     def _execute_commands(self, claimed: ClaimedPartition) -> bool:
         """Runs the partition's next commands in one transaction. Returns whether it committed."""
-        commands = list(islice(claimed.commands, _COMMANDS_A_TRANSACTION))
+        commands = list(_for_one_transaction(claimed.commands))
 
         def execute() -> None:
-            replies: list[Reply] = []
-            deferred = []
             with self._transaction_as_owner(claimed):
-                for command in commands:
-                    try:
-                        replies += claimed.execute(command, self._engine, self._reporter)
-                    except RoutingDeferred:
-                        deferred.append(command)
+                replies, deferred = claimed.execute(commands, self._engine, self._reporter)
             for _ in commands:
                 claimed.commands.popleft()
             self._deferred_loads += deferred
@@ -366,6 +360,20 @@ class StoreThread:
             if self._attempt("commits", "record its commits in the database", save):
                 self._unsaved.clear()
                 self._next_save = time.monotonic() + _SAVE_COMMITS_EVERY
+
+
+def _for_one_transaction(commands: Iterable[StoreCommand]) -> Iterator[StoreCommand]:
+    """The first of them: few enough that other partitions soon have their turn."""
+    rows = dead_letters = 0
+    for command in commands:
+        yield command
+        if isinstance(command, Park):
+            rows += len(command.waiting)
+            dead_letters += command.failed is not None
+        else:
+            rows += command.count if isinstance(command, LoadRows) else len(command.deliveries)
+        if rows >= _ROWS_A_TRANSACTION or dead_letters >= _DEAD_LETTERS_A_TRANSACTION:
+            return
 
 
 def _listed(partitions: Sequence[ClaimedPartition]) -> str:

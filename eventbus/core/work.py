@@ -12,6 +12,9 @@ from eventbus.core.retry import RetryPolicy
 LaneKey = str | int
 """Names a lane within its partition: an aggregate id, or a number where there is none."""
 
+Tenant = str | None
+"""The events that name no tenant count as one more tenant, None."""
+
 OnFailure = Literal["hold", "skip", "stop"]
 Ordering = Literal["key", "partition", "none"]
 
@@ -69,6 +72,7 @@ class Delivery(msgspec.Struct, gc=False, eq=False):
     """After a failed batch: the largest batch that this may be part of. Otherwise 0."""
     stored: bool = False
     """It has a row, or a `Park` is under way that acks it. Finishing it deletes the row."""
+    tenant: Tenant = None
 
 
 Route = Callable[[Record], Sequence[Delivery]]

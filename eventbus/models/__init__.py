@@ -17,6 +17,7 @@ from eventbus.models.log import (
 )
 from eventbus.models.outbox import MalformedSchedule, OutboxRow, RelayLease
 from eventbus.models.ownership import CommitRecord, Handover, KnownHandler, Ownership, Suspect
+from eventbus.models.rates import SharedRate
 
 __all__ = [
     "CommitRecord",
@@ -41,5 +42,6 @@ __all__ = [
     "Presence",
     "RelayLease",
     "Sample",
+    "SharedRate",
     "Suspect",
 ]

@@ -58,6 +58,7 @@ class DeadLetter(Table):
     aggregate_id = models.CharField(max_length=255, blank=True)
     event_id = models.CharField(max_length=255, blank=True)
     event_type = models.CharField(max_length=255, blank=True)
+    tenant = models.CharField(max_length=255, blank=True, default="", db_default="")
     error_type = models.CharField(max_length=255, blank=True)
     error = models.TextField(blank=True)
     traceback = models.TextField(blank=True)

@@ -2,16 +2,18 @@
 
 import logging
 from collections.abc import Collection, Iterable, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 from uuid import UUID
 
 import msgspec
-from django.db.models import Count, Max, Q, QuerySet
+from django.db.models import Count, Max, Q, QuerySet, Sum
 from django.utils import timezone
 
-from eventbus.core.commands import FinalFailure
+from eventbus.core.commands import FinalFailure, LoadRows
 from eventbus.core.records import key_text
-from eventbus.core.work import Delivery, LaneKey
+from eventbus.core.work import Delivery, LaneKey, RoutingDeferred, Tenant
 from eventbus.database.inserts import insert
 from eventbus.database.waits import short_read, short_transaction
 from eventbus.formats.context import event_id
@@ -32,6 +34,8 @@ _LACKS_HANDLER = _HOLDS & Q(error_type=_NO_HANDLER, traceback="")
 _NIL = UUID(int=0)
 _FAILURE_FIELDS = ("state", "holds_lane", "error_type", "error", "traceback", "failed_at")
 _ROWS_A_STATEMENT = 500
+_READ_AHEAD = 4
+_NOT_NEEDED_TO_RUN = ("error", "traceback", "group", "lane", "partition_id", "stored_at")
 
 
 class Routes(Protocol):
@@ -50,9 +54,20 @@ class Routes(Protocol):
 
 class StoredLanes(NamedTuple):
     held: list[LaneKey]
-    released: list[LaneKey]
+    released: dict[LaneKey, Tenant]
     below: int
     """Above every row's offset; 0 if there is no row at all."""
+    rows: int
+    size: int
+
+
+class _RowHead(NamedTuple):
+    """Enough of a row to choose a page by."""
+
+    lane_id: UUID
+    pk: int
+    state: str
+    size: int
 
 
 class DeadLetterStore:
@@ -88,16 +103,28 @@ class DeadLetterStore:
             text = "%s has handled %d stored events of %s whose rows were gone already."
             logger.warning(text, self.claim.subscriber, len(keys) - deleted, self.claim.partition)
 
-    def load(self, lane: LaneKey, count: int, size: int) -> list[Delivery] | None:
-        """The lane's first deliveries, up to a dead letter that holds it; None if that is first.
+    def load(self, loads: Sequence[LoadRows]) -> dict[LaneKey, list[Delivery] | None]:
+        """Each lane's first deliveries, up to a dead letter that holds it; None if that is first.
 
-        It writes too: rows that do not match today's handlers are rewritten, and then read again.
+        A lane whose rows cannot be decoded for now is left out. It writes too: rows that do not
+        match today's handlers are rewritten, and then read again.
         """
-        while (rows := self._first_rows(lane, count, size)) is not None:
-            found = [self._delivery_or_rewrite(row, lane) for row in rows]
-            if None not in found:
-                return [delivery for delivery in found if delivery]
-        return None
+        pages: dict[LaneKey, list[Delivery] | None] = {}
+        while loads:
+            rewritten = []
+            for load, rows in zip(loads, self._first_rows(loads), strict=True):
+                try:
+                    found = [self._delivery_or_rewrite(row, load.lane) for row in rows or ()]
+                except RoutingDeferred:
+                    continue
+                if rows is None:
+                    pages[load.lane] = None
+                elif None in found:
+                    rewritten.append(load)
+                else:
+                    pages[load.lane] = [delivery for delivery in found if delivery]
+            loads = rewritten
+        return pages
 
     def apply_operator_requests(self) -> set[LaneKey]:
         """Deletes discarded rows and queues replayed ones, up to a limit. Returns their lanes."""
@@ -107,19 +134,39 @@ class DeadLetterStore:
         requests.filter(pk__in=found).update(state=State.HELD)
         return set(map(identity.lane_from, found.values()))
 
-    def _first_rows(self, lane: LaneKey, count: int, size: int) -> QuerySet[DeadLetter] | None:
-        rows = self._table.filter(_HOLDS | _WAITS, lane_id=self.claim.lane_id(lane)).order_by(
-            "offset", "index", "step", "pk"
-        )
-        chosen: list[int] = []
-        for pk, state, row_size in rows.values_list("pk", "state", "size")[:count]:
-            if state == State.FAILED and not chosen:
-                return None
-            if state == State.FAILED or (chosen and row_size > size):
-                break
-            chosen.append(pk)
-            size -= row_size
-        return rows.filter(pk__in=chosen).defer("error", "traceback")
+    def _first_rows(self, loads: Sequence[LoadRows]) -> list[list[DeadLetter] | None]:
+        by_id = {self.claim.lane_id(load.lane): load for load in loads}
+        heads = self._heads({id: load.count for id, load in by_id.items()})
+        chosen = [_page(heads.get(id, []), load) for id, load in by_id.items()]
+        pks = [pk for page in chosen for pk in page or ()]
+        rows: dict[int, DeadLetter] = {}
+        for first in range(0, len(pks), _ROWS_A_STATEMENT):
+            some = self._table.filter(pk__in=pks[first : first + _ROWS_A_STATEMENT])
+            rows |= {row.pk: row for row in some.defer(*_NOT_NEEDED_TO_RUN)}
+        return [None if page is None else [rows[pk] for pk in page] for page in chosen]
+
+    def _heads(self, counts: dict[UUID, int]) -> dict[UUID, list[_RowHead]]:
+        """At least `counts` of each lane's first rows, if it has as many.
+
+        One query reads many short lanes whole. A long lane uses up the query's limit, and the
+        lanes after it are asked for again, in smaller groups, so that none is read to its end.
+        """
+        found: dict[UUID, list[_RowHead]] = {}
+        left, group_size = list(counts), _ROWS_A_STATEMENT
+        while left:
+            ids, left = left[:group_size], left[group_size:]
+            limit = sum(counts[id] for id in ids) * (1 if len(ids) == 1 else _READ_AHEAD)
+            rows = self._table.filter(_HOLDS | _WAITS, lane_id__in=ids)
+            rows = rows.order_by("lane_id", "offset", "index", "step", "pk")
+            heads = list(map(_RowHead._make, rows.values_list(*_RowHead._fields)[:limit]))
+            lanes = {id: list(own) for id, own in groupby(heads, attrgetter("lane_id"))}
+            if len(heads) == limit:
+                if len(lanes[last := heads[-1].lane_id]) < counts[last]:
+                    del lanes[last]
+                left += [id for id in ids if id not in lanes]
+                group_size = max(1, len(ids) // _READ_AHEAD)
+            found |= lanes
+        return found
 
     def _delivery_or_rewrite(self, row: DeadLetter, lane: LaneKey) -> Delivery | None:
         """None if the row did not match today's handlers, and has been rewritten."""
@@ -197,7 +244,22 @@ class DeadLetterStore:
             aggregate_id=printable(aggregate_id or "", 255),
             event_id=printable(event_id(record, message, delivery.index), 255),
             event_type=printable(message.type if message else "", 255),
+            tenant=printable(delivery.tenant or "", 255),
         )
+
+
+def _page(heads: list[_RowHead], load: LoadRows) -> list[int] | None:
+    """The keys of the rows to load, or None if a dead letter is first."""
+    if heads and heads[0].state == State.FAILED:
+        return None
+    chosen: list[int] = []
+    room = load.size
+    for head in heads[: load.count]:
+        if head.state == State.FAILED or (chosen and head.size > room):
+            break
+        chosen.append(head.pk)
+        room -= head.size
+    return chosen
 
 
 def stored_lanes(partitions: Sequence[DeadLetterStore]) -> dict[DeadLetterStore, StoredLanes]:
@@ -206,8 +268,8 @@ def stored_lanes(partitions: Sequence[DeadLetterStore]) -> dict[DeadLetterStore,
     using, names = partitions[0].claim.using, partitions[0].routes.names
     rows = DeadLetter.objects.using(using).filter(partition_id__in=by_id)
     held: dict[UUID, list[LaneKey]] = {id: [] for id in by_id}
-    released: dict[UUID, list[LaneKey]] = {id: [] for id in by_id}
-    below = dict.fromkeys(by_id, 0)
+    released: dict[UUID, dict[LaneKey, Tenant]] = {id: {} for id in by_id}
+    below, counts, sizes = (dict.fromkeys(by_id, 0) for _ in range(3))
     with short_transaction(using):
         # Version 0.1 on MariaDB stored a lane's id as zeros where the server had refused it.
         for id, lane in set(rows.filter(lane_id=_NIL).values_list("partition_id", "lane")):
@@ -221,16 +283,22 @@ def stored_lanes(partitions: Sequence[DeadLetterStore]) -> dict[DeadLetterStore,
             holds=Count("pk", _HOLDS),
             waits=Count("pk", _WAITS),
             last=Max("offset"),
+            owner=Max("tenant"),
+            bytes=Sum("size"),
         )
-        for id, key, holds, waits, last in lanes.values_list(
-            "partition_id", "key", "holds", "waits", "last"
-        ):
-            below[id] = max(below[id], last + 1)
-            if holds:
-                held[id].append(identity.lane_from(key))
-            elif waits:
-                released[id].append(identity.lane_from(key))
-    return {each: StoredLanes(held[id], released[id], below[id]) for id, each in by_id.items()}
+        for found in lanes.order_by("last"):
+            id, key = found["partition_id"], identity.lane_from(found["key"])
+            below[id] = found["last"] + 1
+            counts[id] += found["holds"] + found["waits"]
+            sizes[id] += int(found["bytes"])
+            if found["holds"]:
+                held[id].append(key)
+            elif found["waits"]:
+                released[id][key] = found["owner"] or None
+    return {
+        each: StoredLanes(held[id], released[id], below[id], counts[id], sizes[id])
+        for id, each in by_id.items()
+    }
 
 
 def with_operator_requests(claims: Sequence[Claim]) -> list[Claim]:

@@ -7,7 +7,7 @@ from uuid import UUID
 from django.db import connections
 
 from eventbus.core.records import Partition, fingerprint
-from eventbus.core.work import Delivery, LaneKey
+from eventbus.core.work import Delivery, LaneKey, Tenant
 
 
 def partition_id(group: str, partition: Partition) -> UUID:
@@ -23,6 +23,10 @@ def delivery_id(partition: UUID, delivery: Delivery) -> UUID:
     return _digest(
         partition.hex, record.offset, fingerprint(record), delivery.index, delivery.handler
     )
+
+
+def rate_id(group: str, handler: str, tenant: Tenant) -> UUID:
+    return _digest(group, handler, tenant or "")
 
 
 def storable(key: UUID, using: str) -> UUID:

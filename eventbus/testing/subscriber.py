@@ -140,7 +140,9 @@ class InlineSubscriber:
                 self._consumer.resume(command.partition)
             case Park() | DeleteRows() | LoadRows():
                 claimed = self._claimed[command.partition]
-                for reply in claimed.execute(command, self._engine, self._reporter):
+                replies, deferred = claimed.execute([command], self._engine, self._reporter)
+                assert not deferred, "A stored event cannot be decoded: its format is unavailable."
+                for reply in replies:
                     reply()
             case ReportFailure():
                 self._reporter.failed(command)
