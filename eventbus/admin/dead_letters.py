@@ -9,7 +9,7 @@ from django.http import Http404, HttpRequest, HttpResponse
 
 from eventbus import clock
 from eventbus.admin import pages
-from eventbus.admin.pages import BIGGEST_NUMBER, cleaned, log_action, page, redirect, url
+from eventbus.admin.pages import BIGGEST_NUMBER, cleaned, page, redirect, url
 from eventbus.conf import aliases, get_connection
 from eventbus.models import DeadLetter
 from eventbus.operations.actions import dead_letters as actions
@@ -141,7 +141,8 @@ def _act(request: HttpRequest, verb: str, text: str) -> HttpResponse:
         seconds = cleaned(_ConfirmationForm(request.POST))["shown_at"]
         shown_at = clock.for_database(datetime.fromtimestamp(seconds, UTC))
         act = actions.discard if verb == "Discard" else actions.replay
-        count = act(selection.failed.filter(failed_at__lte=shown_at))
+        log = pages.log_of(request, get_connection(selection.alias))
+        count = act(selection.failed.filter(failed_at__lte=shown_at), log)
     else:
         shown_at = clock.now()
         if count := selection.failed.count():
@@ -161,7 +162,7 @@ def _act(request: HttpRequest, verb: str, text: str) -> HttpResponse:
         else f"Filter: {selection.filters}"
     )
     letters = counted(count, "dead letter")
-    log_action(request, f"{verb}ed {letters}", f"{which}.", selection.data["subscriber"])
+    pages.log_in_admin(request, f"{verb}ed {letters}", f"{which}.", selection.data["subscriber"])
     return redirect(request, back, f"{letters} will be {verb.lower()}ed.")
 
 

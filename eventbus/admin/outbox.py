@@ -10,6 +10,7 @@ from django.http import HttpRequest, HttpResponse
 
 from eventbus.admin.pages import cleaned, confirm, log_action, page, redirect, url
 from eventbus.conf import Connection, aliases, get_connection
+from eventbus.operations.actions.copies import outbox_events
 from eventbus.outbox import status
 from eventbus.text import first_line
 
@@ -60,8 +61,10 @@ def _act(
         title = f"{verb} this {row.event_type} event?"
         items = [(row.aggregate_id, row.topic, row.error)]
         return confirm(request, title, text, verb, "Outbox", back, items=items)
+    events = [] if row is None else outbox_events(row, discarding=verb == "Discard")
     if row is None or not act(connection, *wanted):
         return redirect(request, back, "That event is not stuck any more.", messages.WARNING)
     summary = f"{past} the outbox event {row.event_id}"
-    log_action(request, summary, f"It is {row.event_type} of {row.aggregate_id}, for {row.topic}.")
+    details = f"It is {row.event_type} of {row.aggregate_id}, for {row.topic}."
+    log_action(request, summary, details, connection=connection, events=events)
     return redirect(request, back, f"{summary}.")

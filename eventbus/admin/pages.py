@@ -1,5 +1,6 @@
 """Permissions and helpers that the console's views share."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from django import forms
@@ -12,8 +13,10 @@ from django.template.response import TemplateResponse
 from django.urls import reverse
 from django.utils.encoding import escape_uri_path
 
+from eventbus.conf import Connection
 from eventbus.consumer.config import SubscriberConfig
-from eventbus.models import Console
+from eventbus.models import AffectedEvent, Console
+from eventbus.operations.action_log import ActionLog, Via
 from eventbus.operations.health.subscribers import OperationRefused, subscriber_named
 
 VIEW = "eventbus.view_console"
@@ -77,7 +80,29 @@ def redirect(
     return HttpResponseRedirect(to)
 
 
-def log_action(request: HttpRequest, summary: str, details: str = "", subscriber: str = "") -> None:
+def log_of(request: HttpRequest, connection: Connection) -> ActionLog:
+    return ActionLog(connection, request.user.get_username(), Via.CONSOLE)
+
+
+def log_action(
+    request: HttpRequest,
+    summary: str,
+    details: str = "",
+    subscriber: str = "",
+    *,
+    connection: Connection | None = None,
+    events: Iterable[AffectedEvent] = (),
+) -> None:
+    """Writes to the action log of `connection`, by default the subscriber's, and to the admin's."""
+    connection = connection or subscriber_named(subscriber).connection
+    log_of(request, connection).record(summary, details, subscriber, events)
+    log_in_admin(request, summary, details, subscriber)
+
+
+def log_in_admin(
+    request: HttpRequest, summary: str, details: str = "", subscriber: str = ""
+) -> None:
+    """For the admin's "Recent actions", after an action that writes to the action log itself."""
     LogEntry.objects.create(
         user_id=request.user.pk,  # type: ignore[misc]
         content_type=ContentType.objects.get_for_model(Console, for_concrete_model=False),

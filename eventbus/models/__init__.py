@@ -3,6 +3,7 @@
 Start with `dead_letters.py`. `eventbus.store` writes those and the rows of `ownership.py`.
 """
 
+from eventbus.models.actions import AffectedEvent, OperatorAction, Rebuild
 from eventbus.models.console import Console, Control, LastReading, Presence, Sample
 from eventbus.models.cutover import Cutover
 from eventbus.models.dead_letters import DeadLetter, InboxEntry
@@ -20,6 +21,7 @@ from eventbus.models.ownership import CommitRecord, Handover, KnownHandler, Owne
 from eventbus.models.rates import SharedRate
 
 __all__ = [
+    "AffectedEvent",
     "CommitRecord",
     "Console",
     "Control",
@@ -37,9 +39,11 @@ __all__ = [
     "LogRecord",
     "LogTopic",
     "MalformedSchedule",
+    "OperatorAction",
     "OutboxRow",
     "Ownership",
     "Presence",
+    "Rebuild",
     "RelayLease",
     "Sample",
     "SharedRate",

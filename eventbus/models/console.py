@@ -67,13 +67,22 @@ class Sample(Table):
 
 
 class Control(Table):
-    """An operator's pause or seek."""
+    """What an operator asks of running consumers. They ignore a kind that they do not know."""
 
     class Kind(models.TextChoices):
         # It lasts until an operator resumes, which deletes the row.
         PAUSE = "pause"
         # The partition's owner moves to `offset`, then deletes the row.
         SEEK = "seek"
+        # The partition's owner clears its events from the inbox, moves to `offset`, then
+        # deletes the row.
+        REBUILD = "rebuild"
+        # The partition's owner stores one aggregate's events from `offset` on as rows, and
+        # deletes this one in the same transaction.
+        RERUN = "rerun"
+        # A dead letter was restored. The partition's owner starts to watch for its replay, then
+        # deletes the row.
+        RESTORE = "restore"
 
     group_id = models.UUIDField(db_index=True)
     kind = models.CharField(max_length=10, choices=Kind)
@@ -83,6 +92,8 @@ class Control(Table):
     offset = models.BigIntegerField(null=True)
     asked_by = models.CharField(max_length=255, blank=True)
     asked_at = models.FloatField()
+    document = models.BinaryField(null=True)
+    """For a rebuild or a rerun, a `RepairRequest`."""
 
 
 class Console(LastReading):

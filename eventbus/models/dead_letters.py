@@ -45,7 +45,7 @@ class DeadLetter(Table):
     partition = models.IntegerField()
     offset = models.BigIntegerField()
     index = models.IntegerField(default=0)
-    """The event's place in its record. `step` is the handler's place among the event's."""
+    """See `event_index`. `step` is the handler's place among the event's."""
     step = models.IntegerField(default=0)
     timestamp = models.BigIntegerField(default=-1)
     key = models.BinaryField(null=True)
@@ -53,6 +53,8 @@ class DeadLetter(Table):
     headers = models.BinaryField()
     """A MessagePack array of [name, bytes or nil]."""
     size = models.IntegerField(default=0)
+    edited_data = models.BinaryField(null=True)
+    """JSON from an operator, which the handler gets in place of the event's data."""
 
     # For people: shortened and made printable.
     aggregate_id = models.CharField(max_length=255, blank=True)
@@ -66,6 +68,8 @@ class DeadLetter(Table):
     stored_at = models.DateTimeField(default=timezone.now)
     failed_at = models.DateTimeField(null=True)
     """It stays set through a replay, which tells a replayed row from a spilled one."""
+    retried_at = models.DateTimeField(null=True)
+    """When an attempt last failed while it was HELD. An operator may discard such a row too."""
 
     class Meta(Table.Meta):
         indexes = [
@@ -75,10 +79,25 @@ class DeadLetter(Table):
                 fields=["state", "subscriber", "handler", "error_type"], name="eventbus_dl_cause"
             ),
             models.Index(fields=["aggregate_id"], name="eventbus_dl_aggregate"),
+            models.Index(fields=["state", "failed_at", "id"], name="eventbus_dl_failed"),
+            models.Index(fields=["retried_at"], name="eventbus_dl_retried"),
         ]
 
     def __str__(self) -> str:
         return f"{self.handler} on {self.topic}[{self.partition}]@{self.offset}"
+
+    @property
+    def event_index(self) -> int:
+        """The event's place in its record.
+
+        An edited row's `index` is the complement of that. A release that knows no `edited_data`
+        then finds no such event and keeps the row, where it would have run the original.
+        """
+        return ~self.index if self.index < 0 else self.index
+
+    @property
+    def is_retrying(self) -> bool:
+        return self.state == self.State.HELD and self.retried_at is not None
 
     @property
     def record(self) -> Record:

@@ -3,11 +3,17 @@
 To add one, subclass `Subcommand` and list it in `commands/eventbus.py`.
 """
 
+import getpass
+import os
+import socket
 import sys
 from abc import ABC, abstractmethod
 from argparse import ArgumentParser, Namespace
 
 from django.core.management.base import BaseCommand, CommandError
+
+from eventbus.conf import Connection
+from eventbus.operations.action_log import ActionLog, Via
 
 
 class Subcommand(ABC):
@@ -25,13 +31,23 @@ class Subcommand(ABC):
         """Fails by raising `CommandError`, or an error of the broker, database or settings."""
 
 
-def confirm(question: str) -> None:
-    """Asks before a move, and raises `CommandError` unless the answer is yes."""
+def log_of(connection: Connection) -> ActionLog:
+    """The log in which a command records what it has changed, under `user@host`."""
+    try:
+        user = os.environ.get("EVENTBUS_OPERATOR") or os.environ.get("SUDO_USER")
+        user = user or getpass.getuser()
+    except (KeyError, OSError):
+        user = f"uid {os.getuid()}"
+    return ActionLog(connection, f"{user}@{socket.gethostname()}", Via.COMMAND)
+
+
+def confirm(question: str, otherwise: str = "Nothing was moved.") -> None:
+    """Asks before a change, and raises `CommandError` unless the answer is yes."""
     if not sys.stdin.isatty():
-        raise CommandError("Nothing was moved. Add --yes to go ahead.")
+        raise CommandError(f"{otherwise} Add --yes to go ahead.")
     try:
         answer = input(f"{question} [y/N] ")
     except EOFError:
         answer = ""
     if answer.strip().lower() not in ("y", "yes"):
-        raise CommandError("Nothing was moved.")
+        raise CommandError(otherwise)

@@ -10,7 +10,7 @@ from django.utils import timezone
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
 from eventbus.management.display import print_table
-from eventbus.management.subcommands import Subcommand, confirm
+from eventbus.management.subcommands import Subcommand, confirm, log_of
 from eventbus.operations.actions import controls
 from eventbus.operations.health.subscribers import subscriber_named
 from eventbus.operations.reporting.controls import target_name
@@ -33,6 +33,8 @@ class PauseCommand(_ControlCommand):
     def handle(self, options: Namespace) -> None:
         config, partition = _target(options)
         changed = controls.pause(config, partition, _operator_name())
+        if changed:
+            _log(config, f"Paused {target_name(config.name, partition)}")
         state = "is paused" if changed else "was paused already"
         self.stdout.write(f"{target_name(config.name, partition)} {state}.")
 
@@ -42,7 +44,9 @@ class ResumeCommand(_ControlCommand):
 
     def handle(self, options: Namespace) -> None:
         config, partition = _target(options)
-        state = "is resumed" if controls.resume(config, partition) else "was not paused"
+        if changed := controls.resume(config, partition):
+            _log(config, f"Resumed {target_name(config.name, partition)}")
+        state = "is resumed" if changed else "was not paused"
         self.stdout.write(f"{target_name(config.name, partition)} {state}.")
 
 
@@ -71,7 +75,8 @@ class SeekCommand(_ControlCommand):
         if options.cancel:
             if options.dry_run or options.topic is not None or options.partition is not None:
                 raise CommandError("--cancel drops all of a subscriber's seeks, so give it alone.")
-            count = controls.cancel_seeks(config)
+            if count := controls.cancel_seeks(config):
+                _log(config, f"Dropped the waiting seek of {config.name}")
             self.stdout.write(f"Cancelled {counted(count, 'waiting seek')}.")
             return
         moves = controls.preview_seek(config, options.to, options.topic, options.partition)
@@ -86,6 +91,8 @@ class SeekCommand(_ControlCommand):
         if not options.yes:
             confirm(f"Move {config.name}?")
         done = controls.seek(config, {move.partition: move.to for move in moves}, _operator_name())
+        details = "; ".join(f"{move.partition} from {move.now} to {move.to}" for move in moves)
+        _log(config, f"Moved {config.name}", f"{controls.effect_of(moves)} {details}.")
         self.stdout.write(controls.outcome_of_seek(config, done=done))
 
 
@@ -96,6 +103,10 @@ def _target(options: Namespace) -> tuple[SubscriberConfig, Partition | None]:
     if options.topic is not None:
         raise CommandError("--topic needs --partition. Without both, it is the whole subscriber.")
     return config, None
+
+
+def _log(config: SubscriberConfig, summary: str, details: str = "") -> None:
+    log_of(config.connection).record(summary, details, config.name)
 
 
 def _operator_name() -> str:

@@ -7,7 +7,7 @@ from django.core.management.base import CommandError
 from eventbus.brokers.base import BrokerError
 from eventbus.conf import get_connection
 from eventbus.management.display import print_table
-from eventbus.management.subcommands import Subcommand, confirm
+from eventbus.management.subcommands import Subcommand, confirm, log_of
 from eventbus.operations.actions.cutover import steps
 from eventbus.operations.actions.cutover.plan import (
     CutoverPlan,
@@ -39,6 +39,7 @@ class CutoverCommand(Subcommand):
         with source.kept_connected():
             if options.cancel:
                 steps.cancel(source, self._say)
+                log_of(source.connection).record("Cancelled the cutover")
                 self._say("The log is open. Delete any topics that the cutover made on Kafka.")
             else:
                 self._move(source, KafkaTarget(source.connection, options.to), ask=not options.yes)
@@ -63,6 +64,8 @@ class CutoverCommand(Subcommand):
             steps.cut_over(source, target, self._say)
         except BrokerError as error:
             raise CommandError(f"{error} The cutover has not finished. Run it again.") from error
+        if not plan.is_copied:
+            log_of(source.connection).record("Moved the log from the database to Kafka")
         settings = " and ".join(each.setting("URL") for each in source.connections)
         self._say(f"The cutover has finished. Set {settings} to {target.url}, and start consume.")
 

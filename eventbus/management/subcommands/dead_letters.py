@@ -7,8 +7,9 @@ from typing import Any
 from django.core.management.base import CommandError, OutputWrapper
 from django.db.models import BigIntegerField, QuerySet
 
+from eventbus.conf import get_connection
 from eventbus.management.display import print_table
-from eventbus.management.subcommands import Subcommand
+from eventbus.management.subcommands import Subcommand, log_of
 from eventbus.models import DeadLetter
 from eventbus.operations.actions import dead_letters as actions
 from eventbus.operations.health import dead_letters
@@ -77,15 +78,16 @@ class DeadLettersCommand(Subcommand):
         if not (narrowed or options.all):
             raise CommandError(f"Say what to {options.action}: ids, --subscriber, --key or --all.")
         _check_ids(options.ids, rows)
+        log = log_of(get_connection(options.connection))
         if options.action == "replay":
             for subscriber, handler in actions.without_handler(rows):
                 self.stderr.write(
                     f'"{subscriber}" has no handler named "{handler}", so its dead letters will '
                     f'stay. If it was renamed, give the new handler renamed_from="{handler}".'
                 )
-            count = actions.replay(rows)
+            count = actions.replay(rows, log)
         else:
-            count = actions.discard(rows)
+            count = actions.discard(rows, log)
         if narrowed and not count:
             raise CommandError("No dead letter matches. `eventbus dead-letters list` shows them.")
         self.stdout.write(f"{counted(count, 'dead letter')} will be {options.action}ed.")

@@ -7,7 +7,8 @@ from django.core.management.base import CommandError
 from django.utils import timezone
 
 from eventbus.conf import aliases, get_connection
-from eventbus.management.subcommands import Subcommand
+from eventbus.management.subcommands import Subcommand, log_of
+from eventbus.operations import action_log
 from eventbus.operations.actions.retention import forget_offsets
 from eventbus.store import inbox, known_handlers
 
@@ -19,6 +20,8 @@ class PruneCommand(Subcommand):
 
     An event that comes again after its row is gone is handled again, so keep rows for longer than
     any rewind or replay that you may want. Run this daily.
+
+    It also clears what has expired from the action log, as a running `consume` does every hour.
     """
 
     def add_arguments(self, parser: ArgumentParser) -> None:
@@ -30,7 +33,12 @@ class PruneCommand(Subcommand):
         before = timezone.now() - timedelta(days=options.days)
         databases = {get_connection(alias).database for alias in aliases()}
         deleted = sum(count for database in databases for count in inbox.prune(before, database))
-        self.stdout.write(f"Deleted {deleted:,} inbox rows older than {options.days:g} days.")
+        for database in databases:
+            action_log.prune(database)
+        summary = f"Deleted {deleted:,} inbox rows older than {options.days:g} days"
+        if deleted:
+            log_of(get_connection(aliases()[0])).record(summary)
+        self.stdout.write(f"{summary}.")
 
 
 class ForgetCommand(Subcommand):
@@ -55,6 +63,10 @@ class ForgetCommand(Subcommand):
         if not (names or topics):
             which = f'a handler named "{options.handler}"' if options.handler else "any handler"
             raise CommandError(f'No subscriber named "{options.subscriber}" has run {which}.')
+        details = f"It applies to: {', '.join([*sorted(names), *topics])}."
+        log_of(get_connection(aliases()[0])).record(
+            f"Forgot former handlers of {options.subscriber}", details, options.subscriber
+        )
         if topics:
             self.stdout.write(f"The log no longer keeps events for it in: {', '.join(topics)}.")
         if names:

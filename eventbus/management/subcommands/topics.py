@@ -8,7 +8,7 @@ from django.core.management.base import CommandError
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import BrokerError
 from eventbus.conf import Connection, aliases, get_connection
-from eventbus.management.subcommands import Subcommand
+from eventbus.management.subcommands import Subcommand, log_of
 from eventbus.operations.actions.topics import (
     TopicPlan,
     apply_plan,
@@ -93,11 +93,21 @@ class TopicsCommand(Subcommand):
         needs_flag = plan.adds_partitions and not grow
         if plan.found is None:
             self.stdout.write("    Created.")
+            self._log(connection, "Created", plan)
         elif plan.settings or (plan.adds_partitions and grow):
             self.stdout.write("    Changed its settings." if needs_flag else "    Changed.")
+            self._log(connection, "Changed", plan)
         if needs_flag:
             self.stdout.write("    No partitions were added: that needs --add-partitions.")
         return not (needs_flag or plan.obstacles)
+
+    def _log(self, connection: Connection, verb: str, plan: TopicPlan) -> None:
+        """A deploy may apply the topics before it migrates, or without a database."""
+        details = "; ".join(line.strip() for line in list(_describe(plan))[1:])
+        try:
+            log_of(connection).record(f"{verb} the topic {plan.wanted.name}", details)
+        except Exception:
+            self.stdout.write("    That is not in the action log: the database is not ready.")
 
 
 def _describe(plan: TopicPlan) -> Iterator[str]:

@@ -1,31 +1,104 @@
 """Replaying and discarding only mark rows. The consumer that owns the partition does the rest."""
 
-from django.db.models import QuerySet
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+
+from django.db import connections, transaction
+from django.db.models import F, Q, QuerySet
 
 from eventbus.consumer.config import subscriber_configs
 from eventbus.consumer.router import UNREADABLE
-from eventbus.models import DeadLetter
+from eventbus.models import AffectedEvent, DeadLetter, OperatorAction
+from eventbus.operations.action_log import ActionLog, restorable_until
+from eventbus.operations.actions import copies
+from eventbus.operations.health.dead_letters import FAILING, without_payloads
 from eventbus.operations.health.subscribers import known_subscribers
 from eventbus.operations.reporting import reports
+from eventbus.text import counted
 
 State = DeadLetter.State
+_ROWS_A_BATCH = 500
+_BYTES_A_BATCH = 8 << 20
 
 
-def replay(rows: QuerySet[DeadLetter]) -> int:
-    """Marks the failed `rows` to run again, each followed by its lane. Returns how many."""
-    return rows.filter(state=State.FAILED).update(state=State.REPLAYED)
+def replay(rows: QuerySet[DeadLetter], log: ActionLog | None = None, details: str = "") -> int:
+    """Marks the failing `rows` to run again, each followed by its lane. Returns how many."""
+    entry = _LogEntry(log, "Replayed", details)
+    for batch in _locked_batches(without_payloads(rows.filter(FAILING))):
+        with batch as found:
+            entry.add(found, map(copies.without_copy, found))
+            _same_rows(found, rows).update(state=State.REPLAYED, retried_at=None)
+    return entry.count
 
 
-def discard(rows: QuerySet[DeadLetter]) -> int:
-    """Marks the failed `rows` to be deleted, which releases their lanes. Returns how many.
+def discard(rows: QuerySet[DeadLetter], log: ActionLog | None = None, details: str = "") -> int:
+    """Marks the failing `rows` to be deleted, which releases their lanes. Returns how many.
 
     If their subscriber no longer exists, it deletes all of `rows` itself, since no consumer will.
+    The log keeps a copy of each.
     """
     groups = set(rows.values_list("group", flat=True).distinct())
     groups -= {config.group for config in known_subscribers()}
     gone = [group for group, running in reports.live(groups, rows.db).items() if not running]
-    deleted = rows.filter(group__in=gone).delete()[0]
-    return deleted + rows.filter(state=State.FAILED).update(state=State.DISCARDED)
+    entry, until = _LogEntry(log, "Discarded", details), restorable_until()
+    for batch in _locked_batches(rows.filter(FAILING | Q(group__in=gone))):
+        with batch as found:
+            entry.add(found, (copies.with_copy(row, until) for row in found))
+            _same_rows(found, rows).update(state=State.DISCARDED)
+            _same_rows([row for row in found if row.group in gone], rows).delete()
+    return entry.count
+
+
+class _LogEntry:
+    """One entry for an action on many rows. It is true after each batch, in case of a crash."""
+
+    def __init__(self, log: ActionLog | None, verb: str, details: str) -> None:
+        self.count = 0
+        self._log, self._verb, self._details = log, verb, details
+        self._action: OperatorAction | None = None
+        self._subscribers: set[str] = set()
+
+    def add(self, rows: Sequence[DeadLetter], events: Iterable[AffectedEvent]) -> None:
+        self.count += len(rows)
+        if self._log is None or not rows:
+            return
+        summary = f"{self._verb} {counted(self.count, 'dead letter')}"
+        self._subscribers.update(row.subscriber for row in rows)
+        self._action = action = self._action or self._log.record(summary, self._details)
+        action.summary = summary
+        action.subscriber = rows[0].subscriber if len(self._subscribers) == 1 else ""
+        action.save(using=self._log.connection.database)
+        self._log.add_events(action, events)
+
+
+def _locked_batches(
+    rows: QuerySet[DeadLetter],
+) -> Iterator[AbstractContextManager[list[DeadLetter]]]:
+    """Each batch is a short transaction, so that no consumer waits long for a row."""
+
+    @contextmanager
+    def locked(ids: list[int]) -> Iterator[list[DeadLetter]]:
+        with transaction.atomic(rows.db):
+            batch = rows.filter(pk__in=ids)
+            if connections[rows.db].vendor == "sqlite":
+                # Writing first takes SQLite's lock in the one way that waits for it.
+                batch.update(state=F("state"))
+            yield list(batch.select_for_update().order_by("pk"))
+
+    ids: list[int] = []
+    room = _BYTES_A_BATCH
+    for pk, size in list(rows.order_by("pk").values_list("pk", "size")):
+        ids.append(pk)
+        room -= size
+        if room <= 0 or len(ids) == _ROWS_A_BATCH:
+            yield locked(ids)
+            ids, room = [], _BYTES_A_BATCH
+    if ids:
+        yield locked(ids)
+
+
+def _same_rows(found: Sequence[DeadLetter], like: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
+    return DeadLetter.objects.using(like.db).filter(pk__in=[row.pk for row in found])
 
 
 def without_handler(rows: QuerySet[DeadLetter]) -> list[tuple[str, str]]:

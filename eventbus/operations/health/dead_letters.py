@@ -13,6 +13,9 @@ from eventbus.operations.health.subscribers import known_subscribers
 from eventbus.text import printable
 
 State = DeadLetter.State
+RETRYING = Q(state=State.HELD, retried_at__isnull=False)
+FAILING = Q(state=State.FAILED) | RETRYING
+"""The rows that an operator can replay or discard."""
 _NEWEST_HELD = 2000
 _MOST_LANES = 500
 

@@ -21,6 +21,7 @@ from eventbus.consumer.subscription import Subscription, subscription_config
 from eventbus.core.records import Record
 from eventbus.database.retrying import Abandoned, close_connections, retry_forever
 from eventbus.database.waits import short_transaction, use_own_connections
+from eventbus.operations import action_log
 from eventbus.operations.reporting import controls, history, lag_samples, reports
 from eventbus.operations.reporting.applier import ControlApplier
 from eventbus.operations.reporting.builder import ReportBuilder
@@ -169,6 +170,7 @@ class Monitor:
 def _prune(database: str, now: float) -> None:
     before = now - history.PERIODS["week"].seconds
     reports.prune(database)
+    action_log.prune(database)
     lag_samples.prune(database, before)
     history.prune(database, before)
 
