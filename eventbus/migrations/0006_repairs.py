@@ -5,7 +5,7 @@ from django.db import migrations, models
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("eventbus", "0004_cutover"),
+        ("eventbus", "0005_tenants_and_shared_rates"),
     ]
 
     operations = [
