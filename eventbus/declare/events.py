@@ -36,6 +36,8 @@ class WireIdentity:
     aliases: tuple[str, ...] = ()
     builtin: bool = False
     """Defined by eventbus. Only handlers that name it receive it, and it cannot be published."""
+    internal: bool = False
+    """Published and handled by eventbus alone, so it is not among the project's events."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -59,6 +61,7 @@ class _EventMeta(msgspec.StructMeta):
             name=options.pop("name", None),
             aliases=tuple(aliases),
             builtin=options.pop("builtin", False),
+            internal=options.pop("internal", inherited.internal),
         )
         optional = [each for each in (wire.aggregate, wire.key, wire.name) if each is not None]
         for given in (*optional, *wire.aliases):
@@ -108,7 +111,8 @@ def named_events(root: type[Event] = Event) -> Iterator[type[Event]]:
     """Yields those of `root` and its subclasses that have a wire name."""
     seen, unvisited = {root}, [root]
     for cls in unvisited:
-        if cls.__wire__.name is not None and not cls.__wire__.builtin:
+        wire = cls.__wire__
+        if wire.name is not None and not (wire.builtin or wire.internal):
             yield cls
         unvisited += [child for child in cls.__subclasses__() if child not in seen]
         seen.update(cls.__subclasses__())

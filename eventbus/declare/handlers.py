@@ -32,6 +32,8 @@ class Handler:
     timeout: float | None = None
     former_names: tuple[str, ...] = ()
     """From `renamed_from`, oldest first. It takes over the rows stored under them."""
+    saga: type[Any] | None = None
+    """The model whose steps it runs. Its inbox is in that model's database."""
 
     @property
     def name(self) -> str:
@@ -103,6 +105,7 @@ def resolve(
         dedupe=options.get("dedupe", subscriber.dedupe),
         timeout=options.get("timeout"),
         former_names=(former,) if isinstance(former, str) else tuple(former),
+        saga=declaration.saga,
     )
     if handler.dedupe and (
         handler.policy.pool == "async" or returned_type(function) is concurrent.futures.Future

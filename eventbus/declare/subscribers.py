@@ -69,6 +69,8 @@ class HandlerDeclaration:
     aggregate: str
     target: Any
     options: HandlerOptions
+    saga: type[Any] | None = None
+    """The model whose steps `target` runs."""
 
 
 @dataclass

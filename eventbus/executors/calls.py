@@ -21,6 +21,7 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NoReturn
 
 from asgiref.sync import async_to_sync
+from django.db import router
 
 from eventbus.clock import uptime
 from eventbus.conf import Connection
@@ -71,7 +72,8 @@ def prepare(
     make_call = _async_call if is_async else _sync_call
     call = make_call(function, build, handler)
     if handler.dedupe:
-        call = deduplicated(call, handler, connection.database)
+        using = router.db_for_write(handler.saga) if handler.saga else connection.database
+        call = deduplicated(call, handler, using)
     if connection.middleware:
         call = _through_middleware(call, handler, connection, arguments)
     call = traced_call(call, handler, connection)

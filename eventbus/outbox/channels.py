@@ -14,7 +14,7 @@ from django.db.models.lookups import In
 from eventbus.conf import Connection
 from eventbus.declare.errors import ConfigurationError, suggest
 from eventbus.models import OutboxRow, RelayLease
-from eventbus.tracing.context import handling
+from eventbus.tracing.context import handling, step_database
 
 _IS_REPLICA = {"postgresql": "SELECT pg_is_in_recovery()", "mysql": "SELECT @@read_only"}
 M = TypeVar("M", bound=Model)
@@ -34,6 +34,8 @@ def home_database(connection: Connection) -> str:
 def callers_database(connection: Connection, using: str | None) -> str:
     """The database whose transaction a `publish(using=...)` joins."""
     if using is None:
+        if database := step_database.get():
+            return database
         # A deduplicated handler's transaction is there, whatever the routers say.
         if handling.get() is not None and connections[connection.database].in_atomic_block:
             return connection.database

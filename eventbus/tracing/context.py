@@ -16,6 +16,9 @@ handling: ContextVar[Unit | None] = ContextVar("handling", default=None)
 current_run: ContextVar[Run | None] = ContextVar("current_run", default=None)
 """Set by the executors that run in the consumer's process, before a run's first call."""
 
+step_database: ContextVar[str | None] = ContextVar("step_database", default=None)
+"""The database of the saga step that is running, whose transaction `publish` joins."""
+
 
 def members(unit: Unit) -> list[Delivery]:
     return unit if isinstance(unit, list) else [unit]
