@@ -9,6 +9,7 @@ from eventbus.declare.envelope import Envelope
 from eventbus.declare.events import Change, Event, Tombstone
 from eventbus.declare.subscribers import Subscriber, handler
 from eventbus.outbox import EventTooLarge, PublishFailed
+from eventbus.tracing.context import event_context
 
 if TYPE_CHECKING:
     from eventbus.consumer.subscription import Subscription
@@ -33,6 +34,7 @@ __all__ = [
     "Tombstone",
     "apublish",
     "cancel",
+    "event_context",
     "handler",
     "publish",
     "publish_many",

@@ -21,6 +21,12 @@ HeaderName = Annotated[str, msgspec.Meta(pattern=_HEADER_NAME)]
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=86_400)]
 
 _EXAMPLE = 'EVENTBUS = {"default": {"URL": "kafka://localhost:9092", "SERVICE": "shop"}}'
+_OWN_HEADER = re.compile(
+    r"ce_(specversion|id|source|type|time|correlationid|causationid|datacontenttype|partitionkey)"
+    r"|event-(id|source|type|time|aggregate-id|aggregate-type)|(correlation|causation)-id"
+    r"|content-type|__typeid__|id|type",
+    re.IGNORECASE,
+)
 _PYTHON_NAMES = {"object": "dict", "array": "list", "null": "None"}
 
 
@@ -199,6 +205,7 @@ def _connection_errors(alias: str, given: Any) -> Iterator[ConfigurationError]:
         yield ConfigurationError(
             "E003", f'{path}["URL"] has no scheme.', 'Write it as "kafka://host:9092".'
         )
+    yield from _own_header_errors(given, path)
     database = given.get("DATABASE", "default")
     if isinstance(database, str) and database not in settings.DATABASES:
         yield ConfigurationError(
@@ -213,6 +220,19 @@ def _connection_errors(alias: str, given: Any) -> Iterator[ConfigurationError]:
             "there would be committed.",
             f'Remove that setting, or name a second alias of that database in {path}["DATABASE"].',
         )
+
+
+def _own_header_errors(given: Mapping[str, Any], path: str) -> Iterator[ConfigurationError]:
+    for setting in ("TENANT_HEADER", "PROPAGATE_HEADERS"):
+        value = given.get(setting)
+        for name in value if isinstance(value, list | tuple | set | frozenset) else [value]:
+            if isinstance(name, str) and _OWN_HEADER.fullmatch(name):
+                yield ConfigurationError(
+                    "E003",
+                    f'{path}["{setting}"] names "{name}", which eventbus writes anew for each '
+                    "event, so it cannot be passed on.",
+                    "Name a header of your own. The correlation id is passed on with no setting.",
+                )
 
 
 def _errors_in(kind: Any, given: Any, path: str) -> Iterator[ConfigurationError]:

@@ -46,3 +46,8 @@ def one_line(thing: object) -> str:
 def first_line(error: BaseException) -> str:
     """An error's message without the SQL or schema that its later lines may quote."""
     return str(error).strip().partition("\n")[0]
+
+
+def plain_text(value: object) -> str:
+    """Exactly a `str`. `str()` alone returns a SafeString as it is, and msgspec refuses those."""
+    return str.__str__(value if isinstance(value, str) else str(value))

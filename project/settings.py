@@ -15,6 +15,7 @@ EVENTBUS = {
     "default": {
         "URL": "database://" if BROKER == "database" else KAFKA_URL,
         "SERVICE": "shop",
+        "TENANT_HEADER": "tenant",
         "TOPICS": {"order": {"PARTITIONS": 4}},
         # Short, so that Ctrl-C does not wait long for the slow order.
         "DRAIN_TIMEOUT": 2,

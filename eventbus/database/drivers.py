@@ -5,6 +5,7 @@ import functools
 import os
 import socket
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
@@ -15,6 +16,7 @@ from django.db.utils import DatabaseErrorWrapper
 # libpq's PGTransactionStatusType.
 _IN_TRANSACTION, _IN_FAILED_TRANSACTION = 2, 3
 _NOTED_SOCKET = "eventbus_socket"
+_STATES = "eventbus_transaction_states"
 _KEEPALIVE = {
     "TCP_KEEPIDLE": 10,
     "TCP_KEEPINTVL": 5,
@@ -83,6 +85,45 @@ def around_transaction_ends(
     private._savepoint_rollback = functools.partial(savepoint_rollback, private._savepoint_rollback)
     private.set_rollback = functools.partial(set_rollback, private.set_rollback)
     private._close = functools.partial(close, private._close)
+
+
+def transaction_state(connection: BaseDatabaseWrapper) -> dict[str, Any] | None:
+    """A dictionary that lasts as long as the open transaction. None if there is none.
+
+    A test's own transaction is not one: inside it, the outermost `atomic` block counts.
+    """
+    autocommit = connection.autocommit
+    if connection.connection is None:
+        autocommit = connection.settings_dict["AUTOCOMMIT"]
+    if autocommit:
+        return None
+    blocks: list[Any] = connection.atomic_blocks
+    scope = None
+    if blocks and blocks[0]._from_testcase:
+        depth = sum(1 for _ in takewhile(lambda block: not block._from_testcase, reversed(blocks)))
+        if not depth:
+            return None
+        # The block alone is not enough, since a decorator enters the same one at every call.
+        scope = (blocks[-depth], connection.savepoint_ids[-depth])
+    states = _transaction_states(connection)
+    if scope not in states:
+        states.clear()
+    return states.setdefault(scope, {})
+
+
+def _transaction_states(connection: BaseDatabaseWrapper) -> dict[object, dict[str, Any]]:
+    """The connection's states, which are emptied whenever a transaction ends."""
+    if _STATES not in vars(connection):
+        vars(connection)[_STATES] = {}
+
+        def end(original: Callable[[], None]) -> None:
+            vars(connection)[_STATES].clear()
+            original()
+
+        private: Any = connection
+        for name in ("_commit", "_rollback", "_close"):
+            setattr(private, name, functools.partial(end, getattr(private, name)))
+    return vars(connection)[_STATES]  # type: ignore[no-any-return]
 
 
 def take_rollback_cause(connection: BaseDatabaseWrapper) -> BaseException | None:

@@ -35,6 +35,8 @@ class Envelope(msgspec.Struct, Generic[E_co], frozen=True, kw_only=True):
     handler: str
     renamed_from: str | None = None
     """The handler's first name, if it has been renamed."""
+    tenant: str | None = None
+    """The text of the connection's `TENANT_HEADER`, if that is set and the event has it."""
 
     @property
     def idempotency_key(self) -> str:

@@ -12,13 +12,15 @@ from eventbus.declare.handlers import Handler
 from eventbus.formats.base import DecodeError, Message
 from eventbus.formats.context import event_id, event_time, lineage, text_headers
 from eventbus.formats.payloads import decoder_for
+from eventbus.formats.tenants import tenant_of
 
 
 class Arguments:
     """`build` gives the handler's own shape. Any of these may raise `DecodeError`."""
 
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, handler: Handler, tenant_header: str | None) -> None:
         self._handler = handler
+        self._tenant_header = tenant_header
         events = handler.signature.events
         self._decoders: Mapping[str, Callable[[Message], Any]] = (
             defaultdict(lambda: decoder_for(None))
@@ -62,7 +64,11 @@ class Arguments:
             subscriber=self._handler.subscriber.name,
             handler=self._handler.name,
             renamed_from=next(iter(self._handler.former_names), None),
+            tenant=self.tenant(delivery),
         )
+
+    def tenant(self, delivery: Delivery) -> str | None:
+        return tenant_of(self._tenant_header, delivery.record, delivery.message)
 
 
 class LazyEnvelopes(Sequence[Envelope[Any]]):

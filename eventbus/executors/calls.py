@@ -34,7 +34,16 @@ from eventbus.executors.connections import of_this_thread
 from eventbus.executors.dedupe import deduplicated
 from eventbus.executors.failures import NotBegun, OwnershipLapsed
 from eventbus.executors.middleware import HandlerCall, load_middleware, wrap
-from eventbus.tracing.context import Call, Unit, current_run, handling, members
+from eventbus.tracing.context import (
+    NO_CONTEXT,
+    Call,
+    EventContext,
+    Unit,
+    current_context,
+    current_run,
+    handling,
+    members,
+)
 from eventbus.tracing.spans import traced_call
 
 _LAZY = (GeneratorType, AsyncGeneratorType, CoroutineType, map)
@@ -63,7 +72,8 @@ def prepare(
     It raises what the attempt raises. It returns the function's result, which may be a future
     that the delivery has to wait for. `shares_thread` says that other code runs on its threads.
     """
-    arguments, is_async = Arguments(handler), handler.policy.pool == "async"
+    arguments = Arguments(handler, connection.tenant_header)
+    is_async = handler.policy.pool == "async"
     build: Callable[[Any], Any] = arguments.build
     if connection.middleware:
         build = _reusing_envelopes(arguments, handler)
@@ -77,12 +87,17 @@ def prepare(
     if connection.middleware:
         call = _through_middleware(call, handler, connection, arguments)
     call = traced_call(call, handler, connection)
+    starting = NO_CONTEXT
+    if connection.tenant_header is not None:
+        starting = EventContext(incoming_tenant_header=connection.tenant_header)
     if is_async:
-        return _with_handling(call)
-    return isolated(call, handler.name, shares_thread=shares_thread)
+        return _with_handling(call, starting)
+    return isolated(call, handler.name, shares_thread=shares_thread, starting=starting)
 
 
-def isolated(call: Call, name: str, *, shares_thread: bool = False) -> Call:
+def isolated(
+    call: Call, name: str, *, shares_thread: bool = False, starting: EventContext = NO_CONTEXT
+) -> Call:
     """Gives a synchronous `call` a copy of the context, and connections outside any transaction.
 
     A coroutine gets the same from its task, and from the threads that run its queries.
@@ -94,6 +109,8 @@ def isolated(call: Call, name: str, *, shares_thread: bool = False) -> Call:
             opened.begin_call()
         context = copy_context()
         context.run(handling.set, unit)
+        if current_context.get() is not starting:
+            context.run(current_context.set, starting)
         try:
             result = context.run(call, unit)
         except BaseException:
@@ -106,9 +123,12 @@ def isolated(call: Call, name: str, *, shares_thread: bool = False) -> Call:
     return isolated_call
 
 
-def _with_handling(call: Call) -> Call:
+def _with_handling(call: Call, starting: EventContext) -> Call:
     async def call_with_handling(unit: Unit) -> None:
         token = handling.set(unit)
+        # Never reset: a task runs nothing but handlers, and each call comes through here.
+        if current_context.get() is not starting:
+            current_context.set(starting)
         try:
             await call(unit)
         finally:
@@ -299,6 +319,7 @@ def _through_middleware(
                 handler=handler.name,
                 records=[unpacked(delivery.record) for delivery in members(unit)],
                 envelopes=shared.envelopes,
+                tenant=arguments.tenant(members(unit)[0]),
             )
         finally:
             _in_middleware.reset(token)

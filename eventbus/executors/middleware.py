@@ -23,6 +23,8 @@ class HandlerCall:
     records: Sequence[Record]
     envelopes: Sequence[Envelope[Any]]
     """Empty for a handler of undecoded records."""
+    tenant: str | None = None
+    """That of the events, which a batch never mixes. Reading it decodes nothing."""
 
 
 Step = Callable[[HandlerCall], Any]

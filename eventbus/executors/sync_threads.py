@@ -19,7 +19,7 @@ from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 from eventbus.executors.calls import isolated
 from eventbus.executors.connections import of_this_thread
 from eventbus.executors.thread_pool import ThreadPool, Work
-from eventbus.tracing.context import handling, members
+from eventbus.tracing.context import current_context, handling, members
 
 _BACKGROUND_TASK = "A handler's background task"
 # As many as asyncio's own executor has.
@@ -218,6 +218,6 @@ class DefaultThreads(ThreadPoolExecutor):
         future = _DefaultThreadFuture(sync_calls.get(None))
         unit: Any = handling.get()
         name = _BACKGROUND_TASK if unit is None else members(unit)[0].handler
-        call = isolated(lambda _: fn(*args, **kwargs), name)
+        call = isolated(lambda _: fn(*args, **kwargs), name, starting=current_context.get())
         self._pool.put(partial(_resolve, future, partial(call, unit)))
         return future

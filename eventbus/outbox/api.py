@@ -48,12 +48,13 @@ def publish_many(
 ) -> list[str]:
     """Like `publish` for each, in order and in few queries. One bad event publishes none."""
     settings, now = get_connection(connection), clock.now()
-    records = [prepare_record(event, settings, headers, now) for event in events]
+    database = callers_database(settings, using)
+    records = [prepare_record(event, settings, headers, now, database) for event in events]
     if outbox:
-        write_rows(records, settings, using)
+        write_rows(records, settings, database)
     elif records:
         store = partial(write_rows, connection=settings, using=using)
-        send_directly(records, settings, callers_database(settings, using), store)
+        send_directly(records, settings, database, store)
     return [prepared.event_id for prepared in records]
 
 

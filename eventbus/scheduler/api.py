@@ -9,6 +9,7 @@ from eventbus.brokers.base import OutgoingRecord
 from eventbus.conf import Connection, get_connection
 from eventbus.declare.events import Event
 from eventbus.outbox.api import write_rows
+from eventbus.outbox.channels import callers_database
 from eventbus.outbox.records import PreparedRecord, prepare_record, require_fit
 from eventbus.outbox.topics import schedule_topic
 from eventbus.scheduler.records import write_cancellation, write_key, write_schedule
@@ -34,7 +35,9 @@ def schedule(
     settings, now = get_connection(connection), clock.now()
     due = _due(at, delay, now)
     id = str(uuid.uuid4()) if id is None else id
-    inner = prepare_record(event, settings, headers, max(due, now))
+    inner = prepare_record(
+        event, settings, headers, max(due, now), callers_database(settings, using)
+    )
     value = write_schedule(due, inner.record)
     _write_revision(id, value, inner.event_id, inner.event_type, topic, settings, using)
     return id

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from django.db import transaction
 
-from eventbus import cancel, publish, schedule
+from eventbus import cancel, event_context, publish, schedule
 from project.orders.events import OrderCancelled, OrderPaid, OrderPlaced, PaymentOverdue
 from project.orders.models import Order
 
@@ -14,17 +14,19 @@ TIME_TO_PAY = timedelta(seconds=10)
 @transaction.atomic
 def place(order: Order) -> None:
     order.save(force_insert=True)
-    publish(
-        OrderPlaced(
-            order_id=order.id,
-            email=order.email,
-            country=order.country,
-            product=order.product,
-            quantity=order.quantity,
-            total=order.total,
+    # Whatever handlers go on to publish because of these events inherits the tenant.
+    with event_context(headers={"tenant": order.tenant}):
+        publish(
+            OrderPlaced(
+                order_id=order.id,
+                email=order.email,
+                country=order.country,
+                product=order.product,
+                quantity=order.quantity,
+                total=order.total,
+            )
         )
-    )
-    schedule(PaymentOverdue(order_id=order.id), delay=TIME_TO_PAY, id=f"overdue-{order.id}")
+        schedule(PaymentOverdue(order_id=order.id), delay=TIME_TO_PAY, id=f"overdue-{order.id}")
 
 
 @transaction.atomic
@@ -32,7 +34,7 @@ def pay(order: Order) -> bool:
     """False if the order is already paid or cancelled."""
     if not _close(order.id, Order.Status.PAID):
         return False
-    publish(OrderPaid(order_id=order.id, email=order.email))
+    publish(OrderPaid(order_id=order.id, email=order.email), headers={"tenant": order.tenant})
     cancel(f"overdue-{order.id}")
     return True
 

@@ -7,7 +7,12 @@ class Order(models.Model):
         PAID = "paid"
         CANCELLED = "cancelled"
 
+    class Tenant(models.TextChoices):
+        ACME = "acme"
+        BIJOU = "bijou"
+
     id = models.CharField(primary_key=True, max_length=40)
+    tenant = models.CharField(max_length=20, choices=Tenant, default=Tenant.ACME)
     email = models.EmailField()
     country = models.CharField(max_length=2)
     product = models.CharField(max_length=100)

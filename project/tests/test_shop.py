@@ -48,6 +48,15 @@ def test_an_order_that_is_not_paid_in_time_is_cancelled(bus, order):
     assert Invoice.objects.get().status == "void"
 
 
+def test_all_that_follows_from_an_order_belongs_to_its_tenant(bus, order):
+    order.tenant = "bijou"
+    checkout.place(order)
+    bus.advance(checkout.TIME_TO_PAY)
+
+    assert isinstance(bus.published[-1], OrderCancelled)
+    assert {dict(record.headers)["tenant"] for record in bus.records} == {b"bijou"}
+
+
 def test_paying_calls_off_the_deadline(bus, order):
     checkout.place(order)
     assert [each.id for each in bus.scheduled] == ["overdue-o-1"]

@@ -12,11 +12,12 @@ from project.orders.models import Order
 
 PRICES = {"teapot": Decimal("24.50"), "kettle": Decimal("39.00"), "mug": Decimal("8.25")}
 SHARE_PAID = 0.9
+SHARE_OF_ACME = 0.8
 SECONDS_BETWEEN_SLOW_ORDERS = 120
 
 
 class Command(BaseCommand):
-    help = "Place and pay orders until Ctrl-C. One is broken, and now and then one is slow."
+    help = "Place and pay two tenants' orders until Ctrl-C. One is broken, and a few are slow."
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("--rate", type=float, default=4, help="orders a second (default: 4)")
@@ -53,6 +54,7 @@ def place(kind: str, country: str, quantity: int) -> Order:
     product = random.choice(list(PRICES))
     order = Order(
         id=f"{kind}-{uuid.uuid4().hex[:10]}",
+        tenant=Order.Tenant.ACME if random.random() < SHARE_OF_ACME else Order.Tenant.BIJOU,
         email=f"customer{random.randrange(1000)}@example.com",
         country=country,
         product=product,
