@@ -1,9 +1,8 @@
 """Charts as SVG paths, in a box of 1,000 by 100 that the page stretches to fit."""
 
-import math
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from django.utils import timezone
@@ -31,6 +30,8 @@ class ChartLine(NamedTuple):
 class ChartTooltip(NamedTuple):
     x: str
     width: str
+    value: str
+    """The highest of the figures in `text`, by which the script finds a peak."""
     text: str
 
 
@@ -40,6 +41,8 @@ class Chart(NamedTuple):
     """The labels of the vertical axis, from the top down."""
     times: list[str]
     tooltips: list[ChartTooltip]
+    highest: str
+    """The text of the highest point's tooltip."""
 
 
 def lag_chart(
@@ -89,28 +92,46 @@ def _chart(
             area += f"M{x(run[0][0]):.1f},{_HEIGHT} {path} {x(run[-1][0]):.1f},{_HEIGHT}Z"
         return ChartLine(name, line, area)
 
-    pattern = _time_format(end - start)
-    stride = math.ceil(len(first) / _MOST_TOOLTIPS)
-    width = _WIDTH * stride * period.step / (end - start)
+    def height(index: int) -> float:
+        return max(values[index][1] for values in series.values())
 
-    def tooltip(index: int) -> ChartTooltip:
-        at = first[index][0]
-        text = ", ".join(f"{show(values[index][1])} {name}" for name, values in series.items())
-        left = x(at) - width / 2
-        return ChartTooltip(f"{left:.1f}", f"{width:.1f}", f"{_clock(at, pattern)}: {text}")
+    def text(index: int) -> str:
+        figures = (f"{show(values[index][1])} {name}" for name, values in series.items())
+        return f"{_interval(first[index][0], period.step)}: {', '.join(figures)}"
 
+    # The chart is cut into equal columns, and each has the tooltip of its highest point.
+    columns = max(1, min(_MOST_TOOLTIPS, round((end - start) / period.step)))
+    width = _WIDTH / columns
+    tooltips = []
+    for column, indexes in groupby(range(len(first)), lambda i: round(x(first[i][0]) / width)):
+        peak = max(indexes, key=height)
+        left = f"{(column - 0.5) * width:.1f}"
+        tooltips.append(ChartTooltip(left, f"{width:.1f}", f"{height(peak):.2f}", text(peak)))
+
+    pattern = _axis_format(start, end)
     return Chart(
         lines=[chart_line(name, values) for name, values in series.items()],
         levels=[show(top).replace(".0", ""), show(top / 2).replace(".0", ""), "0"],
         times=[_clock(at, pattern) for at in (start, (start + end) / 2, end)],
-        tooltips=[tooltip(index) for index in range(0, len(first), stride)],
+        tooltips=tooltips,
+        highest=text(max(reversed(range(len(first))), key=height)),
     )
 
 
-def _time_format(seconds_shown: float) -> str:
-    if seconds_shown > 12 * 3600:
-        return "D H:i"
-    return "H:i" if seconds_shown > 300 else "H:i:s"
+def _axis_format(start: float, end: float) -> str:
+    if end - start > 3 * 24 * 3600:
+        return "D j M"
+    if _clock(start, "z") != _clock(end, "z"):
+        return "j M H:i"
+    return "H:i" if end - start > 300 else "H:i:s"
+
+
+def _interval(at: float, step: int) -> str:
+    """A point stands for the time from its step's start until `at`."""
+    if step < 60:
+        return _clock(at, "D j M H:i:s")
+    since, until = _clock(at - at % step, "D j M H:i"), _clock(at, "H:i")
+    return since if since.endswith(until) else f"{since} to {until}"
 
 
 def _unbroken(values: Series, step: int) -> list[Series]:

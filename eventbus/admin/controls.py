@@ -1,11 +1,12 @@
 """Pause, resume and seek. A GET asks for confirmation, and only a POST acts."""
 
 from typing import Any
+from urllib.parse import urlencode
 
 from django import forms
 from django.contrib import messages
 from django.core import signing
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
 from eventbus.admin.pages import (
     cleaned,
@@ -27,6 +28,7 @@ from eventbus.operations.reporting.controls import target_name
 
 _PREVIEW_LASTS = 600
 _MOST_MOVES_SHOWN = 50
+_SEEK_FIELDS = ("topic", "partition", "to", "time", "offset")
 
 
 class _PartitionForm(forms.Form):
@@ -51,6 +53,9 @@ class _SeekForm(_PartitionForm):
         self.fields["topic"] = forms.ChoiceField(choices=topics, required=False)
         self.fields["partition"].widget.attrs["placeholder"] = "All"
         self.fields["offset"].widget.attrs["placeholder"] = "Of one partition"
+        # The label beside each of these belongs to its radio button.
+        for name in ("time", "offset"):
+            self.fields[name].widget.attrs["aria-label"] = f"The {name} to move to"
 
     def clean(self) -> dict[str, Any]:
         data = self.cleaned_data
@@ -87,7 +92,7 @@ def resume(request: HttpRequest, name: str) -> HttpResponse:
         partition = _partition(request, config)
         what = target_name(name, partition)
         if request.method != "POST":
-            text = "It will go on from where it stopped, within seconds."
+            text = "It will go on from where it stopped, within seconds if a consumer is running."
             return confirm(request, f"Resume {what}?", text, "Resume", name, back)
         if not controls.resume(config, partition):
             return redirect(request, back, f"{what} was not paused.", messages.WARNING)
@@ -98,7 +103,7 @@ def resume(request: HttpRequest, name: str) -> HttpResponse:
 
 
 def seek(request: HttpRequest, name: str) -> HttpResponse:
-    """A GET previews. The POST carries the preview's signed offsets, so it moves just there."""
+    """A GET previews. The POST carries the preview's signed offsets, so it goes no further."""
     config = subscriber_or_404(name)
     if request.method == "POST":
         return _seek(request, config)
@@ -140,6 +145,17 @@ def cancel_seek(request: HttpRequest, name: str) -> HttpResponse:
 
 
 def _seek(request: HttpRequest, config: SubscriberConfig) -> HttpResponse:
+    if "to" in request.POST:
+        # Without the script, the form can be changed while an earlier preview is still shown.
+        entered = {name: request.POST.get(name, "") for name in _SEEK_FIELDS}
+        again = f"?{urlencode(entered)}"
+        if "preview" in request.POST:
+            return HttpResponseRedirect(again)
+        if any(value != request.GET.get(name, "") for name, value in entered.items()):
+            text = (
+                "The form was changed after the preview, so nothing was moved. Here is a new one."
+            )
+            return redirect(request, again, text, messages.WARNING)
     try:
         token = request.POST.get("moves", "")
         rows = signing.loads(token, salt=_salt(config), max_age=_PREVIEW_LASTS)
@@ -147,18 +163,14 @@ def _seek(request: HttpRequest, config: SubscriberConfig) -> HttpResponse:
         text = "That preview has expired, so nothing was moved. Make another."
         return redirect(request, request.get_full_path(), text, messages.ERROR)
     moves = [PartitionMove(Partition(topic, number), *offsets) for topic, number, *offsets in rows]
-    offsets = {move.partition: move.to for move in moves}
     try:
-        done = controls.seek(config, offsets, request.user.get_username())
-    except BrokerError as error:
+        outcome = controls.seek_as_previewed(config, moves, request.user.get_username())
+    except (BrokerError, OperationRefused) as error:
         text = f"Nothing was moved. {error}"
         return redirect(request, request.get_full_path(), text, messages.ERROR)
-    details = "; ".join(f"{move.partition} from {move.now} to {move.to}" for move in moves)
-    log_action(
-        request, f"Moved {config.name}", f"{controls.effect_of(moves)} {details}.", config.name
-    )
-    outcome = controls.outcome_of_seek(config, done=done)
-    return redirect(request, url(request, "subscriber", config.name), outcome)
+    if outcome.details:
+        log_action(request, f"Moved {config.name}", outcome.details, config.name)
+    return redirect(request, url(request, "subscriber", config.name), outcome.message)
 
 
 def _salt(config: SubscriberConfig) -> str:

@@ -26,6 +26,7 @@ from eventbus.brokers.base import (
 from eventbus.brokers.offsets import known_offset_ranges
 from eventbus.clock import uptime
 from eventbus.consumer.config import SubscriberConfig
+from eventbus.consumer.seeking import skipped_to
 from eventbus.consumer.store_thread import StoreThread
 from eventbus.core.commands import SetPaused
 from eventbus.core.records import Checkpoint, Partition
@@ -186,14 +187,22 @@ class BrokerThread:
 
         self._request(request)
 
-    def restart(self, partition: Partition, epoch: int, offset: int | None = None) -> Future[None]:
+    def restart(
+        self,
+        partition: Partition,
+        epoch: int,
+        offset: int | None = None,
+        *,
+        forward_only: bool = False,
+    ) -> Future[None]:
         """Revokes the partition and assigns it again: from `offset`, or else from its commit.
 
+        With `forward_only`, what is finished at `offset` and above stays finished.
         The future fails with `BrokerError` if the broker no longer takes us for its owner.
         """
         done: Future[None] = Future()
         # Put aside for `run`, since requests are also served in the middle of a revoke.
-        restart = partial(self._restart, partition, epoch, offset, done)
+        restart = partial(self._restart, partition, epoch, offset, forward_only, done)
         self._request(partial(self._restarts.append, restart))
         return done
 
@@ -310,7 +319,12 @@ class BrokerThread:
         )
 
     def _restart(
-        self, partition: Partition, epoch: int, offset: int | None, done: Future[None]
+        self,
+        partition: Partition,
+        epoch: int,
+        offset: int | None,
+        forward_only: bool,
+        done: Future[None],
     ) -> None:
         try:
             if self._epochs.get(partition) != epoch:
@@ -323,13 +337,22 @@ class BrokerThread:
         except BrokerError as error:
             done.set_exception(error)
             return
+        if forward_only and offset is not None and offset <= at.level:
+            done.set_result(None)
+            return
         timeout = 0 if offset is None else self._config.connection.drain_timeout
         self._commit_last(self._revoke_in_loop([partition], timeout))
         at = self.committer.committed[partition]
         refused: Mapping[Partition, BrokerError] = {}
         if offset is not None:
             wanted = Checkpoint(min(max(offset, span.start), span.end))
-            refused = self._consumer.commit({partition: wanted})
+            try:
+                if forward_only:
+                    admin, limit = self._broker.admin(), self.committer.metadata_limit
+                    wanted = skipped_to(wanted.level, at, partition, admin, limit)
+                refused = self._consumer.commit({partition: wanted})
+            except BrokerError as error:
+                refused = {partition: error}
             if not refused:
                 at = wanted
         self.committer.forget(partition)

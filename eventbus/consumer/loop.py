@@ -192,11 +192,15 @@ class EngineLoop:
     def suspend(self, partition: Partition, suspended: bool) -> None:
         self._engine.suspend(partition, suspended)
 
-    def seek(self, partition: Partition, offset: int) -> Future[None] | None:
+    def seek(
+        self, partition: Partition, offset: int, *, forward_only: bool = False
+    ) -> Future[None] | None:
         """None if the partition is being given up."""
         if self._engine.phase(partition) is Phase.DRAINING:
             return None
-        return self.broker.restart(partition, self.epochs[partition], offset)
+        return self.broker.restart(
+            partition, self.epochs[partition], offset, forward_only=forward_only
+        )
 
     def commit_if_idle(self, is_paused: Callable[[Partition], bool]) -> bool:
         """Returns whether all that has been fetched is done, except in paused partitions."""

@@ -57,7 +57,7 @@ class Sample(Table):
     """Seconds between this chart's points."""
     at = models.FloatField()
     lag = models.BigIntegerField()
-    """The highest within the step."""
+    """The highest within the step, with the deliveries that wait in the database."""
     arrived = models.BigIntegerField()
     handled = models.BigIntegerField()
     """Like `arrived`, a running total: only differences mean anything."""
@@ -90,6 +90,8 @@ class Control(Table):
     """Empty for a pause of the whole subscriber."""
     partition = models.IntegerField(null=True)
     offset = models.BigIntegerField(null=True)
+    forward_only = models.BooleanField(default=False, db_default=False)
+    """The seek skips what is unfinished below `offset`, and repeats nothing."""
     asked_by = models.CharField(max_length=255, blank=True)
     asked_at = models.FloatField()
     document = models.BinaryField(null=True)

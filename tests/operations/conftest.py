@@ -12,7 +12,7 @@ from django.contrib.auth.models import Permission, User
 from django.core.management import call_command
 from django.test import Client
 
-from eventbus import Envelope, Subscriber
+from eventbus import Envelope, RetryAfter, Subscriber
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import OutgoingRecord, TopicSpec
 from eventbus.conf import get_connection
@@ -28,11 +28,12 @@ CONSOLE = "/admin/eventbus/console/"
 
 
 class Shop:
-    """Its handler notes (order, step), and waits while the order is `slow`."""
+    """Its handler notes (order, step), waits while the order is `slow`, and fails if `failing`."""
 
     def __init__(self, settings):
         self.seen = []
         self.slow = set()
+        self.failing = set()
         self._settings = settings
         self._running = []
         self._namespace = f"t{uuid.uuid4().hex[:10]}"
@@ -48,11 +49,16 @@ class Shop:
     def declare(self, partitions=1, handler=None, **options):
         def work(envelope: Envelope[dict]):
             wait_until(lambda: envelope.aggregate_id not in self.slow, 300)
+            if envelope.aggregate_id in self.failing:
+                raise RetryAfter(600)
             self.seen.append((envelope.aggregate_id, envelope.event["step"]))
 
         Subscriber("shop", **options).handler("order", name="work")(handler or work)
         if partitions:
-            self.admin.create_topic(TopicSpec(name=self.topic, partitions=partitions), 60)
+            self.create_topic(partitions)
+
+    def create_topic(self, partitions=1):
+        self.admin.create_topic(TopicSpec(name=self.topic, partitions=partitions), 60)
 
     @property
     def admin(self):

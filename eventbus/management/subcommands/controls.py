@@ -90,10 +90,10 @@ class SeekCommand(_ControlCommand):
             return
         if not options.yes:
             confirm(f"Move {config.name}?")
-        done = controls.seek(config, {move.partition: move.to for move in moves}, _operator_name())
-        details = "; ".join(f"{move.partition} from {move.now} to {move.to}" for move in moves)
-        _log(config, f"Moved {config.name}", f"{controls.effect_of(moves)} {details}.")
-        self.stdout.write(controls.outcome_of_seek(config, done=done))
+        outcome = controls.seek_as_previewed(config, moves, _operator_name())
+        if outcome.details:
+            _log(config, f"Moved {config.name}", outcome.details)
+        self.stdout.write(outcome.message)
 
 
 def _target(options: Namespace) -> tuple[SubscriberConfig, Partition | None]:

@@ -2,9 +2,10 @@
 
 import contextlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 
 from django.db import transaction
 from django.db.models import QuerySet
@@ -19,7 +20,7 @@ from eventbus.models import Control
 from eventbus.models.console import group_id
 from eventbus.operations.health.gathering import subscriber_snapshots
 from eventbus.operations.health.subscribers import OperationRefused
-from eventbus.operations.reporting import controls, reports
+from eventbus.operations.reporting import controls, lag_samples, reports
 from eventbus.operations.reporting.lag_samples import PartitionLag
 from eventbus.store import commits
 from eventbus.text import counted
@@ -129,7 +130,60 @@ def effect_of(moves: Sequence[PartitionMove]) -> str:
     return f"Up to {'; up to '.join(effects)}."
 
 
-def seek(config: SubscriberConfig, offsets: Mapping[Partition, int], by: str) -> bool:
+class SeekOutcome(NamedTuple):
+    message: str
+    details: str = ""
+    """For the log of actions. It is empty if nothing had to move."""
+
+
+def seek_as_previewed(
+    config: SubscriberConfig, moves: Sequence[PartitionMove], by: str
+) -> SeekOutcome:
+    """Carries out a preview, which may be minutes old.
+
+    It skips no more than the preview showed, and repeats nothing if the preview repeated nothing.
+    Raises `OperationRefused` where it cannot keep to that, and `BrokerError`.
+    """
+    forward_only = not any(move.repeats for move in moves)
+    (snapshot,) = subscriber_snapshots([config], _QUICK_TIMEOUT)
+    present = {entry.partition: entry for entry in snapshot.partitions}
+    keeps_finished = bool(broker_for(config.connection).capabilities.commit_metadata)
+    offsets, needs_owner = {}, False
+    for move in moves:
+        entry = present.get(move.partition)
+        if entry is not None and entry.level < move.now:
+            raise OperationRefused(f"{move.partition} has been moved back since the preview.")
+        if entry is not None and forward_only:
+            if entry.level >= move.to and entry.committed is not None:
+                continue
+            # Newer events may be finished above the commit, and only a consumer knows which.
+            if entry.end > move.to and entry.finished > entry.level:
+                needs_owner = True
+                if not keeps_finished:
+                    raise OperationRefused(
+                        f"{config.name} has gone on since the preview, and this broker would "
+                        "deliver those events again. Pause it first."
+                    )
+        offsets[move.partition] = move.to
+    _delete_seeks(config, {move.partition for move in moves} - offsets.keys())
+    if not offsets:
+        return SeekOutcome(f"{config.name} is that far already, so nothing was moved.")
+    # Without the broker's answer, it is not known that the group is still short of the offsets.
+    needs_owner |= forward_only and snapshot.broker_error is not None
+    done = seek(config, offsets, by, forward_only=forward_only, needs_owner=needs_owner)
+    made = [move for move in moves if move.partition in offsets]
+    details = "; ".join(f"{move.partition} from {move.now} to {move.to}" for move in made)
+    return SeekOutcome(outcome_of_seek(config, done=done), f"{effect_of(made)} {details}.")
+
+
+def seek(
+    config: SubscriberConfig,
+    offsets: Mapping[Partition, int],
+    by: str,
+    *,
+    forward_only: bool = False,
+    needs_owner: bool = False,
+) -> bool:
     """Moves an idle group at once and returns True. Otherwise it leaves that to the consumers.
 
     Raises `BrokerError` after a cutover, since Kafka's consumers would take the log's offsets.
@@ -138,20 +192,21 @@ def seek(config: SubscriberConfig, offsets: Mapping[Partition, int], by: str) ->
     admin = broker_for(config.connection).admin()
     if isinstance(admin, DatabaseAdmin):
         admin.require_usable(_TIMEOUT)
-    if not reports.live([config.group], database)[config.group]:
+    lag_samples.note_seek(config.group, offsets, database)
+    if not (needs_owner or reports.live([config.group], database)[config.group]):
         # The broker refuses if it still counts a member, such as one that was killed just now.
         with contextlib.suppress(BrokerError):
             admin.set_offsets(config.group, offsets, _TIMEOUT)
             done = True
     with transaction.atomic(database):
-        for partition, earlier in _controls(config).seeks.items():
-            if partition in offsets:
-                controls.delete_seek(earlier, database)
+        _delete_seeks(config, offsets)
         if done:
             commits.move(config.group, offsets, database)
         else:
-            rows = [_row(config, Kind.SEEK, each, by, offset) for each, offset in offsets.items()]
-            Control.objects.using(database).bulk_create(rows)
+            Control.objects.using(database).bulk_create(
+                _row(config, Kind.SEEK, each, by, offset, forward_only=forward_only)
+                for each, offset in offsets.items()
+            )
     return done
 
 
@@ -164,6 +219,12 @@ def outcome_of_seek(config: SubscriberConfig, *, done: bool) -> str:
 def cancel_seeks(config: SubscriberConfig) -> int:
     """Deletes the seeks that no consumer has carried out yet. Returns how many."""
     return _rows(config, Kind.SEEK).delete()[0]
+
+
+def _delete_seeks(config: SubscriberConfig, partitions: Collection[Partition]) -> None:
+    for partition, earlier in _controls(config).seeks.items():
+        if partition in partitions:
+            controls.delete_seek(earlier, config.connection.database)
 
 
 def _selected(
@@ -215,6 +276,8 @@ def _row(
     partition: Partition | None,
     by: str,
     offset: int | None = None,
+    *,
+    forward_only: bool = False,
 ) -> Control:
     return Control(
         group_id=group_id(config.group),
@@ -222,6 +285,7 @@ def _row(
         topic=partition.topic if partition else "",
         partition=partition.number if partition else None,
         offset=offset,
+        forward_only=forward_only,
         asked_by=by[:255],
         asked_at=time.time(),
     )

@@ -110,10 +110,19 @@ def _with_samples(
         samples = query.answer()
     except BrokerError as error:
         return [replace(each, now=time.time(), broker_error=str(error)) for each in snapshots]
+    for each in snapshots:
+        if not each.database_error:
+            stored = each.stored.held + each.stored.draining
+            lag_samples.count_stored(samples[each.config.group], each.sample, stored)
     # With every consumer dead, saving here is all that keeps the trend and the charts going.
     # A subscribe() call has no handlers here. Only it saves its samples, so they end when it does.
-    if declared := [samples[each.config.group] for each in snapshots if each.config.handlers]:
-        with contextlib.suppress(DatabaseError), short_transaction(connection.database):
-            lag_samples.save(declared, connection.database, subscription=False)
-            history.record(declared, connection.database)
+    declared = {s.config.group: samples[s.config.group] for s in snapshots if s.config.handlers}
+    before = {each.config.group: each.sample for each in snapshots if each.sample}
+    if declared:
+        database = connection.database
+        with contextlib.suppress(DatabaseError), short_transaction(database):
+            saved = lag_samples.save_unless_overtaken(
+                declared, before, database, subscription=False
+            )
+            history.record(saved, database)
     return [replace(each, now=time.time(), sample=samples[each.config.group]) for each in snapshots]

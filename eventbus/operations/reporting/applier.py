@@ -87,5 +87,5 @@ class ControlApplier:
         loop.suspend(partition, controls is None or bool(seek) or self._is_paused(partition))
         if seek and not is_seeking:
             assert seek.offset is not None
-            if result := loop.seek(partition, seek.offset):
+            if result := loop.seek(partition, seek.offset, forward_only=seek.forward_only):
                 self._seeking[partition] = seek, result

@@ -51,7 +51,8 @@ def load(
     rows = Sample.objects.using(database).filter(
         group_id__in=names, step=period.step, at__gt=now - period.seconds
     )
-    for group, *point in rows.order_by("at").values_list("group_id", *LagPoint.__struct_fields__):
+    columns = "group_id", "at", "lag", "arrived", "handled"
+    for group, *point in rows.order_by("at").values_list(*columns):
         found[names[group]].append(LagPoint(*point))
     return found
 

@@ -1,5 +1,6 @@
 """A group's lag at one moment. Each sample builds on the last, and so carries the trend."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
@@ -51,6 +52,8 @@ class LagPoint(msgspec.Struct, frozen=True, array_like=True):
     lag: int
     arrived: int
     handled: int
+    stored: int | None = None
+    """Deliveries that wait in the database, which the lag leaves out. None if not counted."""
 
 
 class PartitionGrowth(msgspec.Struct, frozen=True):
@@ -77,6 +80,8 @@ class LagSample(msgspec.Struct, kw_only=True):
     growths: list[PartitionGrowth] = []
     unknown: list[str] = []
     """Partitions that are not in `partitions`, because the broker could not answer for them."""
+    skips: list[tuple[str, int, int]] = []
+    """The topic, partition and offset of each forward seek that no sample has seen done yet."""
 
     @property
     def trend(self) -> list[LagPoint]:
@@ -93,14 +98,21 @@ def next_sample(
 ) -> LagSample:
     earlier = {entry.partition: entry for entry in before.partitions} if before else {}
     arrived, handled = (before.latest.arrived, before.latest.handled) if before else (0, 0)
+    skips = _skips(before) if before else {}
     partitions = []
     for position in positions:
         was = earlier.get(position.partition)
         entry = _partition_lag(was, position, owned.get(position.partition), now)
         partitions.append(entry)
         if was is not None:
+            # Records that a seek has skipped, or retention has deleted, were not handled.
+            handled_from = was.finished
+            if entry.level >= skips.get(entry.partition, math.inf):
+                handled_from = max(handled_from, skips.pop(entry.partition))
+            if entry.level != entry.committed:
+                handled_from = max(handled_from, entry.start)
             arrived += max(0, entry.end - was.end)
-            handled += max(0, entry.finished - was.finished)
+            handled += max(0, entry.finished - handled_from)
     lag = sum(entry.lag for entry in partitions)
     peaks = dict.fromkeys(steps, lag)
     for step in peaks:
@@ -116,7 +128,24 @@ def next_sample(
         past=_recent_points(before, now) if before else [],
         peaks=peaks,
         growths=_growths(before, partitions, now) if before else [],
+        skips=[(*partition, offset) for partition, offset in skips.items()],
     )
+
+
+def count_stored(sample: LagSample, before: LagSample | None, stored: int) -> None:
+    """Adds the deliveries that wait in the database to a new sample.
+
+    The commit passes an event when it is stored, but it counts as handled once its row is gone.
+    """
+    point, handled = sample.latest, sample.latest.handled
+    if before is not None and before.latest.stored is not None:
+        handled = max(before.latest.handled, handled - (stored - before.latest.stored))
+    sample.latest = msgspec.structs.replace(point, handled=handled, stored=stored)
+    sample.peaks = {step: max(peak, point.lag + stored) for step, peak in sample.peaks.items()}
+
+
+def _skips(sample: LagSample) -> dict[Partition, int]:
+    return {Partition(topic, number): offset for topic, number, offset in sample.skips}
 
 
 def _recent_points(before: LagSample, now: float) -> list[LagPoint]:
@@ -196,6 +225,34 @@ def save(samples: Iterable[LagSample], database: str, *, subscription: bool) -> 
         for sample in samples
     ]
     upsert(LastReading, rows, database)
+
+
+def save_unless_overtaken(
+    samples: Mapping[str, LagSample],
+    before: Mapping[str, LagSample],
+    database: str,
+    *,
+    subscription: bool,
+) -> list[LagSample]:
+    """Each sample builds on the last, so one that was stored after `before` was loaded stays.
+
+    Call it in a transaction. It returns the samples that it saved.
+    """
+    stored = load(samples, database)
+    saved = [each for group, each in samples.items() if stored.get(group) == before.get(group)]
+    save(saved, database, subscription=subscription)
+    return saved
+
+
+def note_seek(group: str, offsets: Mapping[Partition, int], database: str) -> None:
+    """Call it before a seek, so that the next sample does not take what it skips for handled."""
+    if (sample := load([group], database).get(group)) is None:
+        return
+    levels = {entry.partition: entry.level for entry in sample.partitions}
+    skips = _skips(sample) | dict(offsets)
+    sample.skips = [(*each, to) for each, to in skips.items() if to > levels.get(each, to)]
+    row = LastReading.objects.using(database).filter(group_id=group_id(group))
+    row.update(document=msgspec.json.encode(sample))
 
 
 def prune(database: str, before: float) -> None:

@@ -21,6 +21,7 @@ from eventbus.consumer.subscription import Subscription, subscription_config
 from eventbus.core.records import Record
 from eventbus.database.retrying import Abandoned, close_connections, retry_forever
 from eventbus.database.waits import short_transaction, use_own_connections
+from eventbus.models import DeadLetter
 from eventbus.operations import action_log
 from eventbus.operations.reporting import controls, history, lag_samples, reports
 from eventbus.operations.reporting.applier import ControlApplier
@@ -159,12 +160,20 @@ class Monitor:
         if due := [config for config in configs if config.group not in fresh]:
             live = reports.live([config.group for config in due], database)
             found = take_samples(due, before, live, _BROKER_TIMEOUT)
+            for config in due:
+                stored = _waiting_rows(config)
+                lag_samples.count_stored(found[config.group], before.get(config.group), stored)
             with short_transaction(database):
-                # Each sample builds on the last, so one that another process saved meanwhile stays.
-                stored = lag_samples.load(found, database)
-                taken = [each for g, each in found.items() if stored.get(g) == before.get(g)]
-                lag_samples.save(taken, database, subscription=self._subscription)
-                history.record(taken, database)
+                saved = lag_samples.save_unless_overtaken(
+                    found, before, database, subscription=self._subscription
+                )
+                history.record(saved, database)
+
+
+def _waiting_rows(config: SubscriberConfig) -> int:
+    rows = DeadLetter.objects.using(config.connection.database)
+    waiting = (DeadLetter.State.HELD, DeadLetter.State.REPLAYED)
+    return rows.filter(state__in=waiting, subscriber=config.name, group=config.group).count()
 
 
 def _prune(database: str, now: float) -> None:

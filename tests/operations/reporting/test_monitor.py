@@ -45,7 +45,8 @@ def test_stored_documents_are_still_read_and_written():
     assert list(map(msgspec.json.encode, (report, sample))) == [
         # Version 0.1 passes over the fields that it does not know.
         STORED_REPORT[:-1] + b',"troubles":[],"unknown_types":[]}',
-        STORED_READING[:-1] + b',"growths":[],"unknown":[]}',
+        STORED_READING[:-1].replace(b"10,8]", b"10,8,null]").replace(b"5,5]]", b"5,5,null]]")
+        + b',"growths":[],"unknown":[],"skips":[]}',
     ]
     assert group_id("shop.billing") == UUID("629dbb79-0057-57c8-939a-f9fa6dedc795")
 
@@ -131,4 +132,4 @@ def test_a_chart_leaves_a_gap_where_nothing_is_known():
     assert lag.lines[0].line == "M0.0,100.0 100.0,0.0h0M900.0,50.0 1000.0,100.0h0"
     assert lag.levels == ["40", "20", "0"]
     throughput = throughput_chart(points, history.PERIODS["hour"], 100)
-    assert throughput.tooltips[0].text == "00:00:10: 1.0/s handled, 5.0/s arriving"
+    assert throughput.tooltips[0].text == "Thu 1 Jan 00:00:10: 1.0/s handled, 5.0/s arriving"
