@@ -105,6 +105,8 @@ class Connection(Section, frozen=True, kw_only=True):
     relay_lease: Annotated[float, msgspec.Meta(ge=1)] = 10.0
     publish_timeout: Seconds = 10.0
     """How long `publish(outbox=False)` waits for the broker."""
+    journal_days: Annotated[float, msgspec.Meta(gt=0, le=3650)] | None = None
+    """How long the journal keeps what happened to each event. None records nothing."""
 
     @property
     def scheme(self) -> str:

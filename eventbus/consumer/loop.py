@@ -20,6 +20,7 @@ from eventbus.consumer.executor_set import ExecutorSet
 from eventbus.consumer.failure_reporter import FailureReporter, describe
 from eventbus.consumer.fencing import FenceThread
 from eventbus.consumer.handover import Handovers
+from eventbus.consumer.journal import DeliveryRecorder
 from eventbus.consumer.router import Router
 from eventbus.consumer.snapshot import ConsumerSnapshot, SubscriberState
 from eventbus.consumer.store_thread import StoreThread
@@ -108,6 +109,7 @@ class EngineLoop:
         self.store = StoreThread(config, self, self._engine, self._reporter, self._handovers)
         self.broker = BrokerThread(config, broker, self, self.store)
         self._fencing = FenceThread(config.name, self._executors.fences, self.store.wake)
+        self._recorder: DeliveryRecorder | None = None
         self._claimed: dict[Partition, ClaimedPartition] = {}
         self._without_proof: set[Partition] = set()
         self._revocations: list[Revocation] = []
@@ -119,6 +121,12 @@ class EngineLoop:
     def post(self, action: Action) -> None:
         self._inbox.put(action)
 
+    def open_journal(self) -> None:
+        """Call it before the first turn. `close` closes the journal."""
+        if self.config.connection.journal_days:
+            self._recorder = DeliveryRecorder(self.config)
+            self._router.on_passed_over = self._recorder.passed_over
+
     def turn(self) -> None:
         """Waits for news or a timer, tells the engine, and does what it then asks for."""
         engine, inbox = self._engine, self._inbox
@@ -129,6 +137,8 @@ class EngineLoop:
         items += [inbox.get() for _ in range(inbox.qsize())]
         now = uptime()
         engine.tick(now)
+        if self._recorder:
+            self._recorder.reported(each for each in items if isinstance(each, Outcome | Progress))
         for item in items:
             if isinstance(item, Outcome):
                 engine.outcome(item)
@@ -163,6 +173,8 @@ class EngineLoop:
         self.store.close(RELEASE_GRACE)
         self._executors.close()
         self._reporter.close(RELEASE_GRACE)
+        if self._recorder:
+            self._recorder.close()
         if self._handovers.are_open:
             threading.Thread(target=self._end_handovers, daemon=True).start()
 
@@ -299,6 +311,8 @@ class EngineLoop:
     def _carry_out_commands(self) -> None:
         runs: list[Run] = []
         for command in self._engine.step():
+            if self._recorder:
+                self._recorder.commanded(command)
             match command:
                 case Run():
                     runs.append(command)
@@ -341,6 +355,8 @@ class EngineLoop:
         self._next_commit = now + self.config.connection.commit_interval
         self._set_pace(busy=engine.has_pending)
         self.broker.commit([(p, e, engine.checkpoint(p, limit)) for p, e in self.epochs.items()])
+        if self._recorder:
+            self._recorder.waiting(engine.waiting_in_stuck_lanes)
         for fence in self._executors.fences:
             for partition in fence.fenced_out() & self.epochs.keys():
                 if engine.phase(partition) is Phase.ACTIVE:

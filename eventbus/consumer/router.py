@@ -1,7 +1,7 @@
 """Decodes a record's envelope, and makes a delivery for each handler that wants its event."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from eventbus.consumer.config import SubscriberConfig
@@ -66,6 +66,7 @@ class Router:
     def __init__(self, config: SubscriberConfig) -> None:
         self.passed_over = 0
         self.unknown_types: dict[tuple[str, str], int] = {}
+        self.on_passed_over: Callable[[Record, Message | None, int], None] | None = None
         self._subscriber = config.name
         self._declared_types = {
             name for cls in declared_events() for name in cls.__wire__.names
@@ -143,6 +144,8 @@ class Router:
     ) -> list[Delivery]:
         if not names:
             self.passed_over += 1
+            if self.on_passed_over:
+                self.on_passed_over(record, message, index)
             if message is not None and message.type not in self._declared_types:
                 self._count_unknown(record.topic, message.type)
             return []

@@ -43,6 +43,7 @@ class SubscriberService:
 
     def run(self) -> None:
         loop = self.loop
+        loop.open_journal()
         self._start("store", loop.store.run)
         self._start("broker", self._run_broker_thread)
         try:

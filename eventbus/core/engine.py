@@ -224,6 +224,16 @@ class Engine:
         runs = self._dispatcher.active_runs.values()
         return {lane.key: each.run for each in runs for lane in each.lanes if lane.owner is owner}
 
+    def waiting_in_stuck_lanes(self) -> list[Delivery]:
+        """The deliveries in memory that have never been tried, and wait behind a stuck one."""
+        return [
+            delivery
+            for owner in self._partitions.values()
+            for lane in owner.stuck.values()
+            for delivery in (*lane.queue[lane.running or 1 :], *(lane.after_rows or ()))
+            if not delivery.stored
+        ]
+
     def is_drained(self, partition: Partition) -> bool:
         """Whether letting the partition go now would leave nothing half done."""
         owner = self._partitions[partition]

@@ -73,6 +73,10 @@ class Delivery(msgspec.Struct, gc=False, eq=False):
     stored: bool = False
     """It has a row, or a `Park` is under way that acks it. Finishing it deletes the row."""
     tenant: Tenant = None
+    seconds: float | None = None
+    """Its executor sets this for the journal: how long its last call took."""
+    is_duplicate: bool = False
+    """Its executor sets this too: `dedupe` skipped it in that call."""
 
 
 Route = Callable[[Record], Sequence[Delivery]]
@@ -151,3 +155,5 @@ class Progress(msgspec.Struct, frozen=True):
     """It has been running for so long that its lane counts as stuck."""
     frees_slot: bool = False
     """It no longer occupies one of its pool's workers."""
+    retried: Failure | None = None
+    """The running call has failed, and its executor retries it by itself, as Celery can."""

@@ -34,6 +34,7 @@ from eventbus.executors.connections import of_this_thread
 from eventbus.executors.dedupe import deduplicated
 from eventbus.executors.failures import NotBegun, OwnershipLapsed
 from eventbus.executors.middleware import HandlerCall, load_middleware, wrap
+from eventbus.executors.timing import timed
 from eventbus.tracing.context import (
     NO_CONTEXT,
     Call,
@@ -90,6 +91,8 @@ def prepare(
     starting = NO_CONTEXT
     if connection.tenant_header is not None:
         starting = EventContext(incoming_tenant_header=connection.tenant_header)
+    if connection.journal_days:
+        call = timed(call, is_async=is_async)
     if is_async:
         return _with_handling(call, starting)
     return isolated(call, handler.name, shares_thread=shares_thread, starting=starting)

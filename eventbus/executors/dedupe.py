@@ -51,6 +51,7 @@ def deduplicated(call: Call, handler: Handler, using: str) -> Call:
                     written = inbox.enter((key for keys in keyed for key in keys), using, now)
                 has_entered, first_hook = True, len(drivers.commit_hooks(connection))
                 fresh = [each for keys, each in keyed.items() if written.issuperset(keys)]
+                _mark_duplicates(members(unit), set(fresh))
                 if not fresh:
                     return None
                 if isinstance(unit, list):
@@ -85,6 +86,11 @@ def deduplicated(call: Call, handler: Handler, using: str) -> Call:
                     inbox.withdraw(to_withdraw, using, now)
 
     return call_once
+
+
+def _mark_duplicates(deliveries: list[Delivery], fresh: set[Delivery]) -> None:
+    for delivery in deliveries:
+        delivery.is_duplicate = delivery not in fresh
 
 
 def _logging_errors(handler: Handler, hook: Callable[[], object]) -> Callable[[], None]:

@@ -7,6 +7,7 @@ from eventbus.models.actions import AffectedEvent, OperatorAction, Rebuild
 from eventbus.models.console import Console, Control, LastReading, Presence, Sample
 from eventbus.models.cutover import Cutover
 from eventbus.models.dead_letters import DeadLetter, InboxEntry
+from eventbus.models.journal import JournalGap, JournalRow
 from eventbus.models.log import (
     Log,
     LogCommit,
@@ -29,6 +30,8 @@ __all__ = [
     "DeadLetter",
     "Handover",
     "InboxEntry",
+    "JournalGap",
+    "JournalRow",
     "KnownHandler",
     "LastReading",
     "Log",

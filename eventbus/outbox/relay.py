@@ -17,6 +17,7 @@ from eventbus.conf import Connection, aliases, get_connection
 from eventbus.database.notifications import CommitListener
 from eventbus.database.waits import is_lock_timeout, own_connection, use_own_connections
 from eventbus.outbox.channels import channel_of, has_outbox, home_database, outbox_databases
+from eventbus.outbox.journal import RelayRecorder
 from eventbus.outbox.lease import LeaseLost, RelayLeaseHolder
 from eventbus.outbox.log_sender import sender_for
 from eventbus.outbox.status import stuck_rows_in
@@ -58,6 +59,7 @@ class Relay:
         self._lease = RelayLeaseHolder(channel_of(connection), database, connection.relay_lease)
         self._table = OutboxTable(channel_of(connection), database, self._lease)
         self._sender = sender_for(connection, database, self._lease)
+        self._recorder: RelayRecorder | None = None
         self._stopping = threading.Event()
         self._has_lease = False
         self._is_failing = False
@@ -82,6 +84,8 @@ class Relay:
         listener = outbox_listener(self._database, self._stopping, listen=listen)
         expired = "could not renew its lease in time, and has stopped sending."
         self._sender.producer.start_guard(self.name, lambda: self._warn("lease", expired))
+        if self._connection.journal_days:
+            self._recorder = RelayRecorder(self._connection)
         try:
             while not self._stopping.is_set():
                 try:
@@ -100,6 +104,8 @@ class Relay:
             with contextlib.suppress(Error, LeaseLost):
                 self.close()
             self._sender.producer.close()
+            if self._recorder:
+                self._recorder.close()
 
     def stop(self) -> None:
         self._stopping.set()
@@ -266,6 +272,9 @@ class Relay:
         sender = self._sender
         locked = self._table.remove(sender.delivered)
         sent = len(sender.delivered) - len(locked)
+        if self._recorder:
+            kept = {row.id for row in locked}
+            self._recorder.sent([row for row in sender.delivered if row.id not in kept])
         sender.delivered = locked
         if sender.failed:
             self._may_have_more |= any(not row.stuck for row, _ in sender.failed)

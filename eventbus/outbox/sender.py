@@ -34,7 +34,7 @@ _CACHE_COUNT_FOR = 60.0
 _CACHE_ERROR_FOR = 3.0
 _MAX_SEND_TIME = 0.25
 _MAX_WAIT_FOR_REPORT = 0.05
-_decode_headers = msgspec.msgpack.Decoder(list[tuple[str, bytes | None]]).decode
+decode_headers = msgspec.msgpack.Decoder(list[tuple[str, bytes | None]]).decode
 
 
 class OutboxSender:
@@ -145,7 +145,7 @@ class OutboxSender:
         if row.version != OutboxRow.VERSION:
             raise BrokerError(f"The row has version {row.version}, which needs a newer relay.")
         try:
-            headers = _decode_headers(row.headers)
+            headers = decode_headers(row.headers)
         except msgspec.DecodeError as error:
             raise BrokerError(f"The row's headers cannot be read: {error}") from None
         partition = None

@@ -30,6 +30,7 @@ from eventbus.outbox.guarded import GuardedProducer
 from eventbus.outbox.topics import ScheduleTopic
 from eventbus.scheduler.database import MalformedRecords
 from eventbus.scheduler.index import ScheduleIndex, SendCommand
+from eventbus.scheduler.journal import ScheduleRecorder
 from eventbus.scheduler.records import microseconds
 from eventbus.scheduler.states import REPORT_EVERY, SchedulerState, write_state
 from eventbus.troubles import REMINDER, Troubles
@@ -45,6 +46,8 @@ _LEADERLESS_RETRY_INTERVAL = 5.0
 @dataclass(eq=False)
 class _SchedulePartition:
     partition: Partition
+    first_unread: int = 0
+    """The commit that an earlier owner left, which had read what lies below it."""
     index: ScheduleIndex | None = None
     """None until the log's bounds are known."""
     end_is_stale: bool = True
@@ -75,6 +78,7 @@ class SchedulerConsumer:
     def __init__(
         self, connection: Connection, topic: ScheduleTopic, malformed: MalformedRecords
     ) -> None:
+        self.recorder: ScheduleRecorder | None = None
         self._topic = topic
         self._malformed = malformed
         self._broker = broker_for(connection)
@@ -104,7 +108,8 @@ class SchedulerConsumer:
     def assigned(self, assignments: Sequence[Assignment]) -> None:
         self._joined = True
         for assignment in assignments:
-            self._owned[assignment.partition] = _SchedulePartition(assignment.partition)
+            partition = assignment.partition
+            self._owned[partition] = _SchedulePartition(partition, assignment.offset)
 
     def revoked(self, partitions: Sequence[Partition], *, lost: bool) -> None:
         if not lost:
@@ -196,6 +201,8 @@ class SchedulerConsumer:
             return
         if malformed := index.read(fetched.records, fetched.end):
             self._malformed.add(malformed)
+        if self.recorder:
+            self.recorder.read(fetched.records, owned.first_unread)
         if self._broker.capabilities.acks_each:
             owned.unacked += [record.offset for record in fetched.records]
         owned.may_have_changed = True
@@ -267,6 +274,8 @@ class SchedulerConsumer:
             owned.may_have_changed = True
             if error is None:
                 owned.index.succeeded(command)
+                if self.recorder and command.record:
+                    self.recorder.fired(command.key, command.record)
             else:
                 owned.index.failed(command, microseconds(clock.now()))
                 target = command.record.topic if command.record else owned.partition.topic

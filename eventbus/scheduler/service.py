@@ -23,6 +23,7 @@ from eventbus.outbox.topics import (
 from eventbus.processes.supervisor import Service
 from eventbus.scheduler.consumer import TIMEOUT, SchedulerConsumer
 from eventbus.scheduler.database import MalformedRecords, SchedulerDatabaseThread
+from eventbus.scheduler.journal import ScheduleRecorder
 from eventbus.troubles import REMINDER, Troubles
 
 logger = logging.getLogger("eventbus.scheduler")
@@ -61,9 +62,13 @@ class Scheduler:
         return f'The scheduler of "{self._topic.name}"'
 
     def run(self) -> None:
+        recorder = None
+        if self._connection.journal_days:
+            recorder = ScheduleRecorder(self._connection, self._topic.name)
         try:
             while not self._stopping:
                 if consumer := self._join():
+                    consumer.recorder = recorder
                     consumer.start_guard(self.name)
                     self._serve(consumer)
                 else:
@@ -71,6 +76,8 @@ class Scheduler:
                     self._wake.clear()
         finally:
             self.close()
+            if recorder:
+                recorder.close()
 
     def stop(self) -> None:
         self._stopping = True

@@ -53,6 +53,7 @@ class TaskAttempt:
         self.retries: int = request.retries or 0
         self.renew_every = beat_interval(message.lease) / 2
         self._state, self._message = state, message
+        self._deliveries = deliveries
         self._began = self._renewed_at = self._valid_until = 0.0
         self._result: tuple[ReportKind, ReportDetail] | None = None
         self._writing = threading.Lock()
@@ -131,6 +132,7 @@ class TaskAttempt:
             failure=failure,
             retries=self.retries + 1 if kind == "retry" else 0,
             countdown=self.countdown or 0.0,
+            duplicates=tuple(n for n, each in enumerate(self._deliveries) if each.is_duplicate),
         )
         self._result = kind, detail
 

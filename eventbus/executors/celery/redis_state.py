@@ -123,6 +123,8 @@ class ReportDetail(msgspec.Struct, frozen=True, omit_defaults=True):
     failure: Failure | None = None
     retries: int = 0
     countdown: float = 0.0
+    duplicates: tuple[int, ...] = ()
+    """The places in the run of the deliveries that `dedupe` skipped."""
 
 
 class TaskReport(NamedTuple):

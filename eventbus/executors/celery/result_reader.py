@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Mapping
 
+from msgspec.structs import replace
 from redis import RedisError
 
 from eventbus.core.work import Failure
@@ -21,6 +22,7 @@ from eventbus.executors.celery.redis_state import (
 )
 from eventbus.executors.celery.runs import REFUSAL_PAUSE, OpenRun, OpenRuns
 from eventbus.executors.celery.sender import TaskSender
+from eventbus.executors.timing import stamp
 
 _LONGEST_READ = 0.25
 """Bounds how long a cancelled run waits for this thread."""
@@ -82,7 +84,10 @@ class ResultReader:
     def _apply(self, entry: OpenRun, report: TaskReport, now: float) -> None:
         detail = report.detail
         self._sender.routes[entry.run.handler].resends.taken(detail.sent)
+        stamp(entry.run.deliveries, detail.seconds)
         if report.kind == "done":
+            for place, delivery in enumerate(entry.run.deliveries):
+                delivery.is_duplicate = place in detail.duplicates
             self._runs.finish(entry, len(entry.run.deliveries), None, detail.seconds)
         elif report.kind == "failed":
             self._runs.finish(entry, 0, detail.failure, detail.seconds)
@@ -90,6 +95,8 @@ class ResultReader:
             entry.retries = max(entry.retries, detail.retries)
             entry.queued_at, entry.resends = now + detail.countdown, 0
             entry.started_at = entry.started_at or now - detail.seconds
+            cause = detail.failure or Failure("Retry", "The task has sent a retry of itself.")
+            self._runs.retried(entry, replace(cause, retry_after=detail.countdown))
         elif entry.cancelled and now >= self._claims.recovered_at:
             self._runs.finish(entry, 0)
         else:

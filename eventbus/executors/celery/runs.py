@@ -80,6 +80,11 @@ class OpenRuns:
                 entry.hung = True
                 self._report(Progress(entry.run, hung=True))
 
+    def retried(self, entry: OpenRun, failure: Failure) -> None:
+        with self._lock:
+            if entry.task_id in self._by_id:
+                self._report(Progress(entry.run, retried=failure))
+
     def finish(
         self, entry: OpenRun, done: int, failure: Failure | None = None, seconds: float = 0.0
     ) -> None:

@@ -164,7 +164,9 @@ def _conclude(attempt: TaskAttempt, error: BaseException | None, handler: Handle
     if attempt.lapsed:
         attempt.conclude("refused")
     elif attempt.countdown is not None and isinstance(error, Retry | Ignore | None):
-        attempt.conclude("retry")
+        cause = getattr(error, "exc", None)
+        failure = failure_of(cause, RetryPolicy()) if isinstance(cause, BaseException) else None
+        attempt.conclude("retry", failure)
     elif error is None or isinstance(error, Ignore):
         attempt.conclude("done")
     elif isinstance(error, SystemExit) and current_process().name != "MainProcess":
