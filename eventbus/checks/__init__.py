@@ -1,6 +1,7 @@
 """System checks, listed in docs/checks.md. None of them touches the network.
 
-`connections.py` checks `settings.EVENTBUS`, and `declarations.py` the events and handlers.
+`connections.py` checks `settings.EVENTBUS`, `declarations.py` the events and handlers, and
+`sagas.py` the sagas.
 """
 
 from collections.abc import Iterable
@@ -18,9 +19,9 @@ def register() -> None:
 
 def _check(**kwargs: Any) -> list[checks.CheckMessage]:
     # Imported here, so that a process that runs no checks does not load every adapter.
-    from eventbus.checks import connections, declarations
+    from eventbus.checks import connections, declarations, sagas
 
-    return _messages([*connections.errors(), *declarations.errors()])
+    return _messages([*connections.errors(), *declarations.errors(), *sagas.errors()])
 
 
 def _check_deployment(**kwargs: Any) -> list[checks.CheckMessage]:

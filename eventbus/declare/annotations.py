@@ -63,6 +63,15 @@ def read_signature(
     return HandlerSignature("envelope", _events(who, aggregate, choices))
 
 
+def annotated_types(function: Callable[..., Any]) -> tuple[bool, list[Any]]:
+    """Whether its one argument is an `Envelope`, and the alternatives that it names."""
+    choices = _alternatives(_hint(function, _only_parameter(function).annotation))
+    if any(Envelope not in (choice, typing.get_origin(choice)) for choice in choices):
+        return False, choices
+    inner = [each for choice in choices for each in typing.get_args(choice)]
+    return True, [each for choice in inner for each in _alternatives(choice)]
+
+
 def returned_type(function: Callable[..., Any]) -> Any:
     """The class that `function` says it returns, or None if that cannot be told."""
     try:

@@ -20,6 +20,7 @@ from eventbus.models.log import (
 from eventbus.models.outbox import MalformedSchedule, OutboxRow, RelayLease
 from eventbus.models.ownership import CommitRecord, Handover, KnownHandler, Ownership, Suspect
 from eventbus.models.rates import SharedRate
+from eventbus.models.sagas import KeptEvent, SagaHistoryEntry
 
 __all__ = [
     "AffectedEvent",
@@ -32,6 +33,7 @@ __all__ = [
     "InboxEntry",
     "JournalGap",
     "JournalRow",
+    "KeptEvent",
     "KnownHandler",
     "LastReading",
     "Log",
@@ -48,6 +50,7 @@ __all__ = [
     "Presence",
     "Rebuild",
     "RelayLease",
+    "SagaHistoryEntry",
     "Sample",
     "SharedRate",
     "Suspect",

@@ -11,6 +11,7 @@ from eventbus.declare.events import Event
 from eventbus.declare.registry import declared_events
 from eventbus.formats import format_for
 from eventbus.formats.payloads import decoder_for
+from eventbus.sagas.definition import declared_sagas
 
 
 class _OnePartitionCluster(MemoryCluster):
@@ -65,7 +66,8 @@ def _raise_refusal(error: BrokerError | None) -> None:
 
 def event_in(record: Record, connection: Connection) -> Event:
     """As a handler would get it, so that an event which cannot make the trip fails its test."""
-    for cls in reversed(declared_events()):
+    timeouts = [saga.timeout_event for saga in declared_sagas()]
+    for cls in reversed([*timeouts, *declared_events()]):
         aggregate = cls.__wire__.aggregate
         if aggregate is None or _topic_of(aggregate, connection) != record.topic:
             continue

@@ -26,6 +26,7 @@ from eventbus.outbox.channels import channel_of, has_outbox, home_database, outb
 from eventbus.outbox.records import prepare_record
 from eventbus.outbox.relay import Relay
 from eventbus.outbox.topics import schedule_topics
+from eventbus.sagas.definition import declared_sagas
 from eventbus.testing.broker import RecordingBroker, event_in
 from eventbus.testing.clock import Clock
 from eventbus.testing.schedules import Scheduled, Schedules
@@ -196,6 +197,7 @@ class Bus:
             unread = sorted(broker.unread, key=lambda entry: places.get(entry[0], -1))
             broker.unread = []
             internal = self._schedule_topics(connection)
+            internal |= {connection.topic_of(saga.aggregate) for saga in declared_sagas()}
             records = [record for _, record in unread if record.topic not in internal]
             self._records += records
             self._undecoded += [(record, connection) for record in records]

@@ -19,7 +19,7 @@ from tests.management.test_commands import parsers
 
 PINNED = Path(__file__).with_name("surface.txt")
 MODULES = ["eventbus", "eventbus.admin", "eventbus.formats", "eventbus.signals", "eventbus.testing"]
-MODULES += ["eventbus.brokers"]
+MODULES += ["eventbus.sagas", "eventbus.brokers"]
 DJANGOS_OWN = {"help", "version", "verbosity", "settings", "pythonpath", "traceback"}
 DJANGOS_OWN |= {"no_color", "force_color", "skip_checks"}
 
@@ -42,10 +42,11 @@ def members(name, cls):
         yield from parameters(name, cls)
     ours = [each for each in cls.__mro__ if each.__module__.startswith("eventbus")]
     for attribute in {each for owner in ours for each in vars(owner)}:
-        if attribute.startswith("_") or attribute in getattr(cls, "__struct_fields__", ()):
+        is_hidden = attribute.startswith(("_", "get_next_by_", "get_previous_by_"))
+        if is_hidden or attribute in getattr(cls, "__struct_fields__", ()):
             continue
         value = getattr(cls, attribute)
-        if inspect.isroutine(value):
+        if inspect.isroutine(value) and callable(value):
             yield from parameters(f"{name}.{attribute}", value)
         elif attribute not in getattr(cls, "__dataclass_fields__", ()):
             yield f"{name}.{attribute}"

@@ -16,6 +16,7 @@ from decimal import Decimal
 from typing import Any, assert_type
 
 from eventbus import Change, Envelope, Event, RetryPolicy, Subscriber, handler, publish, schedule
+from eventbus.sagas import Saga, on, on_timeout
 from eventbus.testing import Bus
 
 
@@ -55,6 +56,25 @@ def copy(change: Change[Placed], bus: Bus) -> None:
     assert_type(bus.published, list[Event])
     bus.advance(30)  # wrong
 
+
+class Checkout(Saga):
+    states = ("paying", "done")
+
+    @on(Placed, starts=True)
+    def placed(self, event: Placed) -> None:
+        assert_type(self.key, str)
+        self.goto("paying", timeout=timedelta(minutes=30))
+        self.goto("paying", timeout=30)  # wrong
+        self.placed(Paid(order_id="o-1"))  # wrong
+        self.unpaid(event)  # wrong
+
+    @on_timeout("paying")
+    def unpaid(self) -> None:
+        self.finish("done")
+
+
+on(Placed, if_missing="drop")  # wrong
+on("order.placed")  # wrong
 
 placed = Placed(order_id="o-1", total=Decimal(1))
 assert_type(invoice(placed), int)

@@ -34,6 +34,8 @@ from eventbus.operations.reporting.monitor import Monitor
 from eventbus.outbox.relay import relays
 from eventbus.processes.parent_connection import GAVE_UP, ParentConnection
 from eventbus.processes.supervisor import Service
+from eventbus.sagas.definition import declared_sagas
+from eventbus.sagas.service import SagaService
 from eventbus.scheduler.service import schedulers
 
 logger = logging.getLogger("eventbus")
@@ -132,6 +134,8 @@ class Command(BaseCommand):
         parent: ParentConnection | None,
     ) -> None:
         others: list[Service] = [*cleaners()]
+        names = {config.name for config in configs}
+        others += [SagaService(saga) for saga in declared_sagas() if saga.name in names]
         if not options["no_relay"]:
             others += relays()
         if not options["no_scheduler"]:

@@ -10,7 +10,10 @@ from eventbus.conf import aliases, get_connection
 from eventbus.management.subcommands import Subcommand, log_of
 from eventbus.operations import action_log
 from eventbus.operations.actions.retention import forget_offsets
+from eventbus.operations.actions.sagas import prune_sagas
+from eventbus.sagas.definition import declared_sagas
 from eventbus.store import inbox, known_handlers
+from eventbus.text import counted
 
 _MOST_DAYS = 36_500
 
@@ -26,12 +29,18 @@ class PruneCommand(Subcommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("--days", type=float, default=30, help="keep this many (default: 30)")
+        parser.add_argument(
+            "--sagas",
+            action="store_true",
+            help="also delete the sagas that finished before then, with their history",
+        )
 
     def handle(self, options: Namespace) -> None:
         if not 0 <= options.days <= _MOST_DAYS:
             raise CommandError(f"--days is {options.days:g}. Give a number from 0 to {_MOST_DAYS}.")
         before = timezone.now() - timedelta(days=options.days)
         databases = {get_connection(alias).database for alias in aliases()}
+        databases |= {saga.database for saga in declared_sagas()}
         deleted = sum(count for database in databases for count in inbox.prune(before, database))
         for database in databases:
             action_log.prune(database)
@@ -39,6 +48,12 @@ class PruneCommand(Subcommand):
         if deleted:
             log_of(get_connection(aliases()[0])).record(summary)
         self.stdout.write(f"{summary}.")
+        for saga in declared_sagas() if options.sagas else ():
+            deleted = prune_sagas(saga, before)
+            summary = f"Deleted {counted(deleted, 'finished saga')} of {saga.name}"
+            if deleted:
+                log_of(saga.connection).record(summary, subscriber=saga.name)
+            self.stdout.write(f"{summary}.")
 
 
 class ForgetCommand(Subcommand):

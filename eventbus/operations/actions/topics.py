@@ -22,6 +22,8 @@ from eventbus.outbox.topics import (
     schedule_topics,
     schedule_tuning,
 )
+from eventbus.sagas.definition import declared_sagas
+from eventbus.sagas.service import topic_spec
 
 TIMEOUT = 15.0
 
@@ -55,10 +57,13 @@ def plan_topics(connection: Connection) -> list[TopicPlan]:
     """Plans every declared topic, and each schedule topic that is configured or exists."""
     broker = broker_for(connection)
     capabilities, compaction = broker.capabilities, broker.capabilities.compaction
-    events, scheduling = event_specs(connection), list(schedule_topics(connection).values())
+    events, scheduling = _event_specs(connection), list(schedule_topics(connection).values())
     names = [spec.name for spec in events] + [n for t in scheduling for n in (t.name, t.states)]
     found = broker.admin().describe_topics(names, TIMEOUT)
 
+    declared = {spec.name for spec in event_specs(connection)}
+    # A saga's topic that is not declared is right as it is, once it exists.
+    events = [spec if spec.name in declared else found.get(spec.name, spec) for spec in events]
     plans = [_plan(spec, found, capabilities) for spec in events]
     for topic in scheduling:
         own = found.get(topic.name)
@@ -81,7 +86,7 @@ def plan_topics(connection: Connection) -> list[TopicPlan]:
 
 def undeclared_missing_topics(connection: Connection) -> dict[str, list[str]]:
     """The topics that the code uses but that are neither declared nor there, with their users."""
-    declared = {spec.name for spec in event_specs(connection)}
+    declared = {spec.name for spec in _event_specs(connection)}
     used = {name: by for name, by in topics_in_use(connection).items() if name not in declared}
     admin = broker_for(connection).admin()
     missing = {}
@@ -131,6 +136,11 @@ def apply_plan(connection: Connection, plan: TopicPlan, *, add_partitions: bool)
             config={name: declared for name, (_, declared) in plan.settings.items()},
         )
         admin.alter_topic(change, TIMEOUT)
+
+
+def _event_specs(connection: Connection) -> list[TopicSpec]:
+    sagas = [topic_spec(saga) for saga in declared_sagas() if saga.connection is connection]
+    return list({spec.name: spec for spec in [*event_specs(connection), *sagas]}.values())
 
 
 def _plan(
