@@ -5,7 +5,7 @@ from django.db import migrations, models
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("eventbus", "0006_repairs"),
+        ("eventbus", "0007_forward_only_seeks"),
     ]
 
     operations = [
