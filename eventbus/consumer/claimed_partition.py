@@ -10,7 +10,7 @@ from eventbus.clock import uptime
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.consumer.failure_reporter import FailureReporter
 from eventbus.consumer.router import Router
-from eventbus.core.commands import DeleteRows, LoadRows, Park, StoreCommand
+from eventbus.core.commands import DeleteRows, LoadRows, Park, RecordFailure, StoreCommand
 from eventbus.core.engine import Engine
 from eventbus.core.work import LaneKey
 from eventbus.store.claims import Claim
@@ -47,7 +47,7 @@ class ClaimedPartition:
         self.running_in_workers: set[LaneKey] | None = None
         """Lanes whose tasks are running for an earlier owner. None until that is known."""
 
-        # Written by the store thread.
+        # Written by the store thread. A repair may set `has_rows` too.
         self.has_rows = False
         self.running_elsewhere: set[LaneKey] = set()
         """The lanes that the engine has been told to wait for."""
@@ -68,8 +68,13 @@ class ClaimedPartition:
         """
         replies: list[Reply] = []
         parks = [each for each in commands if isinstance(each, Park)]
-        self.has_rows = self.has_rows or bool(parks)
+        if parks:
+            self.has_rows = True
         self.store.park(delivery for park in parks for delivery in park.waiting)
+        for each in commands:
+            if isinstance(each, RecordFailure) and not self.store.record_failure(each):
+                lane = each.delivery.lane
+                replies.append(partial(engine.lane_released, self.partition, self.epoch, lane))
         for park in parks:
             if park.failed is not None:
                 replies.append(partial(reporter.dead_lettered, self.store.dead_letter(park.failed)))

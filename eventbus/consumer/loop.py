@@ -21,6 +21,7 @@ from eventbus.consumer.failure_reporter import FailureReporter, describe
 from eventbus.consumer.fencing import FenceThread
 from eventbus.consumer.handover import Handovers
 from eventbus.consumer.journal import DeliveryRecorder
+from eventbus.consumer.repair_access import RepairAccess
 from eventbus.consumer.router import Router
 from eventbus.consumer.snapshot import ConsumerSnapshot, SubscriberState
 from eventbus.consumer.store_thread import StoreThread
@@ -111,6 +112,7 @@ class EngineLoop:
         self._fencing = FenceThread(config.name, self._executors.fences, self.store.wake)
         self._recorder: DeliveryRecorder | None = None
         self._claimed: dict[Partition, ClaimedPartition] = {}
+        self.repairs = RepairAccess(self._engine, self._claimed, self.post, self.store.wake)
         self._without_proof: set[Partition] = set()
         self._revocations: list[Revocation] = []
         self._superseded: set[Partition] = set()

@@ -13,7 +13,7 @@ from eventbus.declare.handlers import Handler
 from eventbus.declare.registry import declared_events
 from eventbus.formats import format_for
 from eventbus.formats.base import TOMBSTONE, UNTYPED, DecodeError, FormatUnavailable, Message
-from eventbus.formats.payloads import untyped_error
+from eventbus.formats.payloads import untyped_error, with_data
 from eventbus.formats.tenants import tenant_of
 from eventbus.models import DeadLetter
 from eventbus.text import printable
@@ -131,8 +131,10 @@ class Router:
     def deliveries_for_row(self, row: DeadLetter) -> Sequence[Delivery] | None:
         """What a stored row stands for today. None if no handler of its name takes the event."""
         deliveries = self.route(row.record)
-        name = self._renamed.get(row.handler)
-        if own := [each for each in deliveries if (each.index, each.handler) == (row.index, name)]:
+        place = row.event_index, self._renamed.get(row.handler)
+        if own := [each for each in deliveries if (each.index, each.handler) == place]:
+            if row.edited_data is not None and own[0].message is not None:
+                own[0].message = with_data(own[0].message, bytes(row.edited_data))
             return own
         if row.handler == UNREADABLE:
             served = {self._renamed.get(peer) for peer in row.peers}

@@ -16,7 +16,7 @@ from eventbus.consumer.claimed_partition import ClaimedPartition, Reply
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.consumer.failure_reporter import FailureReporter
 from eventbus.consumer.handover import Handovers
-from eventbus.core.commands import LoadRows, Park, StoreCommand
+from eventbus.core.commands import LoadRows, Park, RecordFailure, StoreCommand
 from eventbus.core.engine import Engine, RecoveredState
 from eventbus.core.records import Partition
 from eventbus.core.work import LaneKey
@@ -370,6 +370,8 @@ def _for_one_transaction(commands: Iterable[StoreCommand]) -> Iterator[StoreComm
         if isinstance(command, Park):
             rows += len(command.waiting)
             dead_letters += command.failed is not None
+        elif isinstance(command, RecordFailure):
+            dead_letters += 1
         else:
             rows += command.count if isinstance(command, LoadRows) else len(command.deliveries)
         if rows >= _ROWS_A_TRANSACTION or dead_letters >= _DEAD_LETTERS_A_TRANSACTION:

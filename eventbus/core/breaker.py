@@ -10,6 +10,9 @@ from eventbus.core.records import Partition
 from eventbus.core.retry import backoff
 from eventbus.core.work import LaneKey
 
+FAILED_BEFORE = -1
+"""The `first_failure_run` of a replayed dead letter. Its failing again is no sign of an outage."""
+
 _LANES_TO_TRIP = 3
 _FIRST_PROBE_GAP, _LONGEST_PROBE_GAP = 0.05, 1.0
 _RANDOM_PICKS = 8
@@ -50,6 +53,12 @@ class CircuitBreaker:
         self._failing.clear()
         before, self.state = self.state, self.state.to(BreakerState.CLOSED)
         return None if before is BreakerState.CLOSED else before
+
+    def forget(self, lane: Lane) -> None:
+        """The lane's failures no longer count. If they were the last, the breaker closes."""
+        self._failing.discard((lane.owner.partition, lane.key))
+        if not self._failing:
+            self.state = self.state.to(BreakerState.CLOSED)
 
     def allow_one_try(self, ready: Iterable[Lane]) -> None:
         """Lets what has waited out an outage fail once without tripping the breaker again.

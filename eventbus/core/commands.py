@@ -65,6 +65,14 @@ class LoadRows(PartitionCommand, frozen=True):
     size: int
 
 
+class RecordFailure(PartitionCommand, frozen=True):
+    """Write a failed attempt into the delivery's row, for an operator to see and discard."""
+
+    delivery: Delivery
+    failure: Failure
+    failures: int
+
+
 class ReportFailure(msgspec.Struct, frozen=True):
     """Log and signal a failed attempt."""
 
@@ -92,7 +100,7 @@ class Stop(msgspec.Struct, frozen=True):
     failure: Failure
 
 
-StoreCommand = Park | DeleteRows | LoadRows
+StoreCommand = Park | DeleteRows | LoadRows | RecordFailure
 """A partition's are carried out in the order given."""
 
 Command = (

@@ -239,6 +239,16 @@ class Engine:
         owner = self._partitions[partition]
         return not owner.rows.parks_under_way and not any(map(self._runs_on, owner.lanes.values()))
 
+    def is_parked(self, partition: Partition, key: LaneKey, through: int = -1) -> bool:
+        """Whether the lane runs nowhere, and its unfinished events up to an offset are parked."""
+        owner = self._partitions[partition]
+        is_stopped = key in owner.rows.parked and key not in owner.running_elsewhere
+        return is_stopped and owner.acks.next > through
+
+    def runs_elsewhere(self, partition: Partition) -> bool:
+        """Whether an earlier owner is still running a handler in one of its lanes."""
+        return bool(self._partitions[partition].running_elsewhere)
+
     def is_idle(self, partition: Partition) -> bool:
         """Whether all that has been fetched is done. Held lanes do not count."""
         owner = self._partitions[partition]

@@ -41,16 +41,16 @@ class Pause(StrEnum):
 class LaneState(Lifecycle):
     """What a lane waits for. It is derived, since storing it would cost time for every event.
 
-    Only the end of that wait moves a lane on, which the simulation checks. A lane that has nothing
-    left in memory is deleted.
+    Only the end of that wait moves a lane on, which the simulation checks, or an operator's change
+    to its rows. A lane that has nothing left in memory is deleted.
     """
 
     # For a worker, in its handler's queue; or for its partition to go on.
-    READY = followed_by("RUNNING")
+    READY = followed_by("RUNNING", "LOADING")
     # For the `Outcome` of its run.
     RUNNING = followed_by("READY", "RETRYING", "LOADING", "STOPPED")
     # For the time of its next attempt.
-    RETRYING = followed_by("READY")
+    RETRYING = followed_by("READY", "LOADING")
     # For its next rows from the database.
     LOADING = followed_by("READY")
     # For an earlier owner to finish its handler.
@@ -149,6 +149,8 @@ class StoredRows:
     loading: set[LaneKey] = field(default_factory=set)
     outdated_loads: set[LaneKey] = field(default_factory=set)
     """The loads under way that may miss rows, which were added after they were asked for."""
+    outdated_pages: set[LaneKey] = field(default_factory=set)
+    """Lanes whose rows an operator has changed since their last load was asked for."""
     head_sizes: dict[LaneKey, int] = field(default_factory=dict)
     """For each lane that has rows and is in memory, the size of its first record."""
     head_bytes: int = 0

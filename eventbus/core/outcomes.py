@@ -4,7 +4,14 @@ import math
 from random import Random
 
 from eventbus.core.breaker import BreakerState
-from eventbus.core.commands import Command, FinalFailure, ReportFailure, ReportOutage, Stop
+from eventbus.core.commands import (
+    Command,
+    FinalFailure,
+    RecordFailure,
+    ReportFailure,
+    ReportOutage,
+    Stop,
+)
 from eventbus.core.dispatch import ActiveRun, Dispatcher, HandlerQueue
 from eventbus.core.intake import Intake
 from eventbus.core.lanes import Lane, Phase
@@ -157,6 +164,9 @@ class OutcomeHandler:
             self.stale += 1
             return
         delivery, policy, lane.failure = lane.queue[0], queue.policy.retry, failure
+        if delivery.stored and lane.key in lane.owner.rows.outdated_pages:
+            self._parking.reload(lane)
+            return
         attempt, wait = delivery.attempt, failure.retry_after
         if failure.deferred:
             delivery.deferrals += 1
@@ -165,6 +175,11 @@ class OutcomeHandler:
             return
         queue.failed += 1
         delivery.failures += 1
+        if delivery.stored:
+            partition, epoch = lane.owner.partition, lane.owner.epoch
+            self._commands.append(
+                RecordFailure(partition, epoch, delivery, failure, delivery.failures)
+            )
         delivery.first_failure_run = delivery.first_failure_run or self._dispatcher.newest_run
         if queue.policy.batch is not None:
             delivery.max_batch = 1

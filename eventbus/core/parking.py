@@ -5,6 +5,7 @@ is parked when a dead letter *holds* it, or when it is stuck for long and is *sp
 *released* once no dead letter holds it, and its rows are then loaded and run, a page at a time.
 """
 
+import math
 from collections.abc import Sequence
 
 from eventbus.core.commands import Command, DeleteRows, FinalFailure, LoadRows, Park
@@ -86,10 +87,24 @@ class Parking:
         """The lane has rows that may run now."""
         if (lane := owner.lanes.get(key)) is not None:
             self._expect_rows(lane)
+            owner.rows.outdated_pages.add(key)
+            if lane.queue and lane.queue[0].stored:
+                self.reload(lane)
             return
         owner.rows.parked.add(key)
         owner.rows.released[key] = None
         self.load_released(owner)
+
+    def reload(self, lane: Lane) -> None:
+        """Drops the loaded rows that are not running, since an operator may have discarded one."""
+        if lane.running:
+            del lane.queue[lane.running :]
+        elif lane.retry_at != math.inf:
+            self._dispatcher.withdraw(lane.owner, [lane])
+            self._dispatcher.queue_of(lane).breaker.forget(lane)
+            lane.queue, lane.failure = [], None
+            if lane.key not in lane.owner.running_elsewhere:
+                self._load(lane)
 
     def load_released(self, owner: PartitionState) -> None:
         """Brings released lanes back into memory, as many as fit.
@@ -120,7 +135,7 @@ class Parking:
         if page is None and not outdated:
             self._hold(lane)
             return
-        if page:
+        if page and key not in owner.rows.outdated_pages:
             for delivery in page:
                 delivery.stored = True
             lane.queue = list(page)
@@ -215,4 +230,5 @@ class Parking:
         count = max(1, min(_MAX_PAGE, limits.max_pending // sharers))
         size = limits.max_pending_bytes // sharers
         owner.rows.loading.add(lane.key)
+        owner.rows.outdated_pages.discard(lane.key)
         self._commands.append(LoadRows(owner.partition, owner.epoch, lane.key, count, size))

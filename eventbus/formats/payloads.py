@@ -34,6 +34,11 @@ def untyped_error(message: Message) -> DecodeError:
     )
 
 
+def with_data(message: Message, data: bytes) -> Message:
+    """The message with the JSON that an operator has put in place of its data."""
+    return msgspec.structs.replace(message, data=data, unreadable=None)
+
+
 def encode_event(event: Event) -> bytes:
     return msgspec.json.encode(event)
 

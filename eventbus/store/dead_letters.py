@@ -1,6 +1,7 @@
 """A partition's dead letters and the deliveries stored behind them, as its owner sees them."""
 
 import logging
+import threading
 from collections.abc import Collection, Iterable, Sequence
 from itertools import groupby
 from operator import attrgetter
@@ -11,7 +12,8 @@ import msgspec
 from django.db.models import Count, Max, Q, QuerySet, Sum
 from django.utils import timezone
 
-from eventbus.core.commands import FinalFailure, LoadRows
+from eventbus.core.breaker import FAILED_BEFORE
+from eventbus.core.commands import FinalFailure, LoadRows, RecordFailure
 from eventbus.core.records import key_text
 from eventbus.core.work import Delivery, LaneKey, RoutingDeferred, Tenant
 from eventbus.database.inserts import insert
@@ -36,6 +38,10 @@ _FAILURE_FIELDS = ("state", "holds_lane", "error_type", "error", "traceback", "f
 _ROWS_A_STATEMENT = 500
 _READ_AHEAD = 4
 _NOT_NEEDED_TO_RUN = ("error", "traceback", "group", "lane", "partition_id", "stored_at")
+
+
+class RowsNotDeleted(Exception):
+    """The database took a DELETE, and kept the rows."""
 
 
 class Routes(Protocol):
@@ -76,6 +82,8 @@ class DeadLetterStore:
     def __init__(self, claim: Claim, routes: Routes) -> None:
         self.claim = claim
         self.routes = routes
+        self.on_hold: dict[LaneKey, threading.Event] = {}
+        """Lanes that a rerun stops as a dead letter would. A load of one sets its event."""
         self._missing: set[str] = set()
         self._table = DeadLetter.objects.using(claim.using)
 
@@ -88,17 +96,37 @@ class DeadLetterStore:
         row.state, row.holds_lane, row.failed_at = State.FAILED, failed.holds_lane, timezone.now()
         row.error_type = printable(failure.kind, 255)
         row.error, row.traceback, row.attempts = str(failure), failure.traceback, failed.attempts
-        fields = {name: getattr(row, name) for name in (*_FAILURE_FIELDS, "attempts")}
+        fields = {name: getattr(row, name) for name in (*_FAILURE_FIELDS, "attempts", "retried_at")}
         if self._table.filter(identity=row.identity).update(**fields):
             return self._table.get(identity=row.identity)
         row.save(using=self.claim.using)
         return row
 
+    def record_failure(self, attempt: RecordFailure) -> bool:
+        """Returns False if the row has been changed or deleted since it was loaded."""
+        row = self._table.filter(identity=self.claim.delivery_id(attempt.delivery))
+        return (
+            row.filter(_WAITS).update(
+                error_type=printable(attempt.failure.kind, 255),
+                error=str(attempt.failure),
+                traceback=attempt.failure.traceback,
+                attempts=attempt.failures,
+                retried_at=timezone.now(),
+            )
+            > 0
+        )
+
     def delete(self, deliveries: Sequence[Delivery]) -> None:
         keys, deleted = list({self.claim.delivery_id(delivery) for delivery in deliveries}), 0
         for first in range(0, len(keys), _ROWS_A_STATEMENT):
             some = self._table.filter(identity__in=keys[first : first + _ROWS_A_STATEMENT])
-            deleted += some.delete()[0]
+            count = some.delete()[0]
+            if count < len(keys[first : first + _ROWS_A_STATEMENT]) and some.exists():
+                raise RowsNotDeleted(
+                    "A DELETE left rows in eventbus_deadletter, which would run again and again. "
+                    "Look for a trigger, a rule or a row security policy on that table."
+                )
+            deleted += count
         if deleted < len(keys):
             text = "%s has handled %d stored events of %s whose rows were gone already."
             logger.warning(text, self.claim.subscriber, len(keys) - deleted, self.claim.partition)
@@ -110,6 +138,11 @@ class DeadLetterStore:
         match today's handlers are rewritten, and then read again.
         """
         pages: dict[LaneKey, list[Delivery] | None] = {}
+        for load in loads:
+            if (reached := self.on_hold.get(load.lane)) is not None:
+                pages[load.lane] = None
+                reached.set()
+        loads = [load for load in loads if load.lane not in pages]
         while loads:
             rewritten = []
             for load, rows in zip(loads, self._first_rows(loads), strict=True):
@@ -177,6 +210,8 @@ class DeadLetterStore:
         if len(found) == 1 and found[0].handler == row.handler:
             found[0].lane = lane
             key = self.claim.delivery_id(found[0])
+            if row.failed_at is not None:
+                found[0].first_failure_run = FAILED_BEFORE
             if row.identity == key:
                 return found[0]
             # It was edited by hand. Under its old key it could never be deleted.
@@ -189,6 +224,8 @@ class DeadLetterStore:
         for successor in successors:
             # It may belong to another lane, which has to hear of it.
             successor.state = State.REPLAYED
+            if row.edited_data is not None:
+                successor.edited_data, successor.index = row.edited_data, row.index
         self._insert(successors)
         row.delete(using=self.claim.using)
         return None

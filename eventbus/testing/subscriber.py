@@ -21,6 +21,7 @@ from eventbus.core.commands import (
     DeleteRows,
     LoadRows,
     Park,
+    RecordFailure,
     ReportFailure,
     ReportOutage,
     SetPaused,
@@ -138,7 +139,7 @@ class InlineSubscriber:
                 self._consumer.pause(command.partition)
             case SetPaused():
                 self._consumer.resume(command.partition)
-            case Park() | DeleteRows() | LoadRows():
+            case Park() | DeleteRows() | LoadRows() | RecordFailure():
                 claimed = self._claimed[command.partition]
                 replies, deferred = claimed.execute([command], self._engine, self._reporter)
                 assert not deferred, "A stored event cannot be decoded: its format is unavailable."

@@ -151,6 +151,11 @@ class Bench:
         self.engine.lane_released(P0, self.epoch, key)
         self.step()
 
+    def discard_row(self, key, offset):
+        self._lanes[key] = {at: row for at, row in self._lanes[key].items() if at[0] != offset}
+        self.engine.lane_released(P0, self.epoch, key)
+        self.step()
+
     def step(self):
         while True:
             for command in self.engine.step():
