@@ -8,15 +8,18 @@ from typing import Any
 from django.http import HttpRequest, HttpResponse
 
 from eventbus.admin.charts import lag_chart
-from eventbus.admin.outbox import outbox_figures
+from eventbus.operations.health.outbox import outbox_health, outbox_summaries
+from eventbus.operations.health.snapshot import SubscriberSnapshot
+from eventbus.operations.health.status import Health, HealthStatus
+from eventbus.text import counted
 from eventbus.admin.pages import BROKER_TIMEOUT, page
 from eventbus.conf import aliases, get_connection
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.models import MalformedSchedule
 from eventbus.operations.actions.retention import HoldersQuery
 from eventbus.operations.health.gathering import subscriber_snapshots
-from eventbus.operations.health.rules import HealthStatus, health_of
-from eventbus.operations.health.schedules import ScheduleSummaryQuery
+from eventbus.operations.health.rules import catches_up_in, health_of, other_findings
+from eventbus.operations.health.schedules import ScheduleSummary, ScheduleSummaryQuery
 from eventbus.operations.health.subscribers import known_subscribers
 from eventbus.operations.reporting import history
 from eventbus.operations.reporting.lag_samples import LagPoint
@@ -31,32 +34,59 @@ def overview(request: HttpRequest) -> HttpResponse:
     connections = [get_connection(alias) for alias in aliases()]
     queries = [ScheduleSummaryQuery(each, BROKER_TIMEOUT) for each in connections]
     holders = HoldersQuery(BROKER_TIMEOUT)
-    found = subscriber_snapshots(known_subscribers(), BROKER_TIMEOUT)
+    outboxes = outbox_summaries()
+    found = subscriber_snapshots(known_subscribers(), BROKER_TIMEOUT, outboxes)
     points = _histories([each.config for each in found])
-    rows: list[dict[str, Any]] = [
-        {
-            "snapshot": each,
-            "health": health_of(each),
-            "sparkline": lag_chart(points[each.config.group], _SPARKLINE, each.now, each.jitter),
-        }
-        for each in found
-    ]
+    rows = [_row(each, points[each.config.group]) for each in found]
     rows.sort(key=lambda row: row["health"].status.rank)
+    upcoming = [query.answer() for query in queries]
     return page(
         request,
         "overview",
         "Event bus",
+        headline=_headline(rows, outbox_health(outboxes), upcoming),
         rows=rows,
-        unhealthy=len([row for row in rows if row["health"].status is not HealthStatus.OK]),
         # One notice for each distinct error of a broker.
         without_broker=list(
             {each.broker_error: each for each in found if each.broker_error}.values()
         ),
         holders=holders.answer(),
-        **outbox_figures(),
-        upcoming=[query.answer() for query in queries],
+        outboxes=outboxes,
+        outbox_health=outbox_health(outboxes),
+        upcoming=upcoming,
         several_connections=len(connections) > 1,
     )
+
+
+def _row(snapshot: SubscriberSnapshot, points: list[LagPoint]) -> dict[str, Any]:
+    health = health_of(snapshot)
+    return {
+        "snapshot": snapshot,
+        "health": health,
+        "findings": other_findings(snapshot, health),
+        "catch_up": catches_up_in(snapshot, health),
+        "sparkline": lag_chart(points, _SPARKLINE, snapshot.now, snapshot.jitter),
+    }
+
+
+def _headline(
+    rows: Sequence[dict[str, Any]], outbox: Health | None, upcoming: Sequence[ScheduleSummary]
+) -> str:
+    """It says that all is OK only if the outbox and the schedulers are too."""
+    parts = []
+    if unhealthy := sum(row["health"].status is not HealthStatus.OK for row in rows):
+        parts.append(f"{unhealthy:,} of {counted(len(rows), 'subscriber')}")
+    if outbox is not None:
+        parts.append("the outbox")
+    if any(each.health.status is not HealthStatus.OK for each in upcoming):
+        parts.append("the scheduler")
+    if parts:
+        verb = "need" if unhealthy > 1 or len(parts) > 1 else "needs"
+        listed = " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+        return f"{listed} {verb} a look".capitalize()
+    if idle := sum(not row["snapshot"].reports for row in rows):
+        return f"No consumer is running for {idle:,} of {counted(len(rows), 'subscriber')}"
+    return "Every subscriber is OK" if rows else "No subscribers yet"
 
 
 def _histories(configs: Sequence[SubscriberConfig]) -> dict[str, list[LagPoint]]:

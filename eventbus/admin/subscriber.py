@@ -9,7 +9,8 @@ from eventbus.admin.charts import lag_chart, throughput_chart
 from eventbus.admin.pages import BROKER_TIMEOUT, page, subscriber_or_404
 from eventbus.admin.paging import ROWS_A_PAGE, numbered_page
 from eventbus.operations.health.gathering import subscriber_snapshots
-from eventbus.operations.health.rules import HealthStatus, health_of, partition_statuses, warnings
+from eventbus.operations.health.rules import catches_up_in, health_of, other_findings, partition_statuses, warnings
+from eventbus.operations.health.status import HealthStatus
 from eventbus.operations.health.snapshot import SubscriberSnapshot
 from eventbus.operations.reporting import history
 
@@ -36,9 +37,12 @@ def subscriber(request: HttpRequest, name: str) -> HttpResponse:
         config=config,
         snapshot=snapshot,
         health=health,
+        findings=other_findings(snapshot, health),
+        catch_up=catches_up_in(snapshot, health),
         warnings=warnings(snapshot),
         without_broker=[snapshot] if snapshot.broker_error else [],
         blockers=snapshot.blockers[:_MOST_BLOCKERS],
+        unshown_blockers=len(snapshot.blockers[_MOST_BLOCKERS:]),
         period=chosen,
         periods=history.PERIODS,
         lag_chart=lag_chart(points, period, snapshot.now, snapshot.jitter),

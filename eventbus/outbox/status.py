@@ -1,11 +1,13 @@
 """What an operator can see of the outbox, and do to it. Only the database is asked."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from django.db import connections
-from django.db.models import Count, Q
+from django.db.models import Count, Max, Min
 from django.db.models.functions import Now
 
 from eventbus import clock
@@ -19,16 +21,40 @@ from eventbus.outbox.channels import channel_of, has_outbox, lease_of, outbox_da
 State = OutboxRow.State
 
 
+class UnsentGroup(NamedTuple):
+    """The rows of one topic that are in one state."""
+
+    topic: str
+    state: int
+    size: int
+    oldest_age: timedelta
+    error: str
+    """That of one of them."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class OutboxStatus:
     database: str
-    depth: int
-    """Rows not yet sent, the failed and held ones included."""
-    failed: int
-    held: int
-    oldest_age: timedelta | None
+    groups: Sequence[UnsentGroup]
     relay: str | None
     """The host and process id of the relay that is sending, or None if none is alive."""
+
+    @property
+    def depth(self) -> int:
+        """Rows not yet sent, the failed and held ones included."""
+        return sum(group.size for group in self.groups)
+
+    @property
+    def failed(self) -> int:
+        return sum(group.size for group in self.groups if group.state == State.FAILED)
+
+    @property
+    def held(self) -> int:
+        return sum(group.size for group in self.groups if group.state == State.HELD)
+
+    @property
+    def oldest_age(self) -> timedelta | None:
+        return max((group.oldest_age for group in self.groups), default=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +90,19 @@ def stuck_rows(connection: Connection, limit: int = 100) -> list[StuckRow]:
         with _in_autocommit_mode(database):
             found += stuck_rows_in(connection, database, limit)
     return sorted(found, key=lambda row: row.created_at)[:limit]
+
+
+def stuck_slice(connection: Connection, database: str, start: int, stop: int) -> list[StuckRow]:
+    """A part of one database's stuck rows, oldest first."""
+    with _in_autocommit_mode(database):
+        return stuck_rows_in(connection, database, stop - start, start)
+
+
+def stuck_row(connection: Connection, database: str, id: int) -> StuckRow | None:
+    if database not in _databases(connection):
+        return None
+    with _in_autocommit_mode(database):
+        return next(iter(stuck_rows_in(connection, database, 1, id=id)), None)
 
 
 def retry_row(connection: Connection, database: str, id: int) -> bool:
@@ -109,25 +148,25 @@ def _databases(connection: Connection) -> list[str]:
 
 def _status(connection: Connection, database: str) -> OutboxStatus:
     rows = rows_of(channel_of(connection), database).exclude(state=State.DISCARDED)
-    counts = rows.aggregate(
-        depth=Count("id"),
-        failed=Count("id", filter=Q(state=State.FAILED)),
-        held=Count("id", filter=Q(state=State.HELD)),
-    )
-    oldest = rows.order_by("id").values_list("created_at", flat=True).first()
+    grouped = rows.values_list("topic", "state").annotate(size=Count("*"), oldest=Min("created_at"), cause=Max("error"))
     lease = lease_of(channel_of(connection), database)
     lease = lease.filter(token__isnull=False, expires_at__gt=Now())
     return OutboxStatus(
         database=database,
-        oldest_age=None if oldest is None else clock.since(oldest),
+        groups=[
+            UnsentGroup(topic, state, size, clock.since(oldest), cause)
+            for topic, state, size, oldest, cause in grouped.order_by("topic", "state")
+        ],
         relay=lease.values_list("holder", flat=True).first(),
-        **counts,
     )
 
 
-def stuck_rows_in(connection: Connection, database: str, limit: int) -> list[StuckRow]:
+def stuck_rows_in(
+    connection: Connection, database: str, limit: int, skip: int = 0, **conditions: int
+) -> list[StuckRow]:
     rows = rows_of(channel_of(connection), database)
-    failed = list(rows.filter(state=State.FAILED).defer("value", "headers").order_by("id")[:limit])
+    in_order = rows.filter(state=State.FAILED, **conditions).order_by("id")
+    failed = list(in_order.defer("value", "headers")[skip : skip + limit])
     behind = rows.filter(lane__in=[row.lane for row in failed], state__in=[State.READY, State.HELD])
     held = dict(behind.values_list("lane").annotate(Count("id")))
     return [

@@ -16,7 +16,7 @@ from eventbus.database.inserts import insert
 from eventbus.database.retrying import close_connections
 from eventbus.database.waits import short_read, short_transaction, use_own_connections
 from eventbus.models import Control, MalformedSchedule
-from eventbus.outbox.topics import ScheduleTopic
+from eventbus.outbox.topics import ScheduleTopic, schedule_topics
 from eventbus.text import first_line, printable
 from eventbus.troubles import REMINDER, Troubles
 
@@ -41,6 +41,13 @@ def set_paused(connection: Connection, topic: ScheduleTopic, paused: bool, by: s
             asked_by=by[:255],
             asked_at=clock.now().timestamp(),
         )
+
+
+def pauses_of(connection: Connection) -> dict[str, Control]:
+    """The pauses that are in force, by the full name of their schedule topic."""
+    names = {_id(topic): topic.name for topic in schedule_topics(connection).values()}
+    rows = Control.objects.using(connection.database).filter(kind=Control.Kind.PAUSE)
+    return {names[row.group_id]: row for row in rows.filter(group_id__in=names).order_by("pk")}
 
 
 def _pauses(connection: Connection, topic: ScheduleTopic) -> QuerySet[Control]:

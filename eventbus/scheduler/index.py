@@ -125,10 +125,25 @@ class ScheduleIndex:
         """Whether the next schedule is due, but waits for a newer `catch_up_to`."""
         if not self.caught_up:
             return False
+        due = self.next_due()
+        return due is not None and self._end_seen_at < due <= now
+
+    def next_due(self) -> int | None:
         self._resolve_revisions()
         query = f"SELECT min(due) FROM revisions WHERE state = {_WAITING}"
-        (due,) = self._db.execute(query).fetchone()
-        return due is not None and self._end_seen_at < due <= now
+        due: int | None = self._db.execute(query).fetchone()[0]
+        return due
+
+    def overdue(self, due_by: int, now: int) -> int:
+        """How many schedules were due by `due_by` and have not fired, or have failed to."""
+        self._resolve_revisions()
+        # A failure moves `due` to the next attempt, which is never far off.
+        query = (
+            f"SELECT count(*) FROM revisions WHERE state IN ({_WAITING}, {_FIRING}) AND due <= ? "
+            "AND (due <= ? OR attempts > 0)"
+        )
+        count: int = self._db.execute(query, (now + _LONGEST_WAIT * _SECOND, due_by)).fetchone()[0]
+        return count
 
     def read(self, records: Sequence[Record], end: int | None = None) -> list[tuple[Record, str]]:
         """Takes the log's next records. Returns those that are malformed, with the cause."""

@@ -11,7 +11,7 @@ from eventbus.brokers.base import OffsetRange, OutgoingRecord
 from eventbus.conf import Connection
 from eventbus.outbox.topics import ScheduleTopic, schedule_topics
 
-REPORT_EVERY = 60.0
+REPORT_EVERY = 5.0
 """Seconds after which a running scheduler repeats a state that has not changed."""
 _MAX_SIZE = 16 * 2**20
 
@@ -25,6 +25,11 @@ class SchedulerState(msgspec.Struct, frozen=True, kw_only=True):
     reported_at: Annotated[datetime, msgspec.Meta(tz=True)]
     daily: dict[date, int]
     """Schedules that have yet to fire, by their day in UTC. Empty while loading."""
+    overdue: int = 0
+    """How many of them are past their time: by more than a tick and 5 s, unless it is paused."""
+    next_due: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
+    report_every: float = 60.0
+    """Seconds until the next report at the latest. The default is version 0.1's."""
 
 
 def write_state(state: SchedulerState, topic: ScheduleTopic) -> OutgoingRecord:

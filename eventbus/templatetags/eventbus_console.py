@@ -69,3 +69,9 @@ def ago(moment: datetime | float | None) -> str:
         return _DASH
     seconds = time.time() - (moment.timestamp() if isinstance(moment, datetime) else moment)
     return f"{duration(seconds)} ago" if seconds > -1 else f"in {duration(-seconds)}"
+
+
+@register.filter
+def due(moment: datetime) -> str:
+    """ "in 5 s", or "queued" once the time has come."""
+    return ago(moment) if moment.timestamp() - time.time() >= 1 else "queued"

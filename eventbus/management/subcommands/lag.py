@@ -9,7 +9,10 @@ from django.core.management.base import CommandError
 from eventbus.management.display import plain, print_table
 from eventbus.management.subcommands import Subcommand
 from eventbus.operations.health.gathering import subscriber_snapshots
-from eventbus.operations.health.rules import Health, HealthStatus, health_of, partition_statuses
+from eventbus.operations.health.rules import health_of, other_findings, partition_statuses
+from eventbus.operations.health.outbox import outbox_health, outbox_summaries
+from eventbus.operations.health.schedules import ScheduleSummaryQuery
+from eventbus.operations.health.status import Health, HealthStatus
 from eventbus.operations.health.snapshot import SubscriberSnapshot
 from eventbus.operations.health.subscribers import known_subscribers, subscriber_named
 from eventbus.text import duration
@@ -31,31 +34,65 @@ class LagCommand(Subcommand):
     def handle(self, options: Namespace) -> None:
         named = [subscriber_named(name) for name in dict.fromkeys(options.subscribers)]
         configs = named or known_subscribers()
-        found = subscriber_snapshots(configs, _TIMEOUT)
-        for snapshot in found:
-            if snapshot.broker_error:
-                raise CommandError(snapshot.broker_error)
+        outboxes = outbox_summaries()
+        # Named subscribers are all that was asked about.
+        connections = [] if named or options.json else [each.connection for each in outboxes]
+        queries = [ScheduleSummaryQuery(each, _TIMEOUT) for each in connections]
+        found = subscriber_snapshots(configs, _TIMEOUT, outboxes)
         judged = [(snapshot, health_of(snapshot)) for snapshot in found]
-        rows = [row for snapshot, health in judged for row in _rows(snapshot, health)]
-        if options.json:
-            self.stdout.write(json.dumps(rows, indent=2))
-            for each in found:
-                for topic in each.missing_topics:
-                    self.stderr.write(f'{each.config.name} reads "{topic}", which does not exist.')
+        error = next((each.broker_error for each in found if each.broker_error), None)
+        if options.json and not error:
+            self._print_json(judged)
             return
         if not configs:
             self.stdout.write("There are no subscribers.")
-        if rows:
+        rows = [row for snapshot, health in judged for row in _rows(snapshot, health)]
+        if rows and not error:
             print_table(self.stdout, _TITLES, map(_cells, rows))
             self.stdout.write("")
+        # What the database knows, such as a pause, is worth saying without the broker too.
+        out = self.stderr if options.json else self.stdout
         for snapshot, health in judged:
-            line = f"{snapshot.config.name}: {health.status.label}. {health.reason} {health.advice}"
-            self.stdout.write(plain(line.strip()))
+            out.write(_line(f"{snapshot.config.name}:", health))
+            for finding in other_findings(snapshot, health):
+                out.write(_line("  Also:", finding))
+        if connections and (outbox := outbox_health(outboxes)):
+            out.write(_line("The outbox:", outbox))
+        for summary in (query.answer() for query in queries):
+            for finding in summary.findings:
+                if finding.status is not HealthStatus.OK:
+                    out.write(_line("The scheduler:", finding))
+        if error:
+            raise CommandError(error)
+
+    def _print_json(self, judged: list[tuple[SubscriberSnapshot, Health]]) -> None:
+        rows = [row for snapshot, health in judged for row in _rows(snapshot, health)]
+        self.stdout.write(json.dumps(rows, indent=2))
+        for snapshot, _ in judged:
+            for topic in snapshot.missing_topics:
+                self.stderr.write(f'{snapshot.config.name} reads "{topic}", which does not exist.')
+
+
+def _line(subject: str, health: Health) -> str:
+    return plain(f"{subject} {health.status.label}. {health.reason} {health.advice}".rstrip())
 
 
 def _rows(snapshot: SubscriberSnapshot, health: Health) -> list[dict[str, Any]]:
     statuses = partition_statuses(snapshot, health.status)
     owners = {partition: report.process for partition, report in snapshot.owners.items()}
+    of_subscriber = {
+        "group": snapshot.config.group,
+        "subscriber_status": health.status,
+        "reason": health.reason,
+        "also": [
+            {"status": each.status, "reason": each.reason}
+            for each in other_findings(snapshot, health)
+        ],
+        "waiting": snapshot.waiting,
+        "unsent": snapshot.unsent(),
+        "draining": snapshot.stored.draining,
+        "oldest_seconds": round(snapshot.oldest or 0, 1),
+    }
     return [
         {
             "subscriber": snapshot.config.name,
@@ -67,9 +104,7 @@ def _rows(snapshot: SubscriberSnapshot, health: Health) -> list[dict[str, Any]]:
             "lag_seconds": round(snapshot.waited(entry), 1),
             "status": statuses[entry.partition],
             "owner": owners.get(entry.partition),
-            "group": snapshot.config.group,
-            "subscriber_status": health.status,
-            "reason": health.reason,
+            **of_subscriber,
         }
         for entry in snapshot.partitions
     ]

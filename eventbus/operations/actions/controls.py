@@ -48,7 +48,7 @@ def topic_named(config: SubscriberConfig, name: str | None) -> str:
 def pause(config: SubscriberConfig, partition: Partition | None, by: str) -> bool:
     """Returns False if it was paused already. It works with the broker down."""
     if partition is not None:
-        (snapshot,) = subscriber_snapshots([config], _QUICK_TIMEOUT)
+        (snapshot,) = subscriber_snapshots([config], _QUICK_TIMEOUT, outboxes=())
         if snapshot.sample is not None:
             _selected(config, snapshot.partitions, *partition)
         elif not 0 <= partition.number <= HIGHEST_PARTITION:
@@ -102,7 +102,7 @@ def preview_seek(
     number: int | None = None,
 ) -> list[PartitionMove]:
     """Where each chosen partition is and would go. Raises `OperationRefused` or `BrokerError`."""
-    (snapshot,) = subscriber_snapshots([config], _TIMEOUT)
+    (snapshot,) = subscriber_snapshots([config], _TIMEOUT, outboxes=())
     if snapshot.broker_error:
         raise BrokerError(snapshot.broker_error)
     if topic is not None or number is not None:
@@ -145,7 +145,7 @@ def seek_as_previewed(
     Raises `OperationRefused` where it cannot keep to that, and `BrokerError`.
     """
     forward_only = not any(move.repeats for move in moves)
-    (snapshot,) = subscriber_snapshots([config], _QUICK_TIMEOUT)
+    (snapshot,) = subscriber_snapshots([config], _QUICK_TIMEOUT, outboxes=())
     present = {entry.partition: entry for entry in snapshot.partitions}
     keeps_finished = bool(broker_for(config.connection).capabilities.commit_metadata)
     offsets, needs_owner = {}, False

@@ -14,7 +14,10 @@ from eventbus.brokers.base import BrokerError, BrokerUnavailable
 from eventbus.conf import Connection
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.database.waits import short_transaction
+from eventbus.models import DeadLetter
 from eventbus.operations.health import dead_letters
+from eventbus.operations.health.outbox import OutboxSummary, outbox_summaries
+from eventbus.operations.reporting.event_times import published_at
 from eventbus.operations.health.snapshot import SubscriberSnapshot
 from eventbus.operations.reporting import controls, history, lag_samples, reports
 from eventbus.operations.reporting.lag_samples import LagSample
@@ -24,6 +27,7 @@ from eventbus.text import first_line
 T = TypeVar("T")
 
 _GRACE = 0.6
+_STORED_SAMPLE_LASTS = 45.0
 
 
 class BrokerQuery(Generic[T]):
@@ -46,9 +50,14 @@ class BrokerQuery(Generic[T]):
 
 
 def subscriber_snapshots(
-    configs: Sequence[SubscriberConfig], timeout: float
+    configs: Sequence[SubscriberConfig],
+    timeout: float,
+    outboxes: Sequence[OutboxSummary] | None = None,
 ) -> list[SubscriberSnapshot]:
-    """Blocks for about `timeout` at most. An outage is noted in the snapshots, and not raised."""
+    """Blocks for about `timeout` at most. An outage is noted in the snapshots, and not raised.
+
+    It reads the outboxes, unless the caller gives them.
+    """
     by_connection: dict[Connection, list[SubscriberConfig]] = {}
     for config in configs:
         by_connection.setdefault(config.connection, []).append(config)
@@ -60,10 +69,34 @@ def subscriber_snapshots(
         query = BrokerQuery(connection, partial(take_samples, own, before, live), timeout)
         # Counting a big table is slow, so it is done while the broker is being asked.
         pending.append((connection, _with_row_counts(connection, snapshots), query))
+    if outboxes is None:
+        outboxes = outbox_summaries()
     found: dict[str, SubscriberSnapshot] = {}
     for connection, snapshots, query in pending:
         found |= {each.config.name: each for each in _with_samples(connection, snapshots, query)}
-    return [found[config.name] for config in configs]
+    return [_with_outboxes(found[config.name], outboxes) for config in configs]
+
+
+def stored_snapshots(
+    configs: Sequence[SubscriberConfig], outbox: OutboxSummary
+) -> list[SubscriberSnapshot]:
+    """Snapshots of one connection's subscribers from the last samples, without asking the broker."""
+    if not configs:
+        return []
+    connection, found = outbox.connection, []
+    for snapshot in _with_row_counts(connection, _from_database(connection, configs)):
+        if (snapshot.age or 0) > _STORED_SAMPLE_LASTS:
+            snapshot = replace(snapshot, broker_error="The lag has not been sampled lately.")
+        found.append(_with_outboxes(snapshot, [outbox]))
+    return found
+
+
+def _with_outboxes(
+    snapshot: SubscriberSnapshot, outboxes: Sequence[OutboxSummary]
+) -> SubscriberSnapshot:
+    config = snapshot.config
+    own = [each.only(config.topics) for each in outboxes if each.feeds(config.connection)]
+    return replace(snapshot, outboxes=own)
 
 
 def _from_database(
@@ -96,9 +129,25 @@ def _with_row_counts(
         return snapshots
     try:
         counts = dead_letters.counts_by_subscriber(connection.alias)
+        draining = [name for name in counts if counts[name].draining]
+        oldest = {name: _oldest_stored_at(connection, name) for name in draining}
     except DatabaseError as error:
         return [replace(each, database_error=first_line(error)) for each in snapshots]
-    return [replace(each, stored=counts.get(each.config.name, each.stored)) for each in snapshots]
+    return [
+        replace(
+            each,
+            stored=counts.get(each.config.name, each.stored),
+            oldest_stored_at=oldest.get(each.config.name),
+        )
+        for each in snapshots
+    ]
+
+
+def _oldest_stored_at(connection: Connection, subscriber: str) -> float | None:
+    """Of the waiting row that was stored first, which is quick to find among millions."""
+    rows = dead_letters.stored(connection.alias, subscriber=subscriber)
+    first = rows.exclude(state=DeadLetter.State.FAILED).order_by("pk").first()
+    return None if first is None else published_at(first.record, None)
 
 
 def _with_samples(

@@ -7,75 +7,72 @@ from typing import NamedTuple
 
 from eventbus.brokers import broker_for
 from eventbus.core.records import Partition
+from eventbus.operations.health import stalls
+from eventbus.operations.health.outbox import outbox_health
+from eventbus.operations.health.status import Health, HealthStatus
 from eventbus.operations.health.snapshot import SubscriberSnapshot
 from eventbus.operations.reporting.lag_samples import PartitionLag
 from eventbus.operations.reporting.reports import Blocker
 from eventbus.text import counted, duration, per_second
 
-_STALLED_AFTER = 15.0
 _STALE_AFTER = 15.0
 _MOST_UNKNOWN_TYPES = 5
 _RISING_OVER = 25.0
 
 
-class HealthStatus(StrEnum):
-    """Worst first."""
-
-    STOPPED = "stopped"
-    STALLED = "stalled"
-    BACKING_OFF = "backing_off"
-    FALLING_BEHIND = "falling_behind"
-    DEAD_LETTERS = "dead_letters"
-    UNKNOWN = "unknown"
-    PAUSED = "paused"
-    REWOUND = "rewound"
-    DRAINING = "draining"
-    OK = "ok"
-
-    @property
-    def label(self) -> str:
-        return "OK" if self is HealthStatus.OK else self.value.replace("_", " ").capitalize()
-
-    @property
-    def rank(self) -> int:
-        return list(HealthStatus).index(self)
-
-
-class Health(NamedTuple):
-    status: HealthStatus
-    reason: str
-    advice: str = ""
-
-
 def health_of(snapshot: SubscriberSnapshot) -> Health:
-    """Returns the result of the first of `_RULES` that applies."""
-    for rule in _RULES:
-        if health := rule(snapshot):
-            return health
-    return _healthy(snapshot)
+    """Returns the result of the first of `_RULES` that applies, unless the outbox's is worse."""
+    own = next(filter(None, (rule(snapshot) for rule in _RULES)), None) or _healthy(snapshot)
+    outbox = outbox_health(snapshot.outboxes)
+    is_decided = _unknown(snapshot) or _paused(snapshot)
+    return outbox if outbox and not is_decided and outbox.status.rank < own.status.rank else own
+
+
+def other_findings(snapshot: SubscriberSnapshot, shown: Health) -> list[Health]:
+    """What else is wrong beside the verdict `shown`, and would still be if that were mended."""
+    if snapshot.database_error:
+        return []
+    found = [rule(snapshot) for rule in _INDEPENDENT_RULES]
+    found.append(outbox_health(snapshot.outboxes))
+    return [each for each in found if each and each != shown]
+
+
+def catches_up_in(snapshot: SubscriberSnapshot, health: Health) -> float | None:
+    """The estimate of `snapshot.catch_up`, unless the verdict says that it will not hold."""
+    will_hold = health.status is HealthStatus.DEAD_LETTERS or (
+        health.status.rank >= HealthStatus.REWOUND.rank
+    )
+    return snapshot.catch_up if will_hold else None
 
 
 def partition_statuses(
     snapshot: SubscriberSnapshot, overall: HealthStatus
 ) -> dict[Partition, HealthStatus]:
     """A partition with no problem of its own gets the status of the whole subscriber."""
-    retrying = {Partition(b.topic, b.partition) for b in snapshot.blockers if _is_retrying(b)}
+    retrying = {Partition(b.topic, b.partition) for b in snapshot.blockers if stalls.is_retrying(b)}
     parked = _parked(snapshot)
     otherwise = parked.status if parked else HealthStatus.OK
     outage = _outage(snapshot) is not None
+    of_topic = {}
+    for topic in {entry.topic for entry in snapshot.partitions}:
+        unsent = outbox_health([each.only([topic]) for each in snapshot.outboxes])
+        of_topic[topic] = unsent.status if unsent else HealthStatus.OK
 
     def status_of(entry: PartitionLag) -> HealthStatus:
-        if overall is HealthStatus.UNKNOWN:
-            return overall
         if snapshot.controls.pause_of(entry.partition):
             return HealthStatus.PAUSED
+        if overall is HealthStatus.UNKNOWN:
+            return overall
+        return min(own_status(entry), of_topic[entry.topic], key=lambda status: status.rank)
+
+    def own_status(entry: PartitionLag) -> HealthStatus:
         if entry.partition in retrying or (outage and entry.lag):
             return HealthStatus.BACKING_OFF
+        if not snapshot.reports and (entry.lag or snapshot.unsent(entry.topic)):
+            return HealthStatus.STOPPED
         if not entry.lag:
             return otherwise
-        if overall is HealthStatus.STOPPED:
-            return overall
-        if _stalled_for(snapshot, entry):
+        if stalls.stalled_for(snapshot, entry):
             return HealthStatus.STALLED
         if entry.rewound_from is not None:
             return HealthStatus.REWOUND
@@ -120,19 +117,20 @@ def _paused(snapshot: SubscriberSnapshot) -> Health | None:
     if (pause := snapshot.controls.pause_of(None)) is None:
         return None
     ago = duration(snapshot.now - pause.asked_at)
-    reason = f"Paused by {pause.asked_by} {ago} ago, with {_events(snapshot.lag)} waiting now."
+    # Without the broker's answer, there is no telling how many events wait now.
+    waiting = "" if snapshot.broker_error else f", with {_events(snapshot.waiting)} waiting now"
+    reason = f"Paused by {pause.asked_by} {ago} ago{waiting}."
     advice = "It stays paused, through restarts, until it is resumed."
     return Health(HealthStatus.PAUSED, reason, advice)
 
 
 def _stopped(snapshot: SubscriberSnapshot) -> Health | None:
-    waiting = (snapshot.lag or 0) + snapshot.stored.draining
-    if snapshot.reports or not waiting:
+    if snapshot.reports or not snapshot.waiting:
         return None
     advice = f"Start one with manage.py consume {snapshot.config.name}."
     if not snapshot.config.handlers:
         advice = "Start the process that calls subscribe()."
-    reason = f"No consumer is running, with {_events(waiting)} waiting."
+    reason = f"No consumer is running, with {_events(snapshot.waiting)} waiting."
     return Health(HealthStatus.STOPPED, reason, advice)
 
 
@@ -159,69 +157,6 @@ def _outage(snapshot: SubscriberSnapshot) -> Health | None:
     return None
 
 
-def _stalled(snapshot: SubscriberSnapshot) -> Health | None:
-    retrying = {Partition(b.topic, b.partition) for b in snapshot.blockers if _is_retrying(b)}
-    times = {entry.partition: _stalled_for(snapshot, entry) for entry in snapshot.partitions}
-    stalled = [partition for partition in times if times[partition] and partition not in retrying]
-    if not stalled:
-        return None
-    partition = max(stalled, key=lambda each: times[each])
-    commit, seconds = f"commit of {partition}", duration(times[partition])
-    others = f" {len(stalled):,} partitions are stalled in all." if len(stalled) > 1 else ""
-    reason = f"The {commit} has not moved for {seconds}"
-    if (reported := snapshot.owned.get(partition)) is None:
-        advice = "The consumer's log will say why it has not been given the partition."
-        return Health(HealthStatus.STALLED, f"{reason}, and no process owns it.{others}", advice)
-    for blocker in snapshot.blockers:
-        if blocker.pins_commit and (blocker.topic, blocker.partition) == partition:
-            advice = "The partition is full, so nothing more is fetched. " if reported.full else ""
-            advice += _ADVICE[blocker.activity if blocker.task_id is None else "task"]
-            reason = f"{_name(blocker)} has blocked the {commit} for {seconds}"
-            return Health(HealthStatus.STALLED, f"{reason}: {_activity(blocker)}.{others}", advice)
-    advice = "The consumer's log will say whether it can fetch, decode and commit."
-    reason += f", though no handler is holding it.{others}"
-    return Health(HealthStatus.STALLED, reason, advice)
-
-
-_ADVICE = {
-    "running": "Find out what the handler is waiting for; timeout= puts a limit on it.",
-    "task": "Check that a Celery worker is serving the task's queue, and what the task waits for.",
-    "queued": "Every worker is busy, or the handler's rate= is holding it back.",
-    "elsewhere": "It goes on when that code has ended, or its process has.",
-    "storing": "Check that the consumer can reach the database.",
-    "retrying": "It becomes a dead letter if its last attempt fails.",
-}
-
-
-def _name(blocker: Blocker) -> str:
-    return blocker.aggregate_id or f"Offset {blocker.offset}"
-
-
-def _activity(blocker: Blocker) -> str:
-    if blocker.task_id is not None:
-        return f"its Celery task {blocker.handler} has not finished"
-    return {
-        "running": f"{blocker.handler} is still running",
-        "retrying": f"{blocker.handler} has failed",
-        "queued": f"it is waiting for its turn at {blocker.handler}",
-        "elsewhere": "the partition's previous owner is still handling it",
-        "storing": "it is waiting for the database",
-    }[blocker.activity]
-
-
-def _retrying(snapshot: SubscriberSnapshot) -> Health | None:
-    if not (failing := [each for each in snapshot.blockers if _is_retrying(each)]):
-        return None
-    first = failing[0]
-    when = f"is due in {duration(first.retry_in)}" if first.retry_in else "is under way"
-    return Health(
-        HealthStatus.BACKING_OFF,
-        f"{_name(first)}{', among others,' if len(failing) > 1 else ''} has failed in "
-        f"{first.handler}. Attempt {first.attempt} of {first.attempts} {when}. {first.error}",
-        _ADVICE["retrying"],
-    )
-
-
 def _partly_unknown(snapshot: SubscriberSnapshot) -> Health | None:
     if not (snapshot.sample and (unknown := snapshot.sample.unknown)):
         return None
@@ -231,12 +166,13 @@ def _partly_unknown(snapshot: SubscriberSnapshot) -> Health | None:
 
 
 def _partly_paused(snapshot: SubscriberSnapshot) -> Health | None:
-    if not (paused := sorted(filter(None, snapshot.controls.pauses))):
+    pauses = snapshot.controls.pauses
+    if None in pauses or not (paused := sorted(filter(None, pauses))):
         return None
     others = f" and {counted(len(paused) - 1, 'other')} are" if len(paused) > 1 else " is"
-    waiting = sum(p.lag for p in snapshot.partitions if p.partition in snapshot.controls.pauses)
-    reason = f"{paused[0]}{others} paused, with {_events(waiting)} waiting."
-    return Health(HealthStatus.PAUSED, reason)
+    lag = sum(entry.lag for entry in snapshot.partitions if entry.partition in pauses)
+    waiting = "" if snapshot.broker_error else f", with {_events(lag)} waiting"
+    return Health(HealthStatus.PAUSED, f"{paused[0]}{others} paused{waiting}.")
 
 
 def _rewound(snapshot: SubscriberSnapshot) -> Health | None:
@@ -253,16 +189,22 @@ def _rewound(snapshot: SubscriberSnapshot) -> Health | None:
 
 
 def _falling_behind(snapshot: SubscriberSnapshot) -> Health | None:
-    trend = snapshot.sample.trend if snapshot.sample else []
+    trend = snapshot.trend
     if len(trend) < 4 or (seconds := trend[-1].at - trend[0].at) < _RISING_OVER:
         return None
     lags = [point.lag for point in trend]
     earlier, later = lags[: len(lags) // 2], lags[len(lags) // 2 :]
     if min(later) <= max(earlier) or lags[-1] <= later[0] or lags[-1] - lags[0] <= snapshot.jitter:
         return None
+    is_past_its_peak = lags[-1] < max(lags) - snapshot.jitter
+    # Behind one unfinished event the lag grows, although all the others are being handled.
+    unhandled = (trend[-1].arrived - trend[0].arrived) - (trend[-1].handled - trend[0].handled)
+    if is_past_its_peak or unhandled <= snapshot.jitter:
+        return None
+    what = "backlog, with what has moved to the database," if lags[-1] != snapshot.lag else "lag"
     return Health(
         HealthStatus.FALLING_BEHIND,
-        f"The lag has grown from {lags[0]:,} to {lags[-1]:,} in {duration(seconds)}: events "
+        f"The {what} has grown from {lags[0]:,} to {lags[-1]:,} in {duration(seconds)}: events "
         f"arrive at {per_second(snapshot.arrival_rate or 0)} and are handled at "
         f"{per_second(snapshot.rate or 0)}.",
         "Raise its concurrency, add processes, or speed up the slowest handler.",
@@ -293,38 +235,26 @@ def _healthy(snapshot: SubscriberSnapshot) -> Health:
         return Health(HealthStatus.UNKNOWN, f'The topic "{missing[0]}" does not exist.', advice)
     if not snapshot.reports:
         return Health(HealthStatus.OK, "Nothing is waiting, though no consumer is running.")
+    return Health(HealthStatus.OK, _progress(snapshot))
+
+
+def _progress(snapshot: SubscriberSnapshot) -> str:
+    if not snapshot.waiting:
+        return "Everything is handled and committed."
     if not snapshot.lag:
-        return Health(HealthStatus.OK, "Everything is handled and committed.")
+        return "Keeping up with what arrives."
     if snapshot.catch_up:
-        return Health(HealthStatus.OK, f"Catching up, in about {duration(snapshot.catch_up)}.")
+        return f"Catching up, in about {duration(snapshot.catch_up)}."
     if snapshot.blockers and snapshot.blockers[0].activity != "queued":
         slow = snapshot.blockers[0]
-        return Health(HealthStatus.OK, f"{_name(slow)} is taking a while: {_activity(slow)}.")
+        return f"{stalls.blocker_name(slow)} is taking a while: {stalls.activity_of(slow)}."
+    if snapshot.rate is None:
+        return f"Catching up on {_events(snapshot.lag)}. It is too early to tell how fast."
     if not snapshot.rate:
-        reason = "Events are waiting, but not for long enough to show a trend."
-        return Health(HealthStatus.OK, reason)
-    return Health(HealthStatus.OK, "Keeping up with what arrives.")
-
-
-def _is_retrying(blocker: Blocker) -> bool:
-    """A retry that has been running for long counts as a stall instead."""
-    return bool(blocker.error) and blocker.running_for < _STALLED_AFTER
-
-
-def _stalled_for(snapshot: SubscriberSnapshot, entry: PartitionLag) -> float:
-    """Seconds that the commit has been stalled, or 0. Time paused or unowned does not count."""
-    if not (entry.lag and snapshot.sample) or snapshot.controls.pause_of(entry.partition):
-        return 0.0
-    seconds = snapshot.sample.latest.at - entry.unmoved_since
-    if reported := snapshot.owned.get(entry.partition):
-        since = max(0.0, snapshot.now - snapshot.owners[entry.partition].at)
-        if reported.pending and reported.level == entry.committed:
-            seconds = max(seconds, reported.pinned_for + since)
-        seconds = min(seconds, reported.active_for + since)
-    else:
-        seconds = min(seconds, max((report.uptime for report in snapshot.reports), default=0.0))
-    threshold = max(_STALLED_AFTER, 3 * snapshot.config.connection.commit_interval)
-    return seconds if seconds >= threshold else 0.0
+        return "Events are waiting, but not for long enough to show a trend."
+    if (snapshot.oldest or 0) > _RISING_OVER:
+        return f"Handling events, but not yet gaining on the {snapshot.lag:,} that wait."
+    return "Keeping up with what arrives."
 
 
 def _events(count: int | None) -> str:
@@ -337,11 +267,12 @@ _RULES: list[Callable[[SubscriberSnapshot], Health | None]] = [
     _stopped,
     _waiting,
     _outage,
-    _stalled,
+    stalls.stalled,
     _partly_unknown,
-    _retrying,
+    stalls.retrying,
     _partly_paused,
     _rewound,
     _falling_behind,
     _parked,
 ]
+_INDEPENDENT_RULES = [_paused, _partly_paused, _stopped, _parked]

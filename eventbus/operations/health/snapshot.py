@@ -4,13 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import msgspec
+
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
 from eventbus.operations.health.dead_letters import DeadLetterCounts
+from eventbus.operations.health.outbox import OutboxSummary
 from eventbus.operations.reporting.controls import SubscriberControls
 from eventbus.operations.reporting.lag_samples import LagPoint, LagSample, PartitionLag
 from eventbus.operations.reporting.reports import Blocker, PartitionReport, ProcessReport
 from eventbus.operations.reporting.sampling import partition_reports
+from eventbus.outbox.status import UnsentGroup
 
 _SHORTEST_TREND = 4.0
 _RATES_OVER = 35.0
@@ -26,6 +30,10 @@ class SubscriberSnapshot:
     reports: Sequence[ProcessReport] = ()
     controls: SubscriberControls = field(default_factory=SubscriberControls)
     stored: DeadLetterCounts = field(default_factory=DeadLetterCounts)
+    oldest_stored_at: float | None = None
+    """When the first of the events that are draining from the database was published."""
+    outboxes: Sequence[OutboxSummary] = ()
+    """Only the rows of its own topics."""
     broker_error: str | None = None
     database_error: str | None = None
 
@@ -41,6 +49,26 @@ class SubscriberSnapshot:
     @property
     def lag(self) -> int | None:
         return self.sample.latest.lag if self.sample else None
+
+    def unsent(self, topic: str | None = None) -> int:
+        """How many events of `topic`, or of all its topics, are still in an outbox."""
+        return sum(group.size for group in self._unsent if topic in (None, group.topic))
+
+    @cached_property
+    def _unsent(self) -> list[UnsentGroup]:
+        return [group for outbox in self.outboxes for group in outbox.groups]
+
+    @property
+    def waiting(self) -> int:
+        """All that it has yet to handle without an operator's help, wherever that waits."""
+        return (self.lag or 0) + self.stored.draining + self.unsent()
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether every partition is."""
+        pauses = self.controls.pauses
+        each_is = bool(self.partitions) and all(p.partition in pauses for p in self.partitions)
+        return None in pauses or each_is
 
     @property
     def age(self) -> float | None:
@@ -71,8 +99,13 @@ class SubscriberSnapshot:
         return sorted(found, key=lambda each: -each.age)
 
     @cached_property
-    def lag_seconds(self) -> float | None:
-        return max(map(self.waited, self.partitions), default=None)
+    def oldest(self) -> float | None:
+        """The age in seconds of the oldest event that is `waiting`."""
+        ages = [self.waited(entry) for entry in self.partitions if entry.lag]
+        ages += [group.oldest_age.total_seconds() for group in self._unsent]
+        if self.oldest_stored_at is not None:
+            ages.append(max(0.0, self.now - self.oldest_stored_at))
+        return max(ages, default=None)
 
     def waited(self, entry: PartitionLag) -> float:
         """The age in seconds of the partition's oldest uncommitted event, or a lower bound."""
@@ -89,19 +122,28 @@ class SubscriberSnapshot:
     @property
     def rate(self) -> float | None:
         """Records finished per second."""
+        if self.database_error is None and (self.is_paused or not self.reports):
+            return 0.0
         return self._change.handled / self._change.at if self._change else None
 
     @property
     def arrival_rate(self) -> float | None:
-        return self._change.arrived / self._change.at if self._change else None
+        change = _recent_change(self.sample.trend if self.sample else [])
+        return change.arrived / change.at if change else None
 
     @property
     def catch_up(self) -> float | None:
-        """Seconds until the lag is gone. None if it is not shrinking."""
-        change, lag = self._change, self.lag or 0
-        if not (change and self.reports) or lag <= self.jitter or -change.lag <= self.jitter:
+        """Seconds until the backlog is gone. None if it is not shrinking, or is partly paused."""
+        if not (self._change and self.reports) or self.is_paused:
             return None
-        return lag * change.at / -change.lag
+        if any(p.lag and p.partition in self.controls.pauses for p in self.partitions):
+            return None
+        backlog = self.trend[-1].lag
+        # A seek shrinks the backlog too, but only handling goes on doing so.
+        gained = min(-self._change.lag, self._change.handled - self._change.arrived)
+        if min(backlog, gained) <= self.jitter:
+            return None
+        return backlog * self._change.at / gained
 
     @property
     def jitter(self) -> float:
@@ -109,18 +151,39 @@ class SubscriberSnapshot:
         return 2 * (self.arrival_rate or 0) * self.config.connection.commit_interval
 
     @cached_property
+    def trend(self) -> Sequence[LagPoint]:
+        """The last minute's points since it was started, paused or resumed.
+
+        Their `lag` includes what is draining from the database, unless dead letters hold some of it.
+        """
+        running = [
+            report.at - each.active_for
+            for report in self.reports
+            for each in report.partitions
+            if not each.paused
+        ]
+        changes = [report.pauses_changed_at or 0.0 for report in self.reports]
+        since = max([min(running, default=0.0), *changes])
+        points = [each for each in self.sample.trend if each.at >= since] if self.sample else []
+        if self.stored.failed or any(each.stored is None for each in points):
+            return points
+        return [msgspec.structs.replace(p, lag=p.lag + (p.stored or 0)) for p in points]
+
+    @cached_property
     def _change(self) -> LagPoint | None:
-        """How each field has changed over about the last half minute."""
-        if self.sample is None:
-            return None
-        last = self.sample.latest
-        usable = [each for each in self.sample.past if last.at - each.at >= _SHORTEST_TREND]
-        if not usable:
-            return None
-        first = next((each for each in usable if last.at - each.at <= _RATES_OVER), usable[-1])
-        return LagPoint(
-            last.at - first.at,
-            last.lag - first.lag,
-            last.arrived - first.arrived,
-            last.handled - first.handled,
-        )
+        return _recent_change(self.trend)
+
+
+def _recent_change(points: Sequence[LagPoint]) -> LagPoint | None:
+    """How each field has changed over about the last half minute of `points`."""
+    usable = [each for each in points if points[-1].at - each.at >= _SHORTEST_TREND]
+    if not usable:
+        return None
+    last = points[-1]
+    first = next((each for each in usable if last.at - each.at <= _RATES_OVER), usable[-1])
+    return LagPoint(
+        last.at - first.at,
+        last.lag - first.lag,
+        last.arrived - first.arrived,
+        last.handled - first.handled,
+    )

@@ -13,6 +13,7 @@ from eventbus.core.snapshot import Pause, Phase
 from eventbus.operations.metrics import catalogue as metrics
 from eventbus.operations.metrics.catalogue import Metric, MetricSample
 from eventbus.operations.metrics.outside import SharedRead, from_broker, from_database
+from eventbus.operations.reporting.event_times import oldest_published_at
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -127,8 +128,8 @@ def _samples(snapshot: ConsumerSnapshot) -> Iterator[MetricSample]:
         yield metrics.WAITING.sample(handler.ready_lanes, name, label)
         yield metrics.OUTAGE.sample(handler.in_outage, name, label)
     for state in engine.partitions:
-        labels, oldest = (name, *state.partition), state.oldest
-        age = time.time() - oldest.timestamp / 1000 if oldest and oldest.timestamp >= 0 else 0
+        labels, published_at = (name, *state.partition), oldest_published_at(state)
+        age = 0 if published_at is None else time.time() - published_at
         yield metrics.PENDING.sample(state.pending, *labels)
         yield metrics.PENDING_BYTES.sample(state.pending_bytes, *labels)
         yield metrics.OLDEST_PENDING.sample(max(age, 0), *labels)

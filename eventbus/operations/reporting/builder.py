@@ -20,6 +20,7 @@ from eventbus.core.snapshot import (
     Pause,
 )
 from eventbus.core.work import Failure
+from eventbus.operations.reporting.event_times import oldest_published_at
 from eventbus.operations.reporting.reports import (
     Activity,
     Blocker,
@@ -50,10 +51,15 @@ class ReportBuilder:
         self._process = f"{socket.gethostname()}:{os.getpid()}"
         self._times: dict[Partition, _PartitionTimes] = {}
         self._past: deque[tuple[float, dict[str, HandlerSnapshot]]] = deque([(self._started, {})])
+        self._paused: set[Partition] = set()
+        self._pauses_changed_at: float | None = None
 
     def report(self, snapshot: ConsumerSnapshot) -> ProcessReport:
         engine = snapshot.engine
         self._times = {p.partition: self._times_of(p, engine.now) for p in engine.partitions}
+        paused = {p.partition for p in engine.partitions if Pause.OPERATOR in p.pauses}
+        if paused != self._paused:
+            self._paused, self._pauses_changed_at = paused, time.time()
         return ProcessReport(
             group=snapshot.group,
             process=self._process,
@@ -65,6 +71,7 @@ class ReportBuilder:
             busiest={printable(key, 255): count for key, count in engine.longest_lanes.items()},
             troubles=[printable(each, 500) for each in snapshot.troubles[:_MOST_LISTED]],
             unknown_types=[(*key, count) for key, count in snapshot.unknown_types.items()],
+            pauses_changed_at=self._pauses_changed_at,
         )
 
     def _times_of(self, state: PartitionSnapshot, now: float) -> _PartitionTimes:
@@ -78,13 +85,12 @@ class ReportBuilder:
         return round(now - self._times[state.partition].oldest_since, 1) if state.oldest else 0
 
     def _partition(self, state: PartitionSnapshot, now: float) -> PartitionReport:
-        oldest = state.oldest
         return PartitionReport(
             *state.partition,
             level=state.level,
             pending=state.pending,
             finished=state.next_offset - state.pending,
-            oldest_written_at=oldest.timestamp / 1000 if oldest and oldest.timestamp >= 0 else None,
+            oldest_written_at=oldest_published_at(state),
             active_for=round(now - self._times[state.partition].active_since, 1),
             pinned_for=self._pinned_for(state, now),
             paused=Pause.OPERATOR in state.pauses,

@@ -36,7 +36,7 @@ class PartitionLag(msgspec.Struct, array_like=True):
     finished: int
     """`level`, plus the number of records that are finished above it."""
     oldest_written_at: float | None = None
-    """The Unix time of the record at `level`. It is fetched only if no owner reports it."""
+    """When the event at `level` was published. It is fetched only if no owner reports it."""
     rewound_from: int | None = None
     """The commit before it moved backwards. None again once it has caught up."""
 

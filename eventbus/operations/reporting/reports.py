@@ -104,6 +104,8 @@ class ProcessReport(msgspec.Struct, frozen=True, kw_only=True):
     """What it is waiting for. Each completes a sentence that starts "The process"."""
     unknown_types: list[tuple[str, str, int]] = []
     """The topic, type and count of events passed over because no class declares their type."""
+    pauses_changed_at: float | None = None
+    """The Unix time at which one of its partitions was last paused or resumed."""
 
 
 def save(reports: Mapping[uuid.UUID, ProcessReport], database: str) -> None:

@@ -10,7 +10,10 @@ from datetime import datetime
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import BrokerError, GroupPosition, OffsetRange, PartialAnswer
 from eventbus.consumer.config import SubscriberConfig
-from eventbus.core.records import Partition
+from eventbus.core.records import Partition, Record
+from eventbus.formats import format_for
+from eventbus.formats.base import Message
+from eventbus.operations.reporting.event_times import published_at
 from eventbus.operations.reporting.history import STEPS
 from eventbus.operations.reporting.lag_samples import LagSample, PartitionLag, next_sample
 from eventbus.operations.reporting.reports import PartitionReport, ProcessReport
@@ -102,10 +105,20 @@ def _add_record_times(
         return
     ranges = {each.partition: OffsetRange(each.level, each.level + _LOOK_AHEAD) for each in undated}
     written = {
-        Partition(record.topic, record.partition): record.timestamp / 1000
+        Partition(record.topic, record.partition): published_at(record, _message(config, record))
         for record in reversed(broker_for(config.connection).admin().read(ranges, timeout))
-        if record.timestamp >= 0
     }
     for entry in undated:
         # Without a record or its time, the best that is known is how long it has been seen waiting.
-        entry.oldest_written_at = written.get(entry.partition, entry.unmoved_since)
+        known = written.get(entry.partition)
+        entry.oldest_written_at = entry.unmoved_since if known is None else known
+
+
+def _message(config: SubscriberConfig, record: Record) -> Message | None:
+    """The record's first event, if it can be read at once."""
+    handlers = config.topics[record.topic]
+    aggregate = handlers[0].aggregate if handlers else record.topic
+    # A project's own format may raise anything.
+    with contextlib.suppress(Exception):
+        return format_for(config.connection, aggregate).read(record)[0]
+    return None
