@@ -8,7 +8,34 @@ groups:
         for: 3m
         labels: {severity: page}
         annotations:
-          summary: No consume process is reporting.
+          summary: Every subscriber has stopped, since no consume process is reporting.
+
+      # The console's verdict. It counts events that wait in the outbox, which no lag shows. It needs
+      # some process to report it: another subscriber's, or "manage.py eventbus monitor".
+      - alert: EventbusSubscriberStopped
+        expr: max by (subscriber) (eventbus_subscriber_status{status="stopped"}) == 1
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.subscriber }} has stopped: events wait, and it has no consumer or no relay."
+
+      # For when the dead process was the only one of this project, and others keep reporting.
+      - alert: EventbusSubscriberGone
+        expr: |
+          max by (subscriber) (max_over_time(eventbus_loop_up[1d]))
+          unless max by (subscriber) (eventbus_subscriber_status)
+          unless max by (subscriber) (eventbus_loop_up)
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.subscriber }} has stopped reporting. Silence this if it was removed."
+
+      - alert: EventbusSubscriberStalled
+        expr: max by (subscriber) (eventbus_subscriber_status{status="stalled"}) == 1
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.subscriber }} is stalled. The console says what it waits for."
 
       - alert: EventbusLoopStuck
         expr: eventbus_loop_up == 0
@@ -87,6 +114,20 @@ groups:
         labels: {severity: page}
         annotations:
           summary: No relay is sending the outbox of {{ $labels.database }}.
+
+      - alert: EventbusSchedulerStopped
+        expr: max by (connection) (eventbus_scheduler_status{status="stopped"}) == 1
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: No scheduler is firing the schedules of {{ $labels.connection }}.
+
+      - alert: EventbusSchedulesOverdue
+        expr: max by (connection) (eventbus_schedules_overdue) > 0
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: Schedules of {{ $labels.connection }} are overdue. Is the scheduler paused?
 
       - alert: EventbusProcessesDying
         expr: increase(eventbus_process_restarts_total[15m]) > 3

@@ -5,16 +5,19 @@ from typing import cast
 
 from django import forms
 from django.contrib import messages
-from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponse
 
 from eventbus.admin.pages import BIGGEST_NUMBER, cleaned, confirm, log_action, page, redirect, url
 from eventbus.admin.paging import numbered_page
-from eventbus.operations.health.outbox import OutboxSummary, outbox_health, outbox_summaries, outbox_summary
 from eventbus.conf import Connection, aliases, get_connection
 from eventbus.operations.actions.copies import outbox_events
+from eventbus.operations.health.outbox import (
+    OutboxSummary,
+    outbox_health,
+    outbox_summaries,
+    outbox_summary,
+)
 from eventbus.outbox import status
-from eventbus.text import first_line
 
 
 class _OutboxRowForm(forms.Form):
@@ -97,7 +100,9 @@ def _act(
     summary = f"{past} the outbox event {row.event_id}"
     log_action(request, summary, details, connection=connection, events=events)
     message = f"The outbox event {row.event_id} {outcome}."
-    if any(each.relay for each in outbox_summary(connection).statuses if each.database == wanted[0]):
+    if any(
+        each.relay for each in outbox_summary(connection).statuses if each.database == wanted[0]
+    ):
         return redirect(request, back, message)
     message += " No relay is alive, so nothing is sent until one starts."
     return redirect(request, back, message, messages.WARNING)

@@ -8,22 +8,22 @@ from typing import Any
 from django.http import HttpRequest, HttpResponse
 
 from eventbus.admin.charts import lag_chart
-from eventbus.operations.health.outbox import outbox_health, outbox_summaries
-from eventbus.operations.health.snapshot import SubscriberSnapshot
-from eventbus.operations.health.status import Health, HealthStatus
-from eventbus.text import counted
 from eventbus.admin.pages import BROKER_TIMEOUT, page
 from eventbus.conf import aliases, get_connection
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.models import MalformedSchedule
 from eventbus.operations.actions.retention import HoldersQuery
 from eventbus.operations.health.gathering import subscriber_snapshots
+from eventbus.operations.health.outbox import outbox_health, outbox_summaries
 from eventbus.operations.health.rules import catches_up_in, health_of, other_findings
 from eventbus.operations.health.schedules import ScheduleSummary, ScheduleSummaryQuery
+from eventbus.operations.health.snapshot import SubscriberSnapshot
+from eventbus.operations.health.status import Health, HealthStatus
 from eventbus.operations.health.subscribers import known_subscribers
 from eventbus.operations.reporting import history
 from eventbus.operations.reporting.lag_samples import LagPoint
 from eventbus.outbox.topics import schedule_topics
+from eventbus.text import counted
 
 _SPARKLINE = history.ChartPeriod(15 * 60, history.PERIODS["hour"].step)
 _MOST_DAYS = 60

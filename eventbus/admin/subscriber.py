@@ -9,9 +9,15 @@ from eventbus.admin.charts import lag_chart, throughput_chart
 from eventbus.admin.pages import BROKER_TIMEOUT, page, subscriber_or_404
 from eventbus.admin.paging import ROWS_A_PAGE, numbered_page
 from eventbus.operations.health.gathering import subscriber_snapshots
-from eventbus.operations.health.rules import catches_up_in, health_of, other_findings, partition_statuses, warnings
-from eventbus.operations.health.status import HealthStatus
+from eventbus.operations.health.rules import (
+    catches_up_in,
+    health_of,
+    other_findings,
+    partition_statuses,
+    warnings,
+)
 from eventbus.operations.health.snapshot import SubscriberSnapshot
+from eventbus.operations.health.status import HealthStatus
 from eventbus.operations.reporting import history
 
 _MOST_BLOCKERS = 6

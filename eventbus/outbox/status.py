@@ -92,19 +92,6 @@ def stuck_rows(connection: Connection, limit: int = 100) -> list[StuckRow]:
     return sorted(found, key=lambda row: row.created_at)[:limit]
 
 
-def stuck_slice(connection: Connection, database: str, start: int, stop: int) -> list[StuckRow]:
-    """A part of one database's stuck rows, oldest first."""
-    with _in_autocommit_mode(database):
-        return stuck_rows_in(connection, database, stop - start, start)
-
-
-def stuck_row(connection: Connection, database: str, id: int) -> StuckRow | None:
-    if database not in _databases(connection):
-        return None
-    with _in_autocommit_mode(database):
-        return next(iter(stuck_rows_in(connection, database, 1, id=id)), None)
-
-
 def retry_row(connection: Connection, database: str, id: int) -> bool:
     """Has the relay retry a stuck row now. False if it is not stuck any more."""
     return _update_failed_row(connection, database, id, retry_at=clock.for_database())
@@ -116,6 +103,19 @@ def discard_row(connection: Connection, database: str, id: int) -> bool:
     If it is with the producer at that moment, it may still arrive.
     """
     return _update_failed_row(connection, database, id, state=State.DISCARDED)
+
+
+def stuck_slice(connection: Connection, database: str, start: int, stop: int) -> list[StuckRow]:
+    """A part of one database's stuck rows, oldest first."""
+    with _in_autocommit_mode(database):
+        return stuck_rows_in(connection, database, stop - start, start)
+
+
+def stuck_row(connection: Connection, database: str, id: int) -> StuckRow | None:
+    if database not in _databases(connection):
+        return None
+    with _in_autocommit_mode(database):
+        return next(iter(stuck_rows_in(connection, database, 1, id=id)), None)
 
 
 def _update_failed_row(connection: Connection, database: str, id: int, **fields: object) -> bool:
@@ -148,7 +148,9 @@ def _databases(connection: Connection) -> list[str]:
 
 def _status(connection: Connection, database: str) -> OutboxStatus:
     rows = rows_of(channel_of(connection), database).exclude(state=State.DISCARDED)
-    grouped = rows.values_list("topic", "state").annotate(size=Count("*"), oldest=Min("created_at"), cause=Max("error"))
+    grouped = rows.values_list("topic", "state").annotate(
+        size=Count("*"), oldest=Min("created_at"), cause=Max("error")
+    )
     lease = lease_of(channel_of(connection), database)
     lease = lease.filter(token__isnull=False, expires_at__gt=Now())
     return OutboxStatus(

@@ -1,6 +1,5 @@
 """A member of the schedulers' group: it indexes its partitions, and sends what is due."""
 
-import functools
 import hashlib
 import logging
 import math
@@ -8,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime, timedelta
 from typing import Literal
 
 import msgspec
@@ -40,6 +40,7 @@ logger = logging.getLogger("eventbus.scheduler")
 TIMEOUT = 3.0
 _REPORT_CHANGES_INTERVAL = 1.0
 _COMMIT_INTERVAL = 5.0
+_LATE_AFTER = 5.0
 _LEADERLESS_RETRY_INTERVAL = 5.0
 
 
@@ -296,6 +297,7 @@ class SchedulerConsumer:
         if last and not status_changed and daily == last.daily and age < REPORT_EVERY:
             return
         owned.reported_at = now
+        overdue, next_due = self._lateness(index, paused) if index.loaded else (0, None)
         owned.reported = SchedulerState(
             topic=owned.partition.topic,
             partition=owned.partition.number,
@@ -303,14 +305,24 @@ class SchedulerConsumer:
             paused=paused,
             reported_at=clock.now(),
             daily=daily,
+            overdue=overdue,
+            next_due=next_due,
+            report_every=REPORT_EVERY,
         )
         record = write_state(owned.reported, self._topic)
-        self._producer.send(record, functools.partial(self._state_sent, owned))
+        self._producer.send(record, self._state_sent)
 
-    def _state_sent(self, owned: _SchedulePartition, error: BrokerError | None) -> None:
+    def _lateness(self, index: ScheduleIndex, paused: bool) -> tuple[int, datetime | None]:
+        """How many schedules are overdue, and when the next is due."""
+        now, due = clock.now(), index.next_due()
+        allowed = timedelta(seconds=0 if paused else self._topic.tick + _LATE_AFTER)
+        overdue = index.overdue(microseconds(now - allowed), microseconds(now))
+        if due is None:
+            return overdue, None
+        return overdue, now + timedelta(microseconds=due - microseconds(now))
+
+    def _state_sent(self, error: BrokerError | None) -> None:
         if error is not None:
-            # Report again in five seconds.
-            owned.reported_at = min(owned.reported_at, time.monotonic() - REPORT_EVERY + 5)
             self._troubles.begin("states", f"The scheduler could not report its state: {error}")
 
     def _commit(self) -> None:

@@ -9,11 +9,11 @@ from django.core.management.base import CommandError
 from eventbus.management.display import plain, print_table
 from eventbus.management.subcommands import Subcommand
 from eventbus.operations.health.gathering import subscriber_snapshots
-from eventbus.operations.health.rules import health_of, other_findings, partition_statuses
 from eventbus.operations.health.outbox import outbox_health, outbox_summaries
+from eventbus.operations.health.rules import health_of, other_findings, partition_statuses
 from eventbus.operations.health.schedules import ScheduleSummaryQuery
-from eventbus.operations.health.status import Health, HealthStatus
 from eventbus.operations.health.snapshot import SubscriberSnapshot
+from eventbus.operations.health.status import Health, HealthStatus
 from eventbus.operations.health.subscribers import known_subscribers, subscriber_named
 from eventbus.text import duration
 

@@ -53,10 +53,14 @@ class TailCommand(Subcommand):
         follower = events.TopicFollower(source, options.key, _TIMEOUT) if options.follow else None
         if options.count:
             result = events.recent(source, options.count, options.key, _TIMEOUT)
-            for event in reversed(result.events):
+            for event in reversed(result.events[: options.count]):
                 if not (follower and follower.is_new(event)):
                     show(event)
-            if len(result.events) < options.count and not result.complete:
+            if result.silent:
+                self.stderr.write(f"The broker cannot answer for {result.silent[0]}.")
+            if result.ran_out_of_time:
+                self.stderr.write(f"Ran out of time after {result.searched:,} records.")
+            elif len(result.events) < options.count and not result.complete:
                 self.stderr.write(f"Only the last {result.searched:,} records were searched.")
             elif not (result.events or follower):
                 state = "is empty" if options.key is None else f"has no event of {options.key}"

@@ -3,16 +3,15 @@
 import heapq
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from itertools import islice
 
 import msgspec
 
 from eventbus.brokers import broker_for
-from eventbus.brokers.base import OffsetRange
-from eventbus.brokers.offsets import known_offset_ranges
+from eventbus.brokers.base import BrokerUnavailable, OffsetRange, PartialAnswer
 from eventbus.conf import Connection, aliases, get_connection
 from eventbus.core.records import Partition, Record, key_text
 from eventbus.declare.errors import suggest
@@ -83,9 +82,16 @@ class SearchResult:
     events: list[ShownEvent]
     """Newest first."""
     searched: int
-    complete: bool
-    """The search reached the start of every partition."""
-    busiest: list[tuple[str, int]]
+    rest: Mapping[int, int] = field(default_factory=dict)
+    """By partition, the offset below which there may be more. `recent` can go on from these."""
+    busiest: Sequence[tuple[str, int]] = ()
+    ran_out_of_time: bool = False
+    silent: Sequence[Partition] = ()
+    """Partitions that were not searched, because the broker cannot answer for them."""
+
+    @property
+    def complete(self) -> bool:
+        return not (self.rest or self.silent)
 
 
 def sources() -> list[EventSource]:
@@ -147,48 +153,100 @@ def shown_events(source: EventSource, record: Record, timeout: float) -> list[Sh
     ]
 
 
-def recent(source: EventSource, count: int, key: str | None, timeout: float) -> SearchResult:
-    """Reads backwards until it has the newest `count`, or runs out of time or `MOST_SEARCHED`."""
+def recent(
+    source: EventSource,
+    count: int,
+    key: str | None,
+    timeout: float,
+    below: Mapping[int, int] | None = None,
+) -> SearchResult:
+    """Reads backwards until it has the newest `count`, or runs out of time or `MOST_SEARCHED`.
+
+    It returns more than `count` only to finish a record. `below` is an earlier result's `rest`.
+    It raises `BrokerError` if the broker refuses, or does not even list the topic in time.
+    """
     deadline = time.monotonic() + timeout
-    admin = broker_for(source.connection).admin()
-    unread = _non_empty(_offset_ranges(source, timeout))
-    found: dict[int, list[ShownEvent]] = defaultdict(list)
-    reached: dict[int, int] = {}  # The time of each partition's earliest record read.
-    newest: list[ShownEvent] = []
-    seen: Counter[str] = Counter()
-    searched, took, wanted = 0, 0.0, unread
-    while wanted:
+    logs, silent = _offset_ranges(source, timeout)
+    if below is not None:
+        logs = {
+            each: OffsetRange(log.start, min(log.end, below.get(each.number, 0)))
+            for each, log in logs.items()
+        }
+    search = _BackwardSearch(source, count, key, logs)
+    ran_out_of_time = False
+    while search.wanted and search.searched < MOST_SEARCHED and not ran_out_of_time:
         began = time.monotonic()
-        if searched and (searched >= MOST_SEARCHED or began + 2 * took > deadline):
-            break
-        depth = max(1, _RECORDS_A_READ // len(wanted))
-        if key is None:
-            depth = min(depth, count)
-        ranges = {
-            each: OffsetRange(max(s.start, s.end - depth), s.end) for each, s in wanted.items()
-        }
-        for record in reversed(admin.read(ranges, max(deadline - began, 0.1))):
-            events = shown_events(source, record, deadline - time.monotonic())
-            seen.update(filter(None, (each.aggregate_id for each in events)))
-            found[record.partition] += [each for each in reversed(events) if _has_key(each, key)]
-            reached[record.partition] = record.timestamp
-        searched += sum(offsets.end - offsets.start for offsets in ranges.values())
-        unread |= {
-            each: OffsetRange(unread[each].start, offsets.start) for each, offsets in ranges.items()
-        }
-        wanted = unread = _non_empty(unread)
-        # Merged, not sorted: a partition keeps its order, whatever its producers' clocks said.
-        newest = list(islice(heapq.merge(*found.values(), key=_time_of, reverse=True), count))
-        if len(newest) == count:
-            # Go on only in partitions that may still hold something newer than the last of these.
-            last = _time_of(newest[-1])
-            wanted = {
-                each: offsets
-                for each, offsets in unread.items()
-                if len(found[each.number]) < count and reached.get(each.number, last + 1) > last
-            }
+        try:
+            search.read_further(deadline)
+        except BrokerUnavailable:
+            # It has just listed the topic, so a read that fails at the deadline was merely slow.
+            if time.monotonic() < deadline:
+                raise
         took = time.monotonic() - began
-    return SearchResult(newest, searched, not unread, seen.most_common(5))
+        ran_out_of_time = bool(search.wanted) and time.monotonic() + 2 * took > deadline
+    newest, rest = search.newest_and_rest()
+    rest |= {each.number: below[each.number] for each in silent if below and each.number in below}
+    busiest = search.seen.most_common(5)
+    return SearchResult(newest, search.searched, rest, busiest, ran_out_of_time, silent)
+
+
+class _BackwardSearch:
+    def __init__(
+        self, source: EventSource, count: int, key: str | None, logs: dict[Partition, OffsetRange]
+    ) -> None:
+        self._source, self._count, self._key = source, count, key
+        self._unread = _non_empty(logs)
+        self._found: dict[int, list[ShownEvent]] = defaultdict(list)
+        self._reached: dict[int, int] = {}
+        """The time of each partition's earliest record read."""
+        self.wanted = self._unread
+        """The unread offsets that may still hold one of the newest events."""
+        self.searched = 0
+        self.seen: Counter[str] = Counter()
+
+    def read_further(self, deadline: float) -> None:
+        """If it raises `BrokerError`, nothing has changed."""
+        depth = max(1, _RECORDS_A_READ // len(self.wanted))
+        if self._key is None:
+            depth = min(depth, self._count)
+        ranges = {
+            each: OffsetRange(max(log.start, log.end - depth), log.end)
+            for each, log in self.wanted.items()
+        }
+        admin = broker_for(self._source.connection).admin()
+        for record in reversed(admin.read(ranges, max(deadline - time.monotonic(), 0.1))):
+            events = shown_events(self._source, record, deadline - time.monotonic())
+            self.seen.update(filter(None, (each.aggregate_id for each in events)))
+            self._found[record.partition] += [e for e in reversed(events) if _has_key(e, self._key)]
+            self._reached[record.partition] = record.timestamp
+        self.searched += sum(read.end - read.start for read in ranges.values())
+        left = {p: OffsetRange(self._unread[p].start, read.start) for p, read in ranges.items()}
+        self.wanted = self._unread = _non_empty(self._unread | left)
+        newest = list(islice(self._merged(), self._count))
+        if len(newest) == self._count:
+            last = _time_of(newest[-1])
+            self.wanted = {
+                each: log
+                for each, log in self._unread.items()
+                if len(self._found[each.number]) < self._count
+                and self._reached.get(each.number, last + 1) > last
+            }
+
+    def newest_and_rest(self) -> tuple[list[ShownEvent], dict[int, int]]:
+        merged = list(self._merged())
+        records = {(e.record.partition, e.record.offset) for e in merged[: self._count]}
+        newest, rest = [], {each.number: log.end for each, log in self._unread.items()}
+        for event in merged:
+            number, offset = event.record.partition, event.record.offset
+            if (number, offset) in records:
+                newest.append(event)
+            else:
+                rest[number] = max(rest.get(number, 0), offset + 1)
+        return newest, rest
+
+    def _merged(self) -> Iterator[ShownEvent]:
+        """Merged, not sorted: a partition keeps its order, whatever its producers' clocks said."""
+        yield from heapq.merge(*self._found.values(), key=_time_of, reverse=True)
 
 
 def at_offset(source: EventSource, number: int, offset: int, timeout: float) -> list[ShownEvent]:
@@ -203,16 +261,15 @@ class TopicFollower:
     def __init__(self, source: EventSource, key: str | None, timeout: float) -> None:
         self._source, self._key, self._timeout = source, key, timeout
         self.has_caught_up = True
-        self._next = {
-            each: offsets.end for each, offsets in _offset_ranges(source, timeout).items()
-        }
+        logs, _ = _offset_ranges(source, timeout)
+        self._next = {each: offsets.end for each, offsets in logs.items()}
 
     def is_new(self, event: ShownEvent) -> bool:
         record = event.record
         return record.offset >= self._next.get(Partition(record.topic, record.partition), 0)
 
     def poll(self) -> Iterator[ShownEvent]:
-        logs = _offset_ranges(self._source, self._timeout)
+        logs, _ = _offset_ranges(self._source, self._timeout)
         depth = max(1, _RECORDS_A_READ // len(logs))
         ranges = {}
         for partition, offsets in logs.items():
@@ -229,11 +286,19 @@ class TopicFollower:
                     yield event
 
 
-def _offset_ranges(source: EventSource, timeout: float) -> dict[Partition, OffsetRange]:
-    logs = known_offset_ranges(broker_for(source.connection).admin(), source.topic, timeout)
+def _offset_ranges(
+    source: EventSource, timeout: float
+) -> tuple[dict[Partition, OffsetRange], list[Partition]]:
+    """The offsets of the partitions that answer, and those that do not. It raises if none does."""
+    try:
+        logs = broker_for(source.connection).admin().offset_ranges([source.topic], timeout)
+    except PartialAnswer as partial:
+        if not partial.offset_ranges:
+            raise
+        return partial.offset_ranges, partial.missing
     if not logs:
         raise OperationRefused(f'The topic "{source.topic}" does not exist.')
-    return logs
+    return logs, []
 
 
 def _non_empty(ranges: dict[Partition, OffsetRange]) -> dict[Partition, OffsetRange]:

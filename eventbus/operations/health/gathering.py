@@ -17,9 +17,9 @@ from eventbus.database.waits import short_transaction
 from eventbus.models import DeadLetter
 from eventbus.operations.health import dead_letters
 from eventbus.operations.health.outbox import OutboxSummary, outbox_summaries
-from eventbus.operations.reporting.event_times import published_at
 from eventbus.operations.health.snapshot import SubscriberSnapshot
 from eventbus.operations.reporting import controls, history, lag_samples, reports
+from eventbus.operations.reporting.event_times import published_at
 from eventbus.operations.reporting.lag_samples import LagSample
 from eventbus.operations.reporting.sampling import take_samples
 from eventbus.text import first_line
@@ -80,7 +80,7 @@ def subscriber_snapshots(
 def stored_snapshots(
     configs: Sequence[SubscriberConfig], outbox: OutboxSummary
 ) -> list[SubscriberSnapshot]:
-    """Snapshots of one connection's subscribers from the last samples, without asking the broker."""
+    """Snapshots of one connection's subscribers from the last samples. It asks no broker."""
     if not configs:
         return []
     connection, found = outbox.connection, []

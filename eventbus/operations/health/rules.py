@@ -2,17 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable
-from enum import StrEnum
-from typing import NamedTuple
 
 from eventbus.brokers import broker_for
 from eventbus.core.records import Partition
 from eventbus.operations.health import stalls
 from eventbus.operations.health.outbox import outbox_health
-from eventbus.operations.health.status import Health, HealthStatus
 from eventbus.operations.health.snapshot import SubscriberSnapshot
+from eventbus.operations.health.status import Health, HealthStatus
 from eventbus.operations.reporting.lag_samples import PartitionLag
-from eventbus.operations.reporting.reports import Blocker
 from eventbus.text import counted, duration, per_second
 
 _STALE_AFTER = 15.0

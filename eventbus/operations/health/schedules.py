@@ -21,6 +21,7 @@ from eventbus.scheduler.states import SchedulerState, scheduler_states, schedule
 from eventbus.text import counted, duration
 
 _CACHED_FOR = 4.0
+_LEAST_TIMEOUT = 3.0
 _STALE_AFTER = 15.0
 _MISSED_REPORTS = 3
 
@@ -153,7 +154,7 @@ class ScheduleSummaryQuery:
         summary = self._last
         if self._query is not None:
             try:
-                summary = _cache[summary.connection] = self._query.answer()
+                summary = self._query.answer()
             except BrokerError as error:
                 summary = replace(summary, error=error)
         with contextlib.suppress(DatabaseError):
@@ -162,11 +163,14 @@ class ScheduleSummaryQuery:
 
 
 def _ask_broker(connection: Connection, timeout: float) -> ScheduleSummary:
+    timeout = max(timeout, _LEAST_TIMEOUT)
     names = [topic.name for topic in schedule_topics(connection).values()]
     logs = broker_for(connection).admin().offset_ranges(names, timeout)
     states = scheduler_states(connection, timeout)
     served = {Partition(state.topic, state.partition) for state in states}
     unserved = sorted(p for p, log in logs.items() if log.end > log.start and p not in served)
-    return ScheduleSummary(
+    # Cached here, so that an answer that comes too late for one page serves the next.
+    _cache[connection] = ScheduleSummary(
         connection=connection, states=states, unserved=unserved, asked_at=time.time()
     )
+    return _cache[connection]

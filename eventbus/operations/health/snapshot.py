@@ -154,7 +154,7 @@ class SubscriberSnapshot:
     def trend(self) -> Sequence[LagPoint]:
         """The last minute's points since it was started, paused or resumed.
 
-        Their `lag` includes what is draining from the database, unless dead letters hold some of it.
+        Their `lag` includes what waits in the database, unless dead letters hold some of that.
         """
         running = [
             report.at - each.active_for

@@ -28,7 +28,9 @@ def stalled(snapshot: SubscriberSnapshot) -> Health | None:
             advice = "The partition is full, so nothing more is fetched. " if reported.full else ""
             advice += _ADVICE[blocker.activity if blocker.task_id is None else "task"]
             reason = f"{blocker_name(blocker)} has blocked the {commit} for {seconds}"
-            return Health(HealthStatus.STALLED, f"{reason}: {activity_of(blocker)}.{others}", advice)
+            return Health(
+                HealthStatus.STALLED, f"{reason}: {activity_of(blocker)}.{others}", advice
+            )
     advice = "The consumer's log will say whether it can fetch, decode and commit."
     reason += f", though no handler is holding it.{others}"
     return Health(HealthStatus.STALLED, reason, advice)

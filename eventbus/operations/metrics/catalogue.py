@@ -90,6 +90,18 @@ END = _metric("end_offset", _PARTITION, "The offset of the next record to be wri
 DATABASE_UP = _metric("database_up", ("connection",), "1 if the database answered in time.")
 DEAD_LETTERS = _metric("dead_letters", _SUBSCRIBER, "Failed deliveries that wait for a person.")
 HELD = _metric("held_deliveries", _SUBSCRIBER, "Deliveries that wait in the database.")
+STATUS = _metric(
+    "subscriber_status", ("subscriber", "status"), "1 for the console's verdict, 0 for the others."
+)
+OLDEST = _metric(
+    "oldest_waiting_age_seconds",
+    _SUBSCRIBER,
+    "Age of its oldest event in the outbox, the broker or the database, or 0.",
+)
+SCHEDULER_STATUS = _metric(
+    "scheduler_status", ("connection", "status"), "1 for the console's verdict, 0 for the others."
+)
+OVERDUE = _metric("schedules_overdue", ("connection",), "Schedules that should have fired by now.")
 OUTBOX_ROWS = _metric("outbox_rows", _OUTBOX, "Events not yet sent.")
 OUTBOX_FAILED = _metric("outbox_failed_rows", _OUTBOX, "Those that the broker has not taken.")
 OUTBOX_AGE = _metric("outbox_oldest_age_seconds", _OUTBOX, "Age of the oldest one, or 0.")

@@ -7,12 +7,18 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from eventbus.conf import aliases, get_connection
+from eventbus.consumer.config import SubscriberConfig
 from eventbus.consumer.service import SubscriberService
 from eventbus.consumer.snapshot import ConsumerSnapshot, SubscriberState
 from eventbus.core.snapshot import Pause, Phase
 from eventbus.operations.metrics import catalogue as metrics
 from eventbus.operations.metrics.catalogue import Metric, MetricSample
-from eventbus.operations.metrics.outside import SharedRead, from_broker, from_database
+from eventbus.operations.metrics.outside import (
+    SharedRead,
+    from_broker,
+    from_database,
+    from_schedulers,
+)
 from eventbus.operations.reporting.event_times import oldest_published_at
 
 K = TypeVar("K")
@@ -42,17 +48,26 @@ def answers(asked: Iterable[tuple[K, Future[T]]], timeout: float = ANSWER_TIMEOU
 
 
 class ProcessInspector:
-    def __init__(self, services: Sequence[SubscriberService]) -> None:
+    """Beside `services`, it asks the broker for the lag of the subscribers in `watched`."""
+
+    def __init__(
+        self, services: Sequence[SubscriberService], watched: Sequence[SubscriberConfig] = ()
+    ) -> None:
         self._services = services
         self._reads: dict[tuple[Metric, str], SharedRead] = {}
+        self._schedulers: list[SharedRead] = []
+        everyone = [*(each.config for each in services), *watched]
         for alias in aliases():
             connection = get_connection(alias)
-            configs = [each.config for each in services if each.config.connection.alias == alias]
-            read_database = partial(from_database, connection, configs)
+            configs = [each for each in everyone if each.connection.alias == alias]
+            read_database = partial(from_database, connection, with_subscribers=bool(configs))
             self._reads[metrics.DATABASE_UP, alias] = SharedRead(read_database)
             if configs:
                 read_broker = partial(from_broker, connection, configs, ANSWER_TIMEOUT)
                 self._reads[metrics.BROKER_UP, alias] = SharedRead(read_broker)
+            if configs or not services:
+                read_schedulers = partial(from_schedulers, connection, ANSWER_TIMEOUT / 2)
+                self._schedulers.append(SharedRead(read_schedulers))
 
     def why_not_live(self) -> list[str]:
         """An outage elsewhere is never a reason, since a restart would not end it."""
@@ -90,7 +105,8 @@ class ProcessInspector:
 
     def shared_samples(self) -> list[MetricSample]:
         """Those that every member of the groups would report alike."""
-        found = answers((key, read.start()) for key, read in self._reads.items())
+        reads = [*self._reads.items(), *enumerate(self._schedulers)]
+        found = answers((key, read.start()) for key, read in reads)
         up = [metric.sample((metric, alias) in found, alias) for metric, alias in self._reads]
         return up + [sample for samples in found.values() for sample in samples]
 

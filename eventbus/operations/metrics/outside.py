@@ -2,11 +2,10 @@
 
 import logging
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
-from django.db.models import Count
+from django.db import DatabaseError
 
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import PartialAnswer
@@ -14,14 +13,17 @@ from eventbus.conf import Connection
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.database.retrying import close_connections
 from eventbus.database.waits import use_own_connections
-from eventbus.models import DeadLetter
+from eventbus.operations.health.gathering import stored_snapshots
+from eventbus.operations.health.outbox import OutboxSummary
+from eventbus.operations.health.rules import health_of
+from eventbus.operations.health.schedules import ScheduleSummaryQuery
+from eventbus.operations.health.status import HealthStatus
+from eventbus.operations.health.subscribers import known_subscribers
 from eventbus.operations.metrics import catalogue as metrics
-from eventbus.operations.metrics.catalogue import MetricSample
+from eventbus.operations.metrics.catalogue import Metric, MetricSample
 from eventbus.outbox.status import outbox_statuses
 
 logger = logging.getLogger("eventbus")
-
-State = DeadLetter.State
 
 
 class SharedRead:
@@ -67,22 +69,33 @@ def from_broker(
             yield metrics.COMMITTED.sample(position.committed, *labels)
 
 
-def from_database(
-    connection: Connection, configs: Sequence[SubscriberConfig]
-) -> Iterator[MetricSample]:
-    # One query for all, since it reads the whole table.
-    groups = [config.group for config in configs]
-    rows = DeadLetter.objects.using(connection.database).filter(group__in=groups)
-    grouped = rows.values_list("group", "state").annotate(count=Count("*"))
-    counts = Counter({(group, state): count for group, state, count in grouped})
-    for config in configs:
-        waiting = counts[config.group, State.HELD] + counts[config.group, State.REPLAYED]
-        yield metrics.DEAD_LETTERS.sample(counts[config.group, State.FAILED], config.name)
-        yield metrics.HELD.sample(waiting, config.name)
-    for outbox in outbox_statuses(connection):
-        labels = connection.alias, outbox.database
-        age = outbox.oldest_age.total_seconds() if outbox.oldest_age else 0
-        yield metrics.OUTBOX_ROWS.sample(outbox.depth, *labels)
-        yield metrics.OUTBOX_FAILED.sample(outbox.failed, *labels)
+def from_database(connection: Connection, *, with_subscribers: bool) -> Iterator[MetricSample]:
+    """It covers all of the connection's subscribers, since a stopped one cannot report itself."""
+    outbox = OutboxSummary(connection, outbox_statuses(connection))
+    configs = known_subscribers() if with_subscribers else []
+    configs = [each for each in configs if each.connection.alias == connection.alias]
+    for snapshot in stored_snapshots(configs, outbox):
+        if snapshot.database_error:
+            raise DatabaseError(snapshot.database_error)
+        name, stored = snapshot.config.name, snapshot.stored
+        yield metrics.DEAD_LETTERS.sample(stored.failed, name)
+        yield metrics.HELD.sample(stored.held + stored.draining, name)
+        yield metrics.OLDEST.sample(snapshot.oldest or 0, name)
+        yield from _one_of(metrics.STATUS, name, health_of(snapshot).status)
+    for status in outbox.statuses:
+        labels = connection.alias, status.database
+        age = status.oldest_age.total_seconds() if status.oldest_age else 0
+        yield metrics.OUTBOX_ROWS.sample(status.depth, *labels)
+        yield metrics.OUTBOX_FAILED.sample(status.failed, *labels)
         yield metrics.OUTBOX_AGE.sample(age, *labels)
-        yield metrics.RELAY_UP.sample(outbox.relay is not None, *labels)
+        yield metrics.RELAY_UP.sample(status.relay is not None, *labels)
+
+
+def from_schedulers(connection: Connection, timeout: float) -> Iterator[MetricSample]:
+    summary = ScheduleSummaryQuery(connection, timeout).answer()
+    yield metrics.OVERDUE.sample(summary.overdue, connection.alias)
+    yield from _one_of(metrics.SCHEDULER_STATUS, connection.alias, summary.health.status)
+
+
+def _one_of(metric: Metric, name: str, status: HealthStatus) -> Iterator[MetricSample]:
+    return (metric.sample(each is status, name, each) for each in HealthStatus)

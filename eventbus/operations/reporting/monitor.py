@@ -50,6 +50,7 @@ class Monitor:
     """Saves reports on `services`, and applies their pauses and seeks. Make it before they run.
 
     It also samples the lag of the subscribers in `elsewhere`, so that a dead one is still charted.
+    With no `services`, that is all it does.
     Each connection has one thread for each of the two jobs, so a silent broker never delays a
     pause.
     """
@@ -76,7 +77,7 @@ class Monitor:
 
     def run(self) -> None:
         pollers = [self._start(self._poll, each) for each in self._subscribers]
-        for connection in self._subscribers:
+        for connection in self._subscribers or {each.connection for each in self._elsewhere}:
             self._start(self._keep_history, connection)
         self._stopping.wait()
         # Reports expire by themselves, so a silent database need not hold up the exit.
@@ -134,7 +135,7 @@ class Monitor:
 
     def _keep_history(self, connection: Connection) -> None:
         database, prune_at = connection.database, 0.0
-        own = [each.service.config for each in self._subscribers[connection]]
+        own = [each.service.config for each in self._subscribers.get(connection, ())]
         others = [config for config in self._elsewhere if config.connection is connection]
         delay = reports.REPORT_EVERY
         while not self._stopping.wait(delay):
