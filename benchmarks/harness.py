@@ -195,6 +195,10 @@ class Bench:
             # Every run reads the same events, which the last one's inbox would pass over.
             with psycopg.connect(self._database) as connection:
                 connection.execute("TRUNCATE eventbus_inboxentry, django_site_invoice")
+        if trial.job["work"] == "saga":
+            # Only such a job has the saga's model, so its table may be missing.
+            finish("django", "migrate", "--run-syncdb")
+            finish("benchmarks.subjects.open_sagas")
         if trial.job.get("held"):
             finish("benchmarks.subjects.hold_lanes")
         if trial.job["work"].startswith("task"):

@@ -140,6 +140,22 @@ def orm(session: Session) -> Iterator[Row]:
     yield at_least(title, found["eventbus, batch"], found["Django loop"], 10)
 
 
+def sagas(session: Session) -> Iterator[Row]:
+    saga = partial(ours, work="saga", subscribers=0)
+    found = session.rates(
+        {
+            "one insert": ours(BACKLOG, "insert", dedupe=True),
+            "1,000 open": saga(BACKLOG, open_sagas=1000),
+            "1,000,000 open": saga(WIDE, open_sagas=1_000_000),
+            "each a start": saga(WIDE, open_sagas=0),
+            "each resets a timeout": saga(BACKLOG, open_sagas=1000, timeouts=True),
+        }
+    )
+    base, others = found["one insert"], (found["each a start"], found["each resets a timeout"])
+    yield at_least("Saga steps", found["1,000 open"], base, 0.6, *others)
+    yield at_least("The same, among a million sagas", found["1,000,000 open"], base, 0.6)
+
+
 def celery(session: Session) -> Iterator[Row]:
     for title, job, target in [
         ("One Celery task an event", {"work": "task"}, 0.8),
@@ -212,5 +228,8 @@ def processes(session: Session) -> Iterator[Row]:
 
 WORKLOADS: dict[str, Callable[[Session], Iterator[Row]]] = {
     each.__name__: each
-    for each in (noop, blocking, coroutines, orm, celery, latency, idle, memory, scaling, processes)
+    for each in (
+        *(noop, blocking, coroutines, orm, sagas, celery),
+        *(latency, idle, memory, scaling, processes),
+    )
 }

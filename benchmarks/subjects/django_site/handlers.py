@@ -1,6 +1,7 @@
 """The handler that the job asks for, with eventbus's default guarantees."""
 
 import types
+from importlib import import_module
 from typing import Any
 
 import msgspec
@@ -62,6 +63,9 @@ def annotated(function: Any, kind: type) -> Any:
     copy.__annotations__ = {"event": kind}
     return copy
 
+
+if JOB["work"] == "saga":
+    import_module("benchmarks.subjects.django_site.sagas")
 
 for number in range(JOB.get("subscribers", 1)):
     options = {name: JOB[name] for name in ("concurrency",) if name in JOB}
