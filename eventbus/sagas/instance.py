@@ -8,7 +8,7 @@ Kept events come first too, so that none that has a step by now is overtaken.
 
 import inspect
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Self
 
 from django.db import connections, transaction
 from django.db.models import QuerySet
@@ -22,7 +22,6 @@ from eventbus.executors.failures import MAX_TEXT, failure_of
 from eventbus.formats.context import event_id
 from eventbus.formats.payloads import decoder_for
 from eventbus.models import KeptEvent, SagaHistoryEntry
-from eventbus.models.sagas import instance_id
 from eventbus.sagas import kept, rows
 from eventbus.sagas.definition import SagaDefinition, SagaStep
 from eventbus.sagas.events import SagaTimeout
@@ -44,7 +43,8 @@ class SagaInstance:
     def __init__(self, definition: SagaDefinition, key: str) -> None:
         self._definition = definition
         self._key = key
-        self._using = definition.database
+        self._row = rows.SagaRow(definition, key)
+        self._using = self._row.using
         self._saga: Saga | None = None
         self._is_fresh = True
         """False once a step has had `_saga`, whose fields may then hold F() expressions."""
@@ -53,7 +53,7 @@ class SagaInstance:
         """The kept events that have a step in the present state, oldest first."""
 
     def __enter__(self) -> Self:
-        self._saga, self._may_have_kept = rows.lock(self._definition, self._key, self._using)
+        self._saga, self._may_have_kept = self._row.lock()
         self._token = step_database.set(self._using)
         return self
 
@@ -130,7 +130,7 @@ class SagaInstance:
 
     def _run(self, step: SagaStep, about: dict[str, str], *arguments: object) -> None:
         definition, from_state = self._definition, self._state
-        saga = self._saga if self._is_fresh else rows.load(definition, self._key, self._using)
+        saga = self._saga if self._is_fresh else self._row.load()
         if saga is None:
             saga = definition.model(key=self._key, state=definition.states[0])
         self._saga, self._is_fresh = saga, False
@@ -147,24 +147,22 @@ class SagaInstance:
         if saga.state != state and saga.state_entered_at is entered_at:
             # It assigned to `state`, which must be checked and cancel the timeout all the same.
             saga.goto(saga.state)
-        saga.save(using=self._using)
-        self._add_history(_Outcome.HANDLED, about, step=step.name[:255], from_state=from_state)
+        self._row.save(saga, self._entry(_Outcome.HANDLED, about, step.name[:255], from_state))
 
     def _note(self, outcome: str, about: dict[str, str], data: bytes | None) -> None:
-        self._add_history(outcome, about, step="", from_state=self._state, data=data)
+        self._row.add_history({**self._entry(outcome, about, "", self._state), "data": data})
 
-    def _add_history(self, outcome: str, about: dict[str, str], **values: Any) -> None:
-        values |= {**about, "outcome": str(outcome), "to_state": self._state}
-        rows.add_history(self._definition, self._key, self._using, **values)
+    def _entry(self, outcome: str, about: dict[str, str], step: str, before: str) -> dict[str, str]:
+        states = {"from_state": before, "to_state": self._state}
+        return {**about, **states, "outcome": str(outcome), "step": step}
 
     # Kept events
 
     def _keep(self, delivery: Delivery, about: dict[str, str]) -> None:
-        name = self._definition.name
         KeptEvent(
-            saga=name,
+            saga=self._definition.name,
             key=self._key,
-            instance=instance_id(name, self._key),
+            instance=self._row.instance,
             at=clock.for_database(),
             document=kept.document_of(delivery),
             lane=kept.lane_of(about["aggregate_type"], delivery),
@@ -233,7 +231,7 @@ class SagaInstance:
                     # At the commit, a broken foreign key would fail the event that came with it.
                     connection.check_constraints()
         except Exception as error:
-            self._saga, self._is_fresh = rows.load(self._definition, self._key, self._using), True
+            self._saga, self._is_fresh = self._row.load(), True
             policy = self._definition.handlers[row.aggregate_type].policy
             failure = failure_of(error, policy.retry)
             self._ready, row.failed_in = ready, self._state

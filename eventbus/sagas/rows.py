@@ -1,16 +1,18 @@
-"""The statements that every step makes: it locks its saga, reads it, and adds to its history.
+"""The statements that every step makes: it locks its saga, reads it, saves it, and adds history.
 
-They are prepared once, because the ORM takes longer to build one than the database to run it.
+They are built once, because the ORM takes longer to build one than the database to run it. On
+PostgreSQL they make two round trips in all.
 """
 
 import contextlib
 import functools
 import uuid
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 from django.db import OperationalError, connections
-from django.db.models import QuerySet
+from django.db.models import Model, QuerySet
+from django.db.models.signals import post_save, pre_save
 
 from eventbus import clock
 from eventbus.database.inserts import upsert
@@ -21,40 +23,21 @@ from eventbus.models.sagas import instance_id
 from eventbus.sagas.definition import SagaDefinition
 from eventbus.sagas.model import Saga
 
-# Short, because a worker thread waits it out for each saga that a frozen peer has locked.
-_LOCK_TIMEOUT = "50ms"
+# The wait is short, because a worker thread waits it out for each saga that a frozen peer has.
+# The second statement begins after the wait, so it sees what was committed meanwhile.
+_LOCK_AND_SELECT = (
+    "SELECT set_config('eventbus.lock_timeout', current_setting('lock_timeout'), true), "
+    "set_config('lock_timeout', '50ms', true), pg_advisory_xact_lock({instance:d}); "
+    "SELECT set_config('lock_timeout', current_setting('eventbus.lock_timeout'), true), "
+    f"EXISTS (SELECT FROM {KeptEvent._meta.db_table} WHERE instance = {{instance:d}}), "
+    "saga.* FROM (SELECT) AS one LEFT JOIN ({select}) AS saga ON true"
+)
 _LOCKS = uuid.UUID("a3c1f0de-52b7-4e0c-8d55-7b9e1f4c6a20")
+_ROW_LOCKS = {"postgresql": " FOR NO KEY UPDATE NOWAIT", "sqlite": ""}
 
 
 class SagaLocked(NotBegun):
     """Another transaction has the saga, so the delivery waits. That uses up no attempt."""
-
-
-def lock(definition: SagaDefinition, key: str, using: str) -> tuple[Saga | None, bool]:
-    """Locks the key until the transaction ends. Returns the saga, and whether events may be kept.
-
-    The row's lock alone would not do: an early event has no row to lock, and would be kept just
-    after the saga's start had looked for kept events. It soon raises `SagaLocked`.
-    """
-    connection, instance = connections[using], instance_id(definition.name, key)
-    with _as_saga_locked(definition):
-        if connection.vendor == "postgresql":
-            may_have_kept = _lock_on_postgresql(instance, using)
-            return load(definition, key, using), may_have_kept
-        is_mysql = connection.vendor == "mysql"
-        with mysql_timeouts(connection) if is_mysql else contextlib.nullcontext():
-            # A row that is written and deleted again stays locked, and leaves nothing behind.
-            entry = InboxEntry(uuid.uuid5(_LOCKS, str(instance)), clock.for_database())
-            upsert(InboxEntry, [entry], using)
-            InboxEntry.objects.using(using).filter(pk=entry.pk).delete()
-            return load(definition, key, using), True
-
-
-def load(definition: SagaDefinition, key: str, using: str) -> Saga | None:
-    """Reads the saga, and locks its row against the project's other code."""
-    sql = _select(definition, using)
-    found: list[Saga] = list(definition.model._base_manager.raw(sql, [key], using=using))
-    return found[0] if found else None
 
 
 def kept_events(definition: SagaDefinition, key: str) -> QuerySet[KeptEvent]:
@@ -67,60 +50,137 @@ def history(definition: SagaDefinition, key: str) -> QuerySet[SagaHistoryEntry]:
     return _of_instance(SagaHistoryEntry, definition, key)
 
 
-def add_history(definition: SagaDefinition, key: str, using: str, **values: Any) -> None:
-    connection = connections[using]
-    values |= {
-        "saga": definition.name,
-        "key": key,
-        "instance": instance_id(definition.name, key),
-        "at": connection.ops.adapt_datetimefield_value(clock.for_database()),
-    }
-    with connection.cursor() as cursor:
-        cursor.execute(_insert(using, *values), list(values.values()))
-
-
 def _of_instance(table: Any, definition: SagaDefinition, key: str) -> QuerySet[Any]:
     rows: QuerySet[Any] = table.objects.using(definition.database)
     # Without `saga`, which would tempt the database to walk the wrong index.
     return rows.filter(instance=instance_id(definition.name, key), key=key).order_by("pk")
 
 
-@contextlib.contextmanager
-def _as_saga_locked(definition: SagaDefinition) -> Iterator[None]:
-    try:
-        yield
-    except OperationalError as error:
-        if not is_lock_timeout(error):
-            raise
-        raise SagaLocked(
-            f"Another transaction has this {definition.model.__name__}: a slow step, perhaps."
-        ) from error
+class SagaRow:
+    """One key's row, which may not exist yet, in the transaction that is open on this thread."""
+
+    def __init__(self, definition: SagaDefinition, key: str) -> None:
+        self._definition = definition
+        self._key = key
+        self.using = definition.database
+        self.instance = instance_id(definition.name, key)
+        self._connection = connections[self.using]
+        self._sql = _statements(definition, self.using)
+
+    def lock(self) -> tuple[Saga | None, bool]:
+        """Locks the key until the transaction ends, or soon raises `SagaLocked`.
+
+        Returns the saga, and whether it may have kept events. The row's lock alone would not do:
+        an early event has no row to lock, and could be kept just after the start had looked.
+        """
+        try:
+            if self._connection.vendor == "postgresql":
+                return self._lock_on_postgresql()
+            is_mysql = self._connection.vendor == "mysql"
+            with mysql_timeouts(self._connection) if is_mysql else contextlib.nullcontext():
+                # A row that is written and deleted again stays locked, and leaves nothing behind.
+                entry = InboxEntry(uuid.uuid5(_LOCKS, str(self.instance)), clock.for_database())
+                upsert(InboxEntry, [entry], self.using)
+                InboxEntry.objects.using(self.using).filter(pk=entry.pk).delete()
+                return self.load(), True
+        except OperationalError as error:
+            if not is_lock_timeout(error):
+                raise
+            name = self._definition.model.__name__
+            raise SagaLocked(
+                f"Another transaction has this {name}: a slow step, perhaps."
+            ) from error
+
+    def load(self) -> Saga | None:
+        """Reads the saga, and locks its row against the project's other code."""
+        with self._connection.cursor() as cursor:
+            cursor.execute(self._sql.select, [self._key])
+            values = cursor.fetchone()
+        return None if values is None else self._saga_from(values)
+
+    def save(self, saga: Saga, entry: dict[str, Any]) -> None:
+        """Saves the saga, and adds `entry` to its history."""
+        values = self._plain_values(saga)
+        if values is None:
+            saga.save(using=self.using)
+            self.add_history(entry)
+            return
+        insert, more = self._history_insert(entry)
+        with self._connection.cursor() as cursor:
+            cursor.execute(f"WITH saved AS ({self._sql.update}) {insert}", [*values, *more])
+
+    def add_history(self, entry: dict[str, Any]) -> None:
+        with self._connection.cursor() as cursor:
+            cursor.execute(*self._history_insert(entry))
+
+    def _lock_on_postgresql(self) -> tuple[Saga | None, bool]:
+        # Several statements cannot take parameters, so every character of the key is escaped.
+        key = "".join([f"\\U{ord(character):08X}" for character in self._key])
+        select = self._sql.select % f"E'{key}'"
+        with self._connection.cursor() as cursor:
+            cursor.execute(_LOCK_AND_SELECT.format(instance=self.instance, select=select))
+            # psycopg2 has only the last statement's result.
+            if hasattr(cursor.cursor, "pgresult"):
+                cursor.nextset()
+            _, has_kept, *values = cursor.fetchone()
+        exists = any(value is not None for value in values)
+        return self._saga_from(values) if exists else None, has_kept
+
+    def _saga_from(self, stored: Sequence[Any]) -> Saga:
+        values = list(stored)
+        for place, (converters, column) in self._sql.converters.items():
+            for convert in converters:
+                values[place] = convert(values[place], column, self._connection)
+        saga: Saga = self._definition.model.from_db(self.using, self._sql.attributes, values)
+        return saga
+
+    def _plain_values(self, saga: Saga) -> list[Any] | None:
+        """The parameters of the UPDATE, or None if `save()` would do any more than run that."""
+        model = type(saga)
+        if saga._state.adding or saga._state.fields_cache or not self._sql.saves_plainly:
+            return None
+        if model.save is not Model.save or model.save_base is not Model.save_base:
+            return None
+        if pre_save.has_listeners(model) or post_save.has_listeners(model):
+            return None
+        if any(hasattr(value, "resolve_expression") for value in vars(saga).values()):
+            return None
+        return [
+            field.get_db_prep_save(field.pre_save(saga, False), self._connection)
+            for field in self._sql.parameters
+        ]
+
+    def _history_insert(self, entry: dict[str, Any]) -> tuple[str, list[Any]]:
+        at = self._connection.ops.adapt_datetimefield_value(clock.for_database())
+        own = {"saga": self._definition.name, "key": self._key, "instance": self.instance, "at": at}
+        values = entry | own
+        return _insert(self.using, *values), list(values.values())
 
 
-def _lock_on_postgresql(instance: int, using: str) -> bool:
-    """One round trip. The second statement begins after the wait, so it sees what was committed."""
-    with connections[using].cursor() as cursor:
-        # Several statements cannot take parameters, and `instance` is a number.
-        cursor.execute(
-            "SELECT set_config('eventbus.lock_timeout', current_setting('lock_timeout'), true), "
-            f"set_config('lock_timeout', '{_LOCK_TIMEOUT}', true), "
-            f"pg_advisory_xact_lock({instance:d}); "
-            f"SELECT EXISTS (SELECT FROM {KeptEvent._meta.db_table} "
-            f"WHERE instance = {instance:d}), "
-            "set_config('lock_timeout', current_setting('eventbus.lock_timeout'), true)"
+class _SagaStatements:
+    """The SQL for one saga's table in one database."""
+
+    def __init__(self, definition: SagaDefinition, using: str) -> None:
+        options, connection = definition.model._meta, connections[using]
+        query = QuerySet(definition.model).filter(key="key").order_by().query
+        compiler: Any = query.get_compiler(using)
+        self.select: str = compiler.as_sql()[0] + _ROW_LOCKS.get(connection.vendor, " FOR UPDATE")
+        columns = [column for column, _, _ in compiler.select]
+        self.attributes = [column.target.attname for column in columns]
+        self.converters = compiler.get_converters(columns)
+
+        fields = [f for f in options.concrete_fields if not (f.primary_key or f.generated)]
+        quote = connection.ops.quote_name
+        changes = ", ".join(f"{quote(field.column)} = %s" for field in fields)
+        self.update = f"UPDATE {quote(options.db_table)} SET {changes} WHERE {quote('key')} = %s"
+        self.parameters = [*fields, options.get_field("key")]
+        self.saves_plainly = connection.vendor == "postgresql" and not any(
+            hasattr(field, "get_placeholder") or hasattr(field, "get_placeholder_sql")
+            for field in fields
         )
-        # psycopg2 has only the last statement's result.
-        if hasattr(cursor.cursor, "pgresult"):
-            cursor.nextset()
-        return bool(cursor.fetchone()[0])
 
 
-@functools.cache
-def _select(definition: SagaDefinition, using: str) -> str:
-    query = QuerySet(definition.model).filter(key="key").order_by().query
-    sql: str = query.get_compiler(using).as_sql()[0]
-    locking = {"postgresql": " FOR NO KEY UPDATE NOWAIT", "sqlite": ""}
-    return sql + locking.get(connections[using].vendor, " FOR UPDATE")
+_statements = functools.cache(_SagaStatements)
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import call_command
 from django.db.models import F
+from django.db.models.signals import post_save
 
 from eventbus import Envelope, RetryPolicy, Subscriber, publish
 from eventbus.models import InboxEntry, OutboxRow, SagaHistoryEntry
@@ -269,6 +270,28 @@ def test_a_step_that_misuses_its_saga_fails(bus, misuse, error):
     with pytest.raises((ImproperlyConfigured, TypeError), match=error):
         bus.deliver(Placed(), Noted())
     assert Checkout.objects.values_list("key", "state").get() == ("s-1", "paying")
+
+
+def test_a_step_saves_as_the_project_would(bus):
+    saved = []
+
+    def note(instance, created, **kwargs):
+        saved.append((instance.state, created))
+
+    @saga
+    class Overridden(CheckoutSteps):
+        def save(self, **options):
+            self.log.append(self.state)
+            super().save(**options)
+
+    bus.deliver(Placed(sale="a"))
+    bus.deliver(Taken(sale="a"))
+    assert Overridden.objects.get().log == ["paying", "shipping"]
+
+    del Overridden.__mro__[1].save
+    post_save.connect(note, sender=Overridden)
+    bus.deliver(Sent(sale="a"))
+    assert saved == [("done", False)]
 
 
 def test_a_row_that_the_project_has_made_itself_is_a_saga_like_any_other(bus):
