@@ -79,6 +79,8 @@ class Connection(Section, frozen=True, kw_only=True):
     """The dotted path of a `connect(connection) -> Broker`, used whatever the URL's scheme."""
     options: dict[str, Any] = {}
     aggregates: dict[str, Aggregate] = {}
+    publishes: tuple[str, ...] | None = None
+    """The aggregates whose events this service publishes. None if it does not say."""
     limits: Limits = msgspec.field(default_factory=Limits)
     schema_registry: dict[str, Any] = {}
     namespace: Name | None = None

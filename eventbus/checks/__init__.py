@@ -1,7 +1,7 @@
 """System checks, listed in docs/checks.md. None of them touches the network.
 
-`connections.py` checks `settings.EVENTBUS`, `declarations.py` the events and handlers, and
-`sagas.py` the sagas.
+`connections.py` checks `settings.EVENTBUS`, `declarations.py` the events and handlers, `sagas.py`
+the sagas, and `contracts.py` the events against `events.lock`.
 """
 
 from collections.abc import Iterable
@@ -25,9 +25,9 @@ def _check(**kwargs: Any) -> list[checks.CheckMessage]:
 
 
 def _check_deployment(**kwargs: Any) -> list[checks.CheckMessage]:
-    from eventbus.checks import connections
+    from eventbus.checks import connections, contracts
 
-    return _messages(connections.deploy_errors())
+    return _messages([*connections.deploy_errors(), *contracts.deploy_errors()])
 
 
 def _messages(errors: Iterable[ConfigurationError]) -> list[checks.CheckMessage]:

@@ -62,6 +62,11 @@ def format_for(connection: Connection, aggregate_type: str) -> Format:
     return LimitedFormat(_imported(name, f'{path}["FORMAT"]'), limits)
 
 
+def read_alike(first: str, second: str) -> bool:
+    """Whether an aggregate with either of these formats reads what the other writes."""
+    return first == second or {first, second} <= _DETECTED.keys()
+
+
 def _registry(connection: Connection, aggregate: Aggregate) -> Format:
     try:
         from eventbus.formats.registry import RegistryFormat

@@ -20,7 +20,7 @@ _PROTOCOLS = {"kafka": "kafka", "embedded": "kafka", "nats": "nats"}
 
 
 def document(connection: Connection, *, version: str, sends: Sequence[str] = ()) -> Json:
-    """`sends` names the aggregates that the service publishes, since nothing declares that."""
+    """`sends` names the aggregates that the service publishes."""
     everywhere = subscriber_configs()
     here = [config for config in everywhere if config.connection.alias == connection.alias]
     owned: dict[str, list[type[Event]]] = {}

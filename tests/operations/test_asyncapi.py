@@ -141,3 +141,8 @@ def test_servers_and_topics_are_named_as_on_the_broker_and_without_secrets(shop,
     assert document["servers"]["default-2"] == {"host": "127.0.0.1:2", "protocol": "kafka-secure"}
     assert list(document["channels"]) == ["staging.order", "staging.row"]
     assert "hunter2" not in json.dumps(document)
+
+
+def test_publishes_stands_in_for_sends(shop, configure):
+    configure(AGGREGATES=ROWS, PUBLISHES=["order"])
+    assert asyncapi()["operations"]["publish.order"]["action"] == "send"

@@ -14,6 +14,7 @@ from eventbus.database.retrying import explain
 from eventbus.declare.errors import ConfigurationError
 from eventbus.management.subcommands import (
     Subcommand,
+    contracts,
     controls,
     cutover,
     dead_letters,
@@ -30,6 +31,7 @@ from eventbus.operations.health.subscribers import OperationRefused
 _SUBCOMMANDS: dict[str, type[Subcommand]] = {
     "asyncapi": declarations.AsyncApiCommand,
     "broker": services.BrokerCommand,
+    "contracts": contracts.ContractsCommand,
     "cutover": cutover.CutoverCommand,
     "dead-letters": dead_letters.DeadLettersCommand,
     "forget": maintenance.ForgetCommand,

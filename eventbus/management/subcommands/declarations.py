@@ -26,8 +26,8 @@ class HandlersCommand(Subcommand):
 class AsyncApiCommand(Subcommand):
     """Print the events and handlers as an AsyncAPI 3 document, with JSON Schemas.
 
-    Topics become channels, and each handler a receiving operation. Nothing declares what a service
-    publishes, so name those aggregates with --sends. It needs no broker.
+    Topics become channels, and each handler a receiving operation. The aggregates that the service
+    publishes are those of --sends, or else of the setting PUBLISHES. It needs no broker.
 
         manage.py eventbus asyncapi --sends order > asyncapi.json
     """
@@ -47,5 +47,6 @@ class AsyncApiCommand(Subcommand):
 
     def handle(self, options: Namespace) -> None:
         connection = get_connection(options.connection)
-        written = document(connection, version=options.api_version, sends=options.sends)
+        sends = options.sends or connection.publishes or ()
+        written = document(connection, version=options.api_version, sends=sends)
         self.stdout.write(json.dumps(written, indent=2))
