@@ -4,9 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from eventbus.core.records import Record
-from eventbus.core.retry import GiveUp, RetryAfter, RetryPolicy
+from eventbus.core.retry import Defer, GiveUp, RetryAfter, RetryPolicy
 from eventbus.declare.envelope import Envelope
 from eventbus.declare.events import Change, Event, Tombstone
+from eventbus.declare.options import Rate
 from eventbus.declare.subscribers import Subscriber, handler
 from eventbus.outbox import EventTooLarge, PublishFailed
 from eventbus.tracing.context import event_context
@@ -20,12 +21,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Change",
+    "Defer",
     "Envelope",
     "Event",
     "EventTooLarge",
     "GiveUp",
     "HandlerCall",
     "PublishFailed",
+    "Rate",
     "Record",
     "RetryAfter",
     "RetryPolicy",

@@ -11,6 +11,7 @@ from eventbus.brokers import broker_for
 from eventbus.checks.connections import raised_by, valid_connections
 from eventbus.conf import Connection, aliases
 from eventbus.consumer.config import SubscriberConfig, config_of, shared_groups
+from eventbus.consumer.flow_options import flow_errors
 from eventbus.declare.annotations import same_wire_name
 from eventbus.declare.errors import ConfigurationError, suggest
 from eventbus.declare.events import Event, dotted_name, validate_event
@@ -51,6 +52,7 @@ def _subscriber_errors() -> Iterator[ConfigurationError]:
     yield from shared_groups(configs)
     for config in configs:
         yield from _impossible_start(config)
+        yield from flow_errors(config.topics, config.connection)
 
 
 def _unused(subscriber: SubscriberOptions) -> ConfigurationError:

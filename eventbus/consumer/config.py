@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from eventbus.conf import Connection, get_connection
+from eventbus.consumer.flow_options import flow_errors
 from eventbus.declare.errors import ConfigurationError, suggest
 from eventbus.declare.handlers import Handler
 from eventbus.declare.registry import subscribed_handlers
@@ -38,6 +39,9 @@ def subscriber_configs(names: Sequence[str] = ()) -> list[SubscriberConfig]:
     found = {name: config_of(handlers) for name, handlers in subscribed_handlers().items()}
     if error := next(shared_groups(found.values()), None):
         raise error
+    for config in found.values():
+        if error := next(flow_errors(config.topics, config.connection), None):
+            raise error
     for name in names:
         if name not in found:
             raise ConfigurationError(

@@ -38,7 +38,10 @@ class FailureReporter:
         self._waits = Troubles(logger, repeat_after=REMINDER)
 
     def failed(self, report: ReportFailure) -> None:
-        if report.failure.deferred:
+        if report.failure.requested:
+            if logger.isEnabledFor(logging.DEBUG):
+                self._later(partial(self._report_deferral, report))
+        elif report.failure.deferred:
             self._later(partial(self._report_wait, report))
         elif len(report.deliveries) > 1:
             self._later(partial(self._report_failed_batch, report))
@@ -46,12 +49,14 @@ class FailureReporter:
             self._later(partial(self._report_failure, report))
 
     def outage(self, report: ReportOutage) -> None:
+        whose = "" if report.tenant is None else f" of the tenant {printable(report.tenant, 100)!r}"
         if report.failure is None:
-            self._later(partial(logger.info, "%s works again.", report.handler))
+            scope = f" for the aggregates{whose}" if whose else ""
+            self._later(partial(logger.info, "%s works again%s.", report.handler, scope))
             return
-        text = "%s fails for every aggregate, so it backs off and uses up no attempts: %s"
+        text = "%s fails for every aggregate%s, so it backs off and uses up no attempts: %s"
         cause, exception = one_line(report.failure), report.failure.exception
-        self._later(partial(logger.error, text, report.handler, cause, exc_info=exception))
+        self._later(partial(logger.error, text, report.handler, whose, cause, exc_info=exception))
 
     def warn(self, line: str) -> None:
         self._later(partial(logger.warning, "%s", line))
@@ -74,6 +79,11 @@ class FailureReporter:
 
         self._pool.grow_to(1)
         self._pool.put(work)
+
+    def _report_deferral(self, report: ReportFailure) -> None:
+        delivery = report.deliveries[0]
+        text = "%s has deferred %s for %.1f s."
+        logger.debug(text, delivery.handler, describe(delivery), report.wait)
 
     def _report_wait(self, report: ReportFailure) -> None:
         """One lock or one shortage may hold up thousands of events, so only some are logged."""

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from eventbus.consumer.config import SubscriberConfig
-from eventbus.core.commands import Command, Park, ReportFailure
+from eventbus.core.commands import Command, Park, ReportFailure, ReportSuperseded
 from eventbus.core.records import Record
 from eventbus.core.work import Delivery, Failure, Outcome, Progress
 from eventbus.formats.base import Message
@@ -52,6 +52,8 @@ class DeliveryRecorder:
         match command:
             case ReportFailure():
                 self._failed(command)
+            case ReportSuperseded():
+                self._note(EntryKind.SUPERSEDED, command.deliveries)
             case Park() if command.waiting:
                 self._note(EntryKind.HELD, command.waiting)
 

@@ -26,10 +26,12 @@ from eventbus.consumer.router import Router
 from eventbus.consumer.snapshot import ConsumerSnapshot, SubscriberState
 from eventbus.consumer.store_thread import StoreThread
 from eventbus.core.commands import (
+    BookRate,
     CancelRun,
     ReportFailure,
     ReportOutage,
     ReportProof,
+    ReportSuperseded,
     SetPaused,
     Stop,
 )
@@ -103,6 +105,7 @@ class EngineLoop:
             ),
             Random(),
             acks_each=self._acks_each,
+            has_tenants=config.connection.tenant_header is not None,
         )
         self._reporter = FailureReporter(subscriber)
         self._executors = ExecutorSet(config, router.handlers, self._inbox.put, self.post)
@@ -328,6 +331,10 @@ class EngineLoop:
                     self._reporter.failed(command)
                 case ReportOutage():
                     self._reporter.outage(command)
+                case BookRate():
+                    self.store.book(command)
+                case ReportSuperseded():
+                    pass  # Only the journal wants it.
                 case Stop(delivery, failure):
                     self.stopped_by = self.stopped_by or (
                         f'{delivery.handler} has on_failure="stop", and failed on '

@@ -6,6 +6,7 @@ import math
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -16,7 +17,7 @@ from eventbus.consumer.claimed_partition import ClaimedPartition, Reply
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.consumer.failure_reporter import FailureReporter
 from eventbus.consumer.handover import Handovers
-from eventbus.core.commands import LoadRows, Park, RecordFailure, StoreCommand
+from eventbus.core.commands import BookRate, LoadRows, Park, RecordFailure, StoreCommand
 from eventbus.core.engine import Engine, RecoveredState
 from eventbus.core.records import Partition
 from eventbus.core.work import LaneKey
@@ -24,7 +25,7 @@ from eventbus.database.retrying import Attempts, close_connections, explain
 from eventbus.database.sqlite import serialize_sqlite_write
 from eventbus.database.waits import short_transaction, use_own_connections
 from eventbus.declare.registry import subscribed_handlers
-from eventbus.store import claims, commits, known_handlers
+from eventbus.store import claims, commits, known_handlers, rates
 from eventbus.store.dead_letters import stored_lanes, with_operator_requests
 from eventbus.store.handovers import LeaseReader
 
@@ -34,6 +35,8 @@ _ROWS_A_TRANSACTION = 2_000
 _DEAD_LETTERS_A_TRANSACTION = 200
 _POLL_EVERY = 0.5
 _SAVE_COMMITS_EVERY = 5.0
+_BOOKINGS_COME_WITHIN = 10.0
+_PRUNE_RATES_EVERY = 600.0
 _ANSWER_WITHIN = 30.0
 
 
@@ -79,11 +82,13 @@ class StoreThread:
         self._releases: list[tuple[Collection[ClaimedPartition], threading.Event]] = []
         self._deferred_loads: list[StoreCommand] = []
         """They wait for a schema, and are tried again at the next poll."""
+        self._unbooked: deque[BookRate] = deque()
+        self._booked_at = -math.inf
         self._unsaved: dict[Partition, SavedCommit] = {}
         self._leases = LeaseReader()
         self._has_registered_handlers = False
         self._closing, self._closed = threading.Event(), threading.Event()
-        self._next_poll = self._next_save = 0.0
+        self._next_poll = self._next_save = self._next_prune = 0.0
 
     @property
     def troubles(self) -> list[str]:
@@ -100,6 +105,13 @@ class StoreThread:
 
     def put(self, command: StoreCommand) -> None:
         self._inbox.put(partial(self._queue, command))
+
+    def book(self, request: BookRate) -> None:
+        """Books a shared rate, and then calls `Engine.rate_booked`."""
+        wanted, size = list(request.events.items()), rates.TENANTS_A_TRANSACTION
+        for first in range(0, len(wanted), size):
+            part = BookRate(request.handler, request.rate, dict(wanted[first : first + size]))
+            self._inbox.put(partial(self._unbooked.append, part))
 
     def release(self, partitions: Collection[ClaimedPartition], done: threading.Event) -> None:
         """Makes one attempt at what is left of their work, and marks a clean exit."""
@@ -160,7 +172,7 @@ class StoreThread:
 
     def _read_inbox(self, until: float) -> None:
         if until > time.monotonic() and self._inbox.empty():
-            if not (self._with_commands or self._needs_polling()):
+            if not (self._with_commands or self._needs_polling() or self._is_booking()):
                 close_connections()
             timeout = None if until == math.inf else max(0.0, until - time.monotonic())
             with contextlib.suppress(queue.Empty):
@@ -172,6 +184,7 @@ class StoreThread:
         """Makes a few attempts. Returns when there will be more to do."""
         self._release()
         self._claim()
+        self._book_rates()
         if claimed := next(filter(self._attempts.is_due, self._with_commands), None):
             self._execute_commands(claimed)
         if time.monotonic() >= self._next_poll:
@@ -179,9 +192,11 @@ class StoreThread:
             self._poll()
         self._save_commits()
         due = [self._attempts.due_at(each) for each in self._with_commands]
+        if self._unbooked:
+            due.append(self._attempts.due_at("rates"))
         if self._releases:
             due.append(self._attempts.due_at("release"))
-        if self._unclaimed or self._deferred_loads or self._needs_polling():
+        if self._unclaimed or self._deferred_loads or self._needs_polling() or self._is_booking():
             due.append(self._next_poll)
         if self._unsaved:
             due.append(max(self._next_save, self._attempts.due_at("commits")))
@@ -226,6 +241,9 @@ class StoreThread:
                 held=rows.held,
                 released=rows.released,
                 stored_below=min(rows.below, assignment.end),
+                rows=rows.rows,
+                size=rows.size,
+                largest=rows.largest,
                 running_elsewhere=running,
                 suspects_below=assignment.end if has_suspects[claimed.claim] else 0,
             )
@@ -314,6 +332,25 @@ class StoreThread:
                 self._post(self._loop.superseded, claimed)
 
         return self._attempt(subject, f"{what} of {claimed.partition}", attempt)
+
+    # Shared rates
+
+    def _book_rates(self) -> None:
+        def book_first() -> None:
+            request = self._unbooked[0]
+            bookings = rates.book_rate(self._config.group, request, self._using)
+            self._loop.post(partial(self._engine.rate_booked, self._unbooked.popleft(), bookings))
+            self._booked_at = time.monotonic()
+            if self._booked_at >= self._next_prune:
+                self._next_prune = self._booked_at + _PRUNE_RATES_EVERY
+                rates.prune_rates(self._using)
+
+        for _ in range(len(self._unbooked)):
+            self._attempt("rates", "book a shared rate in the database", book_first)
+
+    def _is_booking(self) -> bool:
+        """While it is, the connection stays open."""
+        return time.monotonic() < self._booked_at + _BOOKINGS_COME_WITHIN
 
     # Polling for what operators and earlier owners have changed
 

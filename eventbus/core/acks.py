@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from itertools import islice
 
 from eventbus.core import metadata
 from eventbus.core.records import Checkpoint, Record, fingerprint
@@ -84,6 +85,13 @@ class AckManager:
     def load(self) -> float:
         """The share of the tighter bound that is in use."""
         return max(len(self._open) / self._max_records, self.bytes / self._max_bytes)
+
+    def is_open(self, offset: int) -> bool:
+        return offset in self._open
+
+    def newest_offsets(self, count: int) -> list[int]:
+        """Of the unfinished records, in the log's order."""
+        return list(islice(reversed(self._open), count))[::-1]
 
     def track(self, record: Record, acks: int = 1, spans_lanes: bool = False) -> bool:
         """Opens a record that needs `acks` acks. False if there is nothing to do for it."""

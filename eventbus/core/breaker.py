@@ -1,4 +1,7 @@
-"""A handler's circuit breaker, which tells a broken dependency from broken events."""
+"""A circuit breaker, which tells a broken dependency from broken events.
+
+A handler has one for each tenant, and one for all, which no single tenant can trip.
+"""
 
 from collections import deque
 from collections.abc import Iterable
@@ -8,7 +11,7 @@ from eventbus.core.lanes import Lane
 from eventbus.core.lifecycle import Lifecycle, followed_by
 from eventbus.core.records import Partition
 from eventbus.core.retry import backoff
-from eventbus.core.work import LaneKey
+from eventbus.core.work import LaneKey, Tenant
 
 FAILED_BEFORE = -1
 """The `first_failure_run` of a replayed dead letter. Its failing again is no sign of an outage."""
@@ -33,12 +36,13 @@ class CircuitBreaker:
     A run that was already under way may have got through just before the fault.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, tenants_to_trip: int = 1) -> None:
         self.state = BreakerState.CLOSED
         self.probe_at = 0.0
         self.waiting_lanes: dict[Lane, None] = {}
         """Lanes that failed during the outage, to be retried as soon as it is over."""
-        self._failing: set[tuple[Partition, LaneKey]] = set()
+        self._tenants_to_trip = tenants_to_trip
+        self._failing: dict[tuple[Partition, LaneKey], Tenant] = {}
         self._untried: set[tuple[Partition, int]] = set()
         self._failing_since_run = 0
         self._newest_successful_run = 0
@@ -56,9 +60,14 @@ class CircuitBreaker:
 
     def forget(self, lane: Lane) -> None:
         """The lane's failures no longer count. If they were the last, the breaker closes."""
-        self._failing.discard((lane.owner.partition, lane.key))
+        self._failing.pop((lane.owner.partition, lane.key), None)
         if not self._failing:
             self.state = self.state.to(BreakerState.CLOSED)
+
+    def forget_tenant(self, tenant: Tenant) -> None:
+        """The tenant's own breaker has accounted for its failures."""
+        if self.state is BreakerState.CLOSED:
+            self._failing = {lane: of for lane, of in self._failing.items() if of != tenant}
 
     def allow_one_try(self, ready: Iterable[Lane]) -> None:
         """Lets what has waited out an outage fail once without tripping the breaker again.
@@ -83,8 +92,9 @@ class CircuitBreaker:
             return False
         if not self._failing:
             self._failing_since_run = newest_run
-        self._failing.add((lane.owner.partition, lane.key))
-        if len(self._failing) < _LANES_TO_TRIP:
+        self._failing[lane.owner.partition, lane.key] = head.tenant
+        tenants = len(set(self._failing.values()))
+        if len(self._failing) < _LANES_TO_TRIP or tenants < self._tenants_to_trip:
             return False
         self.state = self.state.to(BreakerState.TRIPPED)
         self._failing_since_run, self.probe_at, self._probes = newest_run, 0.0, 0

@@ -1,11 +1,11 @@
 """What the engine asks its caller to do. Besides these, a `Run` asks for a handler to be called."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
 from eventbus.core.records import Partition
-from eventbus.core.work import Delivery, Failure, LaneKey, Run
+from eventbus.core.work import Delivery, Failure, LaneKey, Run, Tenant
 
 
 class CancelRun(msgspec.Struct, frozen=True):
@@ -73,6 +73,28 @@ class RecordFailure(PartitionCommand, frozen=True):
     failures: int
 
 
+class BookRate(msgspec.Struct, frozen=True):
+    """Book turns of a shared rate in the database, then call `Engine.rate_booked`."""
+
+    handler: str
+    rate: float
+    events: Mapping[Tenant, int]
+    """How many each tenant wants. A rate for the whole handler has the one key None."""
+
+
+class Booking(msgspec.Struct, frozen=True):
+    """So many events may run, at the rate, from `wait` seconds on. If none, ask again then."""
+
+    wait: float
+    events: int
+
+
+class ReportSuperseded(msgspec.Struct, frozen=True):
+    """These have finished without a call, since a newer event of a debounced handler succeeded."""
+
+    deliveries: Sequence[Delivery]
+
+
 class ReportFailure(msgspec.Struct, frozen=True):
     """Log and signal a failed attempt."""
 
@@ -91,6 +113,8 @@ class ReportOutage(msgspec.Struct, frozen=True):
 
     handler: str
     failure: Failure | None
+    tenant: Tenant = None
+    """If it is only this tenant's."""
 
 
 class Stop(msgspec.Struct, frozen=True):
@@ -104,5 +128,14 @@ StoreCommand = Park | DeleteRows | LoadRows | RecordFailure
 """A partition's are carried out in the order given."""
 
 Command = (
-    Run | CancelRun | SetPaused | StoreCommand | ReportProof | ReportFailure | ReportOutage | Stop
+    Run
+    | CancelRun
+    | SetPaused
+    | StoreCommand
+    | BookRate
+    | ReportSuperseded
+    | ReportProof
+    | ReportFailure
+    | ReportOutage
+    | Stop
 )

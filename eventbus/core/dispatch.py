@@ -1,69 +1,25 @@
 """Forms runs from the lanes that are ready, and counts the workers that they occupy."""
 
 import math
-from collections import deque
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from operator import attrgetter
+from dataclasses import dataclass
+from functools import partial
 from random import Random
 
 from eventbus.core.breaker import BreakerState, CircuitBreaker
-from eventbus.core.commands import Command
+from eventbus.core.commands import Booking, BookRate, Command
 from eventbus.core.lanes import Lane, PartitionState, Pause, Phase
+from eventbus.core.queues import HandlerQueue, TenantQueue, Wait, WorkerSlots
+from eventbus.core.rates import SharedRateLimiter
+from eventbus.core.records import Partition
 from eventbus.core.timers import Timers
-from eventbus.core.work import Delivery, HandlerPolicy, PoolSize, Run
+from eventbus.core.work import Delivery, HandlerPolicy, PoolSize, Run, Tenant
 
-# Handing a run to a thread costs more than a quick call does, so a run holds a chunk of calls.
-CHUNK_SECONDS = 0.002
-SINGLE_LANE_CHUNK_SECONDS = 0.05
-"""One lane's calls run in sequence anyway, so a run with no other lane may be longer."""
-MAX_CHUNK = 512
 _FORBIDDEN = -math.inf
-_RATE_SLACK = 0.02
-"""Seconds of a rate's allowance that may be spent at once."""
-
-
-@dataclass(eq=False, slots=True)
-class WorkerSlots:
-    """Of one executor."""
-
-    free: int
-    takes_chunks: bool
-    queues: list["HandlerQueue"] = field(default_factory=list)
-
-
-@dataclass(eq=False, slots=True)
-class HandlerQueue:
-    """The ready lanes whose next delivery is for one handler, and that handler's figures."""
-
-    policy: HandlerPolicy
-    slots: WorkerSlots
-    ready: deque[Lane] = field(default_factory=deque)
-    breaker: CircuitBreaker = field(default_factory=CircuitBreaker)
-    chunk: int = 1
-    """How many calls a run may hold."""
-    single_lane_chunk: int = 1
-    last_run: int = 0
-    rate_allows_at: float = 0.0
-    timer_at: float = 0.0
-    """When a wait for the rate or for the next probe ends."""
-    succeeded: int = 0
-    failed: int = 0
-    dead_lettered: int = 0
-    seconds: float = 0.0
-
-    def fit_chunks(self, calls: int, seconds: float) -> None:
-        """Sizes chunks by the pace of a finished run. They shrink at once, and grow in steps."""
-        if self.slots.takes_chunks:
-            pace = calls / seconds if seconds > 0 else MAX_CHUNK / CHUNK_SECONDS
-            most = min(MAX_CHUNK, max(self.single_lane_chunk, calls * 4))
-            self.chunk = min(int(CHUNK_SECONDS * pace), most) or 1
-            self.single_lane_chunk = min(int(SINGLE_LANE_CHUNK_SECONDS * pace), most) or 1
-
-    def shrink_chunks(self, calls: int) -> None:
-        """For a run that was cut short after `calls`."""
-        self.single_lane_chunk = calls or 1
-        self.chunk = min(self.chunk, self.single_lane_chunk)
+_LONGEST_DEBOUNCE = 10
+"""In multiples of `debounce`, from an aggregate's first waiting event."""
+_IDLE_TENANTS_KEPT = 1000
 
 
 @dataclass(eq=False, slots=True)
@@ -72,10 +28,14 @@ class ActiveRun:
 
     run: Run
     queue: HandlerQueue
+    tenant_queue: TenantQueue
     lanes: list[Lane]
     started_at: float
+    charged: float
+    """The seconds that its tenant has been charged in advance."""
     done: int = 0
     holds_slot: bool = True
+    is_hung: bool = False
 
 
 def may_finish_event(lane: Lane) -> bool:
@@ -90,23 +50,40 @@ def may_finish_event(lane: Lane) -> bool:
 
 
 class Dispatcher:
-    """Handlers take turns at their executor's free slots, and lanes take turns at their handler."""
+    """Tenants and handlers take turns at their executor's free slots, and lanes at their queue.
+
+    Whatever has to wait does so on a timer, and occupies no slot.
+    """
 
     def __init__(
         self,
         policies: Iterable[HandlerPolicy],
         sizes: Mapping[str, PoolSize],
+        partitions: Mapping[Partition, PartitionState],
         timers: Timers,
         commands: list[Command],
         random: Random,
+        *,
+        has_tenants: bool,
     ) -> None:
+        self.has_tenants = has_tenants
         self.pools = {name: WorkerSlots(size.slots, size.chunks) for name, size in sizes.items()}
-        self.queues = {each.name: HandlerQueue(each, self.pools[each.pool]) for each in policies}
+        self.queues = {
+            each.name: HandlerQueue(each, self.pools[each.pool], timers, has_tenants)
+            for each in policies
+        }
         for queue in self.queues.values():
             queue.slots.queues.append(queue)
         self.active_runs: dict[int, ActiveRun] = {}
         self.newest_run = 0
+        self._shared_rates = {
+            name: queue.limiter
+            for name, queue in self.queues.items()
+            if isinstance(queue.limiter, SharedRateLimiter)
+        }
+        self._most_shares = _IDLE_TENANTS_KEPT
         self._begin_by = math.inf
+        self._partitions = partitions
         self._timers = timers
         self._commands = commands
         self._random = random
@@ -114,15 +91,68 @@ class Dispatcher:
     def queue_of(self, lane: Lane) -> HandlerQueue:
         return self.queues[lane.queue[0].handler]
 
+    def tenant_queue_of(self, lane: Lane) -> TenantQueue | None:
+        return self.queue_of(lane).by_tenant.get(lane.queue[0].tenant)
+
+    def breakers_of(self, lane: Lane) -> list[CircuitBreaker]:
+        """Its handler's, and its tenant's if that has one."""
+        queue, own = self.queue_of(lane), self.tenant_queue_of(lane)
+        return [queue.breaker, own.breaker] if own and own.breaker else [queue.breaker]
+
+    def wait_of(self, lane: Lane) -> tuple[Wait, float] | None:
+        """Why, and until when, a lane that has not failed would get no free worker."""
+        if lane.running or not lane.queue:
+            return None
+        queue, own = self.queue_of(lane), self.tenant_queue_of(lane)
+        if lane.retry_at is not None:
+            wait = Wait.DEBOUNCE if queue.policy.debounce else Wait.RATE
+            return (wait, lane.retry_at) if lane in lane.owner.waiting else None
+        if own and own.wait:
+            return own.wait, own.wait_ends_at
+        return (queue.wait, queue.wait_ends_at) if queue.wait else None
+
+    def delay(self, lane: Lane, until: float) -> None:
+        """The lane, which is in no queue, joins its queue at that time."""
+        lane.retry_at = until
+        lane.owner.timers[lane] = self._timers.at(until, partial(self.resume, lane))
+
+    def resume(self, lane: Lane) -> None:
+        """Ends a `delay`."""
+        self._end_delay(lane)
+        self.queue_of(lane).add(lane)
+
     def withdraw(self, owner: PartitionState, lanes: Iterable[Lane]) -> None:
         """Takes lanes that are not running out of wherever they wait."""
-        leaving = set(lanes)
-        owner.halted_lanes = [lane for lane in owner.halted_lanes if lane not in leaving]
+        leaving: dict[tuple[HandlerQueue, Tenant], set[Lane]] = defaultdict(set)
+        for lane in lanes:
+            leaving[self.queue_of(lane), lane.queue[0].tenant].add(lane)
+            self._end_delay(lane)
+        for (queue, tenant), own in leaving.items():
+            queue.remove(own, tenant)
+        everyone = set[Lane]().union(*leaving.values())
+        owner.halted_lanes = [lane for lane in owner.halted_lanes if lane not in everyone]
+
+    def stop_waiting_for_events(self, owner: PartitionState) -> None:
+        """For a partition that is full or halted: no more of its events can come for now."""
         for queue in self.queues.values():
-            queue.ready = deque(lane for lane in queue.ready if lane not in leaving)
-        for lane in leaving:
-            lane.retry_at = None
-            self.queue_of(lane).breaker.waiting_lanes.pop(lane, None)
+            for own in list(queue.filling):
+                queue.wake(own)
+        for lane in list(owner.waiting):
+            if self.queue_of(lane).policy.debounce:
+                self.resume(lane)
+
+    def drop(self, owner: PartitionState) -> None:
+        """For an assignment that has ended."""
+        self.forbid(owner)
+        for lane in list(owner.timers):
+            self._end_delay(lane)
+
+    def rate_booked(self, request: BookRate, bookings: Mapping[Tenant, Booking]) -> None:
+        queue = self.queues[request.handler]
+        for tenant, booking in bookings.items():
+            self._shared_rates[request.handler].booked(tenant, booking)
+            if own := queue.by_tenant.get(tenant):
+                queue.wake(own)
 
     def allow_until(self, time: float) -> None:
         """Sets `begin_by` of later runs, and of the active ones that `forbid` has not stopped."""
@@ -143,89 +173,211 @@ class Dispatcher:
     def dispatch(self) -> None:
         """Starts runs for as long as there are free slots and ready lanes."""
         for slots in self.pools.values():
-            if not slots.free or not (waiting := [each for each in slots.queues if each.ready]):
+            if not slots.free:
                 continue
-            turns = deque(sorted(waiting, key=attrgetter("last_run")))
-            while slots.free and turns:
-                queue = turns.popleft()
-                if self._start_run(queue) and queue.ready:
-                    turns.append(queue)
+            waiting = [each for each in slots.queues if each.next_up()]
+            while slots.free and waiting:
+                queue = min(waiting, key=_turn) if len(waiting) > 1 else waiting[0]
+                if not (self._take_turn(queue) and queue.next_up()):
+                    waiting.remove(queue)
+        for limiter in self._shared_rates.values():
+            if request := limiter.take_request():
+                self._commands.append(request)
+        if self.has_tenants and self._count_shares() > self._most_shares:
+            self._forget_idle_tenants()
 
-    def _start_run(self, queue: HandlerQueue) -> bool:
-        """Returns False if the handler has to wait, for its rate or its breaker."""
-        policy, now = queue.policy, self._timers.now
+    def _take_turn(self, queue: HandlerQueue) -> bool:
+        """Starts a run, or has one tenant wait. Returns False if the whole handler has to wait."""
+        policy, now, limiter = queue.policy, self._timers.now, queue.limiter
         size = policy.batch or queue.chunk
         single_lane_size = policy.batch or queue.single_lane_chunk
-        if policy.rate:
-            if self._must_wait(queue, queue.rate_allows_at):
+        queue.wait = None
+        if queue.breaker.state is BreakerState.CLOSED:
+            own = queue.next_up()
+            assert own is not None
+            breaker = own.breaker
+            if breaker is not None and breaker.state is BreakerState.CLOSED:
+                breaker = None
+            if breaker is not None and breaker.probe_at > now:
+                queue.sleep(own, Wait.OUTAGE, breaker.probe_at)
+                return True
+        else:
+            breaker = queue.breaker
+            if breaker.probe_at > now:
+                self._hold_back(queue, Wait.OUTAGE, breaker.probe_at)
                 return False
-            seconds = 1 if policy.batch else _RATE_SLACK
-            size = single_lane_size = min(size, max(1, int(policy.rate * seconds)))
-        if queue.breaker.state is not BreakerState.CLOSED:
-            if self._must_wait(queue, queue.breaker.probe_at):
-                return False
-            queue.breaker.choose_probe(queue.ready, now, self._random)
+            own = queue.queue_to_probe(self._random)
+            assert own is not None
+        if policy.wait and breaker is None and (due_at := _batch_due_at(own, policy)) > now:
+            queue.sleep(own, Wait.BATCH, due_at)
+            return True
+        if policy.rate_per == "aggregate":
+            limiter = None
+        if limiter is not None:
+            key = own.tenant if policy.rate_per else None
+            if isinstance(limiter, SharedRateLimiter):
+                counted = own.ready if policy.rate_per else queue.lanes()
+                limiter.book_if_needed(key, partial(_count_waiting, counted, policy))
+            if (allowed_at := limiter.allows_at(key)) > now:
+                if policy.rate_per:
+                    queue.sleep(own, Wait.RATE, allowed_at)
+                else:
+                    self._hold_back(queue, Wait.RATE, allowed_at)
+                return bool(policy.rate_per)
+            size = single_lane_size = min(size, limiter.allowance(key))
+        if breaker is not None:
+            breaker.choose_probe(own.ready, now, self._random)
             size = single_lane_size = 1
-        lanes, deliveries, suspect = _take_deliveries(queue, size, single_lane_size)
+        lanes, deliveries, suspect = self._take_deliveries(queue, own, size, single_lane_size)
         if deliveries:
             queue.last_run = self.newest_run = number = self.newest_run + 1
             queue.slots.free -= 1
             run = Run(number, policy.name, deliveries, suspect, len(lanes) == 1, self._begin_by)
-            self.active_runs[number] = ActiveRun(run, queue, lanes, now)
+            charged = queue.charge_start(own, len(deliveries)) if self.has_tenants else 0.0
+            self.active_runs[number] = ActiveRun(run, queue, own, lanes, now, charged)
             self._commands.append(run)
-            if policy.rate:
-                spent = len(deliveries) / policy.rate
-                queue.rate_allows_at = max(queue.rate_allows_at, now - _RATE_SLACK) + spent
+            if limiter is not None:
+                limiter.spend(key, len(deliveries))
         return True
 
-    def _must_wait(self, queue: HandlerQueue, until: float) -> bool:
-        """If so, it makes sure that the engine steps again by then."""
-        now = self._timers.now
-        if until > now and not now < queue.timer_at <= until:
-            queue.timer_at = until
-            self._timers.at(until, lambda: None)
-        return until > now
+    def _hold_back(self, queue: HandlerQueue, wait: Wait, until: float) -> None:
+        """Makes sure that the engine steps again by then."""
+        queue.wait = wait
+        if until != queue.wait_ends_at:
+            queue.wait_ends_at = until
+            if until < math.inf:
+                self._timers.at(until, lambda: None)
 
+    def _take_deliveries(
+        self, queue: HandlerQueue, own: TenantQueue, size: int, single_lane_size: int
+    ) -> tuple[list[Lane], list[Delivery], bool]:
+        """Takes up to `size` deliveries from the first lanes, or `single_lane_size` from the first.
 
-def _take_deliveries(
-    queue: HandlerQueue, size: int, single_lane_size: int
-) -> tuple[list[Lane], list[Delivery], bool]:
-    """Takes up to `size` deliveries from the first lanes, or `single_lane_size` from the first.
-
-    Returns the lanes, the deliveries, and whether they are one suspect delivery.
-    """
-    ready, name = queue.ready, queue.policy.name
-    lanes: list[Lane] = []
-    deliveries: list[Delivery] = []
-    max_batch = 0
-    while ready and size > 0:
-        lane = ready.popleft()
-        owner, head = lane.owner, lane.queue[0]
-        most = size if lanes else single_lane_size
-        if not owner.may_begin:
-            if not may_finish_event(lane):
-                owner.halted_lanes.append(lane)
+        Returns the lanes, the deliveries, and whether they are one suspect delivery.
+        """
+        ready, tenant, policy = own.ready, own.tenant, queue.policy
+        name, debounce = policy.name, policy.debounce
+        limiter = queue.limiter if policy.rate_per == "aggregate" else None
+        lanes_wait = debounce or limiter is not None
+        lanes: list[Lane] = []
+        deliveries: list[Delivery] = []
+        max_batch, suspect = 0, False
+        while ready and size > 0:
+            lane = ready.popleft()
+            owner, head = lane.owner, lane.queue[0]
+            most = size if lanes else single_lane_size
+            if not owner.may_begin:
+                if not may_finish_event(lane):
+                    owner.halted_lanes.append(lane)
+                    continue
+                most = 1
+            if lanes_wait and (due_at := _lane_due_at(lane, queue)) > self._timers.now:
+                owner.waiting[lane] = None
+                self.delay(lane, due_at)
                 continue
-            most = 1
-        suspect = head.record.offset < owner.suspects_below
-        if suspect or head.max_batch != max_batch:
-            # Parts of a failed batch keep to themselves, and a suspect goes alone.
-            if deliveries:
-                ready.appendleft(lane)
-                break
-            if suspect:
-                lane.running = 1
-                return [lane], [head], True
-            max_batch = head.max_batch
-            size = min(size, max_batch)
-            most = min(most, max_batch)
-        count = 0
-        for delivery in lane.queue:
-            if count == most or delivery.handler != name or delivery.max_batch != max_batch:
-                break
-            deliveries.append(delivery)
-            count += 1
-        lane.running = count
-        lanes.append(lane)
-        size -= count
-    return lanes, deliveries, False
+            if head.record.offset < owner.suspects_below or head.max_batch != max_batch:
+                # Parts of a failed batch keep to themselves, and a suspect goes alone.
+                if deliveries:
+                    ready.appendleft(lane)
+                    break
+                suspect, max_batch = head.record.offset < owner.suspects_below, head.max_batch
+                size = min(size, 1 if suspect else max_batch)
+                most = min(most, 1 if suspect else max_batch)
+            if debounce:
+                lane.running, count = _count_leading(lane, len(lane.queue)), 1
+                newest = lane.queue[lane.running - 1]
+                # The first counts the attempts, since the newest may be another one next time.
+                newest.attempt = head.attempt
+                deliveries.append(newest)
+            else:
+                if limiter is not None:
+                    most = min(most, limiter.allowance(None))
+                count = 0
+                for delivery in lane.queue:
+                    if (
+                        count == most
+                        or delivery.handler != name
+                        or delivery.max_batch != max_batch
+                        or delivery.tenant != tenant
+                    ):
+                        break
+                    deliveries.append(delivery)
+                    count += 1
+                lane.running = count
+            if limiter is not None:
+                limiter.spend((owner.partition, lane.key), count)
+            lanes.append(lane)
+            size -= count
+        return lanes, deliveries, suspect
+
+    def _end_delay(self, lane: Lane) -> None:
+        if lane.retry_at is not None:
+            lane.retry_at = None
+            self._timers.cancel(lane.owner.timers.pop(lane, None))
+            lane.owner.waiting.pop(lane, None)
+            for breaker in self.breakers_of(lane):
+                breaker.waiting_lanes.pop(lane, None)
+
+    def _count_shares(self) -> int:
+        return sum(len(slots.shares) for slots in self.pools.values())
+
+    def _forget_idle_tenants(self) -> None:
+        """One with a call running or a lane failing is kept, for its debt and for its breaker."""
+        stuck = (lane for owner in self._partitions.values() for lane in owner.stuck.values())
+        in_use = {lane.queue[0].tenant for lane in stuck if lane.queue}
+        in_use.update(active.tenant_queue.tenant for active in self.active_runs.values())
+        for slots in self.pools.values():
+            for queue in slots.queues:
+                queue.keep_only(in_use)
+            slots.shares = {t: own.share for q in slots.queues for t, own in q.by_tenant.items()}
+        self._most_shares = 2 * self._count_shares() + _IDLE_TENANTS_KEPT
+
+
+def _turn(queue: HandlerQueue) -> tuple[float, int]:
+    own = queue.next_up()
+    assert own is not None
+    return own.share.used, queue.last_run
+
+
+def _count_leading(lane: Lane, most: int) -> int:
+    """How many of the lane's first deliveries are of one handler and tenant, up to `most`."""
+    head = lane.queue[0]
+    for count, delivery in enumerate(lane.queue):
+        if count == most or delivery.handler != head.handler or delivery.tenant != head.tenant:
+            return count
+    return len(lane.queue)
+
+
+def _count_waiting(lanes: Iterable[Lane], policy: HandlerPolicy, most: int) -> int:
+    count = 0
+    for lane in lanes:
+        count += 1 if policy.debounce else len(lane.queue)
+        if count >= most:
+            break
+    return count
+
+
+def _batch_due_at(own: TenantQueue, policy: HandlerPolicy) -> float:
+    """When the oldest event has waited for `wait`. At once if the batch is full, or cannot fill."""
+    assert policy.batch and policy.wait
+    room, oldest = policy.batch, math.inf
+    for lane in own.ready:
+        owner, head = lane.owner, lane.queue[0]
+        room -= _count_leading(lane, room)
+        if not room or head.max_batch or not owner.may_begin or Pause.FULL in owner.pauses:
+            return -math.inf
+        oldest = min(oldest, head.arrived_at)
+    return oldest + policy.wait
+
+
+def _lane_due_at(lane: Lane, queue: HandlerQueue) -> float:
+    """When the aggregate has been quiet for long enough, and its own rate allows an event."""
+    policy, due_at = queue.policy, -math.inf
+    if queue.limiter is not None and policy.rate_per == "aggregate":
+        due_at = queue.limiter.allows_at((lane.owner.partition, lane.key))
+    # A full partition fetches nothing, so waiting would only hold up the other aggregates.
+    if policy.debounce and isinstance(lane.key, str) and Pause.FULL not in lane.owner.pauses:
+        quiet_at = lane.queue[-1].arrived_at + policy.debounce
+        latest = lane.queue[0].arrived_at + _LONGEST_DEBOUNCE * policy.debounce
+        due_at = max(due_at, min(quiet_at, latest))
+    return due_at

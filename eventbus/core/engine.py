@@ -5,13 +5,23 @@ from collections.abc import Iterable, Mapping, Sequence
 from random import Random
 
 from eventbus.core.acks import AckCounters, AckManager
+from eventbus.core.backlogs import BacklogWatcher
 from eventbus.core.breaker import BreakerState
-from eventbus.core.commands import CancelRun, Command, LoadRows, Park, ReportProof
+from eventbus.core.commands import (
+    Booking,
+    BookRate,
+    CancelRun,
+    Command,
+    LoadRows,
+    Park,
+    ReportProof,
+)
 from eventbus.core.dispatch import Dispatcher, may_finish_event
 from eventbus.core.intake import Intake
 from eventbus.core.lanes import EngineLimits, Lane, PartitionState, Pause, Phase, RecoveredState
 from eventbus.core.outcomes import OutcomeHandler
 from eventbus.core.parking import Parking
+from eventbus.core.queues import Wait
 from eventbus.core.records import Checkpoint, Partition, Record
 from eventbus.core.snapshot import EngineSnapshot, take_snapshot
 from eventbus.core.timers import Timers
@@ -24,6 +34,7 @@ from eventbus.core.work import (
     Progress,
     Route,
     Run,
+    Tenant,
 )
 
 __all__ = ["Engine", "EngineLimits", "RecoveredState"]
@@ -47,6 +58,7 @@ class Engine:
         random: Random,
         *,
         acks_each: bool = False,
+        has_tenants: bool = False,
     ) -> None:
         self._partitions: dict[Partition, PartitionState] = {}
         self._ack_counters = AckCounters()
@@ -57,10 +69,13 @@ class Engine:
         self._reported_lapses: set[PartitionState] = set()
         self._commands = commands = list[Command]()
         self._timers = timers = Timers()
-        self._dispatcher = dispatcher = Dispatcher(policies, pools, timers, commands, random)
+        self._dispatcher = dispatcher = Dispatcher(
+            policies, pools, self._partitions, timers, commands, random, has_tenants=has_tenants
+        )
         self._parking = parking = Parking(limits, dispatcher, timers, commands)
+        self._watcher = watcher = BacklogWatcher(limits, dispatcher, parking, timers)
         self._intake = Intake(
-            route, limits, self._partitions, dispatcher, parking, timers, commands
+            route, limits, self._partitions, dispatcher, parking, watcher, timers, commands
         )
         self._outcomes = OutcomeHandler(dispatcher, parking, self._intake, timers, commands, random)
 
@@ -137,7 +152,8 @@ class Engine:
         owner = self._partitions.pop(partition)
         owner.phase = owner.phase.to(Phase.CLOSED)
         self._reported_lapses.discard(owner)
-        self._dispatcher.forbid(owner)
+        self._dispatcher.drop(owner)
+        self._watcher.drop(owner)
         self._intake.buffer.drop(partition)
 
     # From executors
@@ -154,8 +170,11 @@ class Engine:
         """The partition is claimed in the database, where earlier owners have left `found`."""
         if not (owner := self._owner(partition, epoch)):
             return
-        owner.rows.parked.update(found.held, found.released)
-        owner.rows.released = dict.fromkeys(found.released)
+        owner.rows.parked.update(found.held)
+        for key, tenant in found.released.items():
+            owner.rows.release(key, tenant)
+        owner.rows.stored.add(found.rows, found.size)
+        owner.rows.largest = max(1, found.largest)
         owner.rows.below = found.stored_below
         owner.running_elsewhere.update(found.running_elsewhere)
         for key in found.running_elsewhere:
@@ -195,6 +214,9 @@ class Engine:
         """`rows` is None if a dead letter holds the lane."""
         if owner := self._owner(command.partition, command.epoch):
             self._parking.loaded(owner, command.lane, rows)
+
+    def rate_booked(self, command: BookRate, bookings: Mapping[Tenant, Booking]) -> None:
+        self._dispatcher.rate_booked(command, bookings)
 
     # From operators
 
@@ -285,8 +307,10 @@ class Engine:
         return owner.acks.load >= 0.5 and not all(p.free for p in self._dispatcher.pools.values())
 
     def next_attempt_at(self) -> float:
-        """Of a retry or a probe. It looks at every lane, so it is for the test bus only."""
-        times = [queue.timer_at for queue in self._dispatcher.queues.values()]
+        """When the next wait ends. It looks at every lane, so it is for the test bus only."""
+        queues = self._dispatcher.queues.values()
+        times = [queue.wait_ends_at for queue in queues]
+        times += [own.wait_ends_at for queue in queues for own in queue.by_tenant.values()]
         for owner in self._partitions.values():
             times += [lane.retry_at or 0.0 for lane in owner.lanes.values()]
         return min((each for each in times if each > self._timers.now), default=math.inf)
@@ -324,9 +348,10 @@ class Engine:
         owner.may_begin = owner.phase is Phase.ACTIVE and not is_stopped
         if not owner.may_begin:
             self._commands += [CancelRun(a.run) for a in self._dispatcher.active_runs_of(owner)]
+            self._dispatcher.stop_waiting_for_events(owner)
         # Those that still may not run are halted again when their turn comes.
         for lane in owner.halted_lanes:
-            self._dispatcher.queue_of(lane).ready.append(lane)
+            self._dispatcher.queue_of(lane).add(lane)
         owner.halted_lanes.clear()
         self._intake.update_flow(owner)
 
@@ -336,7 +361,10 @@ class Engine:
             return True
         if not lane.queue or lane.retry_at is not None or not may_finish_event(lane):
             return False
-        return self._dispatcher.queue_of(lane).breaker.state is BreakerState.CLOSED
+        own = self._dispatcher.tenant_queue_of(lane)
+        if own is not None and own.wait is Wait.RATE:
+            return False
+        return all(each.state is BreakerState.CLOSED for each in self._dispatcher.breakers_of(lane))
 
 
 def _clear_suspects(owner: PartitionState) -> None:

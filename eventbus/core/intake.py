@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from eventbus.core.acks import LogRewound
+from eventbus.core.backlogs import BacklogWatcher
 from eventbus.core.buffer import RecordBuffer
 from eventbus.core.commands import Command, SetPaused
 from eventbus.core.dispatch import Dispatcher
@@ -26,6 +27,7 @@ class Intake:
         partitions: Mapping[Partition, PartitionState],
         dispatcher: Dispatcher,
         parking: Parking,
+        watcher: BacklogWatcher,
         timers: Timers,
         commands: list[Command],
     ) -> None:
@@ -33,7 +35,13 @@ class Intake:
         self._route = route
         self._limits = limits
         self._partitions = partitions
+        self._dispatcher = dispatcher
         self._queues = dispatcher.queues
+        self._add_to_queue = {name: queue.add for name, queue in dispatcher.queues.items()}
+        self._notes_arrivals = dispatcher.has_tenants or any(
+            queue.policy.wait or queue.policy.debounce for queue in dispatcher.queues.values()
+        )
+        self._watcher = watcher
         self._parking = parking
         self._timers = timers
         self._commands = commands
@@ -48,10 +56,13 @@ class Intake:
         taken = self.buffer.take(_RECORDS_A_STEP, lambda each: self._partitions[each].acks.room)
         for partition, records, _ in taken.slices:
             owner = self._partitions[partition]
+            before = len(owner.acks)
             self.buffer.put_back(partition, self._admit(owner, records))
             if owner.acks.room <= 0:
                 owner.pauses.add(Pause.FULL)
+                self._dispatcher.stop_waiting_for_events(owner)
                 self._parking.spill_if_full(owner)
+            self._watcher.admitted(owner, len(owner.acks) - before)
             self.update_flow(owner)
 
     def resume_if_room(self, owner: PartitionState) -> None:
@@ -104,8 +115,8 @@ class Intake:
 
     def _admit(self, owner: PartitionState, records: list[Record]) -> list[Record]:
         """Routes each record, and adds its deliveries to lanes. Returns those that have to wait."""
-        route, track, queues = self._route, owner.acks.track, self._queues
-        lanes, parked = owner.lanes, owner.rows.parked
+        route, track, add_to_queue = self._route, owner.acks.track, self._add_to_queue
+        lanes, parked, notes_arrivals = owner.lanes, owner.rows.parked, self._notes_arrivals
         to_park: list[Delivery] = []
         rest = iter(records)
         try:
@@ -115,6 +126,8 @@ class Intake:
                 spans_lanes = count > 1 and deliveries[-1].index != deliveries[0].index
                 if not track(record, count, spans_lanes):
                     continue
+                if notes_arrivals:
+                    self._note_arrival(owner, deliveries)
                 for delivery in deliveries:
                     key = delivery.lane
                     lane = lanes.get(key)
@@ -123,7 +136,7 @@ class Intake:
                             to_park.append(delivery)
                         else:
                             lanes[key] = lane = Lane(key, owner, [delivery])
-                            queues[delivery.handler].ready.append(lane)
+                            add_to_queue[delivery.handler](lane)
                     elif lane.after_rows is None:
                         lane.queue.append(delivery)
                     else:
@@ -138,6 +151,19 @@ class Intake:
         finally:
             self._parking.park(owner, to_park)
         return [record, *rest]
+
+    def _note_arrival(self, owner: PartitionState, deliveries: Sequence[Delivery]) -> None:
+        """For tenants, `wait` and `debounce`. It comes just before they are added to lanes."""
+        for delivery in deliveries:
+            delivery.arrived_at = self._timers.now
+            tenant, key, queue = delivery.tenant, delivery.lane, self._queues[delivery.handler]
+            if queue.filling and (own := queue.by_tenant.get(tenant)) in queue.filling:
+                queue.wake(own)
+            if self._dispatcher.has_tenants:
+                owner.backlog[tenant] = owner.backlog.get(tenant, 0) + 1
+                rows = owner.rows
+                if tenant in rows.moved_tenants and not (key in owner.lanes or key in rows.parked):
+                    rows.release(key, tenant)
 
     def _route_again(self, owner: PartitionState) -> None:
         owner.pauses.discard(Pause.ROUTING_DEFERRED)

@@ -1,14 +1,16 @@
 """The engine's state: the partitions that it owns, and their lanes."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
 from eventbus.core.acks import AckManager
 from eventbus.core.lifecycle import Lifecycle, followed_by
 from eventbus.core.records import Partition
-from eventbus.core.work import Delivery, Failure, LaneKey
+from eventbus.core.rows import StoredRows
+from eventbus.core.timers import Timer
+from eventbus.core.work import Delivery, Failure, LaneKey, Tenant
 
 
 class Phase(Lifecycle):
@@ -46,10 +48,12 @@ class LaneState(Lifecycle):
     """
 
     # For a worker, in its handler's queue; or for its partition to go on.
-    READY = followed_by("RUNNING", "LOADING")
+    READY = followed_by("RUNNING", "WAITING", "LOADING")
+    # For its aggregate to be quiet, or for that aggregate's rate.
+    WAITING = followed_by("READY", "LOADING")
     # For the `Outcome` of its run.
     RUNNING = followed_by("READY", "RETRYING", "LOADING", "STOPPED")
-    # For the time of its next attempt.
+    # For the time of its next attempt, after a failure or a `Defer`.
     RETRYING = followed_by("READY", "LOADING")
     # For its next rows from the database.
     LOADING = followed_by("READY")
@@ -75,8 +79,12 @@ class RecoveredState:
 
     held: Collection[LaneKey] = ()
     """Lanes whose rows wait behind a dead letter."""
-    released: Collection[LaneKey] = ()
+    released: Mapping[LaneKey, Tenant] = field(default_factory=dict)
     """Lanes whose rows may run."""
+    rows: int = 0
+    size: int = 0
+    """Of all rows. `largest` is that of the largest."""
+    largest: int = 0
     stored_below: int = 0
     """Every row has a lower offset than this."""
     running_elsewhere: Collection[LaneKey] = ()
@@ -87,12 +95,13 @@ class RecoveredState:
 class Lane:
     """One aggregate's unfinished deliveries: `queue`, then rows in the database, then `after_rows`.
 
-    It is *stuck* while it is failing, hung, or working off rows.
+    It is *stuck* while it is failing, deferred, hung, or working off rows.
     """
 
     __slots__ = (
         "after_rows",
         "failure",
+        "is_hung",
         "key",
         "owner",
         "queue",
@@ -113,11 +122,14 @@ class Lane:
         self.retry_at: float | None = None
         """Infinite if there will be no other attempt."""
         self.failure: Failure | None = None
+        self.is_hung = False
 
     @property
     def state(self) -> LaneState:
         if self.running:
             return LaneState.RUNNING
+        if self in self.owner.waiting:
+            return LaneState.WAITING
         if self.retry_at is not None:
             return LaneState.STOPPED if self.retry_at == math.inf else LaneState.RETRYING
         if self.key in self.owner.running_elsewhere:
@@ -128,6 +140,10 @@ class Lane:
         """The deliveries that have no rows, and so keep their offsets uncommitted."""
         return [each for each in self.queue if not each.stored] + (self.after_rows or [])
 
+    def count_records(self) -> int:
+        """Of `queue`, in which a record has a delivery for each of its handlers."""
+        return len({each.record.offset for each in self.queue})
+
     def mark_stuck(self, now: float) -> None:
         if self.stuck_since is None:
             self.stuck_since = now
@@ -136,33 +152,6 @@ class Lane:
     def clear_stuck(self) -> None:
         self.stuck_since = None
         self.owner.stuck.pop(self.key, None)
-
-
-@dataclass(slots=True)
-class StoredRows:
-    """What the engine knows of one partition's rows in the database."""
-
-    parked: set[LaneKey] = field(default_factory=set)
-    """Lanes that exist only as rows. Their new deliveries become rows too."""
-    released: dict[LaneKey, None] = field(default_factory=dict)
-    """The parked lanes that no dead letter holds, and that wait for their turn to be loaded."""
-    loading: set[LaneKey] = field(default_factory=set)
-    outdated_loads: set[LaneKey] = field(default_factory=set)
-    """The loads under way that may miss rows, which were added after they were asked for."""
-    outdated_pages: set[LaneKey] = field(default_factory=set)
-    """Lanes whose rows an operator has changed since their last load was asked for."""
-    head_sizes: dict[LaneKey, int] = field(default_factory=dict)
-    """For each lane that has rows and is in memory, the size of its first record."""
-    head_bytes: int = 0
-    """Their sum, which back-pressure has to count apart because their offsets are acked."""
-    below: int = 0
-    """Every row that an earlier owner left has a lower offset than this."""
-    parks_under_way: int = 0
-
-    def set_head_size(self, key: LaneKey, size: int | None) -> None:
-        self.head_bytes += (size or 0) - self.head_sizes.pop(key, 0)
-        if size is not None:
-            self.head_sizes[key] = size
 
 
 @dataclass(eq=False, slots=True)
@@ -183,6 +172,12 @@ class PartitionState:
     stuck: dict[LaneKey, Lane] = field(default_factory=dict)
     halted_lanes: list[Lane] = field(default_factory=list)
     """Ready lanes whose turn came while the partition could begin nothing."""
+    timers: dict[Lane, Timer] = field(default_factory=dict)
+    """Of the lanes that wait for a time."""
+    waiting: dict[Lane, None] = field(default_factory=dict)
+    """Those of them that are `WAITING`."""
+    backlog: dict[Tenant, int] = field(default_factory=dict)
+    """With tenants: how many of each one's deliveries are unfinished, and have no row."""
     running_elsewhere: set[LaneKey] = field(default_factory=set)
     rows: StoredRows = field(default_factory=StoredRows)
     suspects_below: int = 0
@@ -192,6 +187,14 @@ class PartitionState:
     """What the broker was last told."""
     may_begin: bool = False
     """Whether a new event may begin. The engine derives it from `phase` and `pauses`."""
+
+    def leave_backlog(self, deliveries: Iterable[Delivery]) -> None:
+        """They have finished, or are being parked."""
+        backlog = self.backlog
+        for delivery in deliveries if backlog else ():
+            backlog[delivery.tenant] -= 1
+            if not backlog[delivery.tenant]:
+                del backlog[delivery.tenant]
 
     def set_pause(self, reason: Pause, applies: bool) -> None:
         if applies:

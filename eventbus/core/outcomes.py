@@ -3,24 +3,27 @@
 import math
 from random import Random
 
-from eventbus.core.breaker import BreakerState
+from eventbus.core.breaker import BreakerState, CircuitBreaker
 from eventbus.core.commands import (
     Command,
     FinalFailure,
     RecordFailure,
     ReportFailure,
     ReportOutage,
+    ReportSuperseded,
     Stop,
 )
-from eventbus.core.dispatch import ActiveRun, Dispatcher, HandlerQueue
+from eventbus.core.dispatch import ActiveRun, Dispatcher
 from eventbus.core.intake import Intake
 from eventbus.core.lanes import Lane, Phase
 from eventbus.core.parking import Parking
+from eventbus.core.queues import HandlerQueue
 from eventbus.core.retry import RetryPolicy, retry_delay
 from eventbus.core.timers import Timers
 from eventbus.core.work import Delivery, Failure, Outcome, Progress
 
 _WHILE_DEFERRED = RetryPolicy(delay=0.1, max_delay=5)
+_WHOLE_DEFERRALS = 2
 
 
 class OutcomeHandler:
@@ -54,8 +57,10 @@ class OutcomeHandler:
         if progress.frees_slot and active.holds_slot:
             active.holds_slot = False
             active.queue.slots.free += 1
+        active.is_hung |= progress.hung
         for lane in active.lanes:
             if progress.hung and lane.owner.phase is not Phase.CLOSED:
+                lane.is_hung = True
                 self._parking.mark_stuck(lane)
 
     def outcome(self, outcome: Outcome) -> None:
@@ -66,6 +71,12 @@ class OutcomeHandler:
         if active.holds_slot:
             queue.slots.free += 1
         queue.seconds += outcome.seconds
+        if self._dispatcher.has_tenants:
+            calls = outcome.done + (outcome.failure is not None)
+            queue.charge_end(active.tenant_queue, active.charged, calls, outcome.seconds)
+        if active.is_hung:
+            for lane in active.lanes:
+                lane.is_hung = False
         if outcome.done:
             queue.fit_chunks(outcome.done, outcome.seconds)
             self._succeed(active, outcome.done)
@@ -86,6 +97,9 @@ class OutcomeHandler:
             return
         active.done = done
         active.queue.succeeded += left
+        active.tenant_queue.succeeded += left
+        if active.queue.policy.debounce:
+            left = self._with_superseded(active.lanes[:left])
         move_on, closed, emptied = self._parking.move_on, Phase.CLOSED, 0
         for lane in active.lanes:
             count = lane.running if lane.running < left else left
@@ -100,6 +114,8 @@ class OutcomeHandler:
                 ack = owner.acks.ack
                 for delivery in finished:
                     ack(delivery.record.offset)
+                if owner.backlog:
+                    owner.leave_backlog(finished)
             else:
                 self._succeed_in_stuck_lane(lane, finished)
             if owner.pauses:
@@ -111,17 +127,25 @@ class OutcomeHandler:
             if not left:
                 break
         del active.lanes[:emptied]
-        if ended := active.queue.breaker.succeeded(active.run.number):
-            self._end_outage(active.queue, ended)
+        for breaker in (active.queue.breaker, active.tenant_queue.breaker):
+            if breaker is not None and (ended := breaker.succeeded(active.run.number)):
+                self._end_outage(active, breaker, ended)
+
+    def _with_superseded(self, lanes: list[Lane]) -> int:
+        """For a debounced handler: how many deliveries finish with the newest of these lanes."""
+        if superseded := [each for lane in lanes for each in lane.queue[: lane.running - 1]]:
+            self._commands.append(ReportSuperseded(superseded))
+        return len(lanes) + len(superseded)
 
     def _succeed_in_stuck_lane(self, lane: Lane, finished: list[Delivery]) -> None:
         owner = lane.owner
-        for delivery in finished:
-            if not delivery.stored:
-                owner.acks.ack(delivery.record.offset)
+        live = [delivery for delivery in finished if not delivery.stored]
+        for delivery in live:
+            owner.acks.ack(delivery.record.offset)
+        owner.leave_backlog(live)
         if stored := [delivery for delivery in finished if delivery.stored]:
             self._parking.delete_rows(owner, stored)
-        lane.failure = None
+        lane.failure, lane.is_hung = None, False
         if lane.after_rows is None:
             lane.clear_stuck()
             self._parking.load_released(owner)
@@ -130,7 +154,8 @@ class OutcomeHandler:
         """Leaves in the run only the delivery after the `done` ones, and requeues the rest."""
         active.queue.shrink_chunks(done)
         if active.lanes:
-            active.lanes[0].running = 1
+            if not active.queue.policy.debounce:
+                active.lanes[0].running = 1
             self._requeue(active.lanes[1:])
             del active.lanes[1:]
 
@@ -138,75 +163,127 @@ class OutcomeHandler:
         """They keep their places at the front of their queue."""
         for lane in reversed(lanes):
             lane.running = 0
-            self._dispatcher.queue_of(lane).ready.appendleft(lane)
+            self._dispatcher.queue_of(lane).add_first(lane)
 
     def _split_batch(self, active: ActiveRun, failure: Failure) -> None:
         deliveries, wait = active.run.deliveries, failure.retry_after or 0.0
+        heads = [lane.queue[0] for lane in active.lanes]
+        if failure.requested:
+            wait = max(self._note_deferral(head, failure) for head in heads)
+            # If it is deferred again and again, one of its aggregates may be holding up the rest.
+            splits = heads[0].deferrals > _WHOLE_DEFERRALS
+        else:
+            # A batch that is told how long to wait is not waiting for any one of its events.
+            splits = not (failure.deferred and wait)
         if not failure.deferred:
             active.queue.failed += 1
-        # A batch that is told how long to wait is not waiting for any one of its events.
-        if not (failure.deferred and wait):
-            for delivery in deliveries:
-                delivery.max_batch = (len(deliveries) + 1) // 2
+        for delivery in (*heads, *deliveries) if splits else ():
+            delivery.max_batch = (len(deliveries) + 1) // 2
         self._commands.append(ReportFailure(deliveries, failure, deliveries[0].attempt, wait))
         if not wait:
             self._requeue(active.lanes)
             return
         for lane in active.lanes:
             lane.running = 0
-            self._retry_after(lane, wait)
+            if lane.owner.phase is not Phase.CLOSED:
+                lane.failure = failure
+                self._retry(lane, wait)
 
     def _fail(self, active: ActiveRun, failure: Failure) -> None:
-        """For a run whose one remaining delivery has failed."""
+        """For a run whose one remaining delivery has failed.
+
+        The lane's first delivery counts the attempts. It is the failed one, unless debounced.
+        """
         queue, (lane,) = active.queue, active.lanes
-        lane.running = 0
+        head, delivery, lane.running = lane.queue[0], lane.queue[lane.running - 1], 0
         if lane.owner.phase is Phase.CLOSED:
             self.stale += 1
             return
-        delivery, policy, lane.failure = lane.queue[0], queue.policy.retry, failure
-        if delivery.stored and lane.key in lane.owner.rows.outdated_pages:
+        policy, lane.failure = queue.policy.retry, failure
+        if head.stored and lane.key in lane.owner.rows.outdated_pages:
             self._parking.reload(lane)
             return
-        attempt, wait = delivery.attempt, failure.retry_after
+        attempt, wait = head.attempt, failure.retry_after
         if failure.deferred:
-            delivery.deferrals += 1
-            wait = wait or retry_delay(_WHILE_DEFERRED, delivery.deferrals, self._random)
-            self._retry(lane, ReportFailure([delivery], failure, attempt, wait))
+            wait = self._note_deferral(head, failure)
+            self._commands.append(ReportFailure([delivery], failure, attempt, wait))
+            self._retry(lane, wait)
             return
-        queue.failed += 1
-        delivery.failures += 1
-        if delivery.stored:
-            partition, epoch = lane.owner.partition, lane.owner.epoch
-            self._commands.append(
-                RecordFailure(partition, epoch, delivery, failure, delivery.failures)
-            )
-        delivery.first_failure_run = delivery.first_failure_run or self._dispatcher.newest_run
-        if queue.policy.batch is not None:
-            delivery.max_batch = 1
-        if failure.retry and policy.detect_outages and self._is_outage(active, failure):
+        self._count_failure(active, head, delivery, failure)
+        breaker = self._outage(active, failure) if failure.retry and policy.detect_outages else None
+        if breaker is not None:
             if wait is None:
-                wait = retry_delay(policy, delivery.failures, self._random)
-                queue.breaker.waiting_lanes[lane] = None
-            self._retry(lane, ReportFailure([delivery], failure, attempt, wait, during_outage=True))
+                wait = retry_delay(policy, head.failures, self._random)
+                breaker.waiting_lanes[lane] = None
         elif failure.retry and attempt < policy.attempts:
             if wait is None:
                 wait = retry_delay(policy, attempt, self._random)
-            delivery.attempt += 1
-            self._retry(lane, ReportFailure([delivery], failure, attempt, wait))
+            head.attempt += 1
         else:
             self._commands.append(ReportFailure([delivery], failure, attempt, None))
-            self._give_up(lane, queue, failure)
+            self._give_up(lane, delivery, queue, failure)
+            return
+        during_outage = breaker is not None
+        self._commands.append(ReportFailure([delivery], failure, attempt, wait, during_outage))
+        self._retry(lane, wait)
 
-    def _is_outage(self, active: ActiveRun, failure: Failure) -> bool:
-        breaker, run = active.queue.breaker, active.run
+    def _note_deferral(self, head: Delivery, failure: Failure) -> float:
+        """Returns how long it waits."""
+        head.deferrals += 1
+        if failure.requested and head.deferred_since is None:
+            head.deferred_since = self._timers.now
+        return failure.retry_after or retry_delay(_WHILE_DEFERRED, head.deferrals, self._random)
+
+    def _count_failure(
+        self, active: ActiveRun, head: Delivery, failed: Delivery, failure: Failure
+    ) -> None:
+        active.queue.failed += 1
+        head.failures += 1
+        head.first_failure_run = head.first_failure_run or self._dispatcher.newest_run
+        if active.queue.policy.batch is not None:
+            head.max_batch = 1
+        if failed.stored:
+            owner = active.lanes[0].owner
+            self._commands.append(
+                RecordFailure(owner.partition, owner.epoch, failed, failure, head.failures)
+            )
+
+    def _outage(self, active: ActiveRun, failure: Failure) -> CircuitBreaker | None:
+        """The breaker that puts the failure down to an outage, if one does."""
+        common, own = active.queue.breaker, active.tenant_queue
+        if self._dispatcher.has_tenants:
+            own.breaker = own.breaker or CircuitBreaker()
+            if common.state is BreakerState.CLOSED and self._trips(active, own.breaker, failure):
+                common.forget_tenant(own.tenant)
+                return own.breaker
+        return common if self._trips(active, common, failure) else None
+
+    def _trips(self, active: ActiveRun, breaker: CircuitBreaker, failure: Failure) -> bool:
         before = breaker.state
-        is_outage = breaker.failed(active.lanes[0], run.number, self._dispatcher.newest_run)
+        is_outage = breaker.failed(active.lanes[0], active.run.number, self._dispatcher.newest_run)
         if breaker.state is BreakerState.OPEN and before is not BreakerState.OPEN:
-            self._commands.append(ReportOutage(run.handler, failure))
+            self._report_outage(active, breaker, failure)
         return is_outage
 
-    def _give_up(self, lane: Lane, queue: HandlerQueue, failure: Failure) -> None:
-        delivery = lane.queue[0]
+    def _end_outage(self, active: ActiveRun, breaker: CircuitBreaker, ended: BreakerState) -> None:
+        queue, own = active.queue, active.tenant_queue
+        if ended is BreakerState.OPEN:
+            self._report_outage(active, breaker, None)
+        breaker.allow_one_try(queue.lanes() if breaker is queue.breaker else own.ready)
+        for lane in list(breaker.waiting_lanes):
+            self._dispatcher.resume(lane)
+        queue.wake(own)
+
+    def _report_outage(
+        self, active: ActiveRun, breaker: CircuitBreaker, failure: Failure | None
+    ) -> None:
+        tenant = None if breaker is active.queue.breaker else active.tenant_queue.tenant
+        self._commands.append(ReportOutage(active.run.handler, failure, tenant))
+
+    def _give_up(
+        self, lane: Lane, delivery: Delivery, queue: HandlerQueue, failure: Failure
+    ) -> None:
+        head = lane.queue[0]
         if queue.policy.on_failure == "stop":
             # Not stuck, because it must not be spilled: the event stays in the log.
             lane.clear_stuck()
@@ -214,33 +291,12 @@ class OutcomeHandler:
             self._commands.append(Stop(delivery, failure))
             return
         queue.dead_lettered += 1
-        holds_lane = queue.policy.on_failure == "hold"
-        final = FinalFailure(delivery, failure, delivery.attempt, holds_lane)
+        final = FinalFailure(delivery, failure, head.attempt, queue.policy.on_failure == "hold")
+        if head is not delivery:
+            # What the dead letter had superseded is unfinished, and has its own attempts.
+            head.attempt, head.failures, head.first_failure_run = 1, 0, 0
         self._parking.dead_letter(lane, final)
 
-    def _retry(self, lane: Lane, report: ReportFailure) -> None:
-        self._commands.append(report)
+    def _retry(self, lane: Lane, seconds: float) -> None:
         self._parking.mark_stuck(lane)
-        self._retry_after(lane, report.wait or 0.0)
-
-    def _retry_after(self, lane: Lane, seconds: float) -> None:
-        retry_at = lane.retry_at = self._timers.now + seconds
-
-        def retry_if_still_due() -> None:
-            if lane.retry_at == retry_at:
-                self._retry_now(lane)
-
-        self._timers.at(retry_at, retry_if_still_due)
-
-    def _retry_now(self, lane: Lane) -> None:
-        queue = self._dispatcher.queue_of(lane)
-        lane.retry_at = None
-        queue.breaker.waiting_lanes.pop(lane, None)
-        queue.ready.append(lane)
-
-    def _end_outage(self, queue: HandlerQueue, ended: BreakerState) -> None:
-        if ended is BreakerState.OPEN:
-            self._commands.append(ReportOutage(queue.policy.name, None))
-        queue.breaker.allow_one_try(queue.ready)
-        for lane in list(queue.breaker.waiting_lanes):
-            self._retry_now(lane)
+        self._dispatcher.delay(lane, self._timers.now + seconds)

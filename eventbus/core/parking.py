@@ -1,22 +1,29 @@
 """Moves lanes to the database and back, keeping their order.
 
 To *park* deliveries is to write rows for them, after which their offsets can be committed. A lane
-is parked when a dead letter *holds* it, or when it is stuck for long and is *spilled*. It is
-*released* once no dead letter holds it, and its rows are then loaded and run, a page at a time.
+is parked when a dead letter *holds* it, or is *spilled* because its backlog is in others' way.
+It is *released* once no dead letter holds it. Its rows are then loaded and run, a page at a time.
 """
 
 import math
 from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
 
 from eventbus.core.commands import Command, DeleteRows, FinalFailure, LoadRows, Park
 from eventbus.core.dispatch import Dispatcher
 from eventbus.core.lanes import EngineLimits, Lane, PartitionState, Pause, Phase
+from eventbus.core.rows import Usage
 from eventbus.core.timers import Timers
-from eventbus.core.work import Delivery, LaneKey
+from eventbus.core.work import Delivery, LaneKey, Tenant
 
 _MAX_PAGE = 500
-_MAX_LOADS = 64
-"""Lanes are loaded a few at a time, since a row's size is known only once it is loaded."""
+_PAGES_IN_MEMORY = 4
+"""All pages together may have this many times `max_pending` rows."""
+_LEAST_LOADS = 64
+"""So many lanes may be loading at once, however large their rows."""
+_ROWS_A_PARK = 1_000
+"""A large spill is acked in parts, so that the fetch goes on while the rest is written."""
 _SWEEP_EVERY = 0.25
 
 
@@ -31,7 +38,7 @@ class Parking:
     ) -> None:
         self._limits = limits
         self._dispatcher = dispatcher
-        self._queues = dispatcher.queues
+        self._add_to_queue = {name: queue.add for name, queue in dispatcher.queues.items()}
         self._timers = timers
         self._commands = commands
         self._swept: set[PartitionState] = set()
@@ -39,7 +46,7 @@ class Parking:
     def move_on(self, lane: Lane) -> None:
         """For a lane whose wait has ended: queues its next delivery, loads more, or deletes it."""
         if lane.queue:
-            self._queues[lane.queue[0].handler].ready.append(lane)
+            self._add_to_queue[lane.queue[0].handler](lane)
         elif lane.after_rows is None:
             del lane.owner.lanes[lane.key]
         else:
@@ -63,16 +70,19 @@ class Parking:
             unacked = [failed.delivery, *waiting]
         for delivery in unacked:
             delivery.stored = True
+        owner.leave_backlog(unacked)
+        owner.rows.count_added(unacked)
         owner.rows.parks_under_way += 1
         offsets = [delivery.record.offset for delivery in unacked]
         self._commands.append(Park(owner.partition, owner.epoch, waiting, failed, offsets))
 
     def delete_rows(self, owner: PartitionState, deliveries: Sequence[Delivery]) -> None:
+        owner.rows.count_deleted(deliveries)
         self._commands.append(DeleteRows(owner.partition, owner.epoch, deliveries))
 
     def dead_letter(self, lane: Lane, failed: FinalFailure) -> None:
-        """Stores the lane's first delivery as a dead letter."""
-        del lane.queue[0]
+        """Stores one of the lane's deliveries as a dead letter: the first, unless debounced."""
+        lane.queue.remove(failed.delivery)
         lane.failure = None
         if failed.holds_lane:
             self._hold(lane, failed)
@@ -91,8 +101,7 @@ class Parking:
             if lane.queue and lane.queue[0].stored:
                 self.reload(lane)
             return
-        owner.rows.parked.add(key)
-        owner.rows.released[key] = None
+        owner.rows.release(key, None)
         self.load_released(owner)
 
     def reload(self, lane: Lane) -> None:
@@ -101,7 +110,8 @@ class Parking:
             del lane.queue[lane.running :]
         elif lane.retry_at != math.inf:
             self._dispatcher.withdraw(lane.owner, [lane])
-            self._dispatcher.queue_of(lane).breaker.forget(lane)
+            for breaker in self._dispatcher.breakers_of(lane):
+                breaker.forget(lane)
             lane.queue, lane.failure = [], None
             if lane.key not in lane.owner.running_elsewhere:
                 self._load(lane)
@@ -115,15 +125,18 @@ class Parking:
         rows = owner.rows
         if not owner.may_begin or owner.acks.next < rows.below:
             return
-        while (
-            rows.released
-            and len(rows.loading) < _MAX_LOADS
-            and self._has_room(owner, len(owner.stuck))
-        ):
-            key, _ = rows.released.popitem()
+        most_loads = max(_LEAST_LOADS, self._limits.max_pending_bytes // rows.largest)
+        while rows.released and len(rows.loading) < most_loads:
+            lanes = len(owner.stuck)
+            if not self._has_room(owner, lanes):
+                return
+            if (found := rows.released.take(partial(self._has_share, owner, lanes))) is None:
+                return
+            key, tenant = found
             if key not in owner.running_elsewhere:
                 rows.parked.remove(key)
                 owner.lanes[key] = lane = Lane(key, owner, [])
+                rows.set_head(key, tenant, 0)
                 self._expect_rows(lane)
                 self._load(lane)
 
@@ -139,23 +152,54 @@ class Parking:
             for delivery in page:
                 delivery.stored = True
             lane.queue = list(page)
-            owner.rows.set_head_size(key, page[0].record.size)
+            owner.rows.set_head(key, page[0].tenant, page[0].record.size)
         elif not outdated:
             lane.queue, lane.after_rows = lane.after_rows or [], None
-            owner.rows.set_head_size(key, None)
+            owner.rows.clear_head(key)
             lane.clear_stuck()
         self.move_on(lane)
         self.load_released(owner)
 
-    def spill_if_full(self, owner: PartitionState) -> None:
-        """For a full partition: spills its stuck lanes, if they take up half of its room."""
-        backlog = [delivery for lane in owner.stuck.values() for delivery in lane.unstored()]
-        sizes = {delivery.record.offset: delivery.record.size for delivery in backlog}
+    def spill_if_full(self, owner: PartitionState, hot: Sequence[Lane] = ()) -> None:
+        """For a full partition: spills its stuck and `hot` lanes, if they take up half its room."""
+        lanes = [*owner.stuck.values(), *hot]
+        sizes = {each.record.offset: each.record.size for lane in lanes for each in lane.unstored()}
         if (
             2 * len(sizes) >= self._limits.max_pending
             or 2 * sum(sizes.values()) >= self._limits.max_pending_bytes
         ):
-            self._spill(owner, list(owner.stuck.values()))
+            self.spill(owner, lanes)
+
+    def spill(self, owner: PartitionState, lanes: Sequence[Lane]) -> None:
+        """While there is room, a lane keeps a page in memory, and with it its attempts."""
+        rows = owner.rows
+        count, size = self._page_size(owner, sum(lane.stuck_since is None for lane in lanes))
+        waiting: list[Delivery] = []
+        evicted: list[Lane] = []
+        for lane in lanes:
+            if not (unstored := lane.unstored()):
+                continue
+            tenant, in_memory = unstored[0].tenant, rows.in_memory.count
+            if lane.key in rows.heads or (
+                self._has_room(owner, in_memory) and self._has_share(owner, in_memory, tenant)
+            ):
+                del lane.queue[max(lane.running, _count_fitting(lane.queue[:count], size)) :]
+                lane.after_rows = []
+                rows.set_head(lane.key, tenant, lane.queue[0].record.size if lane.queue else 0)
+                self._expect_rows(lane)
+            elif lane.running or not lane.queue:
+                continue
+            else:
+                evicted.append(lane)
+                self._drop_from_memory(lane)
+                rows.release(lane.key, tenant)
+            waiting += unstored
+            while len(waiting) > _ROWS_A_PARK:
+                self.park(owner, waiting[:_ROWS_A_PARK])
+                del waiting[:_ROWS_A_PARK]
+        self.park(owner, waiting)
+        if evicted:
+            self._dispatcher.withdraw(owner, evicted)
 
     def _sweep(self, owner: PartitionState) -> None:
         if owner.phase is Phase.CLOSED or not owner.stuck:
@@ -174,35 +218,23 @@ class Parking:
             lane.clear_stuck()
             lane.mark_stuck(now)
         if overdue:
-            self._spill(owner, overdue)
-
-    def _spill(self, owner: PartitionState, lanes: Sequence[Lane]) -> None:
-        """A lane keeps its first delivery in memory, and so its attempts, while there is room."""
-        rows = owner.rows
-        waiting: list[Delivery] = []
-        evicted: list[Lane] = []
-        for lane in lanes:
-            if not (unstored := lane.unstored()):
-                continue
-            if lane.key in rows.head_sizes or self._has_room(owner, len(rows.head_sizes)):
-                del lane.queue[lane.running or 1 :]
-                lane.after_rows = []
-                rows.set_head_size(lane.key, lane.queue[0].record.size if lane.queue else 0)
-                self._expect_rows(lane)
-            elif lane.running or not lane.queue:
-                continue
-            else:
-                evicted.append(lane)
-                self._drop_from_memory(lane)
-                rows.released[lane.key] = None
-            waiting += unstored
-        self.park(owner, waiting)
-        if evicted:
-            self._dispatcher.withdraw(owner, evicted)
+            self.spill(owner, overdue)
+        self.load_released(owner)
 
     def _has_room(self, owner: PartitionState, lanes: int) -> bool:
         limits = self._limits
-        return lanes < limits.max_pending and owner.rows.head_bytes < limits.max_pending_bytes
+        return lanes < limits.max_pending and owner.rows.in_memory.size < limits.max_pending_bytes
+
+    def _has_share(self, owner: PartitionState, lanes: int, tenant: Tenant) -> bool:
+        """A tenant gets less than the room that is left, so that there is some for the next."""
+        if not self._dispatcher.has_tenants:
+            return True
+        rows, limits = owner.rows, self._limits
+        own = rows.in_memory_by_tenant.get(tenant) or Usage()
+        return (
+            own.count < limits.max_pending - lanes
+            and own.size < limits.max_pending_bytes - rows.in_memory.size
+        )
 
     def _expect_rows(self, lane: Lane) -> None:
         """Puts what the lane has not started behind its rows."""
@@ -219,16 +251,28 @@ class Parking:
         self.load_released(lane.owner)
 
     def _drop_from_memory(self, lane: Lane) -> None:
-        lane.owner.rows.set_head_size(lane.key, None)
+        lane.owner.rows.clear_head(lane.key)
         lane.clear_stuck()
         del lane.owner.lanes[lane.key]
         lane.owner.rows.parked.add(lane.key)
 
     def _load(self, lane: Lane) -> None:
-        owner, limits = lane.owner, self._limits
-        sharers = len(owner.stuck) + len(owner.rows.released) or 1
-        count = max(1, min(_MAX_PAGE, limits.max_pending // sharers))
-        size = limits.max_pending_bytes // sharers
+        owner = lane.owner
         owner.rows.loading.add(lane.key)
         owner.rows.outdated_pages.discard(lane.key)
+        count, size = self._page_size(owner)
         self._commands.append(LoadRows(owner.partition, owner.epoch, lane.key, count, size))
+
+    def _page_size(self, owner: PartitionState, more_lanes: int = 0) -> tuple[int, int]:
+        """In rows and in bytes. The lanes that have rows share the room."""
+        limits = self._limits
+        sharers = len(owner.stuck) + len(owner.rows.released) + more_lanes
+        sharers = max(1, min(sharers, limits.max_pending))
+        count = min(_MAX_PAGE, limits.max_pending, _PAGES_IN_MEMORY * limits.max_pending // sharers)
+        return count, limits.max_pending_bytes // sharers
+
+
+def _count_fitting(deliveries: Sequence[Delivery], size: int) -> int:
+    """How many of the first fit in that size. The first always does."""
+    sizes = accumulate(each.record.size for each in deliveries)
+    return max(1, sum(total <= size for total in sizes))

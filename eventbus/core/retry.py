@@ -21,6 +21,19 @@ class RetryAfter(Exception):
         self.seconds = seconds
 
 
+class Defer(Exception):
+    """Raised by a handler to be called again in so many seconds.
+
+    It is not a failure: it uses no attempt, and the aggregate's later events wait behind it.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        if not _is_duration(seconds):
+            raise ValueError(f"Defer takes a number of seconds, zero or more, not {seconds!r}.")
+        super().__init__(seconds)
+        self.seconds = seconds
+
+
 @dataclass(frozen=True, kw_only=True)
 class RetryPolicy:
     """`attempts` tries in all, with waits that double from `delay` to `max_delay` seconds.

@@ -17,6 +17,7 @@ Tenant = str | None
 
 OnFailure = Literal["hold", "skip", "stop"]
 Ordering = Literal["key", "partition", "none"]
+RateScope = Literal["tenant", "aggregate"]
 
 WHOLE_PARTITION = -1
 """The one lane of a partition with ordering="partition"."""
@@ -48,6 +49,12 @@ class HandlerPolicy(msgspec.Struct, frozen=True, kw_only=True):
     on_failure: OnFailure = "hold"
     rate: float | None = None
     """Events a second."""
+    rate_per: RateScope | None = None
+    rate_is_shared: bool = False
+    wait: float | None = None
+    """Seconds for which a batch waits to fill."""
+    debounce: float | None = None
+    """Seconds for which an aggregate must be quiet. Only its newest event then runs."""
 
 
 class Delivery(msgspec.Struct, gc=False, eq=False):
@@ -73,6 +80,9 @@ class Delivery(msgspec.Struct, gc=False, eq=False):
     stored: bool = False
     """It has a row, or a `Park` is under way that acks it. Finishing it deletes the row."""
     tenant: Tenant = None
+    arrived_at: float = -math.inf
+    """Noted only where a handler needs it. One that was loaded from a row has waited enough."""
+    deferred_since: float | None = None
     seconds: float | None = None
     """Its executor sets this for the journal: how long its last call took."""
     is_duplicate: bool = False
@@ -94,7 +104,7 @@ class Run(msgspec.Struct, eq=False):
     """Deliveries of one handler, for one worker to do in order, stopping at the first failure.
 
     For a batch handler they are one call, and succeed or fail together. They may come from
-    several lanes and partitions.
+    several lanes and partitions, but are all of one tenant.
     """
 
     number: int
@@ -124,6 +134,8 @@ class Failure(msgspec.Struct, frozen=True):
     """None if it was raised in another process."""
     deferred: bool = False
     """It had to wait for a lock or a connection. That is no fault of its own, and no attempt."""
+    requested: bool = False
+    """It is deferred because the handler raised `Defer`."""
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.text}" if self.text else self.kind

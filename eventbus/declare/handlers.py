@@ -13,7 +13,7 @@ from eventbus.core.work import HandlerPolicy
 from eventbus.declare.annotations import HandlerSignature, read_signature, returned_type
 from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.events import dotted_name
-from eventbus.declare.options import parse_rate
+from eventbus.declare.options import Rate, parse_rate
 from eventbus.declare.subscribers import HandlerDeclaration, SubscriberOptions
 
 Kind = Literal["thread", "async", "celery"]
@@ -30,6 +30,8 @@ class Handler:
     """Its `pool` is the handler's `Kind`."""
     dedupe: bool = False
     timeout: float | None = None
+    rate: Rate | str | None = None
+    """As it was declared."""
     former_names: tuple[str, ...] = ()
     """From `renamed_from`, oldest first. It takes over the rows stored under them."""
     saga: type[Any] | None = None
@@ -87,6 +89,8 @@ def resolve(
     options, target = declaration.options, declaration.target
     function = function_of(target)
     batch, former = options.get("batch"), options.get("renamed_from", ())
+    given_rate = options.get("rate")
+    rate = Rate(given_rate) if isinstance(given_rate, str) else given_rate
     if signature is None:
         signature = read_signature(function, declaration.aggregate, batch=batch is not None)
     handler = Handler(
@@ -100,10 +104,15 @@ def resolve(
             batch=batch,
             retry=options.get("retry", subscriber.retry),
             on_failure=options.get("on_failure", subscriber.on_failure),
-            rate=parse_rate(options.get("rate")),
+            rate=parse_rate(rate.limit) if rate else None,
+            rate_per=rate.per if rate else None,
+            rate_is_shared=rate is not None and rate.shared,
+            wait=options.get("wait"),
+            debounce=options.get("debounce"),
         ),
         dedupe=options.get("dedupe", subscriber.dedupe),
         timeout=options.get("timeout"),
+        rate=given_rate,
         former_names=(former,) if isinstance(former, str) else tuple(former),
         saga=declaration.saga,
     )

@@ -3,11 +3,12 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from datetime import datetime
 from typing import Any, TypedDict, get_args
 
 from eventbus.core.retry import RetryPolicy
-from eventbus.core.work import OnFailure, Ordering
+from eventbus.core.work import OnFailure, Ordering, RateScope
 from eventbus.declare.errors import ConfigurationError, suggest
 
 NAME = re.compile(r"[A-Za-z0-9._-]{1,200}")
@@ -17,13 +18,33 @@ _RATE = re.compile(r"(\d+(?:\.\d+)?)/([smh])")
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 
+@dataclass(frozen=True)
+class Rate:
+    """How many events a handler may be given, evenly paced: `Rate("10/s", per="tenant")`.
+
+    `limit` is a count for a second, a minute or an hour: "100/s", "30/m" or "500/h". `per` gives
+    each "tenant" or each "aggregate" that much. With `shared=True` it holds for all processes
+    together, and otherwise for each.
+    """
+
+    limit: str
+    _: KW_ONLY
+    per: RateScope | None = None
+    shared: bool = False
+
+    def __post_init__(self) -> None:
+        check_options("Rate", vars(self), vars(self))
+
+
 class HandlerOptions(TypedDict, total=False):
     retry: RetryPolicy
     on_failure: OnFailure
     dedupe: bool
     batch: int | None
     timeout: float | None
-    rate: str | None
+    rate: Rate | str | None
+    wait: float | None
+    debounce: float | None
     name: str
     renamed_from: str | Sequence[str]
 
@@ -53,14 +74,21 @@ def _optional(rule: _Rule) -> _Rule:
 
 _COUNT: _Rule = (lambda v: type(v) is int and v > 0, "a whole number above zero")
 _DURATION: _Rule = (lambda v: type(v) in (int, float) and 0 < v < math.inf, "seconds, above zero")
+_FLAG: _Rule = (lambda v: isinstance(v, bool), "True or False")
+_LIMIT: _Rule = (parse_rate, 'a count and a unit, such as "100/s", "30/m" or "500/h"')
 _NAME = _text(200)
 _RULES: dict[str, _Rule] = {
     "retry": (lambda v: isinstance(v, RetryPolicy), "a RetryPolicy(attempts=...)"),
     "on_failure": _one_of(OnFailure),
-    "dedupe": (lambda v: isinstance(v, bool), "True or False"),
+    "dedupe": _FLAG,
     "batch": _optional(_COUNT),
     "timeout": _optional(_DURATION),
-    "rate": _optional((parse_rate, 'a count and a unit, such as "100/s", "30/m" or "500/h"')),
+    "rate": _optional((lambda v: isinstance(v, Rate) or parse_rate(v), f"{_LIMIT[1]}, or a Rate")),
+    "limit": _LIMIT,
+    "per": _optional(_one_of(RateScope)),
+    "shared": _FLAG,
+    "wait": _optional(_DURATION),
+    "debounce": _optional(_DURATION),
     "name": _NAME,
     "renamed_from": (
         lambda v: all(map(_NAME[0], v if isinstance(v, list | tuple) else [v])),

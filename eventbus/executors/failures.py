@@ -2,7 +2,7 @@
 
 import traceback
 
-from eventbus.core.retry import GiveUp, RetryAfter, RetryPolicy
+from eventbus.core.retry import Defer, GiveUp, RetryAfter, RetryPolicy
 from eventbus.core.work import Failure
 from eventbus.database.waits import is_connection_limit, note_shortage
 from eventbus.declare.errors import ConfigurationError
@@ -28,6 +28,9 @@ class InboxLocked(NotBegun):
 
 def failure_of(error: BaseException, policy: RetryPolicy) -> Failure:
     """Its text and traceback are bounded, and safe to store and to send."""
+    if isinstance(error, Defer):
+        text = f"The handler asked to be called again in {error.seconds:g} s."
+        return Failure("Defer", text, retry_after=error.seconds, deferred=True, requested=True)
     retry_after = error.seconds if isinstance(error, RetryAfter) else None
     is_permanent = isinstance(error, GiveUp | DecodeError | ConfigurationError)
     try:

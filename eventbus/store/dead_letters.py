@@ -65,6 +65,7 @@ class StoredLanes(NamedTuple):
     """Above every row's offset; 0 if there is no row at all."""
     rows: int
     size: int
+    largest: int
 
 
 class _RowHead(NamedTuple):
@@ -306,7 +307,7 @@ def stored_lanes(partitions: Sequence[DeadLetterStore]) -> dict[DeadLetterStore,
     rows = DeadLetter.objects.using(using).filter(partition_id__in=by_id)
     held: dict[UUID, list[LaneKey]] = {id: [] for id in by_id}
     released: dict[UUID, dict[LaneKey, Tenant]] = {id: {} for id in by_id}
-    below, counts, sizes = (dict.fromkeys(by_id, 0) for _ in range(3))
+    below, counts, sizes, largest = (dict.fromkeys(by_id, 0) for _ in range(4))
     with short_transaction(using):
         # Version 0.1 on MariaDB stored a lane's id as zeros where the server had refused it.
         for id, lane in set(rows.filter(lane_id=_NIL).values_list("partition_id", "lane")):
@@ -322,18 +323,20 @@ def stored_lanes(partitions: Sequence[DeadLetterStore]) -> dict[DeadLetterStore,
             last=Max("offset"),
             owner=Max("tenant"),
             bytes=Sum("size"),
+            largest=Max("size"),
         )
         for found in lanes.order_by("last"):
             id, key = found["partition_id"], identity.lane_from(found["key"])
             below[id] = found["last"] + 1
             counts[id] += found["holds"] + found["waits"]
             sizes[id] += int(found["bytes"])
+            largest[id] = max(largest[id], found["largest"])
             if found["holds"]:
                 held[id].append(key)
             elif found["waits"]:
                 released[id][key] = found["owner"] or None
     return {
-        each: StoredLanes(held[id], released[id], below[id], counts[id], sizes[id])
+        each: StoredLanes(held[id], released[id], below[id], counts[id], sizes[id], largest[id])
         for id, each in by_id.items()
     }
 

@@ -29,7 +29,10 @@ from eventbus.core.commands import (
 )
 from eventbus.core.engine import Engine, EngineLimits, RecoveredState
 from eventbus.core.records import Partition
-from eventbus.core.work import Outcome, PoolSize, Progress, Run
+from eventbus.core.retry import Defer
+from eventbus.core.work import HandlerPolicy, Outcome, PoolSize, Progress, Run
+from eventbus.declare.handlers import Handler
+from eventbus.declare.options import Rate
 from eventbus.executors import executor_for
 from eventbus.executors.base import InlineCall, RetryScheduled
 from eventbus.executors.failures import failure_of
@@ -57,6 +60,13 @@ class _InlineReporter(FailureReporter):
         action()
 
 
+def _policy_in_tests(handler: Handler) -> HandlerPolicy:
+    """A rate given as text is ignored. A `Rate` holds, in the test's one process."""
+    if isinstance(handler.rate, Rate):
+        return msgspec.structs.replace(handler.policy, rate_is_shared=False)
+    return msgspec.structs.replace(handler.policy, rate=None)
+
+
 class InlineSubscriber:
     """If `work` raises a handler's exception, the next call goes on from there."""
 
@@ -70,12 +80,12 @@ class InlineSubscriber:
         self._handlers = {handler.name: handler for handler in router.handlers}
         self._inline: dict[str, InlineCall] = {}
         self._engine = Engine(
-            # A rate would only make a test wait for its second event.
-            [msgspec.structs.replace(each.policy, rate=None) for each in router.handlers],
+            [_policy_in_tests(each) for each in router.handlers],
             {each.policy.pool: _ONE_AT_A_TIME for each in router.handlers},
             router.route,
             EngineLimits(),
             Random(0),
+            has_tenants=config.connection.tenant_header is not None,
         )
         self._reporter = _InlineReporter(config.subscriber)
         self._claimed: dict[Partition, ClaimedPartition] = {}
@@ -171,7 +181,7 @@ class InlineSubscriber:
         else:
             self._engine.outcome(Outcome(run, len(run.deliveries)))
             return
-        if not self._options.production:
+        if not (self._options.production or isinstance(raised, Defer)):
             raise raised
 
     @staticmethod

@@ -12,6 +12,7 @@ from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
 from eventbus.conf import Connection
 from eventbus.core.records import key_text
+from eventbus.core.retry import Defer
 from eventbus.core.work import Delivery
 from eventbus.declare.handlers import Handler
 from eventbus.formats.base import Draft, Message
@@ -150,7 +151,9 @@ def _end_with_future(span: Span, future: Future[Any]) -> None:
 
 
 def _end(span: Span, error: BaseException | None) -> None:
-    if error is not None:
+    if isinstance(error, Defer):
+        span.set_attribute("eventbus.deferred_seconds", error.seconds)
+    elif error is not None:
         span.record_exception(error)
         span.set_attribute("error.type", type(error).__qualname__)
         span.set_status(StatusCode.ERROR, type(error).__qualname__)

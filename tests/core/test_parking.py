@@ -80,7 +80,7 @@ def test_records_that_come_again_merge_with_their_rows():
     bench = holding("aaa")
     bench.engine.revoke(P0)
     bench.replay("a")
-    bench.assign(offset=0, released=["a"], stored_below=3)
+    bench.assign(offset=0, released={"a": None}, stored_below=3)
     assert bench.running == []
     bench.feed("aaaa")
     bench.work()

@@ -1,5 +1,7 @@
 """The promises, each as a check of a scenario's recorded history."""
 
+from collections import defaultdict
+
 from eventbus.core import metadata
 from eventbus.core.lanes import LaneState
 from tests.simulation.history import (
@@ -7,6 +9,7 @@ from tests.simulation.history import (
     Changed,
     Committed,
     Discarded,
+    Dispatched,
     Ended,
     Evicted,
     Finished,
@@ -26,7 +29,7 @@ class Broken(AssertionError):
 
 def nothing_is_lost(scenario, history):
     """No row is deleted unhandled, and all below the last commit is handled or has a row."""
-    ledger, levels = _Ledger(), {}
+    ledger, levels = _Ledger(scenario), {}
     for event in history:
         ledger.note(event)
         if type(event) is Forgotten and not ledger.is_safe(event.task):
@@ -39,7 +42,7 @@ def nothing_is_lost(scenario, history):
 
 
 def no_commit_passes_unfinished_work(scenario, history):
-    ledger, unsafe = _Ledger(), list(scenario.handler_of)
+    ledger, unsafe = _Ledger(scenario), list(scenario.handler_of)
     for event in history:
         ledger.note(event)
         if type(event) is not Committed:
@@ -57,9 +60,11 @@ def no_commit_passes_unfinished_work(scenario, history):
 
 def lanes_keep_their_order(scenario, history):
     """A lane never skips. Only a new owner, or a resend, may take it back to an earlier task."""
-    next_place, last_epoch, passed = {}, {}, set()
+    next_place, last_epoch, passed, superseded = {}, {}, set(), set()
     for event, tasks in _calls(history, passed):
         places = {}
+        if type(event) is Ended and event.succeeded:
+            superseded.update(t for task in event.call.tasks for t in scenario.superseded_by(task))
         for task, epoch in tasks:
             if task in passed:
                 continue
@@ -71,7 +76,8 @@ def lanes_keep_their_order(scenario, history):
                     next_place[lane], last_epoch[lane] = place + 1, epoch
                 continue
             expected = places.get(lane, next_place.get(lane, 0))
-            if skipped := [each for each in order[expected:place] if each not in passed]:
+            may_skip = passed | superseded | {*scenario.superseded_by(task)}
+            if skipped := [each for each in order[expected:place] if each not in may_skip]:
                 raise Broken(f"{task} overtook {skipped[0]}.")
             may_repeat = scenario.policies[scenario.handler_of[task]].pool == "celery"
             may_rewind = lane not in places and (may_repeat or last_epoch.get(lane) != epoch)
@@ -120,6 +126,29 @@ def an_evicted_member_begins_nothing(scenario, history):
             raise Broken(f"{event.call} began after its consumer had been evicted.")
 
 
+def a_run_has_one_tenant(scenario, history):
+    for event in history:
+        if type(event) is Dispatched and len({scenario.tenant_of[t] for t in event.tasks}) > 1:
+            raise Broken(f"{event} mixes tenants.")
+
+
+def each_process_keeps_its_rates(scenario, history):
+    """No run comes before the time that the earlier ones have used up, less a timer's slack."""
+    used_until = defaultdict(float)
+    for event in history:
+        if type(event) is not Dispatched:
+            continue
+        policy = scenario.policies[scenario.handler_of[event.tasks[0]]]
+        scope = {"tenant": scenario.tenant_of, "aggregate": scenario.lane_of}.get(
+            policy.rate_per, {}
+        )
+        keys = [(event.consumer, policy.name, scope.get(task)) for task in event.tasks]
+        if policy.rate and any(event.at < used_until[key] - 1e-9 for key in keys):
+            raise Broken(f"{event} is ahead of its rate.")
+        for key in keys if policy.rate else ():
+            used_until[key] = max(used_until[key], event.at - 0.02) + 1 / policy.rate
+
+
 def states_change_as_drawn(scenario, history):
     for event in history:
         if isinstance(event, Changed):
@@ -163,6 +192,8 @@ def everything_finishes(scenario, history):
 CHECKERS = (
     nothing_is_lost,
     states_change_as_drawn,
+    a_run_has_one_tenant,
+    each_process_keeps_its_rates,
     no_commit_passes_unfinished_work,
     a_lane_runs_one_call_at_a_time,
     an_evicted_member_begins_nothing,
@@ -175,13 +206,14 @@ CHECKERS = (
 
 
 class _Ledger:
-    def __init__(self):
+    def __init__(self, scenario):
+        self._scenario = scenario
         self._settled, self._rows = set(), set()
 
     def note(self, event):
         kind = type(event)
         if kind is Ended and event.succeeded:
-            self._settled.update(event.call.tasks)
+            self._settled.update(self._scenario.finished_by(event.call))
         elif kind is Discarded:
             self._settled.add(event.task)
         elif kind is Stored:

@@ -1,11 +1,13 @@
 """A process: a real engine, driven as `eventbus.consumer` drives it."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from random import Random
 
 from eventbus.clock import TRUSTED_SHARE
 from eventbus.core.commands import (
+    BookRate,
     CancelRun,
     DeleteRows,
     LoadRows,
@@ -19,7 +21,8 @@ from eventbus.core.work import RoutingDeferred, Run
 from tests.simulation.broker import SESSION
 from tests.simulation.database import StoreThread
 from tests.simulation.executors import Job
-from tests.simulation.history import Changed, Measured
+from tests.simulation.history import Changed, Dispatched, Measured
+from tests.simulation.scenario import task_of
 
 _RELEASE_GRACE = 0.5
 _HEARTBEAT = 0.1
@@ -52,12 +55,14 @@ class Consumer:
     def __init__(self, world):
         scenario = world.scenario
         self._world = world
+        self._number = next(world.consumer_numbers)
         self.engine = world.make_engine(
             scenario.policies.values(),
             scenario.pools,
             self._route,
             scenario.limits,
             Random(world.random.random()),
+            has_tenants=bool(scenario.tenants),
         )
         self.store = StoreThread(world, self)
         self.assignments = {}
@@ -245,7 +250,9 @@ class Consumer:
 
     def _note_transitions(self, in_step):
         engine, before = self.engine, self._states
-        self._states = {each: each.breaker.state for each in engine._dispatcher.queues.values()}
+        queues = engine._dispatcher.queues.values()
+        breakers = [own.breaker for queue in queues for own in (queue, *queue.by_tenant.values())]
+        self._states = {each: each.state for each in breakers if each}
         for owner in engine._partitions.values():
             self._states[owner] = owner.phase
             self._states |= {lane: lane.state for lane in owner.lanes.values()}
@@ -261,6 +268,8 @@ class Consumer:
     def _carry_out(self, command):
         kind = type(command)
         if kind is Run:
+            tasks = [task_of(each) for each in command.deliveries]
+            self._world.record(Dispatched(self._world.clock.now, self._number, tasks))
             self.jobs[command.number] = Job(self._world, self, command)
         elif kind is CancelRun:
             if job := self.jobs.get(command.run.number):
@@ -271,6 +280,8 @@ class Consumer:
                 self.post(self._hand_over, assignment)
             else:
                 self._world.database.resume(assignment)
+        elif kind is BookRate:
+            self.store.put(self.store.book, command)
         elif kind is Stop:
             self.post(self._stop)
         elif kind in (SetPaused, Park, DeleteRows, LoadRows):
@@ -313,4 +324,6 @@ class Consumer:
         owner = self.engine._partitions[assignment.partition]
         buffered = len(self.engine._intake.buffer.waiting(assignment.partition))
         lanes = len(owner.lanes.keys() - owner.running_elsewhere)
+        unstored = [each.tenant for lane in owner.lanes.values() for each in lane.unstored()]
+        assert owner.backlog == (Counter(unstored) if self._world.scenario.tenants else {})
         return Measured(len(owner.acks), owner.acks.bytes, buffered, lanes)

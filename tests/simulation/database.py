@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from eventbus.core.commands import DeleteRows, Park
 from eventbus.core.engine import RecoveredState
+from eventbus.core.rates import book
 from eventbus.core.records import Record
 from tests.simulation.history import Buried, Discarded, Forgotten, Stored, Usurped
 from tests.simulation.scenario import task_of
@@ -33,6 +34,7 @@ class Database:
         self.claims = {}
         self.leases = []
         """Pairs of a lane and the job that an earlier owner is still running in it."""
+        self.booked_until = {}
         self.down_until = 0.0
         self._unreleased = []
 
@@ -64,8 +66,10 @@ class Database:
             if task.partition == number:
                 below = max(below, task.offset + 1)
                 if row.holds or row.waits:
-                    (held if row.holds else waiting)[self._scenario.lane_of[task][1]] = None
-        return list(held), [key for key in waiting if key not in held], below
+                    (held if row.holds else waiting)[self._scenario.lane_of[task][1]] = (
+                        self._scenario.tenant_of[task]
+                    )
+        return list(held), {key: of for key, of in waiting.items() if key not in held}, below
 
     def park(self, command):
         if failed := command.failed:
@@ -92,6 +96,14 @@ class Database:
             page.append(self._scenario.delivery(task, row.record))
             size -= row.record.size
         return page
+
+    def book(self, request):
+        now, bookings = self._world.clock.now, {}
+        for tenant, events in request.events.items():
+            booked_for = self.booked_until.get((request.handler, tenant), now) - now
+            bookings[tenant], booked_for = book(request.rate, events, booked_for)
+            self.booked_until[request.handler, tenant] = now + booked_for
+        return bookings
 
     def failed(self):
         return [task for task, row in self.rows.items() if row.state == "failed"]
@@ -165,6 +177,11 @@ class StoreThread:
             database.forget(command)
         else:
             self._consumer.post(engine.loaded, command, database.load(command))
+
+    def book(self, request):
+        self._consumer.post(
+            self._consumer.engine.rate_booked, request, self._database.book(request)
+        )
 
     def look(self, assignment):
         assignment.looking = False

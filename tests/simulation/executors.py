@@ -104,6 +104,9 @@ class Job:
         world, call, failure = self._world, self.call, None
         if world.clock.now < world.outages.get(self._run.handler, 0):
             failure = Failure("ConnectionError", "")
+        elif (self._is_bad() and world.scenario.poison_defers) or world.chance(0.02):
+            wait = world.random.choice([0, 0.05, 0.5])
+            failure = Failure("Defer", "", retry_after=wait, deferred=True, requested=True)
         elif self._is_bad() or world.chance(world.scenario.flakiness):
             wait = 0.1 if world.chance(0.1) else None
             failure = Failure("Error", "", retry=not world.chance(0.1), retry_after=wait)

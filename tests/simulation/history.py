@@ -21,6 +21,14 @@ class Call:
         )
 
 
+class Dispatched(NamedTuple):
+    """An engine has made a run."""
+
+    at: float
+    consumer: int
+    tasks: list[Task]
+
+
 class Started(NamedTuple):
     call: Call
 

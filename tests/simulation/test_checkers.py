@@ -123,8 +123,8 @@ class NeverPauses(Engine):
 
 
 class KeepsEveryFailingLaneInMemory(Engine):
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
         self._parking._has_room = lambda owner, lanes: True
 
 
@@ -141,6 +141,34 @@ class NeverResumes(Engine):
 class MissesReplays(Engine):
     def lane_released(self, partition, epoch, key):
         pass
+
+
+class ForgetsTenants(Engine):
+    def __init__(self, policies, pools, route, *more, **options):
+        def without_tenants(record):
+            return [msgspec.structs.replace(each, tenant=None) for each in route(record)]
+
+        super().__init__(policies, pools, without_tenants, *more, **options)
+
+
+class ForgetsItsRates(Engine):
+    def step(self):
+        for queue in self._dispatcher.queues.values():
+            if queue.limiter:
+                queue.limiter._allows_at.clear()
+        return super().step()
+
+
+class FinishesTheSupersededAtOnce(Engine):
+    def step(self):
+        commands = super().step()
+        for active in self._dispatcher.active_runs.values():
+            for lane in active.lanes if active.queue.policy.debounce else ():
+                while lane.running > 1 and not lane.queue[0].stored:
+                    lane.owner.leave_backlog(lane.queue[:1])
+                    lane.owner.acks.ack(lane.queue.pop(0).record.offset)
+                    lane.running -= 1
+        return commands
 
 
 def rare(checker, engine):
@@ -165,6 +193,9 @@ def rare(checker, engine):
         rare(checkers.no_old_copy_has_the_last_word, RedoesOnlyTheFirstRecord),
         rare(checkers.states_change_as_drawn, ResumesAPartitionThatIsDraining),
         (checkers.states_change_as_drawn, RetriesAStoppedLane),
+        (checkers.no_commit_passes_unfinished_work, FinishesTheSupersededAtOnce),
+        (checkers.a_run_has_one_tenant, ForgetsTenants),
+        (checkers.each_process_keeps_its_rates, ForgetsItsRates),
         (checkers.memory_is_bounded, NeverPauses),
         (checkers.memory_is_bounded, KeepsEveryFailingLaneInMemory),
         (checkers.a_broken_aggregate_stops_no_other, TakesHungLanesForBusy),

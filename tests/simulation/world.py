@@ -1,11 +1,13 @@
 """One seed's life: a storm of troubles, a calm in which only bad events remain, then their fix."""
 
+import itertools
+
 from eventbus.core.engine import Engine
 from tests.simulation.broker import Broker
 from tests.simulation.clock import Clock
 from tests.simulation.consumer import Consumer
 from tests.simulation.database import Database
-from tests.simulation.history import Discarded, Ended, Finished, Measured, Mended
+from tests.simulation.history import Discarded, Dispatched, Ended, Finished, Measured, Mended
 from tests.simulation.scenario import LARGEST_RECORD
 
 _LOOK_EVERY = 0.25
@@ -27,6 +29,7 @@ class World:
         self.commit_chance = self.random.choice([0.01, 0.1, 0.5])
         self.broker = Broker(self)
         self.database = Database(self)
+        self.consumer_numbers = itertools.count()
         self.consumers = [Consumer(self) for _ in range(scenario.consumers)]
         self._unhandled = dict.fromkeys(scenario.handler_of)
         self._moments = 0
@@ -48,12 +51,12 @@ class World:
 
     def record(self, event):
         self.history.append(event)
-        if self.stormy and type(event) is not Measured:
+        if self.stormy and type(event) not in (Measured, Dispatched):
             self._moments += 1
             if trouble := self._ambushes.get(self._moments):
                 self.clock.after(self.delay(0.01), trouble)
         if type(event) is Ended and event.succeeded:
-            for task in event.call.tasks:
+            for task in self.scenario.finished_by(event.call):
                 self._unhandled.pop(task, None)
         elif type(event) is Discarded:
             self._unhandled.pop(event.task, None)
@@ -127,7 +130,9 @@ class World:
         broken = {scenario.lane_of[task] for task in bad}
         broken.update(lane for lane, job in self.database.leases if not job.over)
         limits = scenario.limits
-        if len(broken) >= min(limits.max_pending, limits.max_pending_bytes / LARGEST_RECORD):
+        room = min(limits.max_pending, limits.max_pending_bytes / LARGEST_RECORD)
+        # A tenant gets only half of it.
+        if len(broken) >= (room / 2 if scenario.tenants else room):
             # So many may take all the room that there is for lanes with rows.
             return []
         return [task for task in self._unhandled if scenario.lane_of[task] not in broken]

@@ -12,6 +12,7 @@ from celery.exceptions import Ignore, Retry
 from celery.result import allow_join_result
 
 from eventbus.conf import Connection
+from eventbus.core.retry import Defer
 from eventbus.declare.handlers import Handler
 from eventbus.executors.base import RetryScheduled
 from eventbus.executors.calls import prepare
@@ -37,6 +38,7 @@ class InlineTask:
         self._handler = handler
         self._call = prepare(handler, connection, self._apply, shares_thread=True)
         self._retries = 0
+        let_defer_through(task_of(handler))
 
     def __call__(self, unit: Unit, retries: int) -> object:
         __tracebackhide__ = True
@@ -81,6 +83,20 @@ def run_eagerly(task: Any, task_id: str, run: Callable[[], Any]) -> Any:
     if asked:
         raise asked[-1]
     return result
+
+
+def let_defer_through(task: Any) -> None:
+    """Keeps `autoretry_for=(Exception,)` from spending one of Celery's retries on a `Defer`."""
+    if vars(task).get("eventbus_defers"):
+        return
+    own_retry = task.retry
+
+    def retry(*args: Any, **kwargs: Any) -> Any:
+        if isinstance(error := kwargs.get("exc"), Defer):
+            raise error
+        return own_retry(*args, **kwargs)
+
+    task.retry, task.eventbus_defers = retry, True
 
 
 def _watch(task: Any) -> None:

@@ -13,7 +13,7 @@ from celery import current_task, signals
 from celery.exceptions import Ignore, Reject, Retry
 
 from eventbus.conf import Connection, get_connection
-from eventbus.core.retry import RetryPolicy
+from eventbus.core.retry import Defer, RetryPolicy
 from eventbus.core.work import Delivery, Failure
 from eventbus.declare.handlers import Handler
 from eventbus.declare.registry import resolve_all
@@ -21,7 +21,7 @@ from eventbus.executors.calls import prepare
 from eventbus.executors.celery import messages
 from eventbus.executors.celery.attempts import WORKER_ID, Stale, TaskAttempt, renewer
 from eventbus.executors.celery.broker import is_outage, set_worker_timeouts
-from eventbus.executors.celery.eager import RetryNotSent, run_eagerly
+from eventbus.executors.celery.eager import RetryNotSent, let_defer_through, run_eagerly
 from eventbus.executors.celery.internals import has_custom_call, rebuild_tracer, task_of
 from eventbus.executors.celery.messages import TaskMessage
 from eventbus.executors.celery.redis_connection import RedisConnection, logger
@@ -67,6 +67,7 @@ def register_handlers(handlers: Sequence[Handler], app: Any = None) -> list[Any]
         if task not in _wrapped_tasks:
             _wrapped_tasks.add(task)
             _intercept(task)
+            let_defer_through(task)
             fresh.append(task)
     return fresh
 
@@ -110,6 +111,9 @@ class _TaskWrapper:
             result = self._call(handler, message, deliveries, attempt)
         except BaseException as error:
             _conclude(attempt, error, handler)
+            if isinstance(error, Defer):
+                # Celery would log anything else as an error, and call `on_failure`.
+                raise Ignore("eventbus: the handler has deferred its event") from None
             raise
         _conclude(attempt, None, handler)
         if attempt.ignore is not None:
