@@ -1,4 +1,4 @@
-"""Apache Kafka's jars, fetched once by Maven, and a Java that can run them."""
+"""Jars that Maven fetches once, and a Java that can run them."""
 
 import fcntl
 import functools
@@ -11,7 +11,8 @@ from pathlib import Path
 from tests.services.service import Unavailable, cache_folder, find_program
 
 POM = Path(__file__).with_name("pom.xml")
-COPY_JARS = "org.apache.maven.plugins:maven-dependency-plugin:3.6.1:copy-dependencies"
+OTHER_POMS = Path(__file__).with_name("poms")
+PLUGIN = "org.apache.maven.plugins:maven-dependency-plugin:3.6.1"
 
 
 @functools.cache
@@ -24,24 +25,37 @@ def java():
     return program
 
 
-def jars():
-    """The folder of jars. It is named after the pom, and exists only when it is complete."""
+def jars(name="kafka"):
+    """The folder of the broker's jars, or of those that `poms/<name>.xml` lists."""
+    pom = POM if name == "kafka" else OTHER_POMS / f"{name}.xml"
+    goal = ["-DincludeScope=runtime", "--file", pom, f"{PLUGIN}:copy-dependencies"]
+    return _fetched(name, pom.read_bytes(), goal)
+
+
+def unpacked(name, artifact):
+    """The folder of an archive's files. `artifact` is group:name:version:type:classifier."""
+    return _fetched(name, artifact.encode(), [f"-Dartifact={artifact}", f"{PLUGIN}:unpack"])
+
+
+def _fetched(name, recipe, goal):
+    """The folder is named after its recipe, and exists only when it is complete."""
     cache = cache_folder()
-    folder = cache / f"kafka-{hashlib.sha256(POM.read_bytes()).hexdigest()[:12]}"
-    with (cache / "lock").open("w") as lock:
+    folder = cache / f"{name}-{hashlib.sha256(recipe).hexdigest()[:12]}"
+    with (cache / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
-            _download(folder)
+            _download(name, folder, goal)
     return folder
 
 
-def _download(folder):
+def _download(name, folder, goal):
     partial = folder.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
-    options = ["--batch-mode", "--quiet", "-DincludeScope=runtime", f"-DoutputDirectory={partial}"]
-    command = [find_program("mvn", "maven"), *options, "--file", POM, COPY_JARS]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=folder.parent)
+    partial.mkdir()
+    options = ["--batch-mode", "--quiet", f"-DoutputDirectory={partial}"]
+    command = [find_program("mvn", "maven"), *options, *goal]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=partial)
     if result.returncode:
         reason = (result.stdout + result.stderr).strip().partition("\n")[0]
-        raise Unavailable(f"Maven could not fetch Kafka: {reason}")
+        raise Unavailable(f"Maven could not fetch {name}: {reason}")
     partial.rename(folder)
