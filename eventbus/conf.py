@@ -5,7 +5,7 @@ import re
 import types
 import typing
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from django.conf import settings
@@ -57,6 +57,12 @@ class Aggregate(Section, frozen=True, kw_only=True):
     """The same for the event's id; empty if events have none."""
     subject: str | None = None
     """The Schema Registry subject to write with."""
+    key_type: Literal["string", "long", "integer", "registry"] | None = None
+    """How keys are read and written. Unset, text is written and each key is judged by its bytes."""
+    key_subject: str | None = None
+    """The Schema Registry subject of the keys."""
+    replica_identity: Literal["default", "full"] | None = None
+    """Whether PostgreSQL logs a deleted row whole. Unset, each row is judged by its values."""
 
 
 class Topic(Section, frozen=True, kw_only=True):

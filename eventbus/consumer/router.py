@@ -112,7 +112,7 @@ class Router:
             message = messages[0]
             names = topic.by_type.get(message.type, topic.for_other_types)
             if len(names) == 1 and self._by_key and (key := message.aggregate_id) is not None:
-                return (Delivery(names[0], key, record, message),)
+                return (Delivery(names[0], message.lane or key, record, message),)
         elif not messages:
             return self._deliveries(topic.raw, record)
         return [
@@ -151,8 +151,8 @@ class Router:
             if message is not None and message.type not in self._declared_types:
                 self._count_unknown(record.topic, message.type)
             return []
-        aggregate_id = key_text(record.key) if message is None else message.aggregate_id
-        lane = lane_key(self._ordering, aggregate_id, record.offset)
+        key = key_text(record.key) if message is None else message.lane or message.aggregate_id
+        lane = lane_key(self._ordering, key, record.offset)
         return [
             Delivery(name, lane, record, message, index, step) for step, name in enumerate(names)
         ]

@@ -197,6 +197,8 @@ class Change(Event, Generic[Row_co], builtin=True):
     """Create, update, delete, read by a snapshot, or truncate."""
     before: Row_co | None = None
     after: Row_co | None = None
+    unavailable: frozenset[str] = frozenset()
+    """The row's fields that hold their defaults, because the database did not log their values."""
 
 
 @functools.cache

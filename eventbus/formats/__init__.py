@@ -7,6 +7,7 @@ A format turns a record into messages, and payloads.py turns a message's JSON in
 from eventbus.core.records import Headers, Record
 from eventbus.formats.base import TOMBSTONE, DecodeError, Draft, Format, FormatUnavailable, Message
 from eventbus.formats.selection import format_for as format_for
+from eventbus.formats.selection import key_for as key_for
 
 __all__ = [
     "TOMBSTONE",

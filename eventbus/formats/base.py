@@ -12,6 +12,9 @@ from eventbus.declare.events import TOMBSTONE as TOMBSTONE
 UNTYPED = ""
 """The type of an event whose record does not say what it is. No handler may pass it over."""
 
+JACKSON = "jackson"
+DEBEZIUM = "debezium"
+
 
 class DecodeError(Exception):
     """The bytes cannot be read, and never will be: it names the field and the cause."""
@@ -25,7 +28,7 @@ class FormatUnavailable(Exception):
         self.retry_after = retry_after
 
 
-class Message(msgspec.Struct, frozen=True, gc=False):
+class Message(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     """One event as a format found it in a record, with its data still unvalidated."""
 
     type: str
@@ -42,6 +45,14 @@ class Message(msgspec.Struct, frozen=True, gc=False):
     """JSON: for a change to a row, the row as it was."""
     unreadable: str | None = None
     """Why `data` is None although the event has some. Only a handler that wants it fails."""
+    lane: str | None = None
+    """The name of the event's lane, if that is not its aggregate id. See `KeyedFormat`."""
+    dialect: str | None = None
+    """`JACKSON` or `DEBEZIUM`, if the data is known to follow that writer's conventions."""
+    column_types: Mapping[str, str] | None = None
+    """For a row that came with a schema: the logical types that are still to be converted."""
+    unavailable: tuple[str, ...] = ()
+    """The columns that are left out of a row, because the database did not log them."""
 
 
 class Draft(msgspec.Struct, frozen=True, kw_only=True):
@@ -59,6 +70,8 @@ class Draft(msgspec.Struct, frozen=True, kw_only=True):
     headers: Mapping[str, str] = {}
     correlation_id: str | None = None
     causation_id: str | None = None
+    event: object = None
+    """What `data` was made from, for a format that needs the types of its values."""
 
 
 class Format(Protocol):
@@ -69,4 +82,4 @@ class Format(Protocol):
         """
 
     def write(self, draft: Draft) -> tuple[bytes | None, Headers]:
-        """The record's value and headers. Its key is always the aggregate id."""
+        """The record's value and headers. Its key is made from the aggregate id."""

@@ -4,9 +4,10 @@ import base64
 from collections.abc import Callable
 
 import msgspec
+from msgspec.structs import replace
 
 from eventbus.core.records import Headers, Record, key_text
-from eventbus.formats.base import DecodeError, Draft, Message
+from eventbus.formats.base import JACKSON, DecodeError, Draft, Message
 from eventbus.formats.headers import HeaderView, check_charset, is_json, media_type, record_headers
 from eventbus.formats.jsontext import ANY, FIELDS, data_of, name_in, parse, quoted
 from eventbus.formats.limits import check_attributes
@@ -30,7 +31,9 @@ def read_binary(record: Record, headers: HeaderView) -> Message:
         read = headers.label if name in ("type", "specversion") else headers.text
         return read(f"ce_{name}")
 
-    return _message(record, attribute, record.value, content_type, None)
+    message = _message(record, attribute, record.value, content_type, None)
+    # The exact spelling, since the fast path in detection.py sees no other.
+    return replace(message, dialect=JACKSON) if headers.raw.get("__TypeId__") else message
 
 
 def read_structured(record: Record, content_type: str | None) -> Message:

@@ -6,21 +6,28 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 
-from eventbus.core.records import Record, fingerprint, key_text
+from eventbus.core.records import Record, fingerprint
 from eventbus.core.work import Delivery
 from eventbus.formats.base import DecodeError, Message
 from eventbus.formats.headers import CAUSATION, CORRELATION, HeaderView
 from eventbus.formats.jsontext import quoted
+from eventbus.formats.keys import likely_id
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 # Java leaves out seconds that are zero, and may add the zone's name in brackets.
 _ISO_TIME = re.compile(r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d[^\[]{0,40})(\[[\w/+:-]+\])?", re.IGNORECASE)
+# Ours come first. FastStream writes "correlation_id".
+_CORRELATION_NAMES = (
+    *("ce_correlationid", CORRELATION, "correlation_id", "correlationid", "correlationId"),
+    *("x-correlation-id", "X-Correlation-ID", "X-Correlation-Id"),
+)
+_CAUSATION_NAMES = ("ce_causationid", CAUSATION, "causation_id", "causationid", "causationId")
 
 
 def aggregate_id(delivery: Delivery) -> str | None:
     """The event's aggregate id, or else its record's key."""
     found: str | None = delivery.message.aggregate_id if delivery.message else None
-    return found or key_text(delivery.record.key)
+    return found or likely_id(delivery.record.key)
 
 
 def event_id(record: Record, message: Message | None, index: int) -> str:
@@ -77,8 +84,8 @@ def lineage(headers: Mapping[str, str]) -> tuple[str | None, str | None]:
     if "ce_id" not in headers:
         headers = {name.lower(): value for name, value in headers.items()}
     return (
-        headers.get("ce_correlationid") or headers.get(CORRELATION),
-        headers.get("ce_causationid") or headers.get(CAUSATION),
+        next(filter(None, map(headers.get, _CORRELATION_NAMES)), None),
+        next(filter(None, map(headers.get, _CAUSATION_NAMES)), None),
     )
 
 

@@ -6,16 +6,21 @@ from typing import Any
 import msgspec
 
 from eventbus.conf import Limits
-from eventbus.core.records import Headers, PackedHeaders, Record
+from eventbus.core.records import Headers, PackedHeaders, Record, key_text
 from eventbus.formats import cloudevents, eventuate, spring
 from eventbus.formats.base import TOMBSTONE, DecodeError, Draft, Message
+from eventbus.formats.debezium import connect
+from eventbus.formats.debezium.changes import CloudEventChanges
 from eventbus.formats.headers import HeaderView, foreign_charset, is_json
 from eventbus.formats.jsontext import FIELDS, parse
+from eventbus.formats.keys import NUMBER_SIZES, KeyedFormat, KeyReader
 from eventbus.formats.limits import LimitedFormat, is_deeper
 
 Writer = Callable[[Draft], tuple[bytes | None, Headers]]
 
 _KEY_ATTRIBUTES = frozenset({"ce_partitionkey", "ce_subject"})
+# A key that begins otherwise may be a number, JSON, or JSON after white space or a byte-order mark.
+_STARTS_OF_TEXT = frozenset(range(ord("!"), 0xEF)) - frozenset(b'"{')
 _OUTBOX = ("It looks like Debezium's outbox.", "debezium-outbox")
 _REMEMBERED = 1024
 _LONGEST_REMEMBERED = 1024
@@ -29,6 +34,7 @@ class _CloudEventHeaders(msgspec.Struct, gc=False):
     ce_id: bytes
     ce_source: bytes
     content_type: bytes | None = msgspec.field(default=None, name="content-type")
+    spring_type: bytes | None = msgspec.field(default=None, name="__TypeId__")
 
 
 _read_headers = msgspec.msgpack.Decoder(_CloudEventHeaders).decode
@@ -40,8 +46,13 @@ class AutoDetectedFormat:
     The fast path is taken only where it gives the same message.
     """
 
-    def __init__(self, write: Writer, limits: Limits) -> None:
-        self._general = LimitedFormat(_GeneralReader(write, limits), limits, spring.aggregate_id)
+    def __init__(
+        self, write: Writer, limits: Limits, key_type: str | None, changes: CloudEventChanges
+    ) -> None:
+        reader = LimitedFormat(_GeneralReader(write, limits, changes), limits, spring.aggregate_id)
+        self._read_key = KeyReader(key_type, connect.id_if_connects)
+        self._general = KeyedFormat(reader, self._read_key)
+        self._number_size = NUMBER_SIZES.get(key_type or "")
         self._size = limits.size
         self._depth = limits.depth
         # A level takes two bytes, so nothing this short can be past a limit.
@@ -65,15 +76,22 @@ class AutoDetectedFormat:
             ]
             id = found.ce_id.decode().strip()
             source = found.ce_source.decode().strip()
-            if id and source and value[0] == 123:  # "{"
+            if id and source and value[0] == 123 and not found.spring_type:  # "{"
                 size = len(value)
                 if size <= self._always_within_limits or (
                     size <= self._size and not is_deeper(value, self._depth)
                 ):
-                    if (key := record.key) is not None:
+                    if (key := record.key) is None:
+                        names = map(str.lower, map(str.strip, dict(headers)))
+                        if _KEY_ATTRIBUTES.isdisjoint(names):
+                            return (Message(name, None, value, id, source),)
+                    elif key[0] in _STARTS_OF_TEXT and self._number_size is None:
                         return (Message(name, key.decode(), value, id, source),)
-                    if _KEY_ATTRIBUTES.isdisjoint(map(str.lower, map(str.strip, dict(headers)))):
-                        return (Message(name, None, value, id, source),)
+                    else:
+                        text = key_text(key)
+                        aggregate_id = self._read_key(record)
+                        lane = None if aggregate_id == text else text
+                        return (Message(name, aggregate_id, value, id, source, lane=lane),)
         except (LookupError, TypeError, ValueError, msgspec.ValidationError):
             pass
         messages = self._general.read(record)
@@ -103,7 +121,8 @@ class AutoDetectedFormat:
 
 
 class _GeneralReader:
-    def __init__(self, write: Writer, limits: Limits) -> None:
+    def __init__(self, write: Writer, limits: Limits, changes: CloudEventChanges) -> None:
+        self._changes = changes
         self._write = write
         self._limits = limits
 
@@ -111,7 +130,7 @@ class _GeneralReader:
         headers, value = HeaderView(record), record.value
         content_type = headers.label("content-type")
         if value is not None and cloudevents.is_structured(content_type):
-            return (cloudevents.read_structured(record, content_type),)
+            return (self._structured(record, content_type),)
         if any(map(headers.raw.get, cloudevents.REQUIRED_HEADERS)):
             return (cloudevents.read_binary(record, headers),)
         if type_id := headers.label("__TypeId__"):
@@ -126,7 +145,7 @@ class _GeneralReader:
             raise _unknown(*_OUTBOX)
         fields = parse(value, FIELDS, "The record is in no known format: its value")
         if "specversion" in fields:
-            return (cloudevents.read_structured(record, None),)
+            return (self._structured(record, None),)
         if "headers" in fields and "payload" in fields:
             return (eventuate.read_single(record.key, value),)
         if record.topic.startswith("outbox.event."):
@@ -137,6 +156,9 @@ class _GeneralReader:
 
     def write(self, draft: Draft) -> tuple[bytes | None, Headers]:
         return self._write(draft)
+
+    def _structured(self, record: Record, content_type: str | None) -> Message:
+        return self._changes.opened(record, cloudevents.read_structured(record, content_type))
 
 
 def _unknown(guess: str, name: str) -> DecodeError:

@@ -9,8 +9,8 @@ import msgspec
 
 from eventbus.conf import Limits
 from eventbus.core.records import Headers, key_text
-from eventbus.formats.base import DecodeError, Draft, Message
-from eventbus.formats.headers import SOURCE, TIME, context_of, merged
+from eventbus.formats.base import JACKSON, DecodeError, Draft, Message
+from eventbus.formats.headers import SOURCE, TIME, as_attributes, context_of, merged
 from eventbus.formats.jsontext import dump, embedded, parse
 from eventbus.formats.limits import check_attributes, check_count, unreadable
 
@@ -33,11 +33,7 @@ _MESSAGE = msgspec.json.Decoder(_EventuateMessage)
 def read_single(key: bytes | None, value: bytes, what: str = "The Eventuate message") -> Message:
     envelope = parse(value, _MESSAGE, what)
     check_attributes(len(envelope.headers), what)
-    headers = {
-        name: item if isinstance(item, str) else dump(item).decode()
-        for name, item in envelope.headers.items()
-        if item is not None
-    }
+    headers = as_attributes(envelope.headers) or {}
     known = {name.lower(): item.strip() for name, item in headers.items()}
     if not known.get("event-type"):
         raise DecodeError(f'{what} has no "event-type" among its headers.')
@@ -50,6 +46,7 @@ def read_single(key: bytes | None, value: bytes, what: str = "The Eventuate mess
         source=known.get(SOURCE, ""),
         time=known.get(TIME) or _time(known.get("date")),
         attributes=headers,
+        dialect=JACKSON,
     )
 
 

@@ -1,10 +1,11 @@
 """A record's headers: read without regard to case or padding, written without conflicts."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from eventbus.core.records import Headers, Record
-from eventbus.formats.base import DecodeError, Draft, Message
-from eventbus.formats.jsontext import quoted
+from eventbus.formats.base import JACKSON, DecodeError, Draft, Message
+from eventbus.formats.jsontext import dump, quoted
 
 # What CloudEvents has attributes for, under the names that our other formats use.
 SOURCE = "event-source"
@@ -23,6 +24,11 @@ class HeaderView:
         exact = dict(record.headers)
         # Beside another spelling of itself, a name in lower case is the one that counts.
         self.raw = {name.strip().lower(): value for name, value in exact.items()} | exact
+
+    @property
+    def dialect(self) -> str | None:
+        """Only Spring's JSON serializer writes this header."""
+        return JACKSON if self.raw.get("__typeid__") else None
 
     def text(self, name: str) -> str | None:
         """None if the header is missing, null or blank."""
@@ -50,7 +56,18 @@ def message_of(
     headers: HeaderView, type: str, aggregate_id: str | None, data: bytes | None, id: str | None
 ) -> Message:
     """A message whose source and time are where `context_of` puts them."""
-    return Message(type, aggregate_id, data, id, headers.text(SOURCE) or "", headers.text(TIME))
+    source, time = headers.text(SOURCE) or "", headers.text(TIME)
+    return Message(type, aggregate_id, data, id, source, time, dialect=headers.dialect)
+
+
+def as_attributes(values: Mapping[str, Any]) -> dict[str, str] | None:
+    """Parsed JSON values, as `Message.attributes`."""
+    texts = {
+        name: value if isinstance(value, str) else dump(value).decode()
+        for name, value in values.items()
+        if value is not None
+    }
+    return texts or None
 
 
 def media_type(content_type: str | None) -> str:

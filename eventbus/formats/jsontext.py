@@ -29,15 +29,46 @@ class Number(float):
         return number
 
 
+class NonFinite:
+    """NaN or an infinity. JSON has no such number, so Java writes its name."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+class HasNonFinite(TypeError):
+    """`dump` has met a `NonFinite`."""
+
+
+def non_finite(value: Any) -> Any:
+    """`value` as a `NonFinite`, if it is the name of one."""
+    return NonFinite(value) if value in ("NaN", "Infinity", "-Infinity") else value
+
+
 def _digits(value: Any) -> msgspec.Raw:
     if isinstance(value, Number):
         return msgspec.Raw(value.digits)
+    if isinstance(value, str):
+        return msgspec.Raw(dump(str(value)))
+    if isinstance(value, NonFinite):
+        raise HasNonFinite(f"{value.name} cannot be written as JSON")
     raise TypeError(f"{type(value).__name__} cannot be written as JSON")
 
 
 ANY = msgspec.json.Decoder(float_hook=Number)
 FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 dump = msgspec.json.Encoder(enc_hook=_digits).encode
+
+
+def dump_non_finite(value: Any, *, by_name: bool) -> bytes:
+    """Like `dump`, with each `NonFinite` as its name, or else as zero."""
+
+    def stand_in(item: Any) -> Any:
+        if isinstance(item, NonFinite):
+            return item.name if by_name else 0.0
+        return _digits(item)
+
+    return msgspec.json.encode(value, enc_hook=stand_in)
 
 
 def without_bom(text: bytes) -> bytes:

@@ -1,15 +1,33 @@
 """An event's JSON data, to and from its class."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
+from msgspec.inspect import Field
+from msgspec.structs import replace
 
 from eventbus.declare.events import Change, Event, dotted_name, upgrade_of
-from eventbus.formats.base import UNTYPED, DecodeError, Message
-from eventbus.formats.coercion import alternative_names, coerce, spellings
-from eventbus.formats.jsontext import ANY, PARSE_ERRORS, data_of, dump, parse, quoted
+from eventbus.formats.base import DEBEZIUM, UNTYPED, DecodeError, Message
+from eventbus.formats.coercion import coerce, optional_names
+from eventbus.formats.debezium.columns import read_columns
+from eventbus.formats.debezium.unavailable import (
+    required_but_unavailable,
+    unavailable_error,
+    unavailable_fields,
+)
+from eventbus.formats.jsontext import (
+    ANY,
+    PARSE_ERRORS,
+    HasNonFinite,
+    data_of,
+    dump,
+    dump_non_finite,
+    parse,
+    quoted,
+)
+from eventbus.formats.names import AmbiguousName, given_names, respelling_test
 
 Decoder = Callable[[Message], Any]
 
@@ -21,7 +39,7 @@ _TIMES = ("Expected `datetime", "Expected `date", "Expected `time", "Expected `d
 def decoder_for(cls: type[Event] | None) -> Decoder:
     """Validates a message's data as `cls`; with None, gives the plain JSON."""
     if row := getattr(cls, "__row__", None):
-        return _change_decoder(_decoder(row))
+        return _change_decoder(row)
     return _decoder(cls or dict)
 
 
@@ -49,23 +67,23 @@ def _decoder(cls: Any) -> Decoder:
     decode: Callable[[Any], Any] = lenient.decode
     if lenient.upgrade:
         return lenient.read
-    alternatives = [f'"{name}"'.encode() for name in sorted(alternative_names(lenient.kind))]
+    optional = optional_names(lenient.kind)
+    has_other_spelling = respelling_test(optional)
 
     def read(message: Message) -> Any:
-        try:
-            return decode(message.data)
-        except _DECODE_FAILURES:
-            pass
+        if not message.column_types:
+            try:
+                return decode(message.data)
+            except _DECODE_FAILURES:
+                pass
         return lenient.read(message)
 
     def read_any_spelling(message: Message) -> Any:
-        find = (message.data or b"").find
-        for name in alternatives:
-            if find(name) >= 0:
-                return lenient.read(message)
+        if has_other_spelling(message.data or b""):
+            return lenient.read(message)
         return read(message)
 
-    return read_any_spelling if alternatives else read
+    return read_any_spelling if optional else read
 
 
 class _LenientDecoder:
@@ -77,24 +95,38 @@ class _LenientDecoder:
         self.upgrade = upgrade_of(cls)
         self.kind = msgspec.inspect.type_info(cls)
         key = cls.__wire__.key if hasattr(cls, "__wire__") else None
-        fields = getattr(self.kind, "fields", ())
-        self._key_names = next((spellings(field) for field in fields if field.name == key), [])
+        self._fields: Sequence[Field] = getattr(self.kind, "fields", ())
+        self._key = next((field.encode_name for field in self._fields if field.name == key), None)
 
     def read(self, message: Message) -> Any:
         what = "The data" if message.type == UNTYPED else f"The data of {quoted(message.type)}"
         if message.unreadable:
             raise DecodeError(message.unreadable)
         data = parse(data_of(message.data) or b"{}", ANY, what)
-        if isinstance(data, dict):
-            data = self._upgraded(data, message, what)
-            # Many producers put the aggregate's id in the record's key alone.
-            keys = self._key_names
-            if keys and message.aggregate_id is not None and data.keys().isdisjoint(keys):
-                data[keys[0]] = message.aggregate_id
         try:
-            return self.decode(dump(coerce(data, self.kind)))
-        except _DECODE_FAILURES as error:
-            raise DecodeError(f"{what} cannot be read: {_explained(error)}") from None
+            if isinstance(data, dict):
+                data = self._completed(self._upgraded(data, message, what), message, what)
+            return self._validated(coerce(data, self.kind, message.dialect))
+        except (*_DECODE_FAILURES, AmbiguousName) as error:
+            raise DecodeError(f"{what} cannot be read: {_explained(error, message)}") from None
+
+    def _completed(self, data: dict[str, Any], message: Message, what: str) -> dict[str, Any]:
+        # Many producers put the aggregate's id in the record's key alone.
+        key, aggregate_id = self._key, message.aggregate_id
+        if key and aggregate_id is not None and key not in given_names(self._fields, data):
+            data[key] = aggregate_id
+        if lacking := required_but_unavailable(self._fields, data, message):
+            raise DecodeError(f"{what} cannot be read: {unavailable_error(lacking, message)}")
+        return read_columns(data, self.kind, message) if message.dialect == DEBEZIUM else data
+
+    def _validated(self, data: Any) -> Any:
+        try:
+            return self.decode(dump(data))
+        except HasNonFinite:
+            # Only lax decoding reads "NaN", but it would also take any number for a time.
+            self.decode(dump_non_finite(data, by_name=False))
+            text = dump_non_finite(data, by_name=True)
+            return msgspec.json.decode(text, type=self._cls, strict=False)
 
     def _upgraded(self, data: dict[str, Any], message: Message, what: str) -> dict[str, Any]:
         if self.upgrade is None:
@@ -104,32 +136,49 @@ class _LenientDecoder:
             if not isinstance(upgraded, dict):
                 raise TypeError(f"it returned {type(upgraded).__name__}, not the data")
         except Exception as error:
-            hook = f"{dotted_name(self._cls)}.upgrade"
-            raise DecodeError(f"{what} failed in {hook}: {error!r}") from error
+            problem = f"{what} failed in {dotted_name(self._cls)}.upgrade: {error!r}"
+            if message.unavailable:
+                problem += f". Note that {unavailable_error(message.unavailable, message)}"
+            raise DecodeError(problem) from error
         return upgraded
 
 
-def _explained(error: Exception) -> str:
+def _explained(error: Exception, message: Message) -> str:
     text = str(error)
+    is_schemaless_row = message.dialect == DEBEZIUM and message.column_types is None
     if text.startswith(_TIMES) and ("got `int`" in text or "got `float`" in text):
-        return f"{text}. A number does not say its unit: convert it in the class's upgrade()."
+        or_else = ", or turn on the converter's schemas.enable" if is_schemaless_row else ""
+        fix = f"convert it in the class's upgrade(){or_else}"
+        return f"{text}. A number does not say its unit: {fix}."
+    if is_schemaless_row and text.startswith(("Invalid decimal", "Expected `decimal")):
+        return (
+            f"{text}. Without its schema, the record does not say where the point is. Set "
+            "decimal.handling.mode=string in the connector, or turn on the converter's "
+            "schemas.enable."
+        )
     return f"{text}."
 
 
-def _change_decoder(read_row: Decoder) -> Decoder:
+def _change_decoder(row: Any) -> Decoder:
+    read_row, kind = _decoder(row), msgspec.inspect.type_info(row)
+
     def read(message: Message) -> Change[Any]:
         before = after = None
         if message.before:
             try:
-                before = read_row(Message(message.type, message.aggregate_id, message.before))
+                before = read_row(replace(message, data=message.before))
             except DecodeError as error:
+                if message.unavailable:
+                    raise
                 raise DecodeError(
                     f'{error} This is the row "before". If the database logs only its key, have '
-                    "it log whole rows, or give the other fields defaults."
+                    "it log whole rows with REPLICA IDENTITY FULL, or give the other fields "
+                    'defaults and set the aggregate\'s "REPLICA_IDENTITY" to "default".'
                 ) from error
         if message.data and message.type != "d":
             after = read_row(message)
         op: Any = message.type
-        return Change(op=op, before=before, after=after)
+        unavailable = unavailable_fields(kind, message)
+        return Change(op=op, before=before, after=after, unavailable=unavailable)
 
     return read

@@ -15,6 +15,7 @@ from eventbus.formats.headers import (
     record_headers,
 )
 from eventbus.formats.jsontext import FIELDS, data_of, name_in, parse
+from eventbus.formats.keys import KeyReader
 
 
 class TypeAndId:
@@ -54,8 +55,9 @@ class TypeAndId:
 
 
 class PlainJson:
-    def __init__(self, aggregate: Aggregate) -> None:
+    def __init__(self, aggregate: Aggregate, read_key: KeyReader) -> None:
         self._type_and_id = TypeAndId(aggregate)
+        self._read_key = read_key
 
     def read(self, record: Record) -> Sequence[Message]:
         type_and_id, headers, key = self._type_and_id, HeaderView(record), key_text(record.key)
@@ -65,7 +67,8 @@ class PlainJson:
         data = data_of(record.value)
         fields = parse(data, FIELDS, "The value") if data else {}
         type = type_and_id.type_in(headers, fields) or UNTYPED
-        return (message_of(headers, type, key, data, type_and_id.id_in(headers, fields, key)),)
+        id = type_and_id.id_in(headers, fields, self._read_key(record))
+        return (message_of(headers, type, key, data, id),)
 
     def write(self, draft: Draft) -> tuple[bytes | None, Headers]:
         own = {**self._type_and_id.headers_of(draft), "content-type": "application/json"}

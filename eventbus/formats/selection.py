@@ -1,16 +1,27 @@
-"""The format that an aggregate's settings name."""
+"""The format and the kind of key that an aggregate's settings name."""
 
 import functools
+from typing import TYPE_CHECKING
 
 from django.utils.module_loading import import_string
 
 from eventbus.conf import Aggregate, Connection
+from eventbus.core.records import Record
 from eventbus.declare.errors import ConfigurationError, suggest
-from eventbus.formats import cloudevents, debezium, eventuate, spring
+from eventbus.formats import cloudevents, eventuate, spring
 from eventbus.formats.base import Format
+from eventbus.formats.debezium import connect
+from eventbus.formats.debezium.changes import CloudEventChanges, DebeziumChanges
+from eventbus.formats.debezium.flattened import PlainJsonOrRows
+from eventbus.formats.debezium.outbox import DebeziumOutbox
+from eventbus.formats.debezium.readers import DeclaredReaders
 from eventbus.formats.detection import AutoDetectedFormat, Writer
+from eventbus.formats.jsontext import quoted
+from eventbus.formats.keys import NUMBER_SIZES, KeyedFormat, KeyReader, number_key
 from eventbus.formats.limits import LimitedFormat
-from eventbus.formats.plain import PlainJson
+
+if TYPE_CHECKING:
+    from eventbus.formats.registry import RegistryFormat
 
 _DETECTED: dict[str, Writer] = {
     "cloudevents": cloudevents.write_binary,
@@ -24,6 +35,8 @@ _USED_BY = {
     "type_from": _WITH_TYPE_SETTINGS,
     "id_from": _WITH_TYPE_SETTINGS,
     "subject": ("registry",),
+    "key_subject": ("registry",),
+    "replica_identity": ("debezium", "json", "cloudevents"),
 }
 
 
@@ -47,19 +60,39 @@ def format_for(connection: Connection, aggregate_type: str) -> Format:
                 f'{path}["{setting.upper()}"] means nothing to the format "{name}".',
                 f'Remove it, or set "FORMAT" to {choices}.',
             )
-    limits = connection.limits
+    limits, readers = connection.limits, DeclaredReaders(aggregate_type)
+    read_key = KeyReader(aggregate.key_type)
+    if aggregate.key_subject is not None and aggregate.key_type != "registry":
+        raise ConfigurationError(
+            "E031",
+            f'{path}["KEY_SUBJECT"] is set, but keys are not written by a schema.',
+            'Remove it, or set "KEY_TYPE" to "registry".',
+        )
+    if aggregate.key_type == "registry" and name != "registry":
+        raise ConfigurationError(
+            "E031",
+            f'{path}["KEY_TYPE"] is "registry", which means nothing to the format "{name}".',
+            'Remove it, or set "FORMAT" to "registry".',
+        )
+    if name in _DETECTED:
+        changes = CloudEventChanges(aggregate, readers)
+        return AutoDetectedFormat(_DETECTED[name], limits, aggregate.key_type, changes)
     match name:
         case "json":
-            return LimitedFormat(PlainJson(aggregate), limits)
+            read_key = KeyReader(aggregate.key_type, _id_of_row)
+            inner = LimitedFormat(PlainJsonOrRows(aggregate, read_key, readers), limits)
         case "debezium":
-            return LimitedFormat(debezium.DebeziumChanges(), limits, debezium.aggregate_id)
+            inner = LimitedFormat(DebeziumChanges(aggregate), limits, connect.aggregate_id)
         case "debezium-outbox":
-            return LimitedFormat(debezium.DebeziumOutbox(aggregate), limits, debezium.aggregate_id)
+            inner = LimitedFormat(DebeziumOutbox(aggregate), limits, connect.aggregate_id)
         case "registry":
-            return _registry(connection, aggregate)
-    if name in _DETECTED:
-        return AutoDetectedFormat(_DETECTED[name], limits)
-    return LimitedFormat(_imported(name, f'{path}["FORMAT"]'), limits)
+            registry = _registry(connection, aggregate)
+            inner = LimitedFormat(registry, limits, registry.aggregate_id)
+        case _:
+            inner = LimitedFormat(_imported(name, f'{path}["FORMAT"]'), limits)
+            if aggregate.key_type is None:
+                return inner  # A project's own format knows its keys.
+    return KeyedFormat(inner, read_key)
 
 
 def read_alike(first: str, second: str) -> bool:
@@ -67,7 +100,35 @@ def read_alike(first: str, second: str) -> bool:
     return first == second or {first, second} <= _DETECTED.keys()
 
 
-def _registry(connection: Connection, aggregate: Aggregate) -> Format:
+def key_for(connection: Connection, aggregate_type: str, aggregate_id: str | None) -> bytes | None:
+    """The key that an aggregate's records are published with, by its `KEY_TYPE`.
+
+    Raises `ValueError` if the id does not fit. A first use of a registry's subject may wait.
+    """
+    if aggregate_id is None:
+        return None
+    aggregate = connection.aggregate(aggregate_type)
+    key_type = aggregate.key_type
+    try:
+        if key_type in NUMBER_SIZES:
+            return number_key(aggregate_id, key_type)
+        if key_type == "registry":
+            topic = connection.topic_of(aggregate_type)
+            return _registry(connection, aggregate).write_key(topic, aggregate_id)
+    except ValueError as error:
+        setting = connection.setting("AGGREGATES", aggregate_type, "KEY_TYPE")
+        raise ValueError(
+            f'The id {quoted(aggregate_id)} cannot be a key of "{aggregate_type}", since '
+            f'{setting} is "{key_type}": {error}.'
+        ) from None
+    return aggregate_id.encode()
+
+
+def _id_of_row(record: Record) -> str | None:
+    return connect.id_if_connects(record, or_one_column=True)
+
+
+def _registry(connection: Connection, aggregate: Aggregate) -> "RegistryFormat":
     try:
         from eventbus.formats.registry import RegistryFormat
     except ImportError as error:
@@ -76,8 +137,7 @@ def _registry(connection: Connection, aggregate: Aggregate) -> Format:
             f'The format "registry" needs a package that is not installed: {error}.',
             'Run: pip install "confluent-kafka[avro,json,protobuf]"',
         ) from error
-    inner = RegistryFormat(connection, aggregate)
-    return LimitedFormat(inner, connection.limits, inner.aggregate_id)
+    return RegistryFormat(connection, aggregate)
 
 
 def _imported(name: str, setting: str) -> Format:

@@ -9,7 +9,7 @@ import msgspec
 from eventbus.brokers.base import OutgoingRecord
 from eventbus.conf import Connection
 from eventbus.declare.events import Event, aggregate_id_of, validate_event
-from eventbus.formats import format_for
+from eventbus.formats import format_for, key_for
 from eventbus.formats.base import Draft
 from eventbus.formats.payloads import encode_event
 from eventbus.outbox import EventTooLarge
@@ -45,7 +45,7 @@ def prepare_record(
     """
     draft = traced_draft(_draft(event, connection, headers, time, database), connection)
     value, written = format_for(connection, draft.aggregate_type).write(draft)
-    key = None if draft.aggregate_id is None else draft.aggregate_id.encode()
+    key = key_for(connection, draft.aggregate_type, draft.aggregate_id)
     record = OutgoingRecord(draft.topic, key, value, written, draft.id)
     require_fit(record, draft.type, connection)
     return PreparedRecord(record=record, event_id=draft.id, event_type=draft.type)
@@ -90,6 +90,7 @@ def _draft(
         aggregate_id=aggregate_id,
         time=time,
         data=data,
+        event=event,
         topic=connection.topic_of(wire.aggregate),
         headers=overlaid(inherited.headers, checked_headers(headers)),
         correlation_id=inherited.correlation_id or transaction_correlation_id(database, id),

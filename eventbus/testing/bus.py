@@ -227,7 +227,9 @@ def _without_schema_registry() -> dict[str, Any] | None:
                 given = changed.setdefault(
                     connection.alias, copy.copy(settings.EVENTBUS[connection.alias])
                 )
-                given["AGGREGATES"] = {**given["AGGREGATES"], name: {"TOPIC": aggregate.topic}}
+                key_type = None if aggregate.key_type == "registry" else aggregate.key_type
+                kept = {"TOPIC": aggregate.topic, "KEY_TYPE": key_type}
+                given["AGGREGATES"] = {**given["AGGREGATES"], name: kept}
     return {**settings.EVENTBUS, **changed} if changed else None
 
 

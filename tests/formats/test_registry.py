@@ -116,11 +116,12 @@ def test_a_tombstone_needs_no_schema(format):
     assert format.read(record(None))[0].type == TOMBSTONE
 
 
-def test_a_key_with_a_schema_is_decoded_and_a_java_long_is_not(registry, format):
+def test_a_key_with_a_schema_is_decoded_and_a_java_long_is_a_number(registry, format):
     value = registry.add("AVRO", ORDER_AVRO) + AVRO_BODY
     key = registry.add("AVRO", avro_record(id="long"), "orders-key") + b"\xa4\x10"
     assert read(format, record(value, key=key))[0].aggregate_id == "1042"
-    assert read(format, record(value, key=(7).to_bytes(8)))[0].aggregate_id == "\0" * 7 + "\7"
+    (message,) = read(format, record(value, key=(7).to_bytes(8)))
+    assert (message.aggregate_id, message.lane) == ("7", "\0" * 7 + "\7")
 
 
 def test_protobufs_indexes_lead_to_a_nested_message(registry, format):

@@ -34,7 +34,8 @@ def jars(name="kafka"):
 
 def unpacked(name, artifact):
     """The folder of an archive's files. `artifact` is group:name:version:type:classifier."""
-    return _fetched(name, artifact.encode(), [f"-Dartifact={artifact}", f"{PLUGIN}:unpack"])
+    goal = [f"-Dartifact={artifact}", "-DmarkersDirectory=markers", f"{PLUGIN}:unpack"]
+    return _fetched(name, artifact.encode(), goal)
 
 
 def _fetched(name, recipe, goal):

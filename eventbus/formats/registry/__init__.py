@@ -3,17 +3,24 @@
 This module handles the framing, schemas.py fetches schemas, and each kind is a `Codec` (codec.py).
 """
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from typing import Any
 from uuid import UUID
+
+import msgspec
 
 from eventbus.conf import Aggregate, Connection
 from eventbus.core.records import Headers, Record, key_text
 from eventbus.declare.registry import declared_events
 from eventbus.formats.base import TOMBSTONE, UNTYPED, DecodeError, Draft, Message
 from eventbus.formats.headers import HeaderView, message_of, record_headers
-from eventbus.formats.jsontext import ANY, FIELDS, data_of, key_of, parse
+from eventbus.formats.jsontext import ANY, FIELDS, PARSE_ERRORS, data_of, key_of, parse
+from eventbus.formats.keys import KeyReader, whole_number
 from eventbus.formats.plain import TypeAndId
+from eventbus.formats.registry.codec import DecimalText
 from eventbus.formats.registry.schemas import SchemaId, schemas_of
 
 _VALUE_SCHEMA = "__value_schema_id"
@@ -25,6 +32,9 @@ class RegistryFormat:
         self._schemas = schemas_of(connection)
         self._type_and_id = TypeAndId(aggregate)
         self._subject = aggregate.subject or "{topic}-value"
+        self._key_subject = aggregate.key_subject or "{topic}-key"
+        self._key_type = aggregate.key_type
+        self._read_number = KeyReader(aggregate.key_type)
         # The schema says what the fields are, so none is a type or an id unless a setting says so.
         self._named_fields = {aggregate.type_from, aggregate.id_from} - {None, ""}
 
@@ -39,14 +49,16 @@ class RegistryFormat:
         fields = parse(data, FIELDS, "The value") if data and self._named_fields else {}
         fields = {name: raw for name, raw in fields.items() if name in self._named_fields}
         type = type_and_id.type_in(headers, fields) or name or UNTYPED
-        id = type_and_id.id_in(headers, fields, key)
+        is_framed = key != key_text(record.key)
+        id = type_and_id.id_in(headers, fields, key if is_framed else self._read_number(record))
         return (message_of(headers, type, key, data_of(data), id),)
 
     def write(self, draft: Draft) -> tuple[bytes | None, Headers]:
         subject = self._subject.replace("{topic}", draft.topic).replace("{type}", draft.type)
-        schema_id, codec = self._schemas.latest(subject)
+        schema_id, codec = self._schemas.latest(subject, "SUBJECT")
         try:
-            body = codec.encode(draft.data, _names_of(draft.aggregate_type, draft.type))
+            names = _names_of(draft.aggregate_type, draft.type)
+            body = codec.encode(_plain_values(draft), names)
         except Exception as error:
             raise ValueError(
                 f'"{draft.type}" does not fit schema {schema_id}, the latest of the subject '
@@ -55,8 +67,25 @@ class RegistryFormat:
         own = {**self._type_and_id.headers_of(draft), _VALUE_SCHEMA: None, _KEY_SCHEMA: None}
         return b"\0" + schema_id.to_bytes(4) + body, record_headers(draft, own)
 
+    def write_key(self, topic: str, aggregate_id: str) -> bytes:
+        """Frames the id by the key subject's latest schema, so that it is read back as it is."""
+        subject = self._key_subject.replace("{topic}", topic)
+        schema_id, codec = self._schemas.latest(subject, "KEY_SUBJECT")
+        for value in _key_values(aggregate_id, codec.field_names):
+            try:
+                body = codec.encode(value, ())
+            except Exception:
+                continue
+            if key_of(ANY.decode(codec.decode(body, None)[1])) == aggregate_id:
+                return b"\0" + schema_id.to_bytes(4) + body
+        raise ValueError(
+            f'it does not fit schema {schema_id}, the latest of the subject "{subject}"'
+        )
+
     def aggregate_id(self, record: Record) -> str | None:
         key, header = record.key, dict(record.headers).get(_KEY_SCHEMA)
+        if self._key_type not in (None, "registry"):
+            return key_text(key)
         # A Java number starts with zeros too, but a schema's id is never 0, nor that large.
         if key is not None and (header or (key[:2] == b"\0\0" and any(key[2:5]) and key[5:])):
             try:
@@ -95,6 +124,34 @@ def _split(framed: bytes, what: str, is_header: bool) -> tuple[SchemaId, bytes]:
         f"{what} names no schema: there is no schema header, and its first byte is "
         f"{framed[0]:#04x}, not the magic byte 0x00."
     )
+
+
+def _plain_values(draft: Draft) -> Any:
+    """The draft's data, parsed, with `DecimalText` wherever its event has a `Decimal`."""
+    data = ANY.decode(draft.data)
+    if draft.event is None:
+        return data
+    return _with_decimals(
+        data,
+        msgspec.to_builtins(draft.event, builtin_types=(Decimal,), str_keys=True, enc_hook=str),
+    )
+
+
+def _with_decimals(data: Any, typed: Any) -> Any:
+    if isinstance(data, dict) and isinstance(typed, dict):
+        return {name: _with_decimals(item, typed.get(name)) for name, item in data.items()}
+    if isinstance(data, list) and isinstance(typed, list | tuple) and len(data) == len(typed):
+        return list(map(_with_decimals, data, typed))
+    return DecimalText(data) if isinstance(typed, Decimal) and isinstance(data, str) else data
+
+
+def _key_values(aggregate_id: str, fields: Sequence[str]) -> Iterator[Any]:
+    """What `key_of` may have made this id from."""
+    number = whole_number(aggregate_id)
+    for value in (aggregate_id,) if number is None else (number, aggregate_id):
+        yield {fields[0]: value} if len(fields) == 1 else value
+    with contextlib.suppress(*PARSE_ERRORS):
+        yield ANY.decode(aggregate_id)
 
 
 @functools.cache

@@ -12,8 +12,8 @@ import msgspec
 from fastavro import _read_py
 from fastavro.validation import validate
 
-from eventbus.formats.jsontext import ANY, Number, dump, quoted
-from eventbus.formats.registry.codec import matching
+from eventbus.formats.jsontext import Number, dump, quoted
+from eventbus.formats.registry.codec import DecimalText, matching
 
 _LOGICAL = {"timestamp": datetime, "local": datetime, "date": date, "time": time}
 
@@ -26,6 +26,8 @@ class Avro:
         self._schema = self._inlined(fastavro.parse_schema(json.loads(text), self._named), set())
         self._branches = self._schema if isinstance(self._schema, list) else [self._schema]
         self._parsed = fastavro.parse_schema(self._schema)
+        first = self._resolved(self._branches[0])
+        self.field_names = [field["name"] for field in first.get("fields", ())]
         is_recursive = False
         for part in self._parts(self._schema, set()):
             if part["type"] == "array" and self._takes_no_bytes(part["items"], set()):
@@ -48,8 +50,7 @@ class Avro:
             position = int(self._read(io.BytesIO(body), "long"))
         return self._resolved(self._branches[position]).get("name"), dump(value)
 
-    def encode(self, data: bytes, names: Collection[str]) -> bytes:
-        value = ANY.decode(data)
+    def encode(self, value: Any, names: Collection[str]) -> bytes:
         if isinstance(self._schema, list):
             branches = [self._resolved(branch) for branch in self._branches]
             position = matching([branch.get("name", "") for branch in branches], names)
@@ -158,4 +159,16 @@ def _scalar(value: Any, schema: dict[str, Any]) -> Any:
         return moment
     if schema["type"] in ("bytes", "fixed"):
         return msgspec.convert(value, bytes)
+    if isinstance(value, DecimalText):
+        return _decimal(value, schema["type"])
     return float(value) if isinstance(value, Number) else value
+
+
+def _decimal(digits: str, kind: str) -> Any:
+    number = Decimal(digits)
+    if kind in ("int", "long") and number == int(number):
+        return int(number)
+    # A number that the double would round is not written.
+    if kind == "double" and Decimal(repr(float(number))) == number:
+        return float(number)
+    return str(digits)

@@ -1,19 +1,19 @@
-"""What each kind of schema implements, and the simplest kind: JSON Schema."""
+"""What each kind of schema implements."""
 
-import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Protocol
 
-from jsonschema import Draft7Validator
-from jsonschema.exceptions import best_match
-from jsonschema.validators import validator_for
-from referencing import Registry, Resource
-from referencing.jsonschema import DRAFT7
+
+class DecimalText(str):
+    """The digits of a `Decimal`, which a schema may want as a string or as a number."""
 
 
 class Codec(Protocol):
     """One schema, ready to use without the network. It may raise anything for bad input."""
+
+    field_names: Sequence[str]
+    """Of its first record or message. Empty for a schema of one plain value."""
 
     def decode(self, body: bytes, indexes: bytes | None) -> tuple[str | None, bytes]:
         """The schema's own name for the body, and the body as JSON.
@@ -21,8 +21,11 @@ class Codec(Protocol):
         `indexes` is what followed the schema's id if that was in a header.
         """
 
-    def encode(self, data: bytes, names: Collection[str]) -> bytes:
-        """What follows the schema's id. `names` choose, if the schema has several messages."""
+    def encode(self, value: Any, names: Collection[str]) -> bytes:
+        """What follows the schema's id, for parsed JSON.
+
+        `names` choose, if the schema has several messages.
+        """
 
 
 def matching(full_names: Sequence[str], names: Collection[str]) -> int | None:
@@ -35,23 +38,3 @@ def matching(full_names: Sequence[str], names: Collection[str]) -> int | None:
 
 def _bare(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()
-
-
-class JsonSchema:
-    def __init__(self, text: str, references: Mapping[str, str]) -> None:
-        schema = json.loads(text)
-        self._title = schema.get("title") if isinstance(schema, dict) else None
-        # With a registry of its own, the validator never fetches a reference by its URL.
-        known: Registry[Any] = Registry().with_resources(
-            (name, Resource.from_contents(json.loads(reference), DRAFT7))
-            for name, reference in references.items()
-        )
-        self._validator = validator_for(schema, Draft7Validator)(schema, registry=known)
-
-    def decode(self, body: bytes, indexes: bytes | None) -> tuple[str | None, bytes]:
-        return self._title, body
-
-    def encode(self, data: bytes, names: Collection[str]) -> bytes:
-        if error := best_match(self._validator.iter_errors(json.loads(data))):
-            raise ValueError(f"{error.message[:200]}, at `{error.json_path}`")
-        return data

@@ -1,6 +1,5 @@
 """Protobuf bodies, to and from JSON."""
 
-import base64
 import importlib
 import io
 from collections.abc import Collection, Mapping
@@ -12,8 +11,11 @@ from google.protobuf import descriptor_pool, json_format, message_factory
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
 from eventbus.formats.jsontext import dump
-from eventbus.formats.registry.codec import matching
+from eventbus.formats.registry.codec import DecimalText, matching
+from eventbus.formats.registry.proto_text import descriptors
 
+_ROOT = "eventbus-root.proto"
+_DECIMAL = "confluent.type.Decimal"
 # The registry leaves these imports out of a schema's references.
 _BUNDLED = {
     "google/": "google.",
@@ -22,14 +24,15 @@ _BUNDLED = {
 
 
 class Protobuf:
-    """Its texts are the registry's "serialized" form: file descriptors in base64."""
+    """Its texts are file descriptors in base64, or .proto text from a registry that has none."""
 
     def __init__(self, text: str, references: Mapping[str, str]) -> None:
         self._pool = descriptor_pool.DescriptorPool()
-        self._references = references
+        self._files = descriptors({**references, _ROOT: text}, _bundled)
         self._added: set[str] = set()
-        file = self._add("eventbus-root.proto", base64.b64decode(text))
+        file = self._add(_ROOT)
         self._package, self._messages = file.package, file.message_type
+        self.field_names = [field.name for each in self._messages[:1] for field in each.field]
 
     def decode(self, body: bytes, indexes: bytes | None) -> tuple[str | None, bytes]:
         stream = io.BytesIO(body if indexes is None else indexes or b"\0")
@@ -45,11 +48,13 @@ class Protobuf:
         message.ParseFromString(stream.read() if indexes is None else body)
         return name, dump(_plain(message))
 
-    def encode(self, data: bytes, names: Collection[str]) -> bytes:
+    def encode(self, value: Any, names: Collection[str]) -> bytes:
         full_names = [f"{self._package}.{each.name}".lstrip(".") for each in self._messages]
         position = matching(full_names, names) or 0
         message = self._new(full_names[position])
-        json_format.Parse(data, message, descriptor_pool=self._pool)
+        json_format.Parse(
+            dump(_with_decimals(value, message.DESCRIPTOR)), message, descriptor_pool=self._pool
+        )
         stream = io.BytesIO()
         for number in (1, position) if position else (0,):
             fastavro.schemaless_writer(stream, "int", number)
@@ -58,25 +63,46 @@ class Protobuf:
     def _new(self, name: str) -> Any:
         return message_factory.GetMessageClass(self._pool.FindMessageTypeByName(name))()
 
-    def _add(self, name: str, serialized: bytes) -> FileDescriptorProto:
+    def _add(self, name: str) -> FileDescriptorProto:
         self._added.add(name)
-        file = FileDescriptorProto.FromString(serialized)
+        file = FileDescriptorProto.FromString(self._files.get(name) or _bundled(name))
         file.name = name
         for dependency in file.dependency:
             if dependency not in self._added:
-                self._add(dependency, self._source_of(dependency))
+                self._add(dependency)
         self._pool.Add(file)
         return file
 
-    def _source_of(self, name: str) -> bytes:
-        if name in self._references:
-            return base64.b64decode(self._references[name])
-        for folder, package in _BUNDLED.items():
-            if name.startswith(folder):
-                module = name.removeprefix(folder).removesuffix(".proto").replace("/", ".")
-                found = importlib.import_module(f"{package}{module}_pb2")
-                return bytes(found.DESCRIPTOR.serialized_pb)
-        raise ValueError(f'it imports "{name}", which is not among its references')
+
+def _bundled(name: str) -> bytes:
+    for folder, package in _BUNDLED.items():
+        if name.startswith(folder):
+            module = name.removeprefix(folder).removesuffix(".proto").replace("/", ".")
+            found = importlib.import_module(f"{package}{module}_pb2")
+            return bytes(found.DESCRIPTOR.serialized_pb)
+    raise ValueError(f'it imports "{name}", which is not among its references')
+
+
+def _with_decimals(value: Any, descriptor: Any) -> Any:
+    """Parsed JSON, with each decimal that is to be one of Confluent's as that message."""
+    if descriptor is None:
+        return value
+    if isinstance(value, list):
+        return [_with_decimals(item, descriptor) for item in value]
+    if descriptor.full_name == _DECIMAL and isinstance(value, DecimalText):
+        sign, digits, exponent = Decimal(value).as_tuple()
+        unscaled = int(Decimal((sign, digits, 0)))
+        size = max(unscaled, ~unscaled).bit_length() // 8 + 1
+        return {"value": unscaled.to_bytes(size, signed=True), "scale": -int(exponent)}
+    if not isinstance(value, dict):
+        return value
+    types = {field.json_name: field.message_type for field in descriptor.fields}
+    types |= {field.name: field.message_type for field in descriptor.fields}
+    is_map = descriptor.GetOptions().map_entry
+    return {
+        name: _with_decimals(item, types.get("value" if is_map else name))
+        for name, item in value.items()
+    }
 
 
 def _read_index(stream: io.BytesIO) -> int:
@@ -99,7 +125,7 @@ def _plain(message: Any) -> Any:
         return message.ToTimedelta()
     if descriptor.file.package == "google.protobuf":
         return json_format.MessageToDict(message, descriptor_pool=descriptor.file.pool)
-    if descriptor.full_name == "confluent.type.Decimal":
+    if descriptor.full_name == _DECIMAL:
         return Decimal(f"{int.from_bytes(message.value, signed=True)}E{-message.scale}")
     return {
         field.name: _field(field, getattr(message, field.name))

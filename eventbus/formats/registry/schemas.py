@@ -18,7 +18,8 @@ from eventbus.conf import Connection
 from eventbus.declare.errors import ConfigurationError
 from eventbus.formats.base import DecodeError, FormatUnavailable
 from eventbus.formats.registry.avro import Avro
-from eventbus.formats.registry.codec import Codec, JsonSchema
+from eventbus.formats.registry.codec import Codec
+from eventbus.formats.registry.json_schema import JsonSchema
 from eventbus.formats.registry.protobuf import Protobuf
 
 logger = logging.getLogger("eventbus")
@@ -71,19 +72,22 @@ class SchemaCache:
                 raise FormatUnavailable(entry.outage, _OUTAGE_WAIT)
         raise FormatUnavailable(f"Schema {schema_id} is being fetched.", _FIRST_WAIT)
 
-    def latest(self, subject: str) -> tuple[int, Codec]:
-        """The subject's newest known schema. It waits only if none is known."""
+    def latest(self, subject: str, setting: str) -> tuple[int, Codec]:
+        """The subject's newest known schema. It waits only if none is known.
+
+        `setting` is the one that names the subject, for an error's text.
+        """
         if (known := self._latest.get(subject)) is None:
-            return self._keep(subject, self._ask_latest(subject, None), self._fresh_for)
+            return self._keep(subject, self._ask_latest(subject, setting, None), self._fresh_for)
         if time.monotonic() >= known[0]:
             # A time and not a flag, which a fork would leave set for ever.
             self._keep(subject, known[1:], self._fresh_for + _DEFAULTS["timeout"])
-            _start_thread(self._refresh, subject, known[1:])
+            _start_thread(self._refresh, subject, setting, known[1:])
         return known[1:]
 
-    def _refresh(self, subject: str, known: tuple[int, Codec]) -> None:
+    def _refresh(self, subject: str, setting: str, known: tuple[int, Codec]) -> None:
         try:
-            self._keep(subject, self._ask_latest(subject, known), self._fresh_for)
+            self._keep(subject, self._ask_latest(subject, setting, known), self._fresh_for)
         except FormatUnavailable:
             self._keep(subject, known, self._fresh_for)
         except ConfigurationError:
@@ -94,7 +98,9 @@ class SchemaCache:
         self._latest[subject] = (time.monotonic() + seconds, *found)
         return found
 
-    def _ask_latest(self, subject: str, known: tuple[int, Codec] | None) -> tuple[int, Codec]:
+    def _ask_latest(
+        self, subject: str, setting: str, known: tuple[int, Codec] | None
+    ) -> tuple[int, Codec]:
         try:
             version: Any = self._client.get_latest_version(subject, fmt="serialized")
             if known and known[0] == version.schema_id:
@@ -105,7 +111,7 @@ class SchemaCache:
                 raise ConfigurationError(
                     "E034",
                     f'The subject "{subject}" cannot be written with: {refusal}.',
-                    'Register its schema, or name another subject in the aggregate\'s "SUBJECT".',
+                    f'Register its schema, or name another in the aggregate\'s "{setting}".',
                 ) from None
             raise FormatUnavailable(_outage(error)) from None
 
@@ -144,6 +150,8 @@ class SchemaCache:
         self._collect(schema, references, set())
         try:
             codec: Codec = _CODECS[schema.schema_type or "AVRO"](schema.schema_str, references)
+        except (DecodeError, OSError):
+            raise
         except Exception as error:
             raise DecodeError(f"{type(error).__name__}: {str(error)[:300]}") from error
         return codec

@@ -1,0 +1,66 @@
+"""Finds a class's fields in data that spells them another way: `image_url` in `imageURL`."""
+
+import re
+import string
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from msgspec.inspect import Field
+
+_WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
+_LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
+_SEPARATORS = b"_-"
+
+
+class AmbiguousName(ValueError):
+    """The data spells a field in several ways, and none of them is the usual one."""
+
+
+def given_names(fields: Sequence[Field], given: Collection[str]) -> dict[str, str]:
+    """The name that each field has among `given`, by its encoded name. Absent ones are left out."""
+    declared = [field.encode_name for field in fields]
+    found = {name: name for name in declared if name in given}
+    if len(found) in (len(declared), len(given)):
+        return found
+    spare: dict[str, list[str]] = {}
+    for name in given:
+        if name not in found and isinstance(name, str):
+            spare.setdefault(_folded(name), []).append(name)
+    folds = [_folded(name) for name in declared]
+    for name, fold in zip(declared, folds, strict=True):
+        if name in found or not (others := spare.get(fold)):
+            continue
+        if usual := [each for each in _usual_spellings(name) if each in others]:
+            found[name] = usual[0]
+        elif len(others) > 1:
+            raise AmbiguousName(f"Both `{others[0]}` and `{others[1]}` may be the field `{name}`")
+        elif folds.count(fold) == 1:
+            found[name] = others[0]
+    return found
+
+
+def respelling_test(names: Iterable[str]) -> Callable[[bytes], bool]:
+    """A quick test of whether JSON may hold one of `names` in another spelling."""
+    exact = [f'"{name}"'.encode() for name in sorted(names)]
+    pairs = [(name, name.translate(_LOWER, _SEPARATORS)) for name in exact]
+
+    def has_other_spelling(data: bytes) -> bool:
+        count_folded = data.translate(_LOWER, _SEPARATORS).count
+        for name, folded in pairs:
+            if (count := count_folded(folded)) and count > data.count(name):
+                return True
+        return False
+
+    return has_other_spelling
+
+
+def _folded(name: str) -> str:
+    # Leading underscores count: MongoDB's "_id" and Debezium's "__op" are fields of their own.
+    words = name.lstrip("_")
+    prefix = name.removesuffix(words)
+    return prefix + words.encode().translate(_LOWER, _SEPARATORS).decode()
+
+
+def _usual_spellings(name: str) -> tuple[str, str]:
+    first, *rest = name.split("_")
+    camel = first + "".join(word[:1].upper() + word[1:] for word in rest) if first else name
+    return camel, _WORD_START.sub("_", name).lower()
