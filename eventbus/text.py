@@ -27,6 +27,17 @@ def duration(seconds: float) -> str:
     return f"{whole} s"
 
 
+def latency(seconds: float) -> str:
+    """As in "0.25 ms", "12 ms" or "1.5 s": for how long a call takes."""
+    if seconds >= 60:
+        return duration(seconds)
+    if seconds >= 1:
+        return f"{seconds:.1f} s"
+    if seconds >= 0.01:
+        return f"{seconds * 1000:.0f} ms"
+    return f"{seconds * 1000:.1f} ms" if seconds >= 0.001 else f"{seconds * 1000:.2f} ms"
+
+
 def counted(count: int, noun: str) -> str:
     plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
     return f"{count:,} {noun if count == 1 else plural}"

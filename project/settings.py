@@ -17,6 +17,7 @@ EVENTBUS = {
         "SERVICE": "shop",
         "TENANT_HEADER": "tenant",
         "TOPICS": {"order": {"PARTITIONS": 4}},
+        "JOURNAL_DAYS": 7,
         # Short, so that Ctrl-C does not wait long for the slow order.
         "DRAIN_TIMEOUT": 2,
     },

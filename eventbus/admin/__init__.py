@@ -15,11 +15,21 @@ from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
 from django.views.decorators.http import require_http_methods
 
-from eventbus.admin import controls, dead_letters, events, outbox, overview, subscriber
+from eventbus.admin import (
+    controls,
+    dead_letters,
+    events,
+    outbox,
+    overview,
+    pending_schedules,
+    subscriber,
+    timeline,
+)
 from eventbus.admin.pages import OPERATE, PAYLOADS, VIEW, url
+from eventbus.admin.timeline_links import timeline_link, timeline_url
 from eventbus.models import Console
 
-__all__ = ["register"]
+__all__ = ["register", "timeline_link", "timeline_url"]
 
 View = Callable[..., HttpResponse]
 
@@ -46,6 +56,10 @@ _ROUTES: list[tuple[str, str, View, str]] = [
     ("outbox/retry/", "outbox_retry", outbox.retry, OPERATE),
     ("outbox/discard/", "outbox_discard", outbox.discard, OPERATE),
     ("schedules/", "schedules", overview.schedules, VIEW),
+    ("schedules/pending/", "pending_schedules", pending_schedules.listing, VIEW),
+    ("schedules/cancel/", "cancel_schedule", pending_schedules.cancel, OPERATE),
+    ("timeline/", "timeline", timeline.story, VIEW),
+    ("timeline/payload/", "payload", timeline.payload, PAYLOADS),
 ]
 """Each has a path, a URL name, a view and the permission that it needs."""
 

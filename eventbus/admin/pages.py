@@ -28,6 +28,7 @@ BIGGEST_NUMBER = 2**63 - 1
 
 _TABS = [
     ("Overview", "changelist", VIEW),
+    ("Timeline", "timeline", VIEW),
     ("Dead letters", "dead_letters", VIEW),
     ("Events", "events", PAYLOADS),
     ("Outbox", "outbox", VIEW),

@@ -18,10 +18,13 @@ from eventbus.store.journal.entries import (
 from eventbus.store.journal.writer import Journal
 
 
+def unplaced(record: OutgoingRecord) -> Record:
+    """As a consumer would get it, but for its place in the broker, which producers are not told."""
+    return Record(record.topic, NOT_STORED, NOT_STORED, record.key, record.value, record.headers)
+
+
 def outgoing_facts(connection: Connection, record: OutgoingRecord) -> EventFacts:
-    """Of an event whose place in the broker is not known. Producers are not told the offset."""
-    stored = Record(record.topic, NOT_STORED, NOT_STORED, record.key, record.value, record.headers)
-    facts = decoded_facts(connection, stored)
+    facts = decoded_facts(connection, unplaced(record))
     if record.id and not facts.type:
         # The format cannot read it back, perhaps for want of a schema.
         facts.id = record.id

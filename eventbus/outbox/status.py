@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from django.db import connections
-from django.db.models import Count, Max, Min
+from django.db.models import Count, Max, Min, Q
 from django.db.models.functions import Now
 
 from eventbus import clock
@@ -19,6 +19,8 @@ from eventbus.outbox import wakeups
 from eventbus.outbox.channels import channel_of, has_outbox, lease_of, outbox_databases, rows_of
 
 State = OutboxRow.State
+_ROWS_A_QUERY = 250
+_MOST_BYTES_FOUND = 32 * 2**20
 
 
 class UnsentGroup(NamedTuple):
@@ -90,6 +92,23 @@ def stuck_rows(connection: Connection, limit: int = 100) -> list[StuckRow]:
         with _in_autocommit_mode(database):
             found += stuck_rows_in(connection, database, limit)
     return sorted(found, key=lambda row: row.created_at)[:limit]
+
+
+def find_rows(connection: Connection, which: Q, most: int) -> tuple[list[OutboxRow], bool]:
+    """The oldest unsent rows, with their payloads, and whether those are all that match."""
+    found: list[OutboxRow] = []
+    room = _MOST_BYTES_FOUND
+    for database in _databases(connection):
+        rows = rows_of(channel_of(connection), database).filter(which, version=OutboxRow.VERSION)
+        rows, last = rows.exclude(state=State.DISCARDED).order_by("id"), 0
+        with _in_autocommit_mode(database):
+            while page := list(rows.filter(id__gt=last)[:_ROWS_A_QUERY]):
+                if len(found) >= most or room <= 0:
+                    return found, False
+                found += page
+                room -= sum(len(row.value or b"") for row in page)
+                last = page[-1].id
+    return found, True
 
 
 def retry_row(connection: Connection, database: str, id: int) -> bool:

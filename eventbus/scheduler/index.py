@@ -7,7 +7,7 @@ of which only a few megabytes stay in memory.
 import math
 import sqlite3
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import date, timedelta
 from itertools import groupby
 from typing import Any
@@ -223,6 +223,12 @@ class ScheduleIndex:
             self._resolve_revisions()
         counts = self._db.execute("SELECT day, count FROM days WHERE count > 0 ORDER BY day")
         return {date(1970, 1, 1) + timedelta(days=day): count for day, count in counts}
+
+    def pending(self) -> Iterator[tuple[int, bytes, bytes]]:
+        """The due time, id and value of each schedule that waits, the soonest first."""
+        self._resolve_revisions()
+        query = f"SELECT due, id, value FROM revisions WHERE state = {_WAITING} ORDER BY due, seq"
+        return self._db.execute(query)
 
     def pending_offsets(self) -> set[int]:
         """The offsets of the schedules that have yet to fire, and of those that cannot be read."""

@@ -29,7 +29,7 @@ class ScheduleRecorder:
         def describe() -> Iterator[JournalEntry]:
             for record in fresh:
                 with contextlib.suppress(MalformedScheduleError):
-                    yield self._revision(record, now)
+                    yield from self._entries(record, now)
 
         if fresh:
             self._journal.note(describe, len(fresh), sum(each.size for each in fresh))
@@ -47,10 +47,12 @@ class ScheduleRecorder:
     def close(self) -> None:
         self._journal.close()
 
-    def _revision(self, record: Record, now: float) -> JournalEntry:
+    def _entries(self, record: Record, now: float) -> Iterator[JournalEntry]:
         name, value = schedule_name(self._topic, read_key(record.key)[0]), record.value or b""
         at = min(record.timestamp / 1000, now) if record.timestamp > 0 else now
-        if (due := read_due(value)) is None:
-            return JournalEntry(EntryKind.CANCELLED, at, EventFacts(name), schedule=name)
-        facts = outgoing_facts(self._connection, read_record(value))
-        return JournalEntry(EntryKind.SCHEDULED, at, facts, due=due / 1e6, schedule=name)
+        revision = EventFacts(name, partition=record.partition, offset=record.offset)
+        if (due := read_due(value)) is not None:
+            facts = outgoing_facts(self._connection, read_record(value))
+            revision.cited_as = facts.id
+            yield JournalEntry(EntryKind.SCHEDULED, at, facts, due=due / 1e6, schedule=name)
+        yield JournalEntry(EntryKind.REVISED, at, revision)

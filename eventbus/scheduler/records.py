@@ -61,6 +61,10 @@ def microseconds(time: datetime) -> int:
     return (time - _EPOCH) // _MICROSECOND
 
 
+def from_microseconds(count: int) -> datetime:
+    return _EPOCH + count * _MICROSECOND
+
+
 def write_key(schedule_id: bytes, revision: bytes) -> bytes:
     return schedule_id + b"/" + revision
 

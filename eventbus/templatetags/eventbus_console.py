@@ -48,13 +48,7 @@ def prose(text: str) -> SafeString:
 
 @register.filter
 def latency(seconds: float | None) -> str:
-    if seconds is None or seconds >= 60:
-        return duration(seconds)
-    if seconds >= 1:
-        return f"{seconds:.1f} s"
-    if seconds >= 0.01:
-        return f"{seconds * 1000:.0f} ms"
-    return f"{seconds * 1000:.1f} ms" if seconds >= 0.001 else f"{seconds * 1000:.2f} ms"
+    return _DASH if seconds is None else wording.latency(seconds)
 
 
 @register.filter

@@ -1,11 +1,25 @@
 from django.contrib import admin
 
+from eventbus.admin import timeline_link
 from project.orders.models import Order
 
-admin.site.register(
-    Order,
-    list_display=["id", "tenant", "status", "product", "quantity", "total", "country", "placed_at"],
-    list_filter=["tenant", "status"],
-    search_fields=["id"],
-    ordering=["-placed_at"],
-)
+
+@admin.register(Order)
+class OrderAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+    list_display = [
+        "id",
+        "status",
+        "product",
+        "quantity",
+        "total",
+        "country",
+        "placed_at",
+        "events",
+    ]
+    list_filter = ["status"]
+    search_fields = ["id"]
+    ordering = ["-placed_at"]
+    readonly_fields = ["events"]
+
+    def events(self, order: Order) -> str:
+        return timeline_link("order", order.pk)

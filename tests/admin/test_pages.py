@@ -22,10 +22,12 @@ from tests.operations.conftest import CONSOLE, confirm, text_of
 
 LETTERS = f"{CONSOLE}dead-letters/"
 PAGES = ["", "subscribers/shop/", "dead-letters/", "dead-letters/1000/", "outbox/", "schedules/"]
+PAGES += ["schedules/pending/", "timeline/"]
 ACTIONS = [
     *(f"subscribers/shop/{action}/" for action in ("pause", "resume", "seek", "seek/cancel")),
     *(f"dead-letters/{action}/" for action in ("replay", "discard")),
     *(f"outbox/{action}/" for action in ("retry", "discard")),
+    "schedules/cancel/",
 ]
 
 
@@ -63,7 +65,7 @@ def logged():
 
 def test_each_page_and_action_needs_its_permission(store, staff):
     store("o-1", id=1000)
-    paths = [*PAGES, "events/", *ACTIONS]
+    paths = [*PAGES, "events/", "timeline/payload/", *ACTIONS]
     assert len(paths) == len(_ROUTES) - 1  # The other is a redirect.
 
     def allowed(*permissions):
@@ -72,7 +74,7 @@ def test_each_page_and_action_needs_its_permission(store, staff):
 
     assert allowed() == allowed("operate", "view_payloads") == []
     assert allowed("view_console") == PAGES
-    assert allowed("view_console", "view_payloads") == [*PAGES, "events/"]
+    assert allowed("view_console", "view_payloads") == [*PAGES, "events/", "timeline/payload/"]
     assert allowed("view_console", "operate") == [*PAGES, *ACTIONS]
 
 

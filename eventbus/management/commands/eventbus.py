@@ -22,9 +22,11 @@ from eventbus.management.subcommands import (
     lag,
     maintenance,
     monitor,
+    schedules,
     services,
     tail,
     topics,
+    trace,
 )
 from eventbus.operations.health.subscribers import OperationRefused
 
@@ -43,9 +45,11 @@ _SUBCOMMANDS: dict[str, type[Subcommand]] = {
     "relay": services.RelayCommand,
     "resume": controls.ResumeCommand,
     "scheduler": services.SchedulerCommand,
+    "schedules": schedules.SchedulesCommand,
     "seek": controls.SeekCommand,
     "tail": tail.TailCommand,
     "topics": topics.TopicsCommand,
+    "trace": trace.TraceCommand,
 }
 _EXIT_STATUS = (
     "Unless its help says otherwise, a subcommand exits with 0 when it has done what was asked, 1 "

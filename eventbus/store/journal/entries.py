@@ -21,9 +21,12 @@ _NO_MESSAGE = Message("", None, None)
 
 
 class EntryKind(StrEnum):
-    # The scheduler has read a schedule, or the cancellation of one.
+    # The scheduler has read the event's schedule.
     SCHEDULED = auto()
-    CANCELLED = auto()
+    # It has read a schedule or a cancellation, which ends any earlier schedule of that id. The
+    # entry's `event` is that record: its id is the `schedule_name`, and `cited_as` is the id of
+    # the event that it schedules.
+    REVISED = auto()
     # The broker has confirmed the event, to the relay or to the scheduler.
     PUBLISHED = auto()
     # No handler of the subscriber takes the event.
@@ -109,7 +112,7 @@ def read_entry(document: bytes | memoryview) -> JournalEntry | None:
 
 
 def schedule_name(topic: str, schedule_id: bytes) -> str:
-    """ "TOPIC/ID". A cancellation names no event, so its entry has this as the event's id."""
+    """A schedule's id is unique only within its topic."""
     return f"{topic}/{shown_id(key_text(schedule_id) or '')}"
 
 

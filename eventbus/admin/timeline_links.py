@@ -1,0 +1,30 @@
+"""Links from a project's own admin pages to an aggregate's timeline."""
+
+from urllib.parse import urlencode
+
+from django.urls import reverse
+from django.utils.html import format_html
+from django.utils.safestring import SafeString
+
+
+def timeline_url(aggregate: str | None, id: object, *, site: str = "admin") -> str:
+    """The address of the story of one aggregate, such as `timeline_url("order", order.pk)`.
+
+    With `aggregate=None`, `id` may be of any aggregate, of an event or of a correlation. `site` is
+    the name of the `AdminSite` that has the console.
+    """
+    query = {"q": str(id)} | ({} if aggregate is None else {"aggregate": aggregate})
+    address = reverse("admin:eventbus_console_timeline", current_app=site)
+    return f"{address}?{urlencode(query, errors='backslashreplace')}"
+
+
+def timeline_link(
+    aggregate: str | None, id: object, *, text: str = "What happened", site: str = "admin"
+) -> SafeString:
+    """A link to `timeline_url`, for a `ModelAdmin`'s read-only field or column.
+
+    It is empty if `id` is None or "", as on the page that adds an object.
+    """
+    if id is None or id == "":
+        return SafeString()
+    return format_html('<a href="{}">{}</a>', timeline_url(aggregate, id, site=site), text)
