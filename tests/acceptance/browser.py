@@ -49,9 +49,9 @@ class Admin:
         site.run("shell", "-c", USERS)
         server.wait_until(lambda: _is_open(port))
 
-    def console(self, username):
+    def console(self, username, **options):
         """A page logged in, and led to the console as a person would find it."""
-        page = self._browser.new_page(base_url=self.url)
+        page = self._browser.new_page(base_url=self.url, **options)
         page.set_default_timeout(PATIENCE_MS)
         page.on("pageerror", self.mishaps.append)
         page.on("dialog", lambda dialog: (self.mishaps.append(dialog.message), dialog.dismiss()))

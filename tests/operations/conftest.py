@@ -57,8 +57,10 @@ class Shop:
         if partitions:
             self.create_topic(partitions)
 
-    def create_topic(self, partitions=1):
-        self.admin.create_topic(TopicSpec(name=self.topic, partitions=partitions), 60)
+    def create_topic(self, partitions=1, **config):
+        self.admin.create_topic(
+            TopicSpec(name=self.topic, partitions=partitions, config=config), 60
+        )
 
     @property
     def admin(self):

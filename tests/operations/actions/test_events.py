@@ -3,11 +3,16 @@
 import io
 import json
 import os
+import re
+import time
+from html import unescape
 
 import pytest
 from confluent_kafka import Producer
 from django.core.management import CommandError, call_command
 
+from eventbus.brokers.kafka.admin import KafkaAdmin
+from eventbus.brokers.kafka.errors import KafkaUnreachable
 from eventbus.operations.actions import events
 from tests.operations.conftest import CONSOLE, text_of
 
@@ -43,8 +48,8 @@ def test_the_latest_are_chosen_by_time_and_keep_their_partitions_order(
     shop.declare(partitions=2)
     producer = Producer({"bootstrap.servers": kafka.bootstrap})
     for partition, own in enumerate(times):
-        for time in own:
-            producer.produce(shop.topic, b"{}", partition=partition, timestamp=time)
+        for at in own:
+            producer.produce(shop.topic, b"{}", partition=partition, timestamp=at)
     producer.flush(60)
     assert [
         line.split()[2] for line in shop.command("tail", "order", "-n", 3).splitlines()
@@ -119,3 +124,99 @@ def test_only_the_projects_own_topics_can_be_read(shop, operator):
 def test_handlers_lists_what_is_declared(shop):
     shop.declare(partitions=0)
     assert shop.command("handlers").split()[-5:] == ["shop", shop.topic, "work", "all", "thread"]
+
+
+def follow(client, page, label):
+    address = re.search(rf'href="([^"]*)">{label}', page.content.decode())[1]
+    return client.get(f"{CONSOLE}events/{unescape(address)}")
+
+
+def steps_on(page):
+    return [json.loads(event.line)["step"] for event in page.context["result"].events]
+
+
+def test_an_aggregates_events_are_paged_with_none_missed_or_repeated(shop, kafka, operator):
+    shop.connect(kafka.url)
+    shop.declare(partitions=2)
+    producer = Producer({"bootstrap.servers": kafka.bootstrap})
+    for step in range(71):
+        for key in (b"o-1", b"o-2"):
+            value = b'{"step": %d}' % step
+            producer.produce(shop.topic, value, key, partition=step % 2, timestamp=step + 1)
+    producer.flush(60)
+
+    first = operator.get(f"{CONSOLE}events/?source=order&q=o-1&longer=1")
+    second = follow(operator, first, "Older")
+
+    assert (steps_on(first), steps_on(second)) == ([*range(70, 20, -1)], [*range(20, -1, -1)])
+    assert "Older" not in text_of(second)
+
+
+def test_a_search_goes_on_from_its_limit(shop, operator, monkeypatch):
+    monkeypatch.setattr(events, "_RECORDS_A_READ", 4)
+    monkeypatch.setattr(events, "MOST_SEARCHED", 8)
+    shop.declare()
+    shop.send("o-1", 0)
+    shop.send("o-2", *range(10))
+    first = operator.get(f"{CONSOLE}events/?source=order&q=o-1")
+    assert steps_on(follow(operator, first, "Search further back")) == [0]
+
+
+@pytest.mark.slow
+def test_a_search_whose_read_is_too_slow_says_so_and_goes_on(shop, kafka, operator, monkeypatch):
+    def read(admin, ranges, timeout, real=KafkaAdmin.read):
+        if timeout > 5 or next(quick_reads, False):
+            return real(admin, ranges, 60)
+        time.sleep(timeout)
+        return real(admin, ranges, 0)
+
+    quick_reads = iter([True])
+    monkeypatch.setattr(events, "_RECORDS_A_READ", 4)
+    monkeypatch.setattr(KafkaAdmin, "read", read)
+    shop.connect(kafka.url)
+    shop.declare()
+    shop.send("o-1", 0)
+    shop.send("o-2", *range(10))
+
+    page = operator.get(f"{CONSOLE}events/?source=order&q=o-1")
+
+    text = text_of(page)
+    assert "Ran out of time" in text
+    assert "unreachable" not in text and "No event" not in text
+    assert steps_on(follow(operator, page, "Go on")) == [0]
+
+
+def test_a_broker_that_is_slow_to_list_the_topic_is_not_called_unreachable(
+    shop, kafka, operator, monkeypatch
+):
+    def offset_ranges(admin, topics, timeout, real=KafkaAdmin.offset_ranges):
+        if timeout < 5:
+            time.sleep(timeout)
+            raise KafkaUnreachable("Kafka is unreachable: no answer.")
+        return real(admin, topics, 60)
+
+    shop.connect(kafka.url)
+    shop.declare()
+    shop.send("o-1", 0)
+    monkeypatch.setattr("eventbus.admin.events._TIMEOUT", 0.01)
+    monkeypatch.setattr(KafkaAdmin, "offset_ranges", offset_ranges)
+
+    page = operator.get(f"{CONSOLE}events/?source=order")
+
+    assert "Ran out of time before the broker" in text_of(page)
+    assert steps_on(follow(operator, page, "Go on")) == [0]
+
+
+@pytest.mark.parametrize(
+    ("query", "status"),
+    [
+        ("source=nope:order", 404),
+        ("source=a:b:order", 404),
+        ("source=order&below=forged", 400),
+        (f"source=order&partition={2**31}&offset=0", 400),
+        ("source=order&partition=7&offset=0", 200),
+    ],
+)
+def test_a_wrong_address_is_no_server_error(shop, operator, query, status):
+    shop.declare()
+    assert operator.get(f"{CONSOLE}events/?{query}").status_code == status

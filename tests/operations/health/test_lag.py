@@ -10,16 +10,11 @@ from django.core.management import CommandError, call_command
 from django.db import OperationalError, connection
 from django.test.utils import CaptureQueriesContext
 
+from eventbus.brokers.base import BrokerUnavailable
 from eventbus.brokers.memory import MemoryAdmin
 from eventbus.core.records import Partition
 from eventbus.operations.reporting import lag_samples
 from tests.operations.conftest import CONSOLE, text_of
-
-
-@pytest.fixture
-def on_kafka(shop, kafka):
-    shop.connect(kafka.url)
-    return shop
 
 
 def test_an_idle_group_is_ok_and_a_paused_partition_shows_its_lag(on_kafka):
@@ -146,3 +141,59 @@ def test_queries_and_broker_calls_do_not_grow_with_partitions(
     assert calls == ["positions", "read"]
     assert len(queries) <= 20
     assert len(page.content) < 100_000
+
+
+def test_a_paused_partition_is_shown_beside_a_stalled_one(on_kafka, operator, monkeypatch):
+    monkeypatch.setattr("eventbus.operations.health.stalls._STALLED_AFTER", 0.5)
+    shop = on_kafka
+    shop.declare(partitions=2)
+    shop.slow.add("o-1")
+    shop.send("o-1", 0)
+    shop.command("pause", "shop", "--partition", 1)
+    shop.start()
+
+    shop.wait_for_status("stalled")
+
+    paused = f"{shop.topic}[1] is paused, with 0 events waiting."
+    for path in ("", "subscribers/shop/"):
+        assert f"Paused {paused}" in text_of(operator.get(CONSOLE + path))
+    assert f"Also: Paused. {paused}" in shop.command("lag")
+    assert shop.lag("status", "also")[1] == ("paused", [{"status": "paused", "reason": paused}])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"), [([], "Paused by "), (["--partition", 0], "order[0] is paused.")]
+)
+def test_a_pause_is_shown_with_the_broker_down(shop, operator, monkeypatch, arguments, shown):
+    def fail(*arguments):
+        raise BrokerUnavailable("The broker does not answer.")
+
+    shop.declare()
+    monkeypatch.setattr(MemoryAdmin, "positions", fail)
+    shop.command("pause", "shop", *arguments)
+
+    for path in ("", "subscribers/shop/"):
+        text = text_of(operator.get(CONSOLE + path))
+        assert [each in text for each in ("Unknown", shown, "Resume")] == [True, True, True]
+    with pytest.raises(CommandError, match="does not answer"):
+        call_command("eventbus", "lag", stdout=(out := io.StringIO()))
+    assert shown in out.getvalue()
+
+
+def test_a_resume_starts_the_trend_again(on_kafka):
+    shop = on_kafka
+    shop.declare()
+    shop.command("pause", "shop")
+    shop.start()
+    shop.wait_until_paused(0)
+    paused = shop.snapshot
+    assert (paused.rate, paused.catch_up) == (0, None)
+
+    shop.slow.add("o-1")
+    shop.send("o-1", 0)
+    resumed_at = time.time()
+    shop.command("resume", "shop")
+    shop.wait_until_paused()
+
+    snapshot = shop.snapshot
+    assert snapshot.sample.trend[0].at < resumed_at < snapshot.trend[0].at

@@ -8,10 +8,12 @@ from eventbus.conf import get_connection
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
 from eventbus.declare.subscribers import SubscriberOptions
+from eventbus.models import Control
 from eventbus.operations.health.dead_letters import DeadLetterCounts
-from eventbus.operations.health.rules import health_of
+from eventbus.operations.health.rules import catches_up_in, health_of, other_findings
 from eventbus.operations.health.snapshot import SubscriberSnapshot
-from eventbus.operations.reporting.lag_samples import next_sample
+from eventbus.operations.reporting.controls import SubscriberControls
+from eventbus.operations.reporting.lag_samples import count_stored, next_sample
 from eventbus.operations.reporting.reports import (
     Blocker,
     HandlerStats,
@@ -23,17 +25,17 @@ from eventbus.text import duration
 ORDER = Partition("order", 0)
 
 
-def after(*history, active_for=999, owned=True, blockers=(), handlers=(), **more):
-    """`history` is (commit, end) pairs."""
+def after(*history, active_for=999, owned=True, blockers=(), handlers=(), report=None, **more):
+    """`history` is (commit, end) pairs, each with the number of stored rows if there are any."""
     config, sample = (
         SubscriberConfig(SubscriberOptions("shop"), get_connection(), {"order": []}),
         None,
     )
-    for step, (commit, end) in enumerate(history):
-        now = 1000.0 + 10 * step
-        sample = next_sample(
-            sample, config, [position("g", ORDER, OffsetRange(0, end), commit)], {}, now
-        )
+    for step, (commit, end, *rows) in enumerate(history):
+        now, before = 1000.0 + 10 * step, sample
+        positions = [position("g", ORDER, OffsetRange(0, end), commit)]
+        sample = next_sample(before, config, positions, {}, now)
+        count_stored(sample, before, sum(rows))
     reported = PartitionReport(*ORDER, commit, 0, commit, None, active_for, 0, False, False)
     report = ProcessReport(
         group="g",
@@ -43,6 +45,7 @@ def after(*history, active_for=999, owned=True, blockers=(), handlers=(), **more
         partitions=[reported] if owned else [],
         blockers=list(blockers),
         handlers=list(handlers),
+        **report or {},
     )
     return SubscriberSnapshot(
         **{"config": config, "now": now, "sample": sample, "reports": [report]} | more
@@ -51,7 +54,7 @@ def after(*history, active_for=999, owned=True, blockers=(), handlers=(), **more
 
 def blocker(**fields):
     entry = {"topic": "order", "partition": 0, "offset": 5, "age": 20, "pins_commit": True}
-    return Blocker(**entry, aggregate_id="o-7", handler="bill", attempts=10, **fields)
+    return Blocker(**entry | fields, aggregate_id="o-7", handler="bill", attempts=10)
 
 
 @pytest.mark.parametrize(
@@ -156,6 +159,65 @@ def test_an_outage_is_backing_off():
 )
 def test_rows_in_the_database_are_never_plain_ok(letters, more, status):
     assert health_of(after((9, 9), stored=letters, **more)).status == status
+
+
+A_MINUTES_PAUSE = [(0, 500 * step) for step in range(1, 7)]
+
+
+@pytest.mark.parametrize(
+    "cause", [{"active_for": 8}, {"report": {"pauses_changed_at": 1052.0}}], ids=["start", "resume"]
+)
+def test_the_lag_of_a_pause_is_not_falling_behind(cause):
+    assert health_of(after(*A_MINUTES_PAUSE, (400, 3500), **cause))[:2] == (
+        "ok",
+        "Catching up on 3,100 events. It is too early to tell how fast.",
+    )
+
+
+def test_after_a_resume_the_rates_leave_the_pause_out():
+    snapshot = after(*A_MINUTES_PAUSE, (400, 3500), (1400, 4000), active_for=18)
+    assert (snapshot.rate, health_of(snapshot).reason) == (100, "Catching up, in about 52 s.")
+
+
+def test_a_subscriber_that_is_too_slow_after_a_resume_is_falling_behind():
+    too_slow = [(100 * step, 3000 + 500 * step) for step in range(1, 5)]
+    assert health_of(after(*A_MINUTES_PAUSE, *too_slow, active_for=38)).status == "falling_behind"
+
+
+def test_a_lag_that_has_begun_to_fall_after_an_outage_is_not_falling_behind():
+    assert health_of(after(*A_MINUTES_PAUSE, (800, 3500))).status == "ok"
+
+
+@pytest.mark.parametrize("paused", [None, ORDER])
+def test_what_is_paused_handles_nothing_and_never_catches_up(paused):
+    controls = SubscriberControls({paused: Control(asked_by="ann", asked_at=1015.0)})
+    snapshot = after((0, 1000), (300, 1000), (600, 1000), controls=controls)
+    assert (snapshot.rate, snapshot.catch_up) == (0, None)
+
+
+def test_what_is_backing_off_is_given_no_time_to_catch_up():
+    failing = blocker(activity="retrying", error="KeyError", offset=600)
+    snapshot = after((0, 1000), (300, 1000), (600, 1000), blockers=[failing])
+    assert catches_up_in(snapshot, health_of(snapshot)) is None
+
+
+def test_dead_letters_are_shown_beside_a_worse_verdict():
+    snapshot = after((5, 6), (5, 6), (5, 6), stored=DeadLetterCounts(failed=1))
+    health = health_of(snapshot)
+    others = [each.status for each in other_findings(snapshot, health)]
+    assert (health.status, others) == ("stalled", ["dead_letters"])
+
+
+def test_a_backlog_that_grows_in_the_database_is_falling_behind():
+    history = [(1000 * step, 1000 * step, 900 * step) for step in range(1, 5)]
+    snapshot = after(*history, stored=DeadLetterCounts(draining=3600))
+    assert (snapshot.lag, snapshot.waiting, snapshot.rate) == (0, 3600, 10)
+    assert health_of(snapshot).status == "falling_behind"
+
+
+def test_a_backlog_that_drains_from_the_database_counts_as_handled():
+    snapshot = after((9, 9, 900), (9, 9, 600), stored=DeadLetterCounts(draining=600))
+    assert (snapshot.rate, snapshot.catch_up, health_of(snapshot).status) == (30, 20, "draining")
 
 
 def test_old_figures_get_no_verdict():
