@@ -64,10 +64,12 @@ class CircuitBreaker:
         if not self._failing:
             self.state = self.state.to(BreakerState.CLOSED)
 
-    def forget_tenant(self, tenant: Tenant) -> None:
-        """The tenant's own breaker has accounted for its failures."""
-        if self.state is BreakerState.CLOSED:
-            self._failing = {lane: of for lane, of in self._failing.items() if of != tenant}
+    def count(self, lane: Lane) -> None:
+        """For a failure that its tenant's breaker has put down to an outage. It cannot trip this
+        one, but if another tenant fails before any success, the outage may be everyone's.
+        """
+        if self.state is BreakerState.CLOSED and len(self._failing) < _LANES_TO_TRIP:
+            self._failing[lane.owner.partition, lane.key] = lane.queue[0].tenant
 
     def allow_one_try(self, ready: Iterable[Lane]) -> None:
         """Lets what has waited out an outage fail once without tripping the breaker again.

@@ -253,15 +253,17 @@ class OutcomeHandler:
         common, own = active.queue.breaker, active.tenant_queue
         if self._dispatcher.has_tenants:
             own.breaker = own.breaker or CircuitBreaker()
-            if common.state is BreakerState.CLOSED and self._trips(active, own.breaker, failure):
-                common.forget_tenant(own.tenant)
+            if self._trips(active, own.breaker, failure) and common.state is BreakerState.CLOSED:
+                common.count(active.lanes[0])
                 return own.breaker
         return common if self._trips(active, common, failure) else None
 
     def _trips(self, active: ActiveRun, breaker: CircuitBreaker, failure: Failure) -> bool:
         before = breaker.state
         is_outage = breaker.failed(active.lanes[0], active.run.number, self._dispatcher.newest_run)
-        if breaker.state is BreakerState.OPEN and before is not BreakerState.OPEN:
+        common = active.queue.breaker
+        is_news = breaker is common or common.state is BreakerState.CLOSED
+        if is_news and breaker.state is BreakerState.OPEN and before is not BreakerState.OPEN:
             self._report_outage(active, breaker, failure)
         return is_outage
 

@@ -1,7 +1,7 @@
 """An engine on a bench: a test plays the broker, the workers and the clock, one step at a time."""
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from random import Random
 
 from eventbus.core.commands import DeleteRows, LoadRows, Park, SetPaused
@@ -23,7 +23,10 @@ ERROR = Failure("ValueError", "bad")
 
 
 def record(offset, key="a", size=1, partition=P0):
-    """A key of "a+b" stands for a record with an event of each, and "-" for no key."""
+    """A key of "a+b" stands for a record with an event of each, and "-" for no key.
+
+    One of "acme:a" is an aggregate of the tenant "acme".
+    """
     return Record(*partition, offset, key.encode(), b"", size=size)
 
 
@@ -38,11 +41,20 @@ def offsets(run):
 class Bench:
     """The database answers at once, unless `database_is_up` is false."""
 
-    def __init__(self, *handlers, slots=8, chunks=False, ordering="key", assign=True, **limits):
+    def __init__(
+        self, *handlers, slots=8, chunks=False, ordering="key", assign=True, tenants=False, **limits
+    ):
         self._handlers = handlers or [policy()]
         self._ordering = ordering
         pools = {"thread": PoolSize(slots, chunks)}
-        self.engine = Engine(self._handlers, pools, self.route, EngineLimits(**limits), Random(1))
+        self.engine = Engine(
+            self._handlers,
+            pools,
+            self.route,
+            EngineLimits(**limits),
+            Random(1),
+            has_tenants=tenants,
+        )
         self.now = 0.0
         self.runs = []
         """The open ones."""
@@ -63,7 +75,15 @@ class Bench:
         self.before_routing(record)
         keys = [None if key == "-" else key for key in record.key.decode().split("+") if key]
         return [
-            Delivery(each.name, lane_key(self._ordering, key, record.offset), record, None, i, step)
+            Delivery(
+                each.name,
+                lane_key(self._ordering, key, record.offset),
+                record,
+                None,
+                i,
+                step,
+                tenant=_tenant(key),
+            )
             for i, key in enumerate(keys)
             for step, each in enumerate(self._handlers)
         ]
@@ -134,6 +154,25 @@ class Bench:
             for run in list(self.runs):
                 failed = any(map(bad, offsets(run)))
                 self.end(run, 0 if failed else len(run.deliveries), ERROR if failed else None)
+
+    def serve(self, keys, seconds, call=lambda key: 0.02):
+        """Fetches `keys` unless paused, and lets each call take `call(key)`, for `seconds`.
+
+        Returns the time at which each offset was finished.
+        """
+        keys, finished, ends, until = deque(keys), {}, {}, self.now + seconds
+        while self.now < until:
+            while keys and P0 not in self.paused:
+                self.feed([keys.popleft() for _ in range(min(10, len(keys)))])
+            for run in self.runs:
+                if run not in ends:
+                    took = sum(call(each.lane) for each in run.deliveries)
+                    ends[run] = self.now + took, took
+            self._advance(min([until, *(at for at, _ in ends.values())]))
+            for run in [run for run, (at, _) in ends.items() if at <= self.now]:
+                finished |= dict.fromkeys(offsets(run), self.now)
+                self.end(run, len(run.deliveries), seconds=ends.pop(run)[1])
+        return finished
 
     def wait(self, seconds):
         until = self.now + seconds
@@ -210,3 +249,7 @@ class Bench:
 
 def _place(delivery):
     return delivery.record.offset, delivery.index, delivery.step
+
+
+def _tenant(key):
+    return key.partition(":")[0] if key and ":" in key else None
