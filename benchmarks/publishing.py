@@ -1,6 +1,6 @@
 """The outbox and the scheduler, on real Kafka and PostgreSQL.
 
-    python -m benchmarks.publishing [drain] [latency] [schedules] [--scale 0.1]
+    python -m benchmarks.publishing [drain] [turns] [latency] [schedules] [--scale 0.1]
 
 It starts its own servers, unless EVENTBUS_TEST_KAFKA and EVENTBUS_TEST_POSTGRES name running ones.
 It prints a Markdown table, and exits 1 if a target is missed.
@@ -22,8 +22,10 @@ from typing import Any, NamedTuple
 
 import django
 from confluent_kafka import Producer
+from django.conf import settings as django_settings
 from django.core.management import call_command
 from django.db import transaction
+from django.test import override_settings
 
 import eventbus
 from benchmarks.standalone import django_project, run
@@ -40,6 +42,7 @@ DATABASES = {{"default": dj_database_url.parse({database!r})}}
 EVENTBUS = {{"default": {{"URL": {kafka!r}, "SERVICE": "bench", "NAMESPACE": {namespace!r}}}}}
 """
 BACKLOG, AGGREGATES = 200_000, 1000
+IMPORTED, TENANTS = 30_000, 100_000
 COMMITS = 500
 HEAD = "| Publishing | Result | Target |"
 FUTURE_SCHEDULES, DUE_SCHEDULES = 1_000_000, 1000
@@ -57,6 +60,14 @@ class Pinged(Event, aggregate="ping", key="number", name="ping.sent"):
 class Reminded(Event, aggregate="reminder", key="number", name="reminder.due"):
     number: int
     due: float = 0
+
+
+class Imported(Event, aggregate="import", key="number", name="import.read"):
+    number: int
+
+
+class Receipted(Event, aggregate="receipt", key="number", name="receipt.made"):
+    number: int
 
 
 class Figure(NamedTuple):
@@ -125,6 +136,45 @@ def drain(bench: Bench) -> Iterator[Figure]:
     yield Figure("relay / bare loop", f"{rate / bare:.2f}", ">= 0.1", rate / bare >= 0.1)
     alone = relay_rate([Placed(order_id="o-1")] * (count // 40))
     yield Figure("relay, one aggregate alone", f"{alone:,.0f} records/s")
+
+
+def turns(bench: Bench) -> Iterator[Figure]:
+    """How long an event that is published during another's import stays in the outbox."""
+    from eventbus.conf import get_connection
+    from eventbus.models import OutboxRow
+    from eventbus.outbox.relay import Relay
+
+    def behind_an_import(event: Event, tenant: str) -> float:
+        with transaction.atomic():
+            imported = (Imported(number=n) for n in range(int(IMPORTED * bench.scale)))
+            eventbus.publish_many(imported, headers={"tenant": "big"})
+        eventbus.publish(event, headers={"tenant": tenant})
+        began, last = time.perf_counter(), OutboxRow.objects.latest("id").id
+        wait_until(lambda: not OutboxRow.objects.filter(id=last).exists(), 120)
+        waited = time.perf_counter() - began
+        wait_until(lambda: not OutboxRow.objects.exists(), 120, interval=0.2)
+        return waited
+
+    bench.topic("import")
+    bench.topic("receipt")
+    cases = {"topic": (Receipted(number=1), "big"), "tenant": (Imported(number=-1), "small")}
+    with_tenants = {"default": {**django_settings.EVENTBUS["default"], "TENANT_HEADER": "tenant"}}
+    with override_settings(EVENTBUS=with_tenants):
+        with bench.start("-m", "django", "eventbus", "relay") as relay:
+            # The relay starts, and meets both topics.
+            behind_an_import(Receipted(number=0), "big")
+            for other, (event, tenant) in cases.items():
+                wait = statistics.median(behind_an_import(event, tenant) for _ in range(3))
+                name = f"another {other}'s event, behind {int(IMPORTED * bench.scale):,} rows"
+                yield Figure(name, f"{wait:.2f} s", "< 1 s", wait < 1)
+            relay.stop()
+        count = int(TENANTS * bench.scale)
+        with transaction.atomic():
+            for number in range(count):
+                eventbus.publish(Imported(number=number), headers={"tenant": f"t-{number}"})
+        began = time.perf_counter()
+        rate = Relay(get_connection()).drain() / (time.perf_counter() - began)
+        yield Figure(f"relay, {count:,} rows of as many tenants", f"{rate:,.0f} records/s")
 
 
 def latency(bench: Bench) -> Iterator[Figure]:
@@ -243,4 +293,6 @@ def _bench(scale: float) -> Iterator[Bench]:
 
 
 if __name__ == "__main__":
-    sys.exit(run(__doc__, HEAD, _bench, {m.__name__: m for m in (drain, latency, schedules)}))
+    sys.exit(
+        run(__doc__, HEAD, _bench, {m.__name__: m for m in (drain, turns, latency, schedules)})
+    )

@@ -24,6 +24,12 @@ def tenant_of(header: str | None, record: Record, message: Message | None) -> st
     return (text and text.strip()) or None
 
 
+def tenant_in(header: str | None, headers: Mapping[str, str]) -> str | None:
+    """`tenant_of` for an event on its way out."""
+    text = None if header is None else _find(header, headers)
+    return (text and text.strip()) or None
+
+
 def header_text(name: str, record: Record, message: Message | None) -> str | None:
     """A header as `Envelope.headers` has it. Where none has this spelling, case is ignored."""
     if message is not None and message.attributes:

@@ -27,6 +27,8 @@ class OutboxRow(Table):
     """The namespace and the connection's alias: which relay sends it."""
     lane = models.BigIntegerField()
     """A hash of the channel, topic and aggregate id. A lane is sent in the order of `id`."""
+    turn_key = models.BigIntegerField(default=0, db_default=0)
+    """Hashes of the channel, topic and tenant. In a backlog, different keys take turns."""
     state = models.SmallIntegerField(choices=State, default=State.READY)
 
     topic = models.CharField(max_length=500)
@@ -51,6 +53,8 @@ class OutboxRow(Table):
         indexes = [
             models.Index(fields=["channel", "state", "id"], name="eventbus_outbox_queue"),
             models.Index(fields=["lane", "state"], name="eventbus_outbox_lane"),
+            # With the state first, planners would take it for queries that the others serve better.
+            models.Index(fields=["turn_key", "state", "id"], name="eventbus_outbox_turns"),
         ]
 
     def __str__(self) -> str:

@@ -17,6 +17,7 @@ from eventbus.outbox import wakeups
 from eventbus.outbox.channels import callers_database, channel_of, home_database, outbox_databases
 from eventbus.outbox.direct import send_directly
 from eventbus.outbox.records import PreparedRecord, prepare_record
+from eventbus.outbox.turns import turn_key
 
 
 def publish(
@@ -89,6 +90,7 @@ def write_rows(
         OutboxRow(
             channel=channel,
             lane=_lane_of(prepared, channel),
+            turn_key=turn_key(channel, prepared.record.topic, prepared.tenant),
             topic=prepared.record.topic,
             key=prepared.record.key,
             value=prepared.record.value,

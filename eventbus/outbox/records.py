@@ -12,6 +12,7 @@ from eventbus.declare.events import Event, aggregate_id_of, validate_event
 from eventbus.formats import format_for, key_for
 from eventbus.formats.base import Draft
 from eventbus.formats.payloads import encode_event
+from eventbus.formats.tenants import tenant_in
 from eventbus.outbox import EventTooLarge
 from eventbus.outbox.inheritance import inherit, transaction_correlation_id
 from eventbus.outbox.topics import size_limit
@@ -29,6 +30,7 @@ class PreparedRecord(msgspec.Struct, frozen=True, kw_only=True):
     record: OutgoingRecord
     event_id: str
     event_type: str
+    tenant: str | None = None
     schedule_id: bytes | None = None
 
 
@@ -48,7 +50,8 @@ def prepare_record(
     key = key_for(connection, draft.aggregate_type, draft.aggregate_id)
     record = OutgoingRecord(draft.topic, key, value, written, draft.id)
     require_fit(record, draft.type, connection)
-    return PreparedRecord(record=record, event_id=draft.id, event_type=draft.type)
+    tenant = tenant_in(connection.tenant_header, draft.headers)
+    return PreparedRecord(record=record, event_id=draft.id, event_type=draft.type, tenant=tenant)
 
 
 def require_fit(record: OutgoingRecord, event_type: str, connection: Connection) -> None:

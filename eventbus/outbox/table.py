@@ -21,6 +21,7 @@ from eventbus.database.waits import is_lock_timeout, short_read
 from eventbus.models import OutboxRow
 from eventbus.outbox.channels import case_sensitive, rows_of
 from eventbus.outbox.lease import RelayLeaseHolder
+from eventbus.outbox.turns import TurnTaker, listed
 from eventbus.text import printable
 from eventbus.troubles import REMINDER, Troubles
 
@@ -76,6 +77,9 @@ class OutboxTable:
         self._lease = lease
         self._rows = rows_of(channel, database)
         self._locked_lanes: set[int] = set()
+        self._turn_taker = TurnTaker(channel, database)
+        self._taken_in_turn = 0
+        """How many rows the last pass took out of age order. The next leaves room for as many."""
         self._troubles = Troubles(logger, repeat_after=REMINDER)
 
     def check_readable(self) -> None:
@@ -95,20 +99,14 @@ class OutboxTable:
         return not self._rows.exclude(refused | Q(state=State.HELD)).exists()
 
     def ready(self, skip_topics: Collection[str]) -> list[UnsentRow]:
-        """The oldest rows that may be sent: for each lane, an unbroken run from its first."""
-        rows: list[UnsentRow] = []
-        skip_lanes: set[int] = set()
-        for _ in range(_MAX_READS_PAST_LONG_LANES):
-            window, full = self._read_unheld(skip_topics, skip_lanes)
-            # A lane sends one row at a time, so a few long ones must not fill the window.
-            sizes = Counter(row.lane for row in window) if full else Counter()
-            long = min(_LONG_LANE, len(window))
-            long_lanes = {lane for lane, size in sizes.items() if size >= long}
-            if sum(sizes[lane] for lane in long_lanes) * 2 <= len(window):
-                return rows + window
-            rows += [row for row in window if row.lane in long_lanes]
-            skip_lanes |= long_lanes
-        return rows
+        """The rows to send now: for each lane, an unbroken run from its first.
+
+        They are the oldest and, if more are waiting, the first of other topics and tenants.
+        """
+        oldest, has_more = self._oldest(skip_topics, WINDOW - self._taken_in_turn)
+        in_turn = self._in_turn(skip_topics, {row.lane for row in oldest}) if has_more else []
+        self._taken_in_turn = min(len(in_turn), WINDOW // 2)
+        return in_turn + oldest
 
     def due(self, skip_refused_of: Collection[str]) -> list[UnsentRow]:
         """The failed rows to retry now, except the refused ones of the given topics."""
@@ -222,23 +220,64 @@ class OutboxTable:
             )
         return set(locked.values())
 
+    def _in_turn(self, skip_topics: Collection[str], skip_lanes: set[int]) -> list[UnsentRow]:
+        ids = self._turn_taker.choose(WINDOW // 2, skip_topics, skip_lanes | self._locked_lanes)
+        if not ids:
+            return []
+        # SUBSTR and "+ 0" keep the planner on the primary key.
+        channel = case_sensitive("SUBSTR(o.channel, 1)", self._database)
+        condition = f"o.id IN ({listed(ids)}) AND o.state + 0 = {State.READY:d} AND {channel} = %s"
+        by_id = {row.id: row for row in self._select(condition, [self._channel], "id", len(ids))}
+        rows = self._with_large_values([by_id[id] for id in ids if id in by_id])
+        return self._without_stuck(rows)
+
+    def _oldest(self, skip_topics: Collection[str], limit: int) -> tuple[list[UnsentRow], bool]:
+        """The oldest rows that may be sent, and whether there may be more."""
+        rows: list[UnsentRow] = []
+        skip_lanes: set[int] = set()
+        for _ in range(_MAX_READS_PAST_LONG_LANES):
+            window, full = self._read_unheld(skip_topics, skip_lanes, limit)
+            # A lane sends one row at a time, so a few long ones must not fill the window.
+            sizes = Counter(row.lane for row in window) if full else Counter()
+            long = min(_LONG_LANE, len(window))
+            long_lanes = {lane for lane, size in sizes.items() if size >= long}
+            if sum(sizes[lane] for lane in long_lanes) * 2 <= len(window):
+                return rows + window, full
+            rows += [row for row in window if row.lane in long_lanes]
+            skip_lanes |= long_lanes
+        return rows, True
+
     def _read_unheld(
-        self, topics: Collection[str], lanes: Collection[int]
+        self, topics: Collection[str], lanes: Collection[int], limit: int
     ) -> tuple[list[UnsentRow], bool]:
         """Reads a window of rows, and holds those behind a failed one. Says if it was full."""
         condition = f"o.state = {State.READY:d}" + _except_lanes(lanes)
         condition += f" AND {case_sensitive('o.topic', self._database)} <> %s" * len(topics)
         while True:
-            rows, full = self._read(condition, list(topics), "id", WINDOW)
-            if not (blocked := {row.lane for row in rows if row.stuck}):
-                return rows, full
-            self._change(blocked, partial(self._set_state, State.READY, State.HELD))
-            if free := [row for row in rows if not row.stuck]:
+            rows, full = self._read(condition, list(topics), "id", limit)
+            if (free := self._without_stuck(rows)) or not rows:
                 return free, full
+
+    def _without_stuck(self, rows: list[UnsentRow]) -> list[UnsentRow]:
+        """Holds the rows that are behind a failed one, and returns the others."""
+        if not (blocked := {row.lane for row in rows if row.stuck}):
+            return rows
+        self._change(blocked, partial(self._set_state, State.READY, State.HELD))
+        return [row for row in rows if not row.stuck]
 
     def _read(
         self, condition: str, parameters: list[Any], order: str, limit: int
     ) -> tuple[list[UnsentRow], bool]:
+        exact = case_sensitive("o.channel", self._database)
+        condition = f"o.channel = %s AND {condition} AND {exact} = %s"
+        found = self._select(condition, [self._channel, *parameters, self._channel], order, limit)
+        rows = self._with_large_values(found)
+        return rows, len(rows) < len(found) or len(rows) == limit
+
+    def _select(
+        self, condition: str, parameters: list[Any], order: str, limit: int
+    ) -> list[UnsentRow]:
+        """Large values are left out."""
         # Raw SQL, because an idle relay runs it many times a second.
         connection, table = connections[self._database], OutboxRow._meta.db_table
         columns = ", ".join(f"o.{connection.ops.quote_name(name)}" for name in _COLUMNS)
@@ -251,19 +290,17 @@ class OutboxTable:
             for state in states
         )
         condition += _except_lanes(self._locked_lanes)
-        condition += f" AND {case_sensitive('o.channel', self._database)} = %s"
         with connection.cursor() as cursor:
             cursor.execute(
                 f"SELECT {columns}, CASE WHEN LENGTH(o.value) <= {_SMALL_VALUE} THEN o.value END, "
                 f"LENGTH(o.value), {is_stuck} FROM {table} o "
-                f"WHERE o.channel = %s AND {condition} ORDER BY o.{order} LIMIT {limit}",
-                [self._channel, *parameters, self._channel],
+                f"WHERE {condition} ORDER BY o.{order} LIMIT {limit}",
+                parameters,
             )
             found = cursor.fetchall()
         if found and memoryview in map(type, found[0]):  # psycopg2
             found = [[bytes(c) if type(c) is memoryview else c for c in row] for row in found]
-        rows = self._with_large_values([UnsentRow(*columns) for columns in found])
-        return rows, len(rows) < len(found) or len(rows) == limit
+        return [UnsentRow(*columns) for columns in found]
 
     def _with_large_values(self, rows: list[UnsentRow]) -> list[UnsentRow]:
         """Reads the values that the first query left out. Drops the rows beyond the budget."""
@@ -334,7 +371,7 @@ class OutboxTable:
         with connection.cursor() as cursor:
             for chunk in _chunks(ids):
                 # "+ 0" keeps the planner from choosing an index on the state.
-                condition = f"id IN ({','.join(map(str, chunk))}) AND state + 0 IN ({allowed})"
+                condition = f"id IN ({listed(chunk)}) AND state + 0 IN ({allowed})"
                 cursor.execute(f"{statement} WHERE {condition}", values or None)
                 changed += cursor.rowcount
         return changed
@@ -349,7 +386,7 @@ def _require_all(verb: str, changed: int, ids: list[int]) -> None:
 
 
 def _except_lanes(lanes: Collection[int]) -> str:
-    return f" AND o.lane NOT IN ({','.join(map(str, lanes))})" if lanes else ""
+    return f" AND o.lane NOT IN ({listed(lanes)})" if lanes else ""
 
 
 def _ids(rows: QuerySet[OutboxRow], column: str, values: Iterable[int]) -> list[int]:

@@ -8,8 +8,10 @@ from eventbus import clock
 from eventbus.brokers.base import OutgoingRecord
 from eventbus.conf import Connection, get_connection
 from eventbus.declare.events import Event
+from eventbus.formats.tenants import tenant_in
 from eventbus.outbox.api import write_rows
 from eventbus.outbox.channels import callers_database
+from eventbus.outbox.inheritance import inherit
 from eventbus.outbox.records import PreparedRecord, prepare_record, require_fit
 from eventbus.outbox.topics import schedule_topic
 from eventbus.scheduler.records import write_cancellation, write_key, write_schedule
@@ -39,7 +41,9 @@ def schedule(
         event, settings, headers, max(due, now), callers_database(settings, using)
     )
     value = write_schedule(due, inner.record)
-    _write_revision(id, value, inner.event_id, inner.event_type, topic, settings, using)
+    _write_revision(
+        id, value, inner.event_id, inner.event_type, topic, settings, using, inner.tenant
+    )
     return id
 
 
@@ -48,8 +52,9 @@ def cancel(
 ) -> None:
     """Cancels the schedule if the transaction commits. An unknown or fired id is ignored."""
     settings = get_connection(connection)
+    tenant = tenant_in(settings.tenant_header, inherit(settings, None).headers)
     _write_revision(
-        id, write_cancellation(), str(uuid.uuid4()), "cancellation", topic, settings, using
+        id, write_cancellation(), str(uuid.uuid4()), "cancellation", topic, settings, using, tenant
     )
 
 
@@ -80,6 +85,7 @@ def _write_revision(
     topic: str | None,
     connection: Connection,
     using: str | None,
+    tenant: str | None,
 ) -> None:
     if not isinstance(id, str):
         raise TypeError(f"A schedule's id must be a str, not {type(id).__name__}.")
@@ -91,6 +97,10 @@ def _write_revision(
     record = OutgoingRecord(schedule_topic(connection, topic).name, key, value)
     require_fit(record, event_type, connection)
     prepared = PreparedRecord(
-        record=record, event_id=revision, event_type=event_type, schedule_id=id.encode()
+        record=record,
+        event_id=revision,
+        event_type=event_type,
+        tenant=tenant,
+        schedule_id=id.encode(),
     )
     write_rows([prepared], connection, using)

@@ -173,9 +173,10 @@ def test_an_unanswered_row_shows_an_error_and_is_not_sent_twice(memory, faults, 
 def test_a_topic_that_never_answers_does_not_stop_another(memory, faults, window):
     faults.ignored.add(b"slow")
     publish_many(Step(walker=f"slow {n}") for n in range(1000))
-    publish(Hop(walker="ann", number=1))
     relay = Relay(memory.connection)
-    assert [relay.run_once(), relay.run_once()] == [0, 1]
+    assert relay.run_once() == 0
+    publish(Hop(walker="ann", number=1))
+    assert relay.run_once() == 1
     assert len(faults.reports) == 100
 
 
