@@ -16,7 +16,7 @@ from benchmarks.workloads import WORKLOADS, Row, Session
 from tests.services import Kafka, Postgres, Redis
 
 # These have their own servers and tables.
-OTHERS = ("publishing", "database", "jetstream", "console")
+OTHERS = ("publishing", "database", "jetstream", "console", "timeline")
 DURABLE = {"fsync": "on", "full_page_writes": "on"}
 
 

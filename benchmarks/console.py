@@ -34,7 +34,7 @@ SECRET_KEY = "for benchmarks only"
 INSTALLED_APPS = [app for app in INSTALLED_APPS if app.startswith("django.")] + ["eventbus", "shop"]
 ALLOWED_HOSTS, ROOT_URLCONF, STATIC_URL = ["testserver"], "project.urls", "/static/"
 DATABASES = {{"default": dj_database_url.parse({database!r})}}
-EVENTBUS = {{"default": {{"URL": {kafka!r}, "SERVICE": "bench"}}}}
+EVENTBUS = {{"default": {{"URL": {kafka!r}, "SERVICE": "bench", **{more!r}}}}}
 """
 HANDLERS = """\
 from eventbus import Record, handler
@@ -153,12 +153,13 @@ def broker_killed(bench: Bench) -> Iterator[Figure]:
 
 
 @contextmanager
-def _bench(scale: float) -> Iterator[Bench]:
+def started(scale: float, **more: object) -> Iterator[Bench]:
+    """Keywords go into EVENTBUS["default"]."""
     with ExitStack() as stack:
         kafka = stack.enter_context(Kafka(heap="1g", jvm_options=()))
         postgres = stack.enter_context(Postgres())
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        text = SETTINGS.format(database=postgres.create_database(), kafka=kafka.url)
+        text = SETTINGS.format(database=postgres.create_database(), kafka=kafka.url, more=more)
         (folder / "shop").mkdir()
         (folder / "shop" / "__init__.py").touch()
         (folder / "shop" / "handlers.py").write_text(HANDLERS)
@@ -177,4 +178,4 @@ def pages(bench: Bench) -> Iterator[Figure]:
 
 
 if __name__ == "__main__":
-    sys.exit(run(__doc__, HEAD, _bench, {"pages": pages}))
+    sys.exit(run(__doc__, HEAD, started, {"pages": pages}))

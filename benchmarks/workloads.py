@@ -156,6 +156,14 @@ def sagas(session: Session) -> Iterator[Row]:
     yield at_least("The same, among a million sagas", found["1,000,000 open"], base, 0.6)
 
 
+def journal(session: Session) -> Iterator[Row]:
+    job = {"work": "insert", "dedupe": True}
+    trials = {"journal on": ours(BACKLOG, journal_days=7, **job), "off": ours(BACKLOG, **job)}
+    found = session.rates(trials)
+    title = "One insert an event, deduplicated, with JOURNAL_DAYS"
+    yield at_least(title, found["journal on"], found["off"], 0.9)
+
+
 def celery(session: Session) -> Iterator[Row]:
     for title, job, target in [
         ("One Celery task an event", {"work": "task"}, 0.8),
@@ -229,7 +237,7 @@ def processes(session: Session) -> Iterator[Row]:
 WORKLOADS: dict[str, Callable[[Session], Iterator[Row]]] = {
     each.__name__: each
     for each in (
-        *(noop, blocking, coroutines, orm, sagas, celery),
+        *(noop, blocking, coroutines, orm, journal, sagas, celery),
         *(latency, idle, memory, scaling, processes),
     )
 }

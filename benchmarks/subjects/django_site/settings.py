@@ -12,6 +12,7 @@ EVENTBUS = {
         "URL": f"kafka://{JOB['bootstrap']}",
         "SERVICE": JOB["group"],
         "OPTIONS": JOB["fetch"],
+        "JOURNAL_DAYS": JOB.get("journal_days"),
         "AGGREGATES": {"order": {"TOPIC": JOB["topic"]}},
     }
 }
