@@ -48,7 +48,9 @@ SEARCHES = [
 def entries(id: str, order: str, at: float, correlation: str | None = None) -> list[object]:
     from eventbus.store.journal.entries import EventFacts, JournalEntry
 
-    facts = EventFacts(id, "shop", "order.placed", "order", order, correlation, correlation, "order")
+    facts = EventFacts(
+        id, "shop", "order.placed", "order", order, correlation, correlation, "order"
+    )
     facts.partition, facts.offset, facts.timestamp = 0, int(at), int(at * 1000)
     done = partial(JournalEntry, "done", at, facts, attempt=1, seconds=0.004)
     return [done(subscriber=name, handler=f"{name}.handlers.work") for name in "abcd"]

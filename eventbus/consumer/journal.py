@@ -123,7 +123,7 @@ class DeliveryRecorder:
             deliveries,
             attempt=attempt,
             seconds=deliveries[0].seconds,
-            error=printable(str(failure), MAX_ERROR),
+            error="" if failure.requested else printable(str(failure), MAX_ERROR),
             due=time.time() + wait if wait else None,
             batch=len(deliveries) if deliveries[0].handler in self._batch_handlers else 0,
             stored=deliveries[0].stored,

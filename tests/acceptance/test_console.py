@@ -23,9 +23,9 @@ BREAKS_UNTIL_MENDED = """
 
 @pytest.fixture
 def serve(site, kafka):
-    def serve(handlers):
+    def serve(handlers, **eventbus):
         kafka.create_topic(site.topic)
-        site.install(handlers, admin=True)
+        site.install(handlers, admin=True, **eventbus)
         admins.append(Admin(site, browser))
         return admins[0]
 

@@ -130,7 +130,7 @@ def test_a_celery_tasks_own_retries_and_its_dedupe_are_recorded(site, kafka):
         def render(self, event: Stepped):
             if event.step == 1:
                 raise GiveUp("No template")
-            if not self.request.retries and not is_open("warm"):
+            if not self.request.retries:
                 raise self.retry(exc=ValueError("Cold start"), countdown=0)
             time.sleep(0.05)
     """
@@ -151,6 +151,7 @@ def test_a_celery_tasks_own_retries_and_its_dedupe_are_recorded(site, kafka):
 
 
 @only_on_kafka
+@pytest.mark.slow
 def test_support_finds_an_order_reads_a_payload_and_cancels_its_schedule(site, kafka, serve):
     """The shipment's topic does not exist, so its event stays in the outbox."""
     admin = serve(CAUSES, JOURNAL_DAYS=7)
@@ -174,7 +175,16 @@ def test_support_finds_an_order_reads_a_payload_and_cancels_its_schedule(site, k
 
     viewer = search("viewer")
     expect(viewer.locator(".eb-story .eb-status")).to_have_text(
-        ["Published", "Handled", "In the outbox", "Scheduled", "Published", "Dead", "Published", "Held"]
+        [
+            "Published",
+            "Handled",
+            "In the outbox",
+            "Scheduled",
+            "Published",
+            "Dead",
+            "Published",
+            "Held",
+        ]
     )
     depths = viewer.locator("[data-depth]").evaluate_all("all => all.map(e => e.dataset.depth)")
     assert depths == ["0", "1", "1", "0", "0"]

@@ -158,6 +158,38 @@ def test_a_stuck_event_shows_with_those_that_wait_behind_it(
     assert history(site.trace("e2")[0]["deliveries"][0]) == [("waiting", None)]
 
 
+def test_a_deferral_is_no_attempt_and_no_error_and_a_long_run_of_them_is_thinned(site):
+    site.declare("""
+        @billing.handler("order")
+        def charge(event: Placed):
+            calls.append(event)
+            if event.order_id == "o-2" or len(calls) <= 40:
+                raise Defer(600 if event.order_id == "o-2" else 0.001)
+    """)
+    site.send("o-1", "e1")
+    site.start()
+    site.await_outcomes(("order.placed", "charge", "done", 1))
+    site.send("o-2", "e2")
+    site.await_outcomes(("order.placed", "charge", "deferred", 0), id="o-2")
+
+    (delivery,) = site.trace("e1")[0]["deliveries"]
+    assert history(delivery) == [("deferred", None)] * 12 + [("done", None)]
+    assert "deferred, next try 10 min later" in site.command("trace", "order", "o-2")
+
+
+def test_debounce_supersedes_all_but_the_newest(site):
+    site.declare("""
+        @billing.handler("order", debounce=0.2)
+        def reindex(event: Placed):
+            pass
+    """)
+    for number in range(3):
+        site.send("o-1", f"e{number}")
+    site.run_until_idle()
+
+    assert [each[2:] for each in site.outcomes()] == [*[("superseded", 0)] * 2, ("done", 1)]
+
+
 def test_only_the_culprit_of_a_failed_batch_has_used_attempts(site):
     site.declare("""
         @billing.handler("order", batch=10, retry=QUICKLY)
