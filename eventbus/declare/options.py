@@ -14,7 +14,7 @@ from eventbus.declare.errors import ConfigurationError, suggest
 NAME = re.compile(r"[A-Za-z0-9._-]{1,200}")
 """What Kafka allows in a topic, kept short enough to take a prefix."""
 
-_RATE = re.compile(r"(\d+(?:\.\d+)?)/([smh])")
+_RATE = re.compile(r"(\d{1,15}(?:\.\d+)?)/([smh])")
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 

@@ -112,6 +112,15 @@ def test_the_last_of_celerys_automatic_retries_is_one_failed_attempt(with_worker
     assert with_worker.journal.story("auto") == ["start 1"] * 3
 
 
+@pytest.mark.parametrize("name", ["plain", "autoretrying"])
+def test_defer_comes_back_as_a_wait_and_celery_logs_no_error(with_worker, consumer, name):
+    run = consumer.send(name, f"deferred-{name}", do="defer")
+    failure = consumer.outcome(run).failure
+    assert (failure.requested, failure.deferred, failure.retry_after) == (True, True, 30)
+    assert with_worker.journal.story(f"deferred-{name}") == ["start 1"]
+    assert "raised unexpected: Defer" not in with_worker.main_worker.output
+
+
 def test_payloads_stay_out_of_celerys_logs_and_errors(with_worker, consumer):
     failure = consumer.outcome(consumer.send("retrying", "secret", 41, do="for ever")).failure
     assert failure.kind == "MaxRetriesExceededError"

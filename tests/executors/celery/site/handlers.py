@@ -6,7 +6,7 @@ from decimal import Decimal
 from celery import Task
 from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
 
-from eventbus import Envelope, Event, GiveUp, Record, RetryAfter, Subscriber
+from eventbus import Defer, Envelope, Event, GiveUp, Record, RetryAfter, Subscriber
 from eventbus.executors.celery.redis_state import RedisState
 from eventbus.tracing.context import handling
 from tests.executors.celery.site.app import app
@@ -39,6 +39,8 @@ def perform(job, **facts):
             raise GiveUp("hopeless")
         case "later":
             raise RetryAfter(7)
+        case "defer":
+            raise Defer(30)
         case "ignore":
             raise Ignore
         case "reject":
@@ -119,7 +121,7 @@ def retrying(self, job: Job, hint: str = ""):
 
 
 @depot.handler("job", name="autoretrying")
-@app.task(autoretry_for=(ValueError,), max_retries=2, default_retry_delay=0)
+@app.task(autoretry_for=(Exception,), max_retries=2, default_retry_delay=0)
 def autoretrying(job: Job):
     perform(job)
 
