@@ -70,6 +70,7 @@ groups:
           max by (subscriber, topic, partition) (min_over_time(eventbus_lag_records[10m])) > 0
           and max by (subscriber, topic, partition) (changes(eventbus_committed_offset[10m])) == 0
           unless max by (subscriber, topic, partition) (eventbus_partition_paused) == 1
+          unless max by (subscriber, topic, partition) (max_over_time(eventbus_partition_waiting_by_choice[10m])) == 1
         for: 5m
         labels: {severity: page}
         annotations:
@@ -77,14 +78,23 @@ groups:
             {{ $labels.subscriber }} has work on {{ $labels.topic }}[{{ $labels.partition }}], and
             its commit does not move. The admin names the event that blocks it.
 
+      # The console's verdict, since the lag leaves out a backlog that has moved to the database, and
+      # grows behind a deferred event while all the others are handled.
       - alert: EventbusFallingBehind
         expr: |
-          sum by (subscriber) (max by (subscriber, topic, partition) (deriv(eventbus_lag_records[10m]))) > 0
-          and sum by (subscriber) (max by (subscriber, topic, partition) (eventbus_lag_records)) > 1000
-        for: 15m
+          max by (subscriber) (avg_over_time(eventbus_subscriber_status{status="falling_behind"}[15m])) > 0.5
+        for: 10m
         labels: {severity: ticket}
         annotations:
-          summary: The lag of {{ $labels.subscriber }} keeps growing.
+          summary: The backlog of {{ $labels.subscriber }} keeps growing.
+
+      # However slowly it got there, and wherever it waits. Allow for your longest Defer.
+      - alert: EventbusOldEvent
+        expr: max by (subscriber) (eventbus_oldest_waiting_age_seconds) > 3600
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: An event has waited for {{ $labels.subscriber }} for over an hour.
 
       - alert: EventbusHandlerOutage
         expr: max by (subscriber, handler) (eventbus_handler_outage) == 1
@@ -92,6 +102,13 @@ groups:
         labels: {severity: page}
         annotations:
           summary: Every call of {{ $labels.handler }} fails. Look at what it depends on.
+
+      - alert: EventbusTenantOutage
+        expr: max by (subscriber, handler) (eventbus_handler_tenants_in_outage) > 0
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.handler }} keeps failing for some tenants. The console names them."
 
       # Held events do not count as lag, so no rule above notices them.
       - alert: EventbusDeadLetters

@@ -20,12 +20,14 @@ from eventbus.operations.health.schedules import ScheduleSummary, ScheduleSummar
 from eventbus.operations.health.snapshot import SubscriberSnapshot
 from eventbus.operations.health.status import Health, HealthStatus
 from eventbus.operations.health.subscribers import known_subscribers
+from eventbus.operations.health.tenants import largest_tenants
 from eventbus.operations.reporting import history
 from eventbus.operations.reporting.lag_samples import LagPoint
 from eventbus.outbox.topics import schedule_topics
 from eventbus.text import counted
 
 _SPARKLINE = history.ChartPeriod(15 * 60, history.PERIODS["hour"].step)
+_MOST_TENANTS = 3
 _MOST_DAYS = 60
 _MOST_MALFORMED = 20
 
@@ -60,11 +62,13 @@ def overview(request: HttpRequest) -> HttpResponse:
 
 def _row(snapshot: SubscriberSnapshot, points: list[LagPoint]) -> dict[str, Any]:
     health = health_of(snapshot)
+    is_behind = health.status is not HealthStatus.OK or snapshot.waiting > snapshot.jitter
     return {
         "snapshot": snapshot,
         "health": health,
         "findings": other_findings(snapshot, health),
         "catch_up": catches_up_in(snapshot, health),
+        "tenants": largest_tenants(snapshot)[:_MOST_TENANTS] if is_behind else [],
         "sparkline": lag_chart(points, _SPARKLINE, snapshot.now, snapshot.jitter),
     }
 

@@ -17,11 +17,14 @@ from eventbus.operations.health.rules import (
     warnings,
 )
 from eventbus.operations.health.snapshot import SubscriberSnapshot
+from eventbus.operations.health.stalls import wait_of
 from eventbus.operations.health.status import HealthStatus
+from eventbus.operations.health.tenants import largest_tenants
 from eventbus.operations.reporting import history
 
 _MOST_BLOCKERS = 6
 _MOST_BUSY = 8
+_MOST_DEFERRED = 10
 
 
 def subscriber(request: HttpRequest, name: str) -> HttpResponse:
@@ -36,6 +39,7 @@ def subscriber(request: HttpRequest, name: str) -> HttpResponse:
     busiest: Counter[str] = Counter()
     for report in snapshot.reports:
         busiest.update(report.busiest)
+    tenants = largest_tenants(snapshot)
     return page(
         request,
         "subscriber",
@@ -47,8 +51,10 @@ def subscriber(request: HttpRequest, name: str) -> HttpResponse:
         catch_up=catches_up_in(snapshot, health),
         warnings=warnings(snapshot),
         without_broker=[snapshot] if snapshot.broker_error else [],
-        blockers=snapshot.blockers[:_MOST_BLOCKERS],
+        blockers=[(each, wait_of(each)) for each in snapshot.blockers[:_MOST_BLOCKERS]],
         unshown_blockers=len(snapshot.blockers[_MOST_BLOCKERS:]),
+        deferred=snapshot.deferred[:_MOST_DEFERRED],
+        tenants=[(each, f"{100 * each.waiting / tenants[0].waiting:.1f}%") for each in tenants],
         period=chosen,
         periods=history.PERIODS,
         lag_chart=lag_chart(points, period, snapshot.now, snapshot.jitter),
@@ -91,7 +97,7 @@ def _partitions(snapshot: SubscriberSnapshot, overall: HealthStatus) -> list[dic
 def _handlers(snapshot: SubscriberSnapshot) -> list[dict[str, Any]]:
     """Rows for the table, summed over the live processes."""
     pools = {handler.name: handler.policy.pool for handler in snapshot.config.handlers}
-    reported = [stats for report in snapshot.reports for stats in report.handlers]
+    reported = snapshot.handlers
     rows = []
     for name in dict.fromkeys([*pools, *(stats.name for stats in reported)]):
         own = [stats for stats in reported if stats.name == name]

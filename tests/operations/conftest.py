@@ -46,16 +46,22 @@ class Shop:
         own["OUTBOX_DATABASES"] = ["default"]
         self._settings.EVENTBUS = {"default": {"URL": url, "DRAIN_TIMEOUT": 0.5, **own, **more}}
 
-    def declare(self, partitions=1, handler=None, **options):
+    def declare(self, partitions=1, handler=None, handler_options=None, **options):
         def work(envelope: Envelope[dict]):
-            wait_until(lambda: envelope.aggregate_id not in self.slow, 300)
+            self.hold(envelope.aggregate_id)
             if envelope.aggregate_id in self.failing:
                 raise RetryAfter(600)
             self.seen.append((envelope.aggregate_id, envelope.event["step"]))
 
-        Subscriber("shop", **options).handler("order", name="work")(handler or work)
+        declare = Subscriber("shop", **options).handler(
+            "order", name="work", **handler_options or {}
+        )
+        declare(handler or work)
         if partitions:
             self.create_topic(partitions)
+
+    def hold(self, order):
+        wait_until(lambda: order not in self.slow, 300)
 
     def create_topic(self, partitions=1, **config):
         self.admin.create_topic(
@@ -66,22 +72,31 @@ class Shop:
     def admin(self):
         return broker_for(get_connection()).admin()
 
-    def send(self, order, *steps, partition=0, **data):
-        attributes = {"specversion": "1.0", "type": "order.stepped", "source": "/tests"}
-        for step in steps:
-            named = attributes | {"id": f"e{step}-{uuid.uuid4().hex}"}
-            headers = [(f"ce_{name}", text.encode()) for name, text in named.items()]
-            value = json.dumps({"step": step, **data}).encode()
-            self.send_raw(order.encode(), value, headers, partition)
+    def send(self, order, *steps, partition=0, tenant=None, **data):
+        self._produce([self._event(order, step, partition, tenant, data) for step in steps])
+
+    def send_many(self, orders, tenant=None):
+        self._produce([self._event(order, 0, 0, tenant, {}) for order in orders])
 
     def send_raw(self, key, value, headers=(), partition=0):
+        self._produce([OutgoingRecord(self.topic, key, value, headers, partition=partition)])
+
+    def _event(self, order, step, partition, tenant, data):
+        attributes = {"specversion": "1.0", "type": "order.stepped", "source": "/tests"}
+        attributes["id"] = f"e{step}-{uuid.uuid4().hex}"
+        headers = [(f"ce_{name}", text.encode()) for name, text in attributes.items()]
+        if tenant is not None:
+            headers.append(("tenant", tenant.encode()))
+        value = json.dumps({"step": step, **data}).encode()
+        return OutgoingRecord(self.topic, order.encode(), value, headers, partition=partition)
+
+    def _produce(self, records):
         errors, producer = [], broker_for(get_connection()).producer()
-        producer.send(
-            OutgoingRecord(self.topic, key, value, headers, partition=partition), errors.append
-        )
+        for record in records:
+            producer.send(record, errors.append)
         producer.flush(60)
         producer.close()
-        assert errors == [None]
+        assert errors == [None] * len(records)
 
     def start(self):
         subscriber = SubscriberService(subscriber_named("shop"))

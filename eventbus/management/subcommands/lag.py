@@ -13,8 +13,11 @@ from eventbus.operations.health.outbox import outbox_health, outbox_summaries
 from eventbus.operations.health.rules import health_of, other_findings, partition_statuses
 from eventbus.operations.health.schedules import ScheduleSummaryQuery
 from eventbus.operations.health.snapshot import SubscriberSnapshot
+from eventbus.operations.health.stalls import blocker_name
 from eventbus.operations.health.status import Health, HealthStatus
 from eventbus.operations.health.subscribers import known_subscribers, subscriber_named
+from eventbus.operations.health.tenants import largest_tenants
+from eventbus.operations.reporting.reports import Blocker
 from eventbus.text import duration
 
 _TIMEOUT = 10.0
@@ -46,10 +49,8 @@ class LagCommand(Subcommand):
             return
         if not configs:
             self.stdout.write("There are no subscribers.")
-        rows = [row for snapshot, health in judged for row in _rows(snapshot, health)]
-        if rows and not error:
-            print_table(self.stdout, _TITLES, map(_cells, rows))
-            self.stdout.write("")
+        if not error:
+            self._print_tables(judged)
         # What the database knows, such as a pause, is worth saying without the broker too.
         out = self.stderr if options.json else self.stdout
         for snapshot, health in judged:
@@ -65,8 +66,35 @@ class LagCommand(Subcommand):
         if error:
             raise CommandError(error)
 
+    def _print_tables(self, judged: list[tuple[SubscriberSnapshot, Health]]) -> None:
+        partitions: list[list[Any]] = []
+        tenants: list[list[Any]] = []
+        deferred: list[list[Any]] = []
+        for snapshot, health in judged:
+            name = snapshot.config.name
+            partitions += map(_cells, _partitions(snapshot, health))
+            tenants += [
+                [name, each.tenant or "(none)", each.waiting, each.stored]
+                for each in largest_tenants(snapshot)
+            ]
+            deferred += [
+                [name, blocker_name(each), each.handler, duration(each.age), _due(each)]
+                for each in snapshot.deferred
+            ]
+        for titles, rows in [
+            (_TITLES, partitions),
+            (("Subscriber", "Tenant", "Waiting", "In the database"), tenants),
+            (("Subscriber", "Deferred", "Handler", "For", "Asked again"), deferred),
+        ]:
+            if rows:
+                print_table(self.stdout, titles, rows)
+                self.stdout.write("")
+
     def _print_json(self, judged: list[tuple[SubscriberSnapshot, Health]]) -> None:
-        rows = [row for snapshot, health in judged for row in _rows(snapshot, health)]
+        rows = []
+        for snapshot, health in judged:
+            shared = _subscriber(snapshot, health)
+            rows += [row | shared for row in _partitions(snapshot, health)]
         self.stdout.write(json.dumps(rows, indent=2))
         for snapshot, _ in judged:
             for topic in snapshot.missing_topics:
@@ -77,10 +105,12 @@ def _line(subject: str, health: Health) -> str:
     return plain(f"{subject} {health.status.label}. {health.reason} {health.advice}".rstrip())
 
 
-def _rows(snapshot: SubscriberSnapshot, health: Health) -> list[dict[str, Any]]:
-    statuses = partition_statuses(snapshot, health.status)
-    owners = {partition: report.process for partition, report in snapshot.owners.items()}
-    of_subscriber = {
+def _due(deferred: Blocker) -> str:
+    return f"in {duration(deferred.retry_in)}" if deferred.retry_in else "now"
+
+
+def _subscriber(snapshot: SubscriberSnapshot, health: Health) -> dict[str, Any]:
+    return {
         "group": snapshot.config.group,
         "subscriber_status": health.status,
         "reason": health.reason,
@@ -92,7 +122,21 @@ def _rows(snapshot: SubscriberSnapshot, health: Health) -> list[dict[str, Any]]:
         "unsent": snapshot.unsent(),
         "draining": snapshot.stored.draining,
         "oldest_seconds": round(snapshot.oldest or 0, 1),
+        "tenants": [
+            {"tenant": each.tenant or None, "waiting": each.waiting, "stored": each.stored}
+            for each in largest_tenants(snapshot)
+        ],
+        "deferred": snapshot.deferred_count,
+        "longest_deferred": [
+            {"aggregate_id": e.aggregate_id, "handler": e.handler, "seconds": round(e.age, 1)}
+            for e in snapshot.deferred
+        ],
     }
+
+
+def _partitions(snapshot: SubscriberSnapshot, health: Health) -> list[dict[str, Any]]:
+    statuses = partition_statuses(snapshot, health.status)
+    owners = {partition: report.process for partition, report in snapshot.owners.items()}
     return [
         {
             "subscriber": snapshot.config.name,
@@ -104,7 +148,6 @@ def _rows(snapshot: SubscriberSnapshot, health: Health) -> list[dict[str, Any]]:
             "lag_seconds": round(snapshot.waited(entry), 1),
             "status": statuses[entry.partition],
             "owner": owners.get(entry.partition),
-            **of_subscriber,
         }
         for entry in snapshot.partitions
     ]

@@ -9,7 +9,9 @@ from eventbus.operations.health import stalls
 from eventbus.operations.health.outbox import outbox_health
 from eventbus.operations.health.snapshot import SubscriberSnapshot
 from eventbus.operations.health.status import Health, HealthStatus
+from eventbus.operations.health.tenants import tenant_outage
 from eventbus.operations.reporting.lag_samples import PartitionLag
+from eventbus.operations.reporting.reports import WaitCause
 from eventbus.text import counted, duration, per_second
 
 _STALE_AFTER = 15.0
@@ -47,7 +49,7 @@ def partition_statuses(
 ) -> dict[Partition, HealthStatus]:
     """A partition with no problem of its own gets the status of the whole subscriber."""
     retrying = {Partition(b.topic, b.partition) for b in snapshot.blockers if stalls.is_retrying(b)}
-    parked = _parked(snapshot)
+    parked = _failed(snapshot) or _draining(snapshot)
     otherwise = parked.status if parked else HealthStatus.OK
     outage = _outage(snapshot) is not None
     of_topic = {}
@@ -63,7 +65,10 @@ def partition_statuses(
         return min(own_status(entry), of_topic[entry.topic], key=lambda status: status.rank)
 
     def own_status(entry: PartitionLag) -> HealthStatus:
-        if entry.partition in retrying or (outage and entry.lag):
+        reported = snapshot.owned.get(entry.partition)
+        cause = reported.waits_for if reported and entry.lag else ""
+        is_failing = entry.partition in retrying or cause in (WaitCause.RETRY, WaitCause.OUTAGE)
+        if is_failing or (outage and entry.lag):
             return HealthStatus.BACKING_OFF
         if not snapshot.reports and (entry.lag or snapshot.unsent(entry.topic)):
             return HealthStatus.STOPPED
@@ -73,7 +78,9 @@ def partition_statuses(
             return HealthStatus.STALLED
         if entry.rewound_from is not None:
             return HealthStatus.REWOUND
-        return overall if overall is HealthStatus.FALLING_BEHIND else otherwise
+        if overall is HealthStatus.FALLING_BEHIND:
+            return overall
+        return HealthStatus.DEFERRED if cause == WaitCause.DEFER else otherwise
 
     return {entry.partition: status_of(entry) for entry in snapshot.partitions}
 
@@ -143,7 +150,7 @@ def _waiting(snapshot: SubscriberSnapshot) -> Health | None:
 
 
 def _outage(snapshot: SubscriberSnapshot) -> Health | None:
-    for handler in (handler for report in snapshot.reports for handler in report.handlers):
+    for handler in snapshot.handlers:
         if handler.outage is not None:
             return Health(
                 HealthStatus.BACKING_OFF,
@@ -196,32 +203,47 @@ def _falling_behind(snapshot: SubscriberSnapshot) -> Health | None:
     is_past_its_peak = lags[-1] < max(lags) - snapshot.jitter
     # Behind one unfinished event the lag grows, although all the others are being handled.
     unhandled = (trend[-1].arrived - trend[0].arrived) - (trend[-1].handled - trend[0].handled)
-    if is_past_its_peak or unhandled <= snapshot.jitter:
+    if is_past_its_peak or unhandled <= snapshot.jitter or _waits_by_choice(snapshot):
         return None
+    advice = "Raise its concurrency, add processes, or speed up the slowest handler."
+    if limited := [each.name for each in snapshot.config.handlers if each.policy.rate]:
+        advice = f"Check first whether the rate= of {limited[0]} allows for what arrives."
     what = "backlog, with what has moved to the database," if lags[-1] != snapshot.lag else "lag"
     return Health(
         HealthStatus.FALLING_BEHIND,
         f"The {what} has grown from {lags[0]:,} to {lags[-1]:,} in {duration(seconds)}: events "
         f"arrive at {per_second(snapshot.arrival_rate or 0)} and are handled at "
         f"{per_second(snapshot.rate or 0)}.",
-        "Raise its concurrency, add processes, or speed up the slowest handler.",
+        advice,
     )
 
 
-def _parked(snapshot: SubscriberSnapshot) -> Health | None:
+def _waits_by_choice(snapshot: SubscriberSnapshot) -> bool:
+    """Whether the handlers have asked for the backlog, so that more workers would not cut it."""
+    if snapshot.deferred_count and not any(handler.ready for handler in snapshot.handlers):
+        return True
+    causes = {each.waits_for for each in snapshot.owned.values() if each.pending}
+    return bool(causes) and causes <= {WaitCause.DEBOUNCE, WaitCause.BATCH}
+
+
+def _failed(snapshot: SubscriberSnapshot) -> Health | None:
     letters = snapshot.stored
-    if letters.failed:
-        held = f", with {letters.held:,} more held behind" if letters.held else ""
-        return Health(
-            HealthStatus.DEAD_LETTERS,
-            f"{_events(letters.failed)} failed for good{held}. The lag does not count "
-            f"{'them' if letters.failed + letters.held > 1 else 'it'}.",
-            "Mend the cause, then replay; or discard.",
-        )
-    if letters.draining:
-        reason = f"It is working off {_events(letters.draining)} from the database"
-        return Health(HealthStatus.DRAINING, f"{reason}, which the lag does not count.")
-    return None
+    if not letters.failed:
+        return None
+    held = f", with {letters.held:,} more held behind" if letters.held else ""
+    return Health(
+        HealthStatus.DEAD_LETTERS,
+        f"{_events(letters.failed)} failed for good{held}. The lag does not count "
+        f"{'them' if letters.failed + letters.held > 1 else 'it'}.",
+        "Mend the cause, then replay; or discard.",
+    )
+
+
+def _draining(snapshot: SubscriberSnapshot) -> Health | None:
+    if not snapshot.stored.draining:
+        return None
+    reason = f"It is working off {_events(snapshot.stored.draining)} from the database"
+    return Health(HealthStatus.DRAINING, f"{reason}, which the lag does not count.")
 
 
 def _healthy(snapshot: SubscriberSnapshot) -> Health:
@@ -242,8 +264,8 @@ def _progress(snapshot: SubscriberSnapshot) -> str:
         return "Keeping up with what arrives."
     if snapshot.catch_up:
         return f"Catching up, in about {duration(snapshot.catch_up)}."
-    if snapshot.blockers and snapshot.blockers[0].activity != "queued":
-        slow = snapshot.blockers[0]
+    slow = next(iter(snapshot.blockers), None)
+    if slow and (slow.activity != "queued" or stalls.wait_of(slow)):
         return f"{stalls.blocker_name(slow)} is taking a while: {stalls.activity_of(slow)}."
     if snapshot.rate is None:
         return f"Catching up on {_events(snapshot.lag)}. It is too early to tell how fast."
@@ -266,10 +288,13 @@ _RULES: list[Callable[[SubscriberSnapshot], Health | None]] = [
     _outage,
     stalls.stalled,
     _partly_unknown,
+    tenant_outage,
     stalls.retrying,
     _partly_paused,
     _rewound,
     _falling_behind,
-    _parked,
+    _failed,
+    stalls.deferred,
+    _draining,
 ]
-_INDEPENDENT_RULES = [_paused, _partly_paused, _stopped, _parked]
+_INDEPENDENT_RULES = [_paused, _partly_paused, _stopped, tenant_outage, _failed, stalls.deferred]

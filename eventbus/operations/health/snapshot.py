@@ -12,7 +12,13 @@ from eventbus.operations.health.dead_letters import DeadLetterCounts
 from eventbus.operations.health.outbox import OutboxSummary
 from eventbus.operations.reporting.controls import SubscriberControls
 from eventbus.operations.reporting.lag_samples import LagPoint, LagSample, PartitionLag
-from eventbus.operations.reporting.reports import Blocker, PartitionReport, ProcessReport
+from eventbus.operations.reporting.reports import (
+    Blocker,
+    HandlerStats,
+    PartitionReport,
+    ProcessReport,
+    WaitCause,
+)
 from eventbus.operations.reporting.sampling import partition_reports
 from eventbus.outbox.status import UnsentGroup
 
@@ -94,9 +100,31 @@ class SubscriberSnapshot:
                 partition = Partition(each.topic, each.partition)
                 is_brief = not each.error and each.age < _LEAST_BLOCKER_AGE
                 is_finished = each.pins_commit and each.offset < commits.get(partition, 0)
-                if self.owners[partition] is report and not (is_brief or is_finished):
+                if is_brief or is_finished or each.waits_for == WaitCause.DEFER:
+                    continue
+                if self.owners[partition] is report:
                     found.append(each.aged_by(since))
         return sorted(found, key=lambda each: -each.age)
+
+    @cached_property
+    def deferred(self) -> Sequence[Blocker]:
+        """Some of the deferred events, those that have been so for longest first."""
+        found = [
+            each.aged_by(max(0.0, self.now - report.at))
+            for report in self.reports
+            for each in report.deferred
+            if self.owners.get(Partition(each.topic, each.partition)) is report
+        ]
+        return sorted(found, key=lambda each: -each.age)
+
+    @property
+    def deferred_count(self) -> int:
+        return sum(handler.deferred for handler in self.handlers)
+
+    @property
+    def handlers(self) -> list[HandlerStats]:
+        """Each handler appears once for each live process."""
+        return [handler for report in self.reports for handler in report.handlers]
 
     @cached_property
     def oldest(self) -> float | None:

@@ -15,6 +15,7 @@ class HealthStatus(StrEnum):
     UNKNOWN = "unknown"
     PAUSED = "paused"
     REWOUND = "rewound"
+    DEFERRED = "deferred"
     DRAINING = "draining"
     OK = "ok"
 

@@ -51,6 +51,12 @@ SECONDS = _metric("handler_seconds_total", _HANDLER, "Time spent in calls that h
 OPEN_RUNS = _metric("handler_open_runs", _HANDLER, "Runs given to a worker and not yet over.")
 WAITING = _metric("handler_waiting_lanes", _HANDLER, "Aggregates that wait for a free worker.")
 OUTAGE = _metric("handler_outage", _HANDLER, "1 while it fails for every aggregate.", max)
+TENANT_OUTAGES = _metric(
+    "handler_tenants_in_outage", _HANDLER, "Tenants for which it keeps failing.", max
+)
+DEFERRED = _metric(
+    "handler_deferred_lanes", _HANDLER, "Aggregates whose next event it has deferred."
+)
 
 # Subscribers
 LOOP_UP = _metric("loop_up", _SUBSCRIBER, "1 if the subscriber's loop answered in time.", min)
@@ -81,6 +87,12 @@ OLDEST_PENDING = _metric(
 STUCK = _metric("stuck_lanes", _PARTITION, "Aggregates that are failing, hung or being replayed.")
 FULL = _metric("partition_full", _PARTITION, "1 while it is at its bound of pending records.", max)
 SUSPENDED = _metric("partition_paused", _PARTITION, "1 while an operator has paused it.", max)
+HELD_BACK = _metric(
+    "partition_waiting_by_choice",
+    _PARTITION,
+    "1 while its oldest event waits for a Defer, a debounce, a batch or a rate.",
+    max,
+)
 
 # From the broker and the database, and so the same in every replica
 BROKER_UP = _metric("broker_up", ("connection",), "1 if the broker answered in time.")

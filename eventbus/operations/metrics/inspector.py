@@ -19,7 +19,9 @@ from eventbus.operations.metrics.outside import (
     from_database,
     from_schedulers,
 )
+from eventbus.operations.reporting.builder import wait_cause
 from eventbus.operations.reporting.event_times import oldest_published_at
+from eventbus.operations.reporting.reports import WaitCause
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -143,6 +145,8 @@ def _samples(snapshot: ConsumerSnapshot) -> Iterator[MetricSample]:
         yield metrics.OPEN_RUNS.sample(handler.active_runs, name, label)
         yield metrics.WAITING.sample(handler.ready_lanes, name, label)
         yield metrics.OUTAGE.sample(handler.in_outage, name, label)
+        yield metrics.TENANT_OUTAGES.sample(handler.tenants_in_outage, name, label)
+        yield metrics.DEFERRED.sample(handler.deferred_lanes, name, label)
     for state in engine.partitions:
         labels, published_at = (name, *state.partition), oldest_published_at(state)
         age = 0 if published_at is None else time.time() - published_at
@@ -152,3 +156,9 @@ def _samples(snapshot: ConsumerSnapshot) -> Iterator[MetricSample]:
         yield metrics.STUCK.sample(state.stuck_lanes, *labels)
         yield metrics.FULL.sample(Pause.FULL in state.pauses, *labels)
         yield metrics.SUSPENDED.sample(Pause.OPERATOR in state.pauses, *labels)
+        is_by_choice = wait_cause(state.oldest_lane) not in (
+            None,
+            WaitCause.RETRY,
+            WaitCause.OUTAGE,
+        )
+        yield metrics.HELD_BACK.sample(is_by_choice, *labels)

@@ -27,6 +27,7 @@ from eventbus.operations.reporting.reports import (
     HandlerStats,
     PartitionReport,
     ProcessReport,
+    WaitCause,
 )
 from eventbus.text import printable
 
@@ -41,6 +42,8 @@ class _PartitionTimes(NamedTuple):
     active_since: float
     oldest: int | None
     oldest_since: float
+    waited_at: float | None = None
+    """When its oldest record was last seen to have a `WaitCause`."""
 
 
 class ReportBuilder:
@@ -57,6 +60,11 @@ class ReportBuilder:
     def report(self, snapshot: ConsumerSnapshot) -> ProcessReport:
         engine = snapshot.engine
         self._times = {p.partition: self._times_of(p, engine.now) for p in engine.partitions}
+        for each in engine.partitions:
+            if wait_cause(each.oldest_lane):
+                self._times[each.partition] = self._times[each.partition]._replace(
+                    waited_at=engine.now
+                )
         paused = {p.partition for p in engine.partitions if Pause.OPERATOR in p.pauses}
         if paused != self._paused:
             self._paused, self._pauses_changed_at = paused, time.time()
@@ -72,6 +80,12 @@ class ReportBuilder:
             troubles=[printable(each, 500) for each in snapshot.troubles[:_MOST_LISTED]],
             unknown_types=[(*key, count) for key, count in snapshot.unknown_types.items()],
             pauses_changed_at=self._pauses_changed_at,
+            deferred=[
+                _blocker(snapshot, lane.head.record, lane, pinned_for=None)
+                for lane in engine.deferred_lanes
+                if lane.head
+            ],
+            tenants={printable(name or "", 255): count for name, count in engine.largest_tenants},
         )
 
     def _times_of(self, state: PartitionSnapshot, now: float) -> _PartitionTimes:
@@ -85,6 +99,7 @@ class ReportBuilder:
         return round(now - self._times[state.partition].oldest_since, 1) if state.oldest else 0
 
     def _partition(self, state: PartitionSnapshot, now: float) -> PartitionReport:
+        waited_at = self._times[state.partition].waited_at
         return PartitionReport(
             *state.partition,
             level=state.level,
@@ -95,6 +110,8 @@ class ReportBuilder:
             pinned_for=self._pinned_for(state, now),
             paused=Pause.OPERATOR in state.pauses,
             full=Pause.FULL in state.pauses,
+            waits_for=wait_cause(state.oldest_lane) or "",
+            waited_ago=None if waited_at is None else round(now - waited_at, 1),
         )
 
     def _handlers(self, engine: EngineSnapshot) -> list[HandlerStats]:
@@ -136,6 +153,12 @@ def _handler_stats(
         succeeded=now.succeeded,
         failed=now.failed,
         outage=_error(now.outage_failure) if now.in_outage else None,
+        ready=now.ready_lanes,
+        deferred=now.deferred_lanes,
+        tenants_in_outage=now.tenants_in_outage,
+        tenant_outages={
+            printable(each.tenant, 255): _error(each.failure) for each in now.tenant_outages
+        },
     )
 
 
@@ -146,12 +169,17 @@ def _blocker(
     message = head.message if head else None
     aggregate_id = message.aggregate_id if message else key_text(record.key)
     running_for = lane.running_for if lane else 0.0
+    age = max(pinned_for or 0.0, running_for, lane.stuck_for if lane else 0.0)
+    ends_in = None
+    if lane is not None:
+        age = age if lane.deferred_for is None else lane.deferred_for
+        ends_in = lane.wait_ends_in if lane.retry_in is None else lane.retry_in
     return Blocker(
         topic=record.topic,
         partition=record.partition,
         offset=record.offset,
         activity=_activity(lane),
-        age=max(pinned_for or 0.0, running_for, lane.stuck_for if lane else 0.0),
+        age=age,
         running_for=running_for,
         pins_commit=pinned_for is not None,
         aggregate_id=None if aggregate_id is None else printable(aggregate_id, 255),
@@ -159,11 +187,23 @@ def _blocker(
         handler=head.handler if head else "",
         attempt=head.attempt if head else 1,
         attempts=snapshot.engine.handlers[head.handler].attempts if head else 1,
-        retry_in=lane.retry_in if lane else None,
+        retry_in=ends_in,
         error=_error(lane.failure if lane else None),
         task_id=snapshot.task_ids[lane.run] if lane and lane.run else None,
         behind=max(0, lane.length - 1) if lane else 0,
+        waits_for=wait_cause(lane) or "",
+        tenant=printable(head.tenant, 255) if head and head.tenant else None,
     )
+
+
+def wait_cause(lane: LaneSnapshot | None) -> WaitCause | None:
+    if lane is None:
+        return None
+    if lane.deferred_for is not None:
+        return WaitCause.DEFER
+    if lane.state is LaneState.RETRYING:
+        return WaitCause.RETRY
+    return None if lane.wait is None else WaitCause(lane.wait.value)
 
 
 def _activity(lane: LaneSnapshot | None) -> Activity:
@@ -173,8 +213,9 @@ def _activity(lane: LaneSnapshot | None) -> Activity:
         return "elsewhere"
     if lane.state is LaneState.RUNNING:
         return "running"
-    return "retrying" if lane.failure else "queued"
+    return "retrying" if _error(lane.failure) else "queued"
 
 
 def _error(failure: Failure | None) -> str:
-    return printable(str(failure), 500) if failure else ""
+    """`Defer` is no error."""
+    return printable(str(failure), 500) if failure and not failure.requested else ""

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
+from enum import StrEnum
 from typing import Literal
 
 import msgspec
@@ -19,6 +20,18 @@ REPORT_EVERY = 3.0
 LIFETIME = timedelta(seconds=15)
 
 Activity = Literal["running", "retrying", "queued", "elsewhere", "storing"]
+"""Version 0.1 drops a report with any other value, so newer causes go in `waits_for`."""
+
+
+class WaitCause(StrEnum):
+    """Why an event that has been fetched is not being handled, if not for want of a worker."""
+
+    RETRY = "retry"
+    OUTAGE = "outage"
+    DEFER = "defer"
+    RATE = "rate"
+    BATCH = "batch"
+    DEBOUNCE = "debounce"
 
 
 class Blocker(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -42,6 +55,9 @@ class Blocker(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     task_id: str | None = None
     behind: int = 0
     """How many later deliveries of its aggregate wait in memory."""
+    waits_for: str = ""
+    """A `WaitCause`, or one that only a later version knows. `retry_in` is when it ends."""
+    tenant: str | None = None
 
     def aged_by(self, seconds: float) -> "Blocker":
         return msgspec.structs.replace(
@@ -68,13 +84,17 @@ class PartitionReport(msgspec.Struct, frozen=True, array_like=True):
     """Seconds for which the same record has been the oldest unfinished one."""
     paused: bool
     full: bool
+    waits_for: str = ""
+    """The `WaitCause` of the oldest unfinished record."""
+    waited_ago: float | None = None
+    """Seconds since the oldest unfinished record last had one."""
 
     @property
     def partition(self) -> Partition:
         return Partition(self.topic, self.number)
 
 
-class HandlerStats(msgspec.Struct, frozen=True, kw_only=True):
+class HandlerStats(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Rates are per second, over the last half minute; counts are since the process started."""
 
     name: str
@@ -87,6 +107,13 @@ class HandlerStats(msgspec.Struct, frozen=True, kw_only=True):
     failed: int
     outage: str | None = None
     """While it fails for every aggregate, its last error."""
+    ready: int = 0
+    """Aggregates that wait for a worker, or for its rate."""
+    deferred: int = 0
+    """Aggregates whose next event it has deferred."""
+    tenants_in_outage: int = 0
+    tenant_outages: dict[str, str] = {}
+    """A few of those tenants, each with its last error."""
 
 
 class ProcessReport(msgspec.Struct, frozen=True, kw_only=True):
@@ -106,6 +133,10 @@ class ProcessReport(msgspec.Struct, frozen=True, kw_only=True):
     """The topic, type and count of events passed over because no class declares their type."""
     pauses_changed_at: float | None = None
     """The Unix time at which one of its partitions was last paused or resumed."""
+    deferred: list[Blocker] = []
+    """The events that have been deferred for longest. `age` is for how long."""
+    tenants: dict[str, int] = {}
+    """The most unfinished deliveries in memory, by tenant. "" stands for no tenant."""
 
 
 def save(reports: Mapping[uuid.UUID, ProcessReport], database: str) -> None:
