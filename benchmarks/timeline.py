@@ -68,7 +68,7 @@ def fill(rows: int) -> None:
     with connection.cursor() as cursor:
         # Indexes are built last only because that fills the table several times sooner.
         cursor.execute(
-            "SELECT indexname, indexdef FROM pg_indexes WHERE indexname LIKE 'eventbus\\_journal\\_%'"
+            "SELECT indexname, indexdef FROM pg_indexes WHERE indexname ~ '^eventbus_journal_'"
         )
         indexes = dict(cursor.fetchall())
         cursor.execute(f"DROP INDEX {', '.join(indexes)}")
