@@ -16,7 +16,7 @@ EVENTBUS = {
         "URL": "database://" if BROKER == "database" else KAFKA_URL,
         "SERVICE": "shop",
         "TENANT_HEADER": "tenant",
-        "TOPICS": {"order": {"PARTITIONS": 4}},
+        "TOPICS": {name: {"PARTITIONS": 4} for name in ("order", "payment", "shipment")},
         "JOURNAL_DAYS": 7,
         # Short, so that Ctrl-C does not wait long for the slow order.
         "DRAIN_TIMEOUT": 2,
@@ -52,8 +52,10 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "eventbus",
     "project.billing",
+    "project.checkout",
     "project.emails",
     "project.orders",
+    "project.partners",
     "project.search",
 ]
 

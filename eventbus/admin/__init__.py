@@ -22,6 +22,7 @@ from eventbus.admin import (
     outbox,
     overview,
     pending_schedules,
+    sagas,
     subscriber,
     timeline,
 )
@@ -60,6 +61,12 @@ _ROUTES: list[tuple[str, str, View, str]] = [
     ("schedules/cancel/", "cancel_schedule", pending_schedules.cancel, OPERATE),
     ("timeline/", "timeline", timeline.story, VIEW),
     ("timeline/payload/", "payload", timeline.payload, PAYLOADS),
+    ("sagas/", "sagas", sagas.overview, VIEW),
+    ("sagas/<name>/", "saga", sagas.instances, VIEW),
+    ("sagas/<name>/instance/", "saga_instance", sagas.instance, VIEW),
+    ("sagas/<name>/early/", "saga_kept", sagas.kept, VIEW),
+    ("sagas/<name>/early/retry/", "saga_retry", sagas.retry, OPERATE),
+    ("sagas/<name>/early/discard/", "saga_discard", sagas.discard, OPERATE),
 ]
 """Each has a path, a URL name, a view and the permission that it needs."""
 

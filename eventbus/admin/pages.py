@@ -31,6 +31,7 @@ _TABS = [
     ("Timeline", "timeline", VIEW),
     ("Dead letters", "dead_letters", VIEW),
     ("Events", "events", PAYLOADS),
+    ("Sagas", "sagas", VIEW),
     ("Outbox", "outbox", VIEW),
     ("Schedules", "schedules", VIEW),
 ]

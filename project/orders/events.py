@@ -21,9 +21,5 @@ class OrderPaid(OrderEvent, name="order.paid"):
     email: str
 
 
-class PaymentOverdue(OrderEvent, name="order.payment_overdue"):
-    pass
-
-
 class OrderCancelled(OrderEvent, name="order.cancelled"):
     reason: str

@@ -1,11 +1,11 @@
-"""A scheduled event is handled like any other."""
+"""The checkout decides what becomes of an order. This only records it."""
 
 from eventbus import handler
-from project.orders import checkout
-from project.orders.events import PaymentOverdue
+from project.orders.events import OrderCancelled, OrderPaid
+from project.orders.models import Order
 
 
 @handler("order")
-def cancel_unpaid_order(event: PaymentOverdue) -> None:
-    # Paying cancels the schedule, but it may have fired just before: look at the order again.
-    checkout.cancel_if_unpaid(event.order_id, reason="It was not paid in time.")
+def update_status(event: OrderPaid | OrderCancelled) -> None:
+    status = Order.Status.PAID if isinstance(event, OrderPaid) else Order.Status.CANCELLED
+    Order.objects.filter(id=event.order_id).update(status=status)

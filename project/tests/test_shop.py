@@ -4,17 +4,25 @@ from datetime import timedelta
 from decimal import Decimal
 
 from project.billing.models import Invoice, TaxRate
+from project.checkout.models import TIME_TO_PAY, Checkout
 from project.emails import provider
 from project.orders import checkout
-from project.orders.events import OrderCancelled, OrderPaid, OrderPlaced, PaymentOverdue
+from project.orders.events import OrderCancelled, OrderPaid, OrderPlaced
+from project.partners.events import PaymentTaken, RefundRequested, ShipmentRequested
 from project.search.models import Entry
 
 
 def test_checkout_publishes_what_happened(bus, order):
     checkout.place(order)
     checkout.pay(order)
+    bus.drain()
 
-    assert [type(event) for event in bus.published] == [OrderPlaced, OrderPaid]
+    assert [type(event) for event in bus.published] == [
+        OrderPlaced,
+        PaymentTaken,
+        OrderPaid,
+        ShipmentRequested,
+    ]
     assert bus.published[0].total == Decimal("100.00")
 
 
@@ -39,10 +47,9 @@ def test_a_payment_from_another_service_has_the_invoice_rendered(bus):
 
 def test_an_order_that_is_not_paid_in_time_is_cancelled(bus, order):
     checkout.place(order)
-    bus.advance(checkout.TIME_TO_PAY)
+    bus.advance(TIME_TO_PAY)
 
     assert bus.published[1:] == [
-        PaymentOverdue(order_id="o-1"),
         OrderCancelled(order_id="o-1", reason="It was not paid in time."),
     ]
     assert Invoice.objects.get().status == "void"
@@ -51,18 +58,38 @@ def test_an_order_that_is_not_paid_in_time_is_cancelled(bus, order):
 def test_all_that_follows_from_an_order_belongs_to_its_tenant(bus, order):
     order.tenant = "bijou"
     checkout.place(order)
-    bus.advance(checkout.TIME_TO_PAY)
+    bus.advance(TIME_TO_PAY)
 
     assert isinstance(bus.published[-1], OrderCancelled)
     assert {dict(record.headers)["tenant"] for record in bus.records} == {b"bijou"}
 
 
-def test_paying_calls_off_the_deadline(bus, order):
-    checkout.place(order)
-    assert [each.id for each in bus.scheduled] == ["overdue-o-1"]
-
+def test_a_paid_order_is_shipped_even_if_its_payment_comes_first(bus, order):
     checkout.pay(order)
-    assert bus.scheduled == []
+    bus.drain()
+    checkout.place(order)
+    bus.advance(timedelta(minutes=1))
+
+    order.refresh_from_db()
+    assert (Checkout.objects.get().state, order.status) == ("done", "paid")
+
+
+def test_a_payment_that_comes_too_late_is_refunded(bus, order):
+    checkout.place(order)
+    bus.advance(TIME_TO_PAY)
+    checkout.pay(order)
+    bus.drain()
+
+    assert bus.published[-1] == RefundRequested(payment_id="pay-o-1", order_id="o-1")
+
+
+def test_an_order_that_is_out_of_stock_is_cancelled_and_refunded(bus, order):
+    order.product, order.quantity = "kettle", 3
+    checkout.place(order)
+    checkout.pay(order)
+    bus.advance(timedelta(minutes=1))
+
+    assert (Checkout.objects.get().state, Invoice.objects.get().status) == ("refunded", "void")
 
 
 def test_every_event_arriving_twice_does_no_harm(bus, order, emails):

@@ -89,6 +89,10 @@ def test_the_demo_shows_a_slow_and_a_broken_order_and_leaves_nothing_running(
     assert spawn([sys.executable, *replay], env=env).wait() == 0
     demo.wait_until(lambda: invoices("broken") == {("paid", True)} and not sql(letters))
     demo.wait_until(lambda: ("void", False) in invoices("o"), 120, "no unpaid order is cancelled")
+    states = "SELECT DISTINCT to_state FROM eventbus_sagahistoryentry"
+    wanted = {("paying",), ("shipping",), ("done",), ("cancelled",)}
+    demo.wait_until(lambda: wanted <= set(sql(states)), 120, "a state of the checkout is missing")
+    assert sql("SELECT 1 FROM eventbus_keptevent WHERE key LIKE 'stray-%'") == [(1,)]
     assert sql("SELECT 1 FROM search_entry WHERE order_id LIKE 'broken-%'") == [(1,)]
 
     started = descendants(demo.pid)
