@@ -23,7 +23,9 @@ from tests.operations.conftest import CONSOLE, confirm, text_of
 LETTERS = f"{CONSOLE}dead-letters/"
 PAGES = ["", "subscribers/shop/", "dead-letters/", "dead-letters/1000/", "outbox/", "schedules/"]
 PAGES += ["schedules/pending/", "timeline/"]
+PAGES += ["sagas/", "sagas/s/", "sagas/s/instance/", "sagas/s/early/"]
 ACTIONS = [
+    *(f"sagas/s/early/{action}/" for action in ("retry", "discard")),
     *(f"subscribers/shop/{action}/" for action in ("pause", "resume", "seek", "seek/cancel")),
     *(f"dead-letters/{action}/" for action in ("replay", "discard")),
     *(f"outbox/{action}/" for action in ("retry", "discard")),
