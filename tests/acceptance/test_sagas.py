@@ -180,6 +180,7 @@ def test_sagas_run_on_the_other_brokers(site, request, broker):
     consumer.wait_until(lambda: effects(site) == {"a": DONE, "b": CANCELLED})
 
 
+@pytest.mark.slow
 def test_an_operator_follows_a_checkout_and_discards_an_unmatched_event(site, kafka):
     install(site, admin=True)
     create_topics(site, kafka)

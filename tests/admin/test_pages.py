@@ -23,7 +23,8 @@ from tests.operations.conftest import CONSOLE, confirm, text_of
 LETTERS = f"{CONSOLE}dead-letters/"
 PAGES = ["", "subscribers/shop/", "dead-letters/", "dead-letters/1000/", "outbox/", "schedules/"]
 PAGES += ["schedules/pending/", "timeline/"]
-PAGES += ["sagas/", "sagas/s/", "sagas/s/instance/", "sagas/s/early/"]
+PAGES += ["sagas/"]
+OF_A_SAGA = ["sagas/s/", "sagas/s/instance/", "sagas/s/early/"]
 ACTIONS = [
     *(f"sagas/s/early/{action}/" for action in ("retry", "discard")),
     *(f"subscribers/shop/{action}/" for action in ("pause", "resume", "seek", "seek/cancel")),
@@ -67,7 +68,8 @@ def logged():
 
 def test_each_page_and_action_needs_its_permission(store, staff):
     store("o-1", id=1000)
-    paths = [*PAGES, "events/", "timeline/payload/", *ACTIONS]
+    pages = [*PAGES, *OF_A_SAGA]
+    paths = [*pages, "events/", "timeline/payload/", *ACTIONS]
     assert len(paths) == len(_ROUTES) - 1  # The other is a redirect.
 
     def allowed(*permissions):
@@ -75,9 +77,9 @@ def test_each_page_and_action_needs_its_permission(store, staff):
         return [path for path in paths if client.get(CONSOLE + path).status_code != 403]
 
     assert allowed() == allowed("operate", "view_payloads") == []
-    assert allowed("view_console") == PAGES
-    assert allowed("view_console", "view_payloads") == [*PAGES, "events/", "timeline/payload/"]
-    assert allowed("view_console", "operate") == [*PAGES, *ACTIONS]
+    assert allowed("view_console") == pages
+    assert allowed("view_console", "view_payloads") == [*pages, "events/", "timeline/payload/"]
+    assert allowed("view_console", "operate") == [*pages, *ACTIONS]
 
 
 def test_a_stranger_is_sent_to_log_in(shop, client):
