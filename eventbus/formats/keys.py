@@ -15,7 +15,7 @@ NUMBER_SIZES = {"long": 8, "integer": 4}
 # Written beside a text key that would otherwise be taken for something else.
 _IS_TEXT = ("event-key-type", b"string")
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,18}")
-_PLAIN_TEXT = re.compile(r"[^\x00-\x08\x0b\x0c\x0e-\x1f\udc80-\udcff]*")
+_CONTROL = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 
 
 class KeyReader:
@@ -104,7 +104,12 @@ def _number(key: bytes) -> str:
 
 
 def _looks_like_number(key: bytes) -> bool:
-    """Text does not begin with a control character, and never with the byte 0xff."""
-    if len(key) not in (4, 8) or 0x20 <= key[0] < 0xFF:
+    """Whether it has a number's size, and is text neither in UTF-8 nor in Latin-1."""
+    if len(key) not in (4, 8):
         return False
-    return not _PLAIN_TEXT.fullmatch(key.decode(errors="surrogateescape"))
+    try:
+        key.decode()
+    except UnicodeDecodeError:
+        # A small negative number begins with 0xff, which is also a rare letter.
+        return key[0] == 0xFF or not key.decode("latin-1").isprintable()
+    return key[0] < 0x20 and bool(_CONTROL.search(key))

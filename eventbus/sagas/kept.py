@@ -34,6 +34,10 @@ class _KeptDocument(msgspec.Struct, kw_only=True):
     timestamp: int
     key: bytes | None
     headers: list[tuple[str, bytes | None]]
+    before: bytes | None = None
+    dialect: str | None = None
+    column_types: dict[str, str] | None = None
+    unavailable: tuple[str, ...] = ()
 
 
 def document_of(delivery: Delivery) -> bytes:
@@ -52,6 +56,10 @@ def document_of(delivery: Delivery) -> bytes:
         timestamp=record.timestamp,
         key=record.key,
         headers=list(iter(record.headers)),
+        before=message.before,
+        dialect=message.dialect,
+        column_types=message.column_types and dict(message.column_types),
+        unavailable=message.unavailable,
     )
     return msgspec.msgpack.encode(document)
 
@@ -62,7 +70,17 @@ def delivery_of(row: KeptEvent, definition: SagaDefinition) -> Delivery:
         kept.topic, kept.partition, kept.offset, kept.key, None, kept.headers, kept.timestamp
     )
     message = Message(
-        kept.type, kept.aggregate_id, kept.data, kept.id, kept.source, kept.time, kept.attributes
+        type=kept.type,
+        aggregate_id=kept.aggregate_id,
+        data=kept.data,
+        id=kept.id,
+        source=kept.source,
+        time=kept.time,
+        attributes=kept.attributes,
+        before=kept.before,
+        dialect=kept.dialect,
+        column_types=kept.column_types,
+        unavailable=kept.unavailable,
     )
     handler = definition.handlers[row.aggregate_type]
     return Delivery(handler.name, kept.aggregate_id or kept.offset, record, message)

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from uuid import UUID
 
 import msgspec
-from django.db.models import Count, Max, Q, QuerySet, Sum
+from django.db.models import Count, Max, Min, Q, QuerySet, Sum
 from django.utils import timezone
 
 from eventbus.core.breaker import FAILED_BEFORE
@@ -22,6 +22,7 @@ from eventbus.formats.context import event_id
 from eventbus.models import DeadLetter
 from eventbus.store import identity
 from eventbus.store.claims import Claim
+from eventbus.store.shown_ids import MOST_CORRECTED, correct_shown_id, shows_raw_key
 from eventbus.text import printable
 
 logger = logging.getLogger("eventbus")
@@ -324,7 +325,10 @@ def stored_lanes(partitions: Sequence[DeadLetterStore]) -> dict[DeadLetterStore,
             owner=Max("tenant"),
             bytes=Sum("size"),
             largest=Max("size"),
+            least_id=Min("aggregate_id"),
+            greatest_id=Max("aggregate_id"),
         )
+        mislabelled = []
         for found in lanes.order_by("last"):
             id, key = found["partition_id"], identity.lane_from(found["key"])
             below[id] = found["last"] + 1
@@ -335,6 +339,10 @@ def stored_lanes(partitions: Sequence[DeadLetterStore]) -> dict[DeadLetterStore,
                 held[id].append(key)
             elif found["waits"]:
                 released[id][key] = found["owner"] or None
+            if shows_raw_key(key, (found["least_id"], found["greatest_id"])):
+                mislabelled.append((by_id[id], key))
+        for store, key in mislabelled[:MOST_CORRECTED]:
+            correct_shown_id(store.claim, key, store.routes.deliveries_for_row)
     return {
         each: StoredLanes(held[id], released[id], below[id], counts[id], sizes[id], largest[id])
         for id, each in by_id.items()

@@ -7,10 +7,14 @@ import pytest
 from eventbus import Tombstone, publish, schedule
 from eventbus.brokers import partition_for
 from eventbus.conf import get_connection
-from eventbus.core.records import key_text
+from eventbus.consumer.config import subscriber_configs
+from eventbus.consumer.router import Router
+from eventbus.core.records import Partition, key_text
 from eventbus.declare.errors import ConfigurationError
 from eventbus.formats import key_for
 from eventbus.models import DeadLetter
+from eventbus.store.claims import Claim
+from eventbus.store.dead_letters import DeadLetterStore, stored_lanes
 from eventbus.testing import Bus
 from tests.formats.connect_samples import ID, wrapped
 from tests.formats.samples import (
@@ -38,6 +42,10 @@ SPRING = {"__TypeId__": "order.placed"}
         ((200).to_bytes(4), None, "200"),
         ((-5).to_bytes(8, signed=True), None, "-5"),
         ((1874213509876543210).to_bytes(8), None, "1874213509876543210"),
+        ((2_000_000_000).to_bytes(4), None, "2000000000"),
+        ((2**63 - 1).to_bytes(8), None, "9223372036854775807"),
+        ((-(2**31)).to_bytes(4, signed=True), None, "-2147483648"),
+        (b"o\0-1", None, "o\0-1"),
         (b"1042", None, "1042"),
         (b"\to-1", None, "\to-1"),
         (b"caf\xe9", None, "caf\\xe9"),
@@ -115,6 +123,25 @@ def test_a_numeric_keys_events_wait_in_the_lane_that_earlier_releases_stored(dec
         bus.replay()
     placed = [shop.Placed(order_id="1042", total=total) for total in (0, 1)]
     assert shop.seen == [*placed, Tombstone(aggregate_id="1042")]
+
+
+@pytest.mark.django_db
+def test_a_new_owner_corrects_the_id_that_an_earlier_release_showed(declare, configure):
+    declare(FAILING)
+    with Bus() as bus:
+        bus.production = True
+        for key in (LONG, LONG, "{text"):
+            bus.deliver_record("order", '{"total": 0}', key=key, headers=SPRING)
+    rows = DeadLetter.objects.order_by("pk")
+    lanes = list(rows.values_list("lane_id"))
+    rows.filter(offset=0).update(aggregate_id="\\x00" * 6 + "\x04\x12")
+
+    (config,) = subscriber_configs()
+    claim = Claim(config.name, config.group, Partition("order", 0), "default")
+    stored_lanes([DeadLetterStore(claim, Router(config))])
+
+    assert list(rows.values_list("aggregate_id", flat=True)) == ["1042", "1042", "{text"]
+    assert list(rows.values_list("lane_id")) == lanes
 
 
 @pytest.mark.django_db

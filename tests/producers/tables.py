@@ -1,8 +1,15 @@
-"""A Django model with a column of each kind, for Debezium to watch."""
+"""Django models with a column of each kind, and the changes that Debezium watches.
+
+Only a `Site`'s processes import this.
+"""
+
+from uuid import UUID
 
 from django.apps.registry import Apps
 from django.contrib.postgres.fields import ArrayField, HStoreField, IntegerRangeField
-from django.db import models
+from django.db import connection, models
+
+from tests.producers.rows import VALUES
 
 # Apart from the project's apps, so that no other test meets these tables.
 _APPS = Apps()
@@ -74,3 +81,36 @@ class Ticket(models.Model):
 
     def __str__(self):
         return str(self.id)
+
+
+LARGE = {
+    "meta": {"a": "x" * 4000},
+    "labels": {"a": "x" * 4000},
+    "notes": "x" * 4000,
+    "blob": b"x" * 4000,
+    "tags": ["a"] * 900,
+    "counts": [1] * 900,
+    "refs": [UUID(int=1)] * 900,
+}
+_ROW = VALUES | {"address": {"post_code": 8001}, "sizes": (1, 10)}
+
+
+def create_tables():
+    """With two rows for the snapshot."""
+    with connection.schema_editor() as editor:
+        for model in (Order, AuditedOrder, Ticket):
+            editor.create_model(model)
+        editor.execute("ALTER TABLE audited REPLICA IDENTITY FULL")
+        for table in ("orders", "audited"):
+            for column in LARGE:  # Uncompressed, so that these values are kept out of the row.
+                editor.execute(f"ALTER TABLE {table} ALTER {column} SET STORAGE EXTERNAL")
+    for model in (Order, AuditedOrder):
+        model.objects.bulk_create([model(id=id, **_ROW) for id in (1, 2)])
+
+
+def make_changes():
+    for model in (Order, AuditedOrder):
+        model.objects.filter(id=2).delete()
+        model.objects.create(id=3, **_ROW | LARGE)
+        model.objects.filter(id=3).update(status="paid")
+    Ticket.objects.create(id=UUID(int=3), state="sold", seat=4).delete()

@@ -23,6 +23,7 @@ from tests.sagas.conftest import (
     CheckoutSteps,
     Noted,
     Placed,
+    SaleEvent,
     Sent,
     Settled,
     Taken,
@@ -62,6 +63,23 @@ def test_kept_events_run_in_order_of_arrival_and_block_nothing_meanwhile(bus):
     bus.deliver(Taken())
 
     assert Checkout.objects.values_list("log", "total").get() == (["1", "2", "3"], 3)
+
+
+class Delayed(SaleEvent, name="sale.delayed"):
+    by: timedelta
+
+
+def test_a_kept_event_is_still_read_by_its_producers_conventions(bus):
+    @saga
+    class Checkout(CheckoutSteps):
+        @on(Delayed, state="paying")
+        def delayed(self, event: Delayed) -> None:
+            self.total = event.by.seconds
+
+    bus.deliver_record("sale", '{"by": 90.0}', key="s-1", headers={"__TypeId__": "sale.delayed"})
+    bus.deliver(Placed())
+
+    assert (Checkout.objects.get().total, kept()) == (90, [])
 
 
 def test_if_missing_ignore_keeps_an_event_only_for_a_saga_that_exists(bus):

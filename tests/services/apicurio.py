@@ -1,8 +1,7 @@
 """Apicurio Registry 2, which keeps its schemas in memory and serves Confluent's API."""
 
 import json
-
-import httpx
+from urllib.request import Request, urlopen
 
 from tests.services.kafka import QUICK_START
 from tests.services.kafka_jars import java, unpacked
@@ -24,10 +23,14 @@ class Apicurio(Service):
             *("-jar", folder / f"apicurio-registry-app-{VERSION}-runner.jar"),
         ]
 
-    def register(self, subject, kind, schema, references=()):
+    def register(self, subject, kind, schema):
         """Returns the five bytes that name the schema in a record."""
         text = schema if isinstance(schema, str) else json.dumps(schema)
-        body = {"schemaType": kind, "schema": text, "references": list(references)}
-        answer = httpx.post(f"{self.url}/subjects/{subject}/versions", json=body, timeout=120)
-        assert answer.is_success, answer.text
-        return b"\0" + answer.json()["id"].to_bytes(4)
+        body = {"schemaType": kind, "schema": text}
+        request = Request(
+            f"{self.url}/subjects/{subject}/versions",
+            json.dumps(body).encode(),
+            {"Content-Type": "application/json"},
+        )
+        with urlopen(request, timeout=120) as answer:
+            return b"\0" + json.load(answer)["id"].to_bytes(4)
