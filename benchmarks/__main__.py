@@ -11,17 +11,19 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks import report
+from benchmarks.flow import FLOW_WORKLOADS
 from benchmarks.harness import Bench
 from benchmarks.workloads import WORKLOADS, Row, Session
 from tests.services import Kafka, Postgres, Redis
 
+ON_KAFKA = WORKLOADS | FLOW_WORKLOADS
 # These have their own servers and tables.
 OTHERS = ("publishing", "database", "jetstream", "console", "timeline")
 DURABLE = {"fsync": "on", "full_page_writes": "on"}
 
 
 def main() -> int:
-    names = [*WORKLOADS, *OTHERS]
+    names = [*ON_KAFKA, *OTHERS]
     parser = argparse.ArgumentParser("make bench", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="workload", help=f"of: {', '.join(names)}")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each subject (default: 3)")
@@ -32,7 +34,7 @@ def main() -> int:
     if unknown := set(options.names) - set(names):
         parser.error(f"{min(unknown)} is not one of {', '.join(names)}")
     chosen = options.names or names
-    rows = _measure([name for name in chosen if name in WORKLOADS], options)
+    rows = _measure([name for name in chosen if name in ON_KAFKA], options)
     others = [[sys.executable, "-m", f"benchmarks.{name}"] for name in chosen if name in OTHERS]
     failures = [subprocess.run(command).returncode for command in others]
     return int(any(failures) or not all(row.met for row in rows))
@@ -54,7 +56,7 @@ def _measure(names: list[str], options: argparse.Namespace) -> list[Row]:
         print(report.HEAD)
         for name in names:
             first = len(rows)
-            for row in WORKLOADS[name](session):
+            for row in ON_KAFKA[name](session):
                 rows.append(row)
                 print(report.table_line(row))
             if name == "noop" and options.chart:

@@ -8,9 +8,10 @@ import statistics
 import sys
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,13 +44,15 @@ class Trial:
 
 
 class Running:
-    def __init__(self, trial: Trial, process: Process, tally: memoryview) -> None:
+    def __init__(self, trial: Trial, start: Callable[[], Process], tally: memoryview) -> None:
         self.trial = trial
-        self.process = process
+        self.process = start()
+        self.start_another = start
         self.tally = tally
 
     def handled(self) -> int:
-        return sum(self.tally[self.trial.job.get("slow_keys", 0) : self.trial.traffic.keys])
+        first = self.trial.job.get("slow_keys") or self.trial.job.get("uncounted_keys", 0)
+        return sum(self.tally[first : self.trial.traffic.keys])
 
     def check(self) -> None:
         if not self.process.running:
@@ -77,7 +80,7 @@ class Bench:
         self.seconds = seconds
         self._redis = redis
         self._database = postgres.create_database()
-        self._folder = folder
+        self.folder = folder
         self._topics: dict[Traffic, str] = {}
         self._logs = itertools.count()
         self._migrated = False
@@ -96,7 +99,7 @@ class Bench:
         """The median and the 99th percentile, in milliseconds, at 100 events a second."""
         traffic = trial.traffic
         writer = Writer(self.kafka, traffic, linger_ms=0)
-        with self._running(trial, writer.topic) as running:
+        with self.running(trial, writer.topic) as running:
             time.sleep(trial.warm_up)
             writer.pace(100)
             running.wait_for(traffic.events)
@@ -106,7 +109,7 @@ class Bench:
 
     def idle_share(self, trial: Trial) -> float:
         """Percent of a core."""
-        with self._running(trial, self._topic(trial.traffic)) as running:
+        with self.running(trial, self.topic(trial.traffic)) as running:
             time.sleep(trial.warm_up)
             before, seconds = running.cpu_seconds(), 4 * self.seconds
             time.sleep(seconds)
@@ -114,7 +117,7 @@ class Bench:
 
     def peak_memory(self, trial: Trial) -> float:
         """Megabytes, over the handling of the whole backlog."""
-        with self._running(trial, self._topic(trial.traffic)) as running:
+        with self.running(trial, self.topic(trial.traffic)) as running:
             running.wait_for(trial.traffic.events, 3600)
             return running.peak_megabytes()
 
@@ -122,11 +125,11 @@ class Bench:
         """Seconds, events and CPU seconds, from the warm-up's end to near the last event."""
         endless = trial.subject in _WITHOUT_BROKER
         most = float("inf") if endless else 0.95 * trial.traffic.events
-        with self._running(trial, "none" if endless else self._topic(trial.traffic)) as running:
+        with self.running(trial, "none" if endless else self.topic(trial.traffic)) as running:
             running.wait_for(1)
             time.sleep(trial.warm_up)
             samples: list[tuple[float, int, float]] = []
-            ends_at = time.monotonic() + self.seconds
+            ends_at = time.monotonic() + trial.job.get("window", self.seconds)
             while time.monotonic() < ends_at and (handled := running.handled()) < most:
                 samples.append((time.monotonic(), handled, running.cpu_seconds()))
                 time.sleep(_SAMPLE_EVERY)
@@ -137,14 +140,14 @@ class Bench:
         first, last = samples[0], samples[-1]
         return last[0] - first[0], last[1] - first[1], last[2] - first[2]
 
-    def _topic(self, traffic: Traffic) -> str:
+    def topic(self, traffic: Traffic) -> str:
         if traffic not in self._topics:
             self._topics[traffic] = Writer(self.kafka, traffic).fill()
         return self._topics[traffic]
 
     @contextmanager
-    def _running(self, trial: Trial, topic: str) -> Iterator[Running]:
-        traffic, path = trial.traffic, self._folder / "tally"
+    def running(self, trial: Trial, topic: str) -> Iterator[Running]:
+        traffic, path = trial.traffic, self.folder / "tally"
         latencies = traffic.events if trial.job["work"] == "timed" else 0
         path.unlink(missing_ok=True)
         path.write_bytes(bytes(8 * (traffic.keys + 1 + latencies)))
@@ -155,30 +158,31 @@ class Bench:
             "fetch": FETCH,
             "group": f"g{uuid.uuid4().hex[:12]}",
             "database": self._database,
+            "events": traffic.events,
             "keys": traffic.keys,
             "partitions": traffic.partitions,
             "redis": self._redis.url,
             "tally": str(path),
-            "folder": str(self._folder),
+            "folder": str(self.folder),
         }
         with ExitStack() as stack, path.open("r+b") as file:
 
             def start(python: Any, *arguments: str) -> Process:
                 env = {"BENCH_JOB": json.dumps(job), "PYTHONPATH": ROOT, "C_FORCE_ROOT": 1}
                 env["DJANGO_SETTINGS_MODULE"] = None if trial.subject in PEERS else _SITE
-                log = self._folder / f"{next(self._logs)}.log"
+                log = self.folder / f"{next(self._logs)}.log"
                 return stack.enter_context(Process([python, "-m", *arguments], log, env=env))
 
             self._prepare(trial, start)
             if trial.subject == "eventbus":
-                process = start(sys.executable, "django", "consume", *job.get("flags", ()))
+                subject = partial(start, sys.executable, "django", "consume", *job.get("flags", ()))
             elif trial.subject in PEERS:
                 module = f"benchmarks.subjects.peer_{trial.subject.replace('-', '_')}"
-                process = start(python_of(trial.subject), module)
+                subject = partial(start, python_of(trial.subject), module)
             else:
                 module = f"benchmarks.subjects.{trial.subject.replace('-', '_')}"
-                process = start(sys.executable, module)
-            running = Running(trial, process, memoryview(mmap.mmap(file.fileno(), 0)).cast("q"))
+                subject = partial(start, sys.executable, module)
+            running = Running(trial, subject, memoryview(mmap.mmap(file.fileno(), 0)).cast("q"))
             yield running
             running.check()
         self._redis.client().flushdb()
@@ -199,6 +203,8 @@ class Bench:
             # Only such a job has the saga's model, so its table may be missing.
             finish("django", "migrate", "--run-syncdb")
             finish("benchmarks.subjects.open_sagas")
+        if trial.job.get("stored"):
+            finish("benchmarks.subjects.store_rows")
         if trial.job.get("held"):
             finish("benchmarks.subjects.hold_lanes")
         if trial.job["work"].startswith("task"):

@@ -1,5 +1,6 @@
 """Topics of binary CloudEvents, each key's events numbered in order."""
 
+import itertools
 import time
 import uuid
 from dataclasses import dataclass
@@ -20,6 +21,24 @@ class Traffic:
     keys: int = 1000
     partitions: int = 4
     kinds: int = 1
+    tenants: int = 0
+    has_hot_key: bool = False
+    """Key 0 gets every fifth event."""
+
+
+def encode(
+    number: int, step: int, id: bytes, kind: int = 0, sent: int = 0
+) -> tuple[bytes, bytes, list[tuple[str, bytes]]]:
+    """The key, value and headers of one key's `step`th event."""
+    headers = [
+        ("ce_specversion", b"1.0"),
+        ("ce_id", id),
+        ("ce_source", b"/shop"),
+        ("ce_type", b"order.kind%d" % kind),
+        ("ce_time", b"2026-01-01T12:00:00.000000Z"),
+        ("content-type", b"application/json"),
+    ]
+    return b"o-%d" % number, _VALUE % (number, number, step, sent), headers
 
 
 class Writer:
@@ -35,19 +54,27 @@ class Writer:
             }
         )
         self._ids = str(uuid.uuid4())[:24].encode()
+        self._count = itertools.count()
 
     def send(self, count: int, sent: int = 0) -> None:
         traffic = self._traffic
-        step, number = divmod(count, traffic.keys)
-        headers = [
-            ("ce_specversion", b"1.0"),
-            ("ce_id", b"%s%012d" % (self._ids, count)),
-            ("ce_source", b"/shop"),
-            ("ce_type", b"order.kind%d" % ((step + number) % traffic.kinds)),
-            ("ce_time", b"2026-01-01T12:00:00.000000Z"),
-            ("content-type", b"application/json"),
-        ]
-        value, key = _VALUE % (number, number, step, sent), b"o-%d" % number
+        if not traffic.has_hot_key:
+            step, number = divmod(count, traffic.keys)
+        elif count % 5:
+            step, number = divmod(count - count // 5 - 1, traffic.keys - 1)
+            number += 1
+        else:
+            step, number = count // 5, 0
+        tenant = b"t%d" % (count % traffic.tenants) if traffic.tenants else None
+        self.send_event(number, step, sent, tenant)
+
+    def send_event(
+        self, number: int, step: int, sent: int = 0, tenant: bytes | None = None
+    ) -> None:
+        traffic, id = self._traffic, b"%s%012d" % (self._ids, next(self._count))
+        key, value, headers = encode(number, step, id, (step + number) % traffic.kinds, sent)
+        if tenant is not None:
+            headers.append(("tenant", tenant))
         while True:
             try:
                 partition = number % traffic.partitions
@@ -72,7 +99,10 @@ class Writer:
             self.send(count, time.monotonic_ns())
         self._finish()
 
-    def _finish(self) -> None:
+    def flush(self) -> None:
         if self._producer.flush(300):
             raise RuntimeError("Kafka did not take the benchmark's events.")
+
+    def _finish(self) -> None:
+        self.flush()
         self._producer.close()

@@ -22,6 +22,7 @@ CONSUMER: dict[str, Any] = {
 with open(JOB["tally"], "r+b") as file:
     tally = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
 FAULTS: int = JOB["keys"]
+CALL_SECONDS: float = JOB.get("call_seconds", 0.01)
 
 
 class Order(msgspec.Struct):
@@ -53,7 +54,7 @@ def unordered(event: Any) -> None:
 
 
 def block(event: Any) -> None:
-    time.sleep(1 if event.number < JOB.get("slow_keys", 0) else 0.01)
+    time.sleep(1 if event.number < JOB.get("slow_keys", 0) else CALL_SECONDS)
     noop(event)
 
 

@@ -10,7 +10,7 @@ from celery import shared_task
 from benchmarks.subjects import work
 from benchmarks.subjects.django_site.models import Invoice
 from benchmarks.subjects.work import JOB, noop
-from eventbus import Event, Subscriber
+from eventbus import Event, Rate, Subscriber
 
 
 class OrderEvent(Event, aggregate="order", key="order_id"):
@@ -73,6 +73,10 @@ for number in range(JOB.get("subscribers", 1)):
     for kind in KINDS if JOB.get("handler_each_kind") else [OrderEvent]:
         shared = getattr(work, JOB["work"], None)
         declare = subscriber.handler(
-            "order", name=kind.__name__, batch=JOB.get("batch"), dedupe=JOB.get("dedupe", False)
+            "order",
+            name=kind.__name__,
+            batch=JOB.get("batch"),
+            dedupe=JOB.get("dedupe", False),
+            rate=Rate(JOB["shared_rate"], shared=True) if "shared_rate" in JOB else None,
         )
         declare(annotated(shared, kind) if shared else globals()[JOB["work"]])

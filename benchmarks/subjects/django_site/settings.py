@@ -13,6 +13,7 @@ EVENTBUS = {
         "SERVICE": JOB["group"],
         "OPTIONS": JOB["fetch"],
         "JOURNAL_DAYS": JOB.get("journal_days"),
+        "TENANT_HEADER": "tenant" if JOB.get("tenants") else None,
         "AGGREGATES": {"order": {"TOPIC": JOB["topic"]}},
     }
 }
