@@ -16,12 +16,14 @@ from django.urls import URLPattern, path
 from django.views.decorators.http import require_http_methods
 
 from eventbus.admin import (
+    action_log,
     controls,
     dead_letters,
     events,
     outbox,
     overview,
     pending_schedules,
+    repairs,
     sagas,
     subscriber,
     timeline,
@@ -48,8 +50,13 @@ _ROUTES: list[tuple[str, str, View, str]] = [
     ("subscribers/<name>/resume/", "resume", controls.resume, OPERATE),
     ("subscribers/<name>/seek/", "seek", controls.seek, OPERATE),
     ("subscribers/<name>/seek/cancel/", "cancel_seek", controls.cancel_seek, OPERATE),
+    ("subscribers/<name>/rerun/", "rerun", repairs.rerun, OPERATE),
+    ("subscribers/<name>/rerun/cancel/", "cancel_rerun", repairs.cancel_rerun, OPERATE),
+    ("subscribers/<name>/rebuild/", "rebuild", repairs.rebuild, OPERATE),
+    ("subscribers/<name>/rebuild/cancel/", "cancel_rebuild", repairs.cancel_rebuild, OPERATE),
     ("dead-letters/", "dead_letters", dead_letters.listing, VIEW),
     ("dead-letters/<int:pk>/", "dead_letter", dead_letters.detail, VIEW),
+    ("dead-letters/<int:pk>/edit/", "edit", dead_letters.edit, OPERATE),
     ("dead-letters/replay/", "replay", dead_letters.replay, OPERATE),
     ("dead-letters/discard/", "discard", dead_letters.discard, OPERATE),
     ("events/", "events", events.events, PAYLOADS),
@@ -67,6 +74,10 @@ _ROUTES: list[tuple[str, str, View, str]] = [
     ("sagas/<name>/early/", "saga_kept", sagas.kept, VIEW),
     ("sagas/<name>/early/retry/", "saga_retry", sagas.retry, OPERATE),
     ("sagas/<name>/early/discard/", "saga_discard", sagas.discard, OPERATE),
+    ("log/", "log", action_log.listing, VIEW),
+    ("log/<int:pk>/", "log_entry", action_log.entry, VIEW),
+    ("log/<int:pk>/restore/", "restore", action_log.restore, OPERATE),
+    ("log/events/<int:pk>/", "log_event", action_log.event, PAYLOADS),
 ]
 """Each has a path, a URL name, a view and the permission that it needs."""
 

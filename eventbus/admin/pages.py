@@ -34,6 +34,7 @@ _TABS = [
     ("Sagas", "sagas", VIEW),
     ("Outbox", "outbox", VIEW),
     ("Schedules", "schedules", VIEW),
+    ("Log", "log", VIEW),
 ]
 """Each has a label, a URL name and a permission. A page is in the tab whose path begins its own."""
 

@@ -29,6 +29,7 @@ def numbered_page(
     size: int = ROWS_A_PAGE,
     parameter: str = "page",
     order: str = "",
+    labels: tuple[str, str] = ("Previous", "Next"),
 ) -> ListPage[T]:
     """For a list that can be counted. A wrong page number gives the nearest page.
 
@@ -40,9 +41,9 @@ def numbered_page(
     summary = f"{page.start_index():,} to {page.end_index():,} of {page.paginator.count:,}"
     links = []
     if page.has_previous():
-        links.append(("Previous", _address(request, parameter, page.previous_page_number())))
+        links.append((labels[0], _address(request, parameter, page.previous_page_number())))
     if page.has_next():
-        links.append(("Next", _address(request, parameter, page.next_page_number())))
+        links.append((labels[1], _address(request, parameter, page.next_page_number())))
     return ListPage(list(page), f"{summary}, {order}" if order else summary, links)
 
 

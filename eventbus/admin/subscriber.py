@@ -8,6 +8,7 @@ from django.http import HttpRequest, HttpResponse
 from eventbus.admin.charts import lag_chart, throughput_chart
 from eventbus.admin.pages import BROKER_TIMEOUT, page, subscriber_or_404
 from eventbus.admin.paging import ROWS_A_PAGE, numbered_page
+from eventbus.operations.actions import rebuilds, reruns
 from eventbus.operations.health.gathering import subscriber_snapshots
 from eventbus.operations.health.rules import (
     catches_up_in,
@@ -47,6 +48,8 @@ def subscriber(request: HttpRequest, name: str) -> HttpResponse:
         config=config,
         snapshot=snapshot,
         health=health,
+        rebuild=rebuilds.recent_progress(snapshot),
+        reruns=reruns.waiting_requests(snapshot.controls),
         findings=other_findings(snapshot, health),
         catch_up=catches_up_in(snapshot, health),
         warnings=warnings(snapshot),

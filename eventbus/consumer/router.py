@@ -63,8 +63,9 @@ class Router:
     The loop routes fetched records, and the store thread routes rows.
     """
 
-    def __init__(self, config: SubscriberConfig) -> None:
+    def __init__(self, config: SubscriberConfig, *, warns: bool = True) -> None:
         self.passed_over = 0
+        self._warns = warns
         self.unknown_types: dict[tuple[str, str], int] = {}
         self.on_passed_over: Callable[[Record, Message | None, int], None] | None = None
         self._subscriber = config.name
@@ -148,7 +149,7 @@ class Router:
             self.passed_over += 1
             if self.on_passed_over:
                 self.on_passed_over(record, message, index)
-            if message is not None and message.type not in self._declared_types:
+            if self._warns and message is not None and message.type not in self._declared_types:
                 self._count_unknown(record.topic, message.type)
             return []
         key = key_text(record.key) if message is None else message.lane or message.aggregate_id

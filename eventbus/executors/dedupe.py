@@ -13,11 +13,9 @@ from django.utils import timezone
 from eventbus.core.work import Delivery
 from eventbus.database import drivers
 from eventbus.database.waits import ANSWER_TIMEOUT, NoAnswer, answer_within, is_lock_timeout
-from eventbus.declare.envelope import delivery_uuid
 from eventbus.declare.handlers import Handler
 from eventbus.executors.connections import broken_transaction, of_this_thread
 from eventbus.executors.failures import InboxLocked, NotBegun
-from eventbus.formats.context import event_id
 from eventbus.store import inbox
 from eventbus.tracing.context import Call, Unit, handling, members
 
@@ -27,16 +25,10 @@ logger = logging.getLogger("eventbus")
 def deduplicated(call: Call, handler: Handler, using: str) -> Call:
     """`call`, given only the deliveries that have no inbox row under any of the handler's names."""
 
-    def keys_of(delivery: Delivery) -> tuple[UUID, ...]:
-        message = delivery.message
-        source, subscriber = message.source if message else "", handler.subscriber.name
-        event = event_id(delivery.record, message, delivery.index)
-        return tuple(delivery_uuid(subscriber, name, source, event) for name in handler.names)
-
     def call_once(unit: Unit) -> Any:
         keyed: dict[tuple[UUID, ...], Delivery] = {}
         for delivery in members(unit):
-            keyed.setdefault(keys_of(delivery), delivery)
+            keyed.setdefault(inbox.keys_of(handler, delivery), delivery)
         connection, has_entered = connections[using], False
         opened = of_this_thread()
         # Transactions that middleware has opened, and will end.

@@ -53,6 +53,16 @@ def event_time(record: Record, message: Message) -> datetime | None:
     return time
 
 
+def written_at(record: Record) -> datetime | None:
+    """The record's own time, if it has one that can be shown."""
+    try:
+        time = _EPOCH + timedelta(milliseconds=record.timestamp)
+    except OverflowError:
+        return None
+    # Near the calendar's end, a change of time zone would overflow.
+    return time if record.timestamp >= 0 and time.year < 9999 else None
+
+
 def parse_time(text: str) -> datetime | None:
     """An ISO 8601 date with a time, or None."""
     try:

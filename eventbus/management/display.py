@@ -1,8 +1,10 @@
 """Tables and progress bars for the commands."""
 
 import contextlib
+import json
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
 from typing import Any
 
 from django.core.management.base import OutputWrapper
@@ -49,6 +51,20 @@ def _cell(value: Any) -> Text:
 def plain(text: str) -> str:
     """Escapes line breaks and terminal control characters."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def print_json_list(stdout: OutputWrapper, items: Iterable[dict[str, Any]]) -> None:
+    """Item by item, since there may be millions."""
+    stdout.write("[", ending="")
+    for index, item in enumerate(items):
+        text = json.dumps(item, default=datetime.isoformat)
+        stdout.write(f"{',' if index else ''}\n  {text}", ending="")
+    stdout.write("\n]")
+
+
+def print_diff(stdout: OutputWrapper, lines: Iterable[tuple[str, str]]) -> None:
+    for sign, text in lines:
+        stdout.write("  ..." if sign == "@" else f"{sign} {plain(text)}")
 
 
 def print_handlers(stdout: OutputWrapper, configs: Sequence[SubscriberConfig]) -> None:

@@ -4,18 +4,19 @@ A view calls `admin.pages.log_action`, and a command `subcommands.log_of(...).re
 """
 
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from django.db import transaction
-from django.db.models import Q, QuerySet
+from django.db.models import BooleanField, Count, ExpressionWrapper, Min, Q, QuerySet
 
 from eventbus import clock
 from eventbus.conf import Connection
 from eventbus.database.inserts import insert
 from eventbus.models import AffectedEvent, OperatorAction
-from eventbus.text import printable
+from eventbus.text import counted, printable
 
 Via = OperatorAction.Via
 KEPT_FOR = timedelta(days=365)
@@ -62,6 +63,35 @@ class ActionLog:
         insert(rows, self.connection.database)
 
 
+class GrowingEntry:
+    """One entry for an action that takes many transactions. It is true after each of them."""
+
+    def __init__(self, log: ActionLog | None, verb: str, noun: str, details: str = "") -> None:
+        self.count = 0
+        self._log, self._verb, self._noun, self._details = log, verb, noun, details
+        self._action: OperatorAction | None = None
+        self._subscribers: set[str] = set()
+
+    def add(self, events: Sequence[AffectedEvent], subscribers: Iterable[str]) -> None:
+        self.count += len(events)
+        if self._log is None or not events:
+            return
+        summary = f"{self._verb} {counted(self.count, self._noun)}"
+        self._subscribers.update(subscribers)
+        self._action = action = self._action or self._log.record(summary, self._details)
+        action.summary = summary
+        action.subscriber = min(self._subscribers) if len(self._subscribers) == 1 else ""
+        action.save(using=self._log.connection.database)
+        self._log.add_events(action, events)
+
+
+class EventSample(NamedTuple):
+    """The first few events of an action."""
+
+    first: list[AffectedEvent]
+    total: int
+
+
 def affected(
     aggregate_id: str | None, event_id: str = "", event_type: str = "", handler: str = ""
 ) -> AffectedEvent:
@@ -96,6 +126,25 @@ def naming(text: str) -> Q:
 def affected_events(connection: Connection) -> QuerySet[AffectedEvent]:
     actions = entries(connection).order_by().values("pk")
     return AffectedEvent.objects.using(connection.database).filter(action_id__in=actions)
+
+
+def samples(actions: Sequence[OperatorAction], database: str, most: int) -> dict[int, EventSample]:
+    """By the id of each action that has events, in two queries."""
+    events = AffectedEvent.objects.using(database).filter(action_id__in=[a.pk for a in actions])
+    spans = list(
+        events.values_list("action_id").annotate(first=Min("pk"), count=Count("*")).order_by()
+    )
+    ids = [first + step for _, first, _ in spans for step in range(most)]
+    found = {action: EventSample([], count) for action, _, count in spans}
+    for event in without_copies(events).filter(pk__in=ids).order_by("pk"):
+        if len(first := found[event.action_id].first) < most:
+            first.append(event)
+    return found
+
+
+def without_copies(events: QuerySet[AffectedEvent]) -> QuerySet[AffectedEvent]:
+    is_edit = ExpressionWrapper(Q(edited_data__isnull=False), BooleanField())
+    return events.defer("copy", "edited_data").annotate(is_edit=is_edit)
 
 
 def prune(database: str) -> None:

@@ -210,3 +210,20 @@ def stuck_rows_in(
 
 def _key_text(key: bytes | memoryview | None) -> str | None:
     return None if key is None else key_text(bytes(key))
+
+
+def whole_rows(stuck: StuckRow) -> list[OutboxRow]:
+    """The stuck row with its payload, unless it has gone."""
+    with _in_autocommit_mode(stuck.database):
+        return list(OutboxRow.objects.using(stuck.database).filter(pk=stuck.id))
+
+
+def queue_again(connection: Connection, row: OutboxRow) -> None:
+    """Adds a copy of a discarded row to the end of its database's outbox."""
+    database = row._state.db or connection.database
+    row.pk, row.state, row.created_at = None, State.READY, clock.for_database()
+    row.attempts, row.error, row.refused, row.retry_at = 0, "", False, None
+    with _in_autocommit_mode(database), short_transaction(database):
+        row.save(using=database)
+        if connection.outbox_notify:
+            wakeups.notify(database)

@@ -1,20 +1,32 @@
 """The inbox: a row for each deduplicated delivery, written in the handler's transaction."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from uuid import UUID
 
 from django.db import IntegrityError, connections, transaction
 from django.utils import timezone
 
+from eventbus.core.work import Delivery
 from eventbus.database.waits import mysql_timeouts
+from eventbus.declare.envelope import delivery_uuid
+from eventbus.declare.handlers import Handler
+from eventbus.formats.context import event_id
 from eventbus.models import InboxEntry
 
 # Below SQLite's limit on a statement's parameters.
 _ROWS_A_STATEMENT = 400
 # Short, because a worker thread waits it out for each lane that a frozen peer has locked.
 _LOCK_TIMEOUT = "50ms"
+
+
+def keys_of(handler: Handler, delivery: Delivery) -> tuple[UUID, ...]:
+    """The keys of a delivery's rows: one for each name that its handler has had."""
+    message = delivery.message
+    source, subscriber = message.source if message else "", handler.subscriber.name
+    event = event_id(delivery.record, message, delivery.index)
+    return tuple(delivery_uuid(subscriber, name, source, event) for name in handler.names)
 
 
 def enter(keys: Iterable[UUID], using: str, at: datetime | None = None) -> set[UUID]:
@@ -44,6 +56,14 @@ def withdraw(keys: Iterable[UUID], using: str, at: datetime) -> None:
     entries = InboxEntry.objects.using(using)
     if left := set(keys).intersection(entries.filter(handled_at=at).values_list("pk", flat=True)):
         entries.filter(pk__in=left).delete()
+
+
+def clear(keys: Sequence[UUID], using: str) -> None:
+    """Deletes the rows, so that their events are handled again."""
+    for first in range(0, len(keys), _ROWS_A_STATEMENT):
+        InboxEntry.objects.using(using).filter(
+            pk__in=keys[first : first + _ROWS_A_STATEMENT]
+        ).delete()
 
 
 def prune(before: datetime, using: str, batch: int = 1000) -> Iterator[int]:

@@ -25,7 +25,10 @@ PAGES = ["", "subscribers/shop/", "dead-letters/", "dead-letters/1000/", "outbox
 PAGES += ["schedules/pending/", "timeline/"]
 PAGES += ["sagas/"]
 OF_A_SAGA = ["sagas/s/", "sagas/s/instance/", "sagas/s/early/"]
+PAGES += ["log/"]
 ACTIONS = [
+    *(f"subscribers/shop/{a}/{step}" for a in ("rerun", "rebuild") for step in ("", "cancel/")),
+    "log/1/restore/",
     *(f"sagas/s/early/{action}/" for action in ("retry", "discard")),
     *(f"subscribers/shop/{action}/" for action in ("pause", "resume", "seek", "seek/cancel")),
     *(f"dead-letters/{action}/" for action in ("replay", "discard")),
@@ -70,7 +73,8 @@ def test_each_page_and_action_needs_its_permission(store, staff):
     store("o-1", id=1000)
     pages = [*PAGES, *OF_A_SAGA]
     paths = [*pages, "events/", "timeline/payload/", *ACTIONS]
-    assert len(paths) == len(_ROUTES) - 1  # The other is a redirect.
+    # One is a redirect. The tests of the log and of edits cover the other three.
+    assert len(paths) == len(_ROUTES) - 4
 
     def allowed(*permissions):
         client = staff(*permissions)

@@ -11,6 +11,7 @@ from argparse import ArgumentTypeError
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
+from django.db import Error
 
 from eventbus.conf import aliases, get_connection
 from eventbus.consumer.config import SubscriberConfig, subscriber_configs
@@ -28,6 +29,7 @@ from eventbus.management.services import (
 )
 from eventbus.operations.actions.cutover.state import refuse_if_unfinished
 from eventbus.operations.actions.retention import cleaners
+from eventbus.operations.health.dead_letters import left_undone
 from eventbus.operations.health.subscribers import OperationRefused
 from eventbus.operations.metrics.inspector import ProcessInspector
 from eventbus.operations.reporting.monitor import Monitor
@@ -124,6 +126,8 @@ class Command(BaseCommand):
                         "--processes and --reload run the command line again, and call_command() "
                         "has none. Run `manage.py consume` as a process."
                     )
+                if options["until_idle"] and parent is None:
+                    self._print_dead_letters(configs)
         except (ConfigurationError, OperationRefused) as error:
             raise CommandError(str(error), returncode=GAVE_UP if parent else 1) from error
 
@@ -155,6 +159,12 @@ class Command(BaseCommand):
             progress_bars(subscribers) if shows_bars else contextlib.nullcontext(),
         ):
             run_until_stopped(services, until_idle=options["until_idle"])
+
+    def _print_dead_letters(self, configs: list[SubscriberConfig]) -> None:
+        """Idle does not mean that every event has been handled."""
+        with contextlib.suppress(Error):
+            for line in left_undone(configs):
+                self.stderr.write(line)
 
     def _print_handlers(self, configs: list[SubscriberConfig], verbosity: int) -> None:
         if not configs:

@@ -86,6 +86,8 @@ class SeekCommand(_ControlCommand):
             [(*move.partition, move.now, move.to, move.repeats, move.skips) for move in moves],
         )
         self.stdout.write(f"\n{controls.effect_of(moves)}")
+        if warning := controls.dedupe_warning(config, moves):
+            self.stdout.write(warning)
         if options.dry_run:
             return
         if not options.yes:

@@ -18,6 +18,7 @@ from eventbus.core.records import Partition
 from eventbus.declare.errors import suggest
 from eventbus.models import Control
 from eventbus.models.console import group_id
+from eventbus.operations.actions import rebuilds
 from eventbus.operations.health.gathering import subscriber_snapshots
 from eventbus.operations.health.subscribers import OperationRefused
 from eventbus.operations.reporting import controls, lag_samples, reports
@@ -130,6 +131,20 @@ def effect_of(moves: Sequence[PartitionMove]) -> str:
     return f"Up to {'; up to '.join(effects)}."
 
 
+def dedupe_warning(config: SubscriberConfig, moves: Sequence[PartitionMove]) -> str:
+    """Follows `effect_of`. It is empty unless a handler would pass over what the moves repeat."""
+    topics = dict.fromkeys(move.partition.topic for move in moves if move.repeats)
+    handlers = [each for topic in topics for each in config.topics[topic]]
+    if not (names := list(dict.fromkeys(each.name for each in handlers if each.dedupe))):
+        return ""
+    has, it_has = ("has", "it has") if len(names) == 1 else ("have", "they have")
+    outcome = ", so this seek may run nothing" if all(each.dedupe for each in handlers) else ""
+    return (
+        f"But {', '.join(names)} {has} dedupe=True, and will pass over the events that {it_has} "
+        f"handled before{outcome}. To run those again, use `eventbus rebuild {config.name}`."
+    )
+
+
 class SeekOutcome(NamedTuple):
     message: str
     details: str = ""
@@ -192,6 +207,7 @@ def seek(
     admin = broker_for(config.connection).admin()
     if isinstance(admin, DatabaseAdmin):
         admin.require_usable(_TIMEOUT)
+    rebuilds.before_seek(config)
     lag_samples.note_seek(config.group, offsets, database)
     if not (needs_owner or reports.live([config.group], database)[config.group]):
         # The broker refuses if it still counts a member, such as one that was killed just now.

@@ -6,9 +6,12 @@ from typing import Any, Literal
 import msgspec
 from django.db import models
 
+from eventbus.conf import Connection
+from eventbus.core.records import Record
 from eventbus.models import AffectedEvent, DeadLetter, OutboxRow
 from eventbus.operations import action_log
-from eventbus.outbox.status import StuckRow
+from eventbus.operations.actions.events import ShownEvent, shown_events, source_of
+from eventbus.outbox.status import StuckRow, whole_rows
 
 
 class RowCopy(msgspec.Struct, frozen=True, kw_only=True):
@@ -42,8 +45,7 @@ def outbox_events(stuck: StuckRow, *, discarding: bool) -> list[AffectedEvent]:
     """The log's item for a stuck outbox row. Call it before a discard, which deletes the row."""
     if not discarding:
         return [action_log.affected(stuck.aggregate_id, stuck.event_id, stuck.event_type)]
-    rows = OutboxRow.objects.using(stuck.database).filter(pk=stuck.id)
-    return [with_copy(row, action_log.restorable_until()) for row in rows]
+    return [with_copy(row, action_log.restorable_until()) for row in whole_rows(stuck)]
 
 
 def row_of(event: AffectedEvent) -> DeadLetter | OutboxRow | None:
@@ -58,6 +60,18 @@ def row_of(event: AffectedEvent) -> DeadLetter | OutboxRow | None:
             setattr(row, field.attname, _restored(field, copy.columns[field.attname]))
     row._state.db = copy.database
     return row
+
+
+def shown_event(row: DeadLetter | OutboxRow, connection: Connection, timeout: float) -> ShownEvent:
+    """The row's event as it was published, decoded for display."""
+    if isinstance(row, DeadLetter):
+        record, index = row.record, row.event_index
+    else:
+        headers = msgspec.msgpack.decode(row.headers, type=list[tuple[str, bytes | None]])
+        key, value = (None if each is None else bytes(each) for each in (row.key, row.value))
+        record, index = Record(row.topic, 0, 0, key, value, headers), 0
+    events = shown_events(source_of(connection, row.topic), record, timeout)
+    return events[min(index, len(events) - 1)]
 
 
 def _plain(value: object) -> object:

@@ -1,6 +1,6 @@
 """Replaying and discarding only mark rows. The consumer that owns the partition does the rest."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 from django.db import connections, transaction
@@ -8,13 +8,12 @@ from django.db.models import F, Q, QuerySet
 
 from eventbus.consumer.config import subscriber_configs
 from eventbus.consumer.router import UNREADABLE
-from eventbus.models import AffectedEvent, DeadLetter, OperatorAction
-from eventbus.operations.action_log import ActionLog, restorable_until
+from eventbus.models import DeadLetter
+from eventbus.operations.action_log import ActionLog, GrowingEntry, restorable_until
 from eventbus.operations.actions import copies
 from eventbus.operations.health.dead_letters import FAILING, without_payloads
 from eventbus.operations.health.subscribers import known_subscribers
 from eventbus.operations.reporting import reports
-from eventbus.text import counted
 
 State = DeadLetter.State
 _ROWS_A_BATCH = 500
@@ -23,10 +22,10 @@ _BYTES_A_BATCH = 8 << 20
 
 def replay(rows: QuerySet[DeadLetter], log: ActionLog | None = None, details: str = "") -> int:
     """Marks the failing `rows` to run again, each followed by its lane. Returns how many."""
-    entry = _LogEntry(log, "Replayed", details)
+    entry = GrowingEntry(log, "Replayed", "dead letter", details)
     for batch in _locked_batches(without_payloads(rows.filter(FAILING))):
         with batch as found:
-            entry.add(found, map(copies.without_copy, found))
+            entry.add(list(map(copies.without_copy, found)), (row.subscriber for row in found))
             _same_rows(found, rows).update(state=State.REPLAYED, retried_at=None)
     return entry.count
 
@@ -40,35 +39,14 @@ def discard(rows: QuerySet[DeadLetter], log: ActionLog | None = None, details: s
     groups = set(rows.values_list("group", flat=True).distinct())
     groups -= {config.group for config in known_subscribers()}
     gone = [group for group, running in reports.live(groups, rows.db).items() if not running]
-    entry, until = _LogEntry(log, "Discarded", details), restorable_until()
+    entry, until = GrowingEntry(log, "Discarded", "dead letter", details), restorable_until()
     for batch in _locked_batches(rows.filter(FAILING | Q(group__in=gone))):
         with batch as found:
-            entry.add(found, (copies.with_copy(row, until) for row in found))
+            events = [copies.with_copy(row, until) for row in found]
+            entry.add(events, (row.subscriber for row in found))
             _same_rows(found, rows).update(state=State.DISCARDED)
             _same_rows([row for row in found if row.group in gone], rows).delete()
     return entry.count
-
-
-class _LogEntry:
-    """One entry for an action on many rows. It is true after each batch, in case of a crash."""
-
-    def __init__(self, log: ActionLog | None, verb: str, details: str) -> None:
-        self.count = 0
-        self._log, self._verb, self._details = log, verb, details
-        self._action: OperatorAction | None = None
-        self._subscribers: set[str] = set()
-
-    def add(self, rows: Sequence[DeadLetter], events: Iterable[AffectedEvent]) -> None:
-        self.count += len(rows)
-        if self._log is None or not rows:
-            return
-        summary = f"{self._verb} {counted(self.count, 'dead letter')}"
-        self._subscribers.update(row.subscriber for row in rows)
-        self._action = action = self._action or self._log.record(summary, self._details)
-        action.summary = summary
-        action.subscriber = rows[0].subscriber if len(self._subscribers) == 1 else ""
-        action.save(using=self._log.connection.database)
-        self._log.add_events(action, events)
 
 
 def _locked_batches(

@@ -1,16 +1,20 @@
 """Queries that list and count dead letters. Replaying and discarding are in `actions`."""
 
+import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from uuid import UUID
 
-from django.db.models import Count, Min, Q, QuerySet
+from django.db import connections
+from django.db.models import Count, Func, Min, Q, QuerySet
+from django.db.models.functions import MD5, SHA256
 
 from eventbus.conf import get_connection
+from eventbus.consumer.config import SubscriberConfig
 from eventbus.models import DeadLetter
 from eventbus.operations.health.subscribers import known_subscribers
-from eventbus.text import printable
+from eventbus.text import counted, printable
 
 State = DeadLetter.State
 RETRYING = Q(state=State.HELD, retried_at__isnull=False)
@@ -26,6 +30,13 @@ class DeadLetterCounts(NamedTuple):
     """Waiting behind a failed one."""
     draining: int = 0
     """Waiting only for their turn: replayed, or the backlog of a slow lane."""
+
+
+class ErrorMessage(NamedTuple):
+    text: str
+    digest: str
+    """What `with_message` takes."""
+    failed: int
 
 
 class FailureCause(NamedTuple):
@@ -121,6 +132,21 @@ def counts_by_subscriber(connection: str = "default") -> dict[str, DeadLetterCou
     }
 
 
+def left_undone(configs: Sequence[SubscriberConfig]) -> Iterator[str]:
+    """A sentence for each of the subscribers that has dead letters."""
+    used = dict.fromkeys(config.connection.alias for config in configs)
+    counts = {alias: counts_by_subscriber(alias) for alias in used}
+    for config in configs:
+        alias = config.connection.alias
+        if (found := counts[alias].get(config.name)) and found.failed:
+            held = f", and {counted(found.held, 'event')} held behind" if found.held else ""
+            command = "manage.py eventbus dead-letters list"
+            if alias != "default":
+                command += f" --connection {shlex.quote(alias)}"
+            letters = counted(found.failed, "dead letter")
+            yield f"{config.name} has {letters}{held}. See `{command}`."
+
+
 def causes(rows: QuerySet[DeadLetter]) -> list[FailureCause]:
     """Of the failed ones among `rows`, commonest first."""
     grouped = rows.filter(state=State.FAILED).values_list("subscriber", "handler", "error_type")
@@ -128,10 +154,47 @@ def causes(rows: QuerySet[DeadLetter]) -> list[FailureCause]:
     return sorted(found, key=lambda cause: (-cause.failed, cause))
 
 
+def messages(rows: QuerySet[DeadLetter], most: int) -> list[ErrorMessage]:
+    """The commonest error messages of `rows`. It reads each row, where `causes` reads an index."""
+    grouped = rows.values_list(_digest(rows)).annotate(first=Min("pk"), count=Count("*"))
+    found = list(grouped.order_by("-count", "first")[:most])
+    examples = _table(rows).filter(pk__in=[first for _, first, _ in found])
+    texts = dict(examples.values_list("pk", "error"))
+    return [ErrorMessage(texts[pk], digest, count) for digest, pk, count in found if pk in texts]
+
+
+def of_cause(rows: QuerySet[DeadLetter], cause: FailureCause) -> QuerySet[DeadLetter]:
+    names = {"subscriber": cause.subscriber, "handler": cause.handler}
+    return rows.filter(error_type=cause.error_type, **names)
+
+
+def with_message(rows: QuerySet[DeadLetter], digest: str) -> QuerySet[DeadLetter]:
+    return rows.alias(message=_digest(rows)).filter(message=digest)
+
+
+def with_error_text(rows: QuerySet[DeadLetter], text: str) -> QuerySet[DeadLetter]:
+    return rows.filter(error__icontains=printable(text, 2000))
+
+
+def _digest(rows: QuerySet[DeadLetter]) -> Func:
+    """Of the error. It fits in a URL, and MySQL would compare the text itself without its case."""
+    # PostgreSQL's SHA256 needs an extension, and so does the newest MySQL's MD5.
+    return SHA256("error") if connections[rows.db].vendor == "mysql" else MD5("error")
+
+
+def released_by(rows: QuerySet[DeadLetter]) -> int:
+    """How many held deliveries will run once `rows` are out of their way."""
+    lanes = rows.filter(Q(holds_lane=True) | RETRYING).values("lane_id")
+    others = _table(rows).filter(lane_id__in=lanes).exclude(pk__in=rows.values("pk"))
+    still_held = others.filter(state=State.FAILED, holds_lane=True).values("lane_id")
+    return others.filter(state=State.HELD).exclude(lane_id__in=still_held).count()
+
+
 def held_behind(letters: Sequence[DeadLetter], connection: str = "default") -> dict[UUID, int]:
     """By the `lane_id` of those that hold their lanes."""
-    lanes = [each.lane_id for each in letters if each.holds_lane]
+    lanes = [each.lane_id for each in letters if each.holds_lane or each.is_retrying]
     rows = _in_namespace(connection).filter(lane_id__in=lanes, state=State.HELD)
+    rows = rows.exclude(pk__in=[each.pk for each in letters])
     return dict(rows.values_list("lane_id").annotate(count=Count("*")))
 
 
@@ -142,11 +205,13 @@ def lane_of(letter: DeadLetter, connection: str = "default") -> QuerySet[DeadLet
 
 
 def backlogs(rows: QuerySet[DeadLetter], most: int) -> list[LaneBacklog]:
-    """The longest of the lanes that are being worked off from the database."""
+    """The longest of the lanes that are being worked off from the database, and not failing."""
     lanes = {
         *_free_lanes(rows.filter(state=State.HELD)),
         *rows.filter(state=State.REPLAYED).values_list("lane_id", flat=True)[:most],
     }
+    failing = _table(rows).filter(RETRYING, lane_id__in=lanes)
+    lanes.difference_update(failing.values_list("lane_id", flat=True))
     waiting = rows.filter(lane_id__in=lanes, state__in=(State.HELD, State.REPLAYED))
     longest = waiting.values("lane_id").annotate(first=Min("pk"), size=Count("*"))
     sizes = dict(longest.order_by("-size", "first").values_list("first", "size")[:most])
@@ -155,7 +220,7 @@ def backlogs(rows: QuerySet[DeadLetter], most: int) -> list[LaneBacklog]:
 
 
 def without_payloads(rows: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
-    return rows.defer("key", "value", "headers", "traceback")
+    return rows.defer("key", "value", "headers", "traceback", "edited_data")
 
 
 def _free_lanes(held: QuerySet[DeadLetter]) -> list[UUID]:

@@ -1,4 +1,4 @@
-"""Makes one running subscriber obey its pauses and seeks."""
+"""Makes one running subscriber obey its pauses, seeks and repairs."""
 
 import logging
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from eventbus.consumer.service import SubscriberService
 from eventbus.core.records import Partition
 from eventbus.models import Control
 from eventbus.operations.reporting.controls import SubscriberControls, delete_seek, target_name
+from eventbus.operations.reporting.repairs import RepairApplier
 
 logger = logging.getLogger("eventbus")
 
@@ -26,12 +27,13 @@ class ControlApplier:
         """The loop's thread adds to it, and the monitor's removes."""
         self._sought: dict[Partition, int] = {}
         """The last seek carried out, by its id, so that none is carried out twice."""
+        self._repairs = RepairApplier(service, lambda: service.loop.post(self._review_all))
         service.loop.on_assigned.append(self._assigned)
         service.is_paused = self._is_paused
 
     @property
     def is_settled(self) -> bool:
-        if (controls := self._controls) is None:
+        if (controls := self._controls) is None or not self._repairs.is_settled:
             return False
         return not any(partition in self._service.loop.epochs for partition in controls.seeks)
 
@@ -39,6 +41,7 @@ class ControlApplier:
         for partition, (seek, result) in list(self._seeking.items()):
             if result.done():
                 self._conclude(partition, seek, result)
+        self._repairs.obey(controls.repairs)
         before, self._controls = self._controls, controls
         if before != controls or controls.seeks:
             self._service.loop.post(self._review_all)
@@ -84,7 +87,8 @@ class ControlApplier:
         seek = controls and controls.seeks.get(partition)
         if seek and seek.pk <= self._sought.get(partition, 0):
             seek = None
-        loop.suspend(partition, controls is None or bool(seek) or self._is_paused(partition))
+        is_moving = bool(seek) or self._repairs.suspends(partition)
+        loop.suspend(partition, controls is None or is_moving or self._is_paused(partition))
         if seek and not is_seeking:
             assert seek.offset is not None
             if result := loop.seek(partition, seek.offset, forward_only=seek.forward_only):

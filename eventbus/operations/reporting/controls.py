@@ -1,4 +1,4 @@
-"""Reads the pauses and seeks that operators have stored as `Control` rows."""
+"""Reads the pauses, seeks and repairs that operators have stored as `Control` rows."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ class SubscriberControls:
     pauses: dict[Partition | None, Control] = field(default_factory=dict)
     """The key None is a pause of the whole subscriber."""
     seeks: dict[Partition, Control] = field(default_factory=dict)
+    repairs: list[Control] = field(default_factory=list)
+    """Reruns, rebuilds and restores, oldest first."""
 
     def pause_of(self, partition: Partition | None) -> Control | None:
         return self.pauses.get(None) or self.pauses.get(partition)
@@ -34,6 +36,8 @@ def load(groups: Iterable[str], database: str) -> dict[str, SubscriberControls]:
             by_id[row.group_id].pauses[partition] = row
         elif row.kind == Control.Kind.SEEK and partition is not None:
             by_id[row.group_id].seeks[partition] = row
+        elif row.kind in (Control.Kind.RERUN, Control.Kind.REBUILD, Control.Kind.RESTORE):
+            by_id[row.group_id].repairs.append(row)
     return found
 
 
