@@ -59,12 +59,12 @@
   // Forms
 
   function updateSelection(event) {
-    const all = document.querySelector("[data-selects-all]");
-    if (!all) return;
-    const boxes = [...all.form.querySelectorAll("input[name=id]")];
-    if (event?.target === all) for (const box of boxes) box.checked = all.checked;
-    for (const button of all.form.querySelectorAll("[data-needs-selection]")) {
-      button.disabled = !boxes.some((box) => box.checked);
+    for (const all of document.querySelectorAll("[data-selects-all]")) {
+      const boxes = [...all.form.querySelectorAll("input[name=id]")];
+      if (event?.target === all) for (const box of boxes) box.checked = all.checked;
+      for (const button of all.form.querySelectorAll("[data-needs-selection]")) {
+        button.disabled = !boxes.some((box) => box.checked);
+      }
     }
   }
 
