@@ -195,6 +195,17 @@ def test_rows_behind_no_failed_one_are_draining(store, operator):
     ]
 
 
+@pytest.mark.parametrize(("limit", "counts"), [(2000, (1, 1, 3)), (0, (1, 2, 2))])
+def test_a_dead_letter_does_not_make_a_big_backlog_look_held(store, monkeypatch, limit, counts):
+    """Only past a limit of dead letters is the count a guess from the newest rows."""
+    monkeypatch.setattr(dead_letters, "_NEWEST_HELD", 2)
+    monkeypatch.setattr(dead_letters, "_MOST_COUNTED_EXACTLY", limit)
+    store("o-1")
+    for order in ("o-1", "o-2", "o-3", "o-4"):
+        store(order, "held")
+    assert dead_letters.counts_by_subscriber() == {"shop": counts}
+
+
 def test_a_selection_or_a_filter_is_acted_on_and_nothing_else(store, operator):
     rows = [store("o-1"), store("o-2"), store("o-3"), store("o-4", error_type="OSError")]
 

@@ -22,6 +22,7 @@ FAILING = Q(state=State.FAILED) | RETRYING
 """The rows that an operator can replay or discard."""
 _NEWEST_HELD = 2000
 _MOST_LANES = 500
+_MOST_COUNTED_EXACTLY = 2000
 
 
 class DeadLetterCounts(NamedTuple):
@@ -118,7 +119,13 @@ def counts_by_subscriber(connection: str = "default") -> dict[str, DeadLetterCou
     counts = Counter({(name, state): count for name, state, count in grouped})
     names = {name for name, _ in counts}
     free = Counter({n: counts[n, State.HELD] for n in names if not counts[n, State.FAILED]})
-    if mixed := [name for name in names if name not in free and counts[name, State.HELD]]:
+    mixed = [name for name in names if name not in free and counts[name, State.HELD]]
+    # With few dead letters, what they hold is quick to count, however much else is draining.
+    for name in [name for name in mixed if counts[name, State.FAILED] <= _MOST_COUNTED_EXACTLY]:
+        holders = rows.filter(subscriber=name, state=State.FAILED, holds_lane=True)
+        behind = _table(rows).filter(state=State.HELD, lane_id__in=holders.values("lane_id"))
+        free[name] = max(0, counts[name, State.HELD] - behind.count())
+    if mixed := [name for name in mixed if name not in free]:
         held = rows.filter(state=State.HELD, subscriber__in=mixed)
         unheld = held.filter(lane_id__in=_free_lanes(held))
         free.update(dict(unheld.values_list("subscriber").annotate(count=Count("*"))))
