@@ -13,6 +13,7 @@ from typing import Any
 
 from msgspec import UNSET
 
+from eventbus.formats.names import AmbiguousName
 from eventbus.operations.contracts.lock import EventContract
 from eventbus.operations.contracts.mismatches import Cause, Mismatch, both_types
 from eventbus.operations.contracts.probes import REFUSED, matching_names, probe_for
@@ -174,7 +175,11 @@ class _SchemaComparison:
         declared = [field.name for field in cls.fields]
         sources = {name: name for name in declared if name in unread}
         if not exact:
-            sources = matching_names(list(unread), declared)
+            try:
+                sources = matching_names(list(unread), declared)
+            except AmbiguousName as error:
+                yield Mismatch(Cause.AMBIGUOUS, f"{error}.")
+                return
         written, unfilled = dict(unread), []
         for field in cls.fields:
             if field.name in sources:

@@ -34,6 +34,10 @@ _FIXES = {
         'Keep the name on the wire, with msgspec.field(name="{read}"), or write both fields until '
         "every reader has dropped the old one.",
     ),
+    Cause.AMBIGUOUS: (
+        "Give the field the exact name that is written, with msgspec.field(name=...).",
+        "Give the two fields names that differ in more than case and underscores.",
+    ),
     Cause.UNKNOWN_FIELD: (
         "Keep the field, or remove forbid_unknown_fields.",
         "First deploy every reader without forbid_unknown_fields.",

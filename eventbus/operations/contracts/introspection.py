@@ -123,7 +123,11 @@ def _require_known_aggregates(connection: Connection, known: set[str]) -> None:
 
 def _route(connection: Connection, aggregate_type: str) -> Route:
     aggregate = connection.aggregate(aggregate_type)
-    return Route(topic=aggregate.topic or aggregate_type, format=aggregate.format or "cloudevents")
+    return Route(
+        topic=aggregate.topic or aggregate_type,
+        format=aggregate.format or "cloudevents",
+        key_type=aggregate.key_type or "string",
+    )
 
 
 class _SchemaBuilder:

@@ -15,6 +15,7 @@ from eventbus.operations.contracts.mismatches import Cause, Mismatch
 from eventbus.operations.contracts.upgrades import after_upgrade
 
 _OUT_OF_ORDER = "Every reader may get one aggregate's events out of order."
+_CATCH_UP_FIRST = "To change it, stop the publishers and let every subscriber catch up first."
 _KEY_AS_TEXT = ("int", "str", "uuid", "enum")
 
 
@@ -240,21 +241,27 @@ def _route_changes(old: EventContract, new: EventContract) -> Iterator[Finding]:
                 event=new.name,
                 who=f"{_OUT_OF_ORDER} One that reads only one of the topics misses events.",
                 problem=f'Its topic was "{before.topic}", and is "{after.topic}".',
-                fix=f'Keep the topic, with "TOPIC": "{before.topic}" in AGGREGATES. To move it, '
-                "stop the publishers and let every subscriber catch up first.",
+                fix=f'Keep the topic, with "TOPIC": "{before.topic}" in AGGREGATES. '
+                f"{_CATCH_UP_FIRST}",
+            )
+        if before.key_type != after.key_type and new.published is not False:
+            yield Finding(
+                event=new.name,
+                who=_OUT_OF_ORDER,
+                problem=f'Its KEY_TYPE was "{before.key_type}", and is "{after.key_type}", which '
+                "moves each aggregate to another partition.",
+                fix=f"Keep the KEY_TYPE. {_CATCH_UP_FIRST}",
             )
         if not read_alike(before.format, after.format):
             yield Finding(
                 event=new.name,
                 who="Neither today's code nor the deployed code can read the other's records.",
                 problem=f'Its format was "{before.format}", and is "{after.format}".',
-                fix="Keep the format. To change it, stop the publishers and let every subscriber "
-                "catch up first.",
+                fix=f"Keep the format. {_CATCH_UP_FIRST}",
             )
 
 
 def _key_changes(old: EventContract, new: EventContract) -> Iterator[Finding]:
-    fix = "To change it, stop the publishers and let every subscriber catch up first."
     if old.key is None or new.key is None or not new.is_keyed_by(old.key):
         if old.key != new.key:
             yield Finding(
@@ -262,7 +269,7 @@ def _key_changes(old: EventContract, new: EventContract) -> Iterator[Finding]:
                 field=new.key or old.key or "",
                 who=_OUT_OF_ORDER,
                 problem=f"Its key was {_key_of(old)}, and is {_key_of(new)}.",
-                fix=f"Keep the key. {fix}",
+                fix=f"Keep the key. {_CATCH_UP_FIRST}",
             )
         return
     before, after = old.fields[old.key], new.fields[new.key]
@@ -272,7 +279,7 @@ def _key_changes(old: EventContract, new: EventContract) -> Iterator[Finding]:
             field=new.key,
             who=_OUT_OF_ORDER,
             problem=f"Its key's type was {before}, and is {after}, which may be spelled otherwise.",
-            fix=f"Keep the key's type. {fix}",
+            fix=f"Keep the key's type. {_CATCH_UP_FIRST}",
         )
 
 
@@ -306,6 +313,17 @@ def _disagreements(written: EventContract, read: EventContract, readers: str) ->
             fix='Give both the same "FORMAT" in AGGREGATES.',
             is_break=False,
         )
+    key_types = {route.key_type for route in written.connections.values()}
+    # With "string", which is the default, a reader tells each key's type by its bytes.
+    wanted = {route.key_type for route in read.connections.values()}
+    if "string" not in wanted and key_types.isdisjoint(wanted):
+        yield Finding(
+            event=written.name,
+            who=f"{readers} may misread these records' keys.",
+            problem=f'Its KEY_TYPE is "{min(key_types)}" for the writer, and "{min(wanted)}" '
+            "for the reader.",
+            fix='Give both the same "KEY_TYPE" in AGGREGATES.',
+        )
     # A reader's key field that is not written is filled from the record's key, whatever that is.
     relies_on_key = read.key is not None and any(map(read.is_keyed_by, written.fields))
     if relies_on_key and not (written.key is not None and read.is_keyed_by(written.key)):
@@ -315,8 +333,7 @@ def _disagreements(written: EventContract, read: EventContract, readers: str) ->
             who=f"{readers} may get one aggregate's events out of order.",
             problem=f"Its key is {_key_of(written)} for the writer, and {_key_of(read)} for the "
             "reader.",
-            fix="Give both the same key=. To change it, stop the publishers and let every "
-            "subscriber catch up first.",
+            fix=f"Give both the same key=. {_CATCH_UP_FIRST}",
         )
 
 

@@ -27,6 +27,8 @@ class Route(LockPart, frozen=True, kw_only=True):
     topic: str
     """Without the `NAMESPACE`, which differs between deployments of the same code."""
     format: str
+    key_type: str = "string"
+    """It decides the bytes of a published key, and so its partition."""
 
 
 class EventContract(LockPart, frozen=True, kw_only=True):

@@ -11,6 +11,7 @@ from eventbus.operations.contracts.schema import Shape
 class Cause(Enum):
     MISSING = auto()
     RENAMED = auto()
+    AMBIGUOUS = auto()
     UNKNOWN_FIELD = auto()
     UNKNOWN_VALUE = auto()
     """A member of an enum, or a tag of a union."""

@@ -7,7 +7,6 @@ expression from another service's file is never run.
 import enum
 import functools
 import operator
-import re
 from collections.abc import Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -17,6 +16,7 @@ from uuid import UUID
 import msgspec
 
 from eventbus.formats.base import DecodeError, Message
+from eventbus.formats.names import given_names
 from eventbus.formats.payloads import decoder_for
 from eventbus.operations.contracts.schema import Shape
 
@@ -37,8 +37,6 @@ _TYPES: dict[str, Any] = {
     "time": time,
     "timedelta": timedelta,
 }
-# msgspec refuses other names for a struct's fields. Only a TypedDict can have them.
-_STRUCT_FIELD = re.compile(r'[^"\\\x00-\x1f]+')
 
 
 class _OpenEnum(enum.Enum):
@@ -102,23 +100,12 @@ _probes: dict[bytes, ScalarProbe] = {}
 
 
 def matching_names(written: Sequence[str], declared: Sequence[str]) -> dict[str, str]:
-    """For each declared field that gets a value, the written name that it comes from."""
-    found = {name: name for name in {*written} & {*declared}}
-    if len(found) in (len(written), len(declared)):
-        return found
-    names = tuple(filter(_STRUCT_FIELD.fullmatch, declared))
-    result = _decoded(_class_with(names), {name: name for name in written})
-    sources = zip(names, msgspec.structs.astuple(result), strict=True)
-    return {name: source for name, source in sources if source is not None} | found
+    """For each declared field that gets a value, the written name that it comes from.
 
-
-@functools.cache
-def _class_with(names: tuple[str, ...]) -> type:
-    fields = [
-        (f"field_{index}", str | None, msgspec.field(name=name, default=None))
-        for index, name in enumerate(names)
-    ]
-    return msgspec.defstruct("Names", fields)
+    Raises `AmbiguousName`.
+    """
+    fields = [msgspec.inspect.Field(name, name, msgspec.inspect.AnyType()) for name in declared]
+    return given_names(fields, dict.fromkeys(written))
 
 
 def _decoded(cls: Any, data: Any) -> Any:

@@ -60,6 +60,7 @@ def test_a_field_that_goes_while_one_of_another_type_appears_is_a_warning(change
         (placed("a: int = 1"), placed("a: int = 2")),
         (placed("amount: int"), placed('total: int = msgspec.field(name="amount")')),
         (placed("gift_note: str = ''"), placed("gift_note: str = ''", options='rename="camel"')),
+        (placed("image_url: str = ''"), placed("imageURL: str = ''")),
         (placed("a: list[int]"), placed("a: tuple[int, ...]")),
         (placed("a: int"), placed("a: int").replace("class Placed", "class Ordered")),
         (placed("a: int"), placed("a: int") + OTHER),
@@ -138,6 +139,12 @@ def test_a_class_in_two_fields_is_reported_in_both(change):
     ]
 
 
+def test_two_written_fields_that_may_both_be_the_readers(change):
+    result = change(placed("a_url: str = ''"), placed("aURL: str = ''", "AURL: str = ''"))
+    assert result.breaks == [("order.placed", OLD_CODE)]
+    assert "Both `AURL` and `aURL` may be the field `a_url`" in result.output
+
+
 def test_a_removed_event(change):
     result = change(placed() + OTHER, placed())
     assert result.breaks == [("order.paid", NEW_CODE)]
@@ -206,6 +213,7 @@ def test_a_changed_key_or_topic_breaks_the_order(change, old, new, words):
     [
         ({"AGGREGATES": {"order": {"TOPIC": "orders"}}}, 'topic was "order", and is "orders"'),
         ({"AGGREGATES": {"order": {"FORMAT": "json"}}}, 'was "cloudevents", and is "json"'),
+        ({"AGGREGATES": {"order": {"KEY_TYPE": "long"}}}, "another partition"),
         ({"SERVICE": "store"}, "new consumer group"),
         ({"AGGREGATES": {"order": {"FORMAT": "spring"}}}, "no breaks"),
         ({"NAMESPACE": "staging"}, "no breaks.\n"),

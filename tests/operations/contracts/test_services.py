@@ -71,6 +71,12 @@ def test_topics_that_differ(against):
     assert result.error
 
 
+def test_key_types_that_differ_matter_only_if_the_reader_states_one(against):
+    long = {"AGGREGATES": {"order": {"KEY_TYPE": "long"}}}
+    assert against(placed(), PRODUCER | long, placed(), READER).error is None
+    assert against(placed(), PRODUCER, placed(), long).breaks == [("order.placed", "The service")]
+
+
 def test_formats_that_differ_are_a_warning(against):
     result = against(placed(), PRODUCER, placed(), {"AGGREGATES": {"order": {"FORMAT": "json"}}})
     assert (result.error, result.warnings) == (None, [("order.placed", "The service")])
