@@ -52,7 +52,7 @@ def deploy_errors() -> Iterator[ConfigurationError]:
 
 def _aggregates_in_use() -> set[str]:
     of_events = {cls.__wire__.aggregate for cls in declared_events()}
-    return {name for name in of_events if name} | {each.aggregate for each in declared.handlers}
+    return {name for name in of_events | {each.aggregate for each in declared.handlers} if name}
 
 
 def _misspelt_aggregates(connection: Connection) -> Iterator[ConfigurationError]:

@@ -1,7 +1,7 @@
 """A subscriber's declarations joined with its connection's settings."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from eventbus.conf import Connection, get_connection
 from eventbus.consumer.flow_options import flow_errors
@@ -31,7 +31,9 @@ class SubscriberConfig:
 
     @property
     def handlers(self) -> list[Handler]:
-        return [handler for handlers in self.topics.values() for handler in handlers]
+        """Each handler once, although it may be in several topics."""
+        named = {handler.name: handler for own in self.topics.values() for handler in own}
+        return list(named.values())
 
 
 def subscriber_configs(names: Sequence[str] = ()) -> list[SubscriberConfig]:
@@ -72,5 +74,15 @@ def config_of(handlers: Sequence[Handler]) -> SubscriberConfig:
     connection = get_connection(subscriber.connection)
     topics: dict[str, list[Handler]] = {}
     for handler in handlers:
-        topics.setdefault(connection.topic_of(handler.aggregate), []).append(handler)
+        own = topics.setdefault(connection.topic_of(handler.aggregate), [])
+        if own and own[-1].name == handler.name:
+            own[-1] = _merged(own[-1], handler)
+        else:
+            own.append(handler)
     return SubscriberConfig(subscriber, connection, topics, is_declared=True)
+
+
+def _merged(first: Handler, second: Handler) -> Handler:
+    """One function's handlers of two aggregates that share a topic, so that it is called once."""
+    events = {**(second.signature.events or {}), **(first.signature.events or {})}
+    return replace(first, signature=replace(first.signature, events=events))

@@ -75,13 +75,11 @@ def subscription_config(
             "E120", f"subscribe() was given the handler {handler!r}.", "Give it a function."
         )
     handlers = {
-        settings.prefixed(name): [
-            resolve(
-                HandlerDeclaration(None, name, handler, {"name": name}),
-                subscriber,
-                HandlerSignature("record"),
-            )
-        ]
+        settings.prefixed(name): resolve(
+            HandlerDeclaration(None, name, handler, {"name": name}),
+            subscriber,
+            {name: HandlerSignature("record")},
+        )
         for name in names
     }
     return SubscriberConfig(subscriber, settings, handlers)

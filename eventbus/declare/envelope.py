@@ -37,13 +37,18 @@ class Envelope(msgspec.Struct, Generic[E_co], frozen=True, kw_only=True):
     """The handler's first name, if it has been renamed."""
     tenant: str | None = None
     """The text of the connection's `TENANT_HEADER`, if that is set and the event has it."""
+    id_scope: str | None = None
+    """The topic, if the handler has several aggregates and `id` may be unique only in one."""
 
     @property
     def idempotency_key(self) -> str:
         """For outside calls: the same in every retry and replay, and different for each handler."""
         handler = self.renamed_from or self.handler
-        return str(delivery_uuid(self.subscriber, handler, self.source, self.id))
+        return str(delivery_uuid(self.subscriber, handler, self.source, self.id, self.id_scope))
 
 
-def delivery_uuid(subscriber: str, handler: str, source: str, event_id: str) -> uuid.UUID:
-    return uuid.uuid5(_KEY_NAMESPACE, ascii((subscriber, handler, source, event_id)))
+def delivery_uuid(
+    subscriber: str, handler: str, source: str, event_id: str, scope: str | None = None
+) -> uuid.UUID:
+    parts = (subscriber, handler, source, event_id)
+    return uuid.uuid5(_KEY_NAMESPACE, ascii(parts if scope is None else (*parts, scope)))

@@ -3,14 +3,14 @@
 import concurrent.futures
 import inspect
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from celery import Task
 
 from eventbus.core.work import HandlerPolicy
-from eventbus.declare.annotations import HandlerSignature, read_signature, returned_type
+from eventbus.declare.annotations import HandlerSignature, read_signatures, returned_type
 from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.events import dotted_name
 from eventbus.declare.options import Rate, parse_rate
@@ -21,11 +21,19 @@ Kind = Literal["thread", "async", "celery"]
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Handler:
+    """A function as the handler of one aggregate.
+
+    A function that handles several has a `Handler` for each. They differ only in `aggregate` and
+    `signature`, so they are one handler to the engine, and any of them can run any delivery.
+    """
+
     subscriber: SubscriberOptions
     aggregate: str
     target: Any
     """The function, or the Celery task."""
     signature: HandlerSignature
+    spans: Mapping[str, HandlerSignature] | None = None
+    """If the function handles several aggregates, what it takes of each."""
     policy: HandlerPolicy
     """Its `pool` is the handler's `Kind`."""
     dedupe: bool = False
@@ -44,6 +52,11 @@ class Handler:
     @property
     def names(self) -> tuple[str, ...]:
         return (*self.former_names, self.name)
+
+    @property
+    def signatures(self) -> Mapping[str, HandlerSignature]:
+        """What its function takes of each of its aggregates."""
+        return self.spans or {self.aggregate: self.signature}
 
 
 def function_of(target: Any) -> Callable[..., Any]:
@@ -84,20 +97,23 @@ def _wraps(outer: Any, inner: Any) -> bool:
 def resolve(
     declaration: HandlerDeclaration,
     subscriber: SubscriberOptions,
-    signature: HandlerSignature | None = None,
-) -> Handler:
+    signatures: Mapping[str, HandlerSignature] | None = None,
+) -> list[Handler]:
+    """A handler for each aggregate. `signatures` takes the place of the annotation."""
     options, target = declaration.options, declaration.target
     function = function_of(target)
     batch, former = options.get("batch"), options.get("renamed_from", ())
     given_rate = options.get("rate")
     rate = Rate(given_rate) if isinstance(given_rate, str) else given_rate
-    if signature is None:
-        signature = read_signature(function, declaration.aggregate, batch=batch is not None)
+    if signatures is None:
+        signatures = read_signatures(function, declaration.aggregate, batch=batch is not None)
+    first = next(iter(signatures))
     handler = Handler(
         subscriber=subscriber,
-        aggregate=declaration.aggregate,
+        aggregate=first,
         target=target,
-        signature=signature,
+        signature=signatures[first],
+        spans=signatures if len(signatures) > 1 else None,
         policy=HandlerPolicy(
             name=options.get("name") or dotted_name(function),
             pool=_kind(target),
@@ -120,7 +136,7 @@ def resolve(
         handler.policy.pool == "async" or returned_type(function) is concurrent.futures.Future
     ):
         raise cannot_dedupe(handler)
-    return handler
+    return [replace(handler, aggregate=name, signature=own) for name, own in signatures.items()]
 
 
 def cannot_dedupe(handler: Handler) -> ConfigurationError:

@@ -47,7 +47,9 @@ def resolve_all() -> ResolvedHandlers:
             handlers = found.handlers.setdefault(name, [])
             require_outermost(declaration.target)
             subscriber = subscribers.setdefault(name, SubscriberOptions(name))
-            _add(handlers, resolve(declaration, subscriber))
+            resolved = resolve(declaration, subscriber)
+            _require_own_names(resolved[0], handlers)
+            handlers += resolved
         except ConfigurationError as error:
             found.errors.append(error)
     return found
@@ -73,7 +75,7 @@ def _app_label(declaration: HandlerDeclaration) -> str:
     return app.label
 
 
-def _add(handlers: list[Handler], handler: Handler) -> None:
+def _require_own_names(handler: Handler, handlers: list[Handler]) -> None:
     subscriber = handler.subscriber.name
     for other in handlers:
         if other.name == handler.name:
@@ -89,4 +91,3 @@ def _add(handlers: list[Handler], handler: Handler) -> None:
                 f'the dead letters and inbox rows of "{min(shared)}".',
                 "Take that name out of renamed_from=, or give the other handler another name=.",
             )
-    handlers.append(handler)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime
-from typing import Any, Literal, TypeVar, Unpack
+from typing import Any, Literal, TypeVar, Unpack, overload
 
 from eventbus.core.retry import RetryPolicy
 from eventbus.core.work import OnFailure, Ordering
@@ -50,23 +50,44 @@ class Subscriber(SubscriberOptions):
         super().__post_init__()
         declared.subscribers.append(self)
 
-    def handler(self, aggregate: str, **options: Unpack[HandlerOptions]) -> Callable[[F], F]:
+    @overload
+    def handler(
+        self, aggregate: str | None = None, **options: Unpack[HandlerOptions]
+    ) -> Callable[[F], F]: ...
+
+    @overload
+    def handler(self, aggregate: F, **options: Unpack[HandlerOptions]) -> F: ...
+
+    def handler(self, aggregate: Any = None, **options: Unpack[HandlerOptions]) -> Any:
         """Like the plain `@handler`, for this subscriber."""
-        return _decorator(self.name, aggregate, options)
+        return _decorate(self.name, aggregate, options)
 
 
-def handler(aggregate: str, **options: Unpack[HandlerOptions]) -> Callable[[F], F]:
+@overload
+def handler(
+    aggregate: str | None = None, **options: Unpack[HandlerOptions]
+) -> Callable[[F], F]: ...
+
+
+@overload
+def handler(aggregate: F, **options: Unpack[HandlerOptions]) -> F: ...
+
+
+def handler(aggregate: Any = None, **options: Unpack[HandlerOptions]) -> Any:
     """Makes a function, coroutine or Celery task a handler of its app's subscriber.
 
-    The annotation of its argument selects the events. It stays callable as before.
+    The annotation of its argument selects the events. Without an aggregate, as `@handler` or
+    `@handler(dedupe=True)`, it handles every aggregate that those events belong to. The function
+    stays callable as before.
     """
-    return _decorator(None, aggregate, options)
+    return _decorate(None, aggregate, options)
 
 
 @dataclass(frozen=True)
 class HandlerDeclaration:
     subscriber: str | None
-    aggregate: str
+    aggregate: str | None
+    """None leaves it to the annotation."""
     target: Any
     options: HandlerOptions
     saga: type[Any] | None = None
@@ -82,20 +103,37 @@ class Declarations:
 declared = Declarations()
 
 
-def _decorator(subscriber: str | None, aggregate: str, options: HandlerOptions) -> Callable[[F], F]:
-    if not (isinstance(aggregate, str) and aggregate):
-        raise ConfigurationError(
-            "E120",
-            f"@handler was given {aggregate!r} in place of an aggregate type.",
-            'Name the aggregate, as in @handler("order").',
-        )
-    check_options(f'@handler("{aggregate}")', options, HandlerOptions.__annotations__)
+def _decorate(subscriber: str | None, given: Any, options: HandlerOptions) -> Any:
+    """`given` is an aggregate, None, or the function under a `@handler` with no parentheses."""
+    # Not isinstance, which would make a shared task finalize the Celery app.
+    kind = type(given)
+    if given is None or (issubclass(kind, str) and given):
+        return _decorator(subscriber, given, options)
+    if (
+        callable(given)
+        and not issubclass(kind, type)
+        and kind.__module__ not in ("typing", "types")
+    ):
+        return _decorator(subscriber, None, options)(given)
+    raise ConfigurationError(
+        "E120",
+        f"@handler was given {given!r} in place of an aggregate type.",
+        'Name the aggregate, as in @handler("order"), or write @handler alone. Events are chosen '
+        "by the annotation of the function's argument.",
+    )
+
+
+def _decorator(
+    subscriber: str | None, aggregate: str | None, options: HandlerOptions
+) -> Callable[[F], F]:
+    who = "@handler" if aggregate is None else f'@handler("{aggregate}")'
+    check_options(who, options, HandlerOptions.__annotations__)
 
     def declare(target: F) -> F:
         if not callable(target):
             raise ConfigurationError(
                 "E110",
-                f'@handler("{aggregate}") was put on {target!r}, which cannot be called.',
+                f"{who} was put on {target!r}, which cannot be called.",
                 "Put it on a function, a coroutine function or a Celery task.",
             )
         # Touching a shared task here would finalize the Celery app in the middle of imports.

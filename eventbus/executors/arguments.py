@@ -5,14 +5,16 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from eventbus.conf import get_connection
 from eventbus.core.records import unpacked
 from eventbus.core.work import Delivery
 from eventbus.declare.envelope import Envelope
 from eventbus.declare.handlers import Handler
 from eventbus.formats.base import DecodeError, Message
 from eventbus.formats.context import event_id, event_time, lineage, text_headers
-from eventbus.formats.payloads import decoder_for
+from eventbus.formats.payloads import Decoder, decoder_for
 from eventbus.formats.tenants import tenant_of
+from eventbus.store.inbox import id_scope
 
 
 class Arguments:
@@ -27,6 +29,7 @@ class Arguments:
             if events is None
             else {name: decoder_for(cls) for name, cls in events.items()}
         )
+        self._spanned = _spanned_events(handler) if handler.spans else None
         self.build: Callable[[Delivery], Any] = getattr(self, handler.signature.shape)
 
     def record(self, delivery: Delivery) -> Any:
@@ -34,7 +37,10 @@ class Arguments:
 
     def event(self, delivery: Delivery) -> Any:
         message = delivery.message
-        return self._decoders[message.type](message)
+        if self._spanned is None:
+            return self._decoders[message.type](message)
+        _, decode = self._spanned[delivery.record.topic, message.type]
+        return decode(message)
 
     def envelope(self, delivery: Delivery) -> Envelope[Any]:
         record, message = delivery.record, delivery.message
@@ -51,7 +57,7 @@ class Arguments:
             id=event_id(record, message, delivery.index),
             source=message.source,
             type=message.type,
-            aggregate_type=self._handler.aggregate,
+            aggregate_type=self._aggregate_type(delivery),
             aggregate_id=message.aggregate_id,
             time=time,
             headers=headers,
@@ -65,10 +71,27 @@ class Arguments:
             handler=self._handler.name,
             renamed_from=next(iter(self._handler.former_names), None),
             tenant=self.tenant(delivery),
+            id_scope=id_scope(self._handler, delivery),
         )
 
     def tenant(self, delivery: Delivery) -> str | None:
         return tenant_of(self._tenant_header, delivery.record, delivery.message)
+
+    def _aggregate_type(self, delivery: Delivery) -> str:
+        if self._spanned is None:
+            return self._handler.aggregate
+        aggregate, _ = self._spanned[delivery.record.topic, delivery.message.type]
+        return aggregate
+
+
+def _spanned_events(handler: Handler) -> dict[tuple[str, str], tuple[str, Decoder]]:
+    """The aggregate and decoder for each topic and type. Aggregates may use the same type names."""
+    connection = get_connection(handler.subscriber.connection)
+    found: dict[tuple[str, str], tuple[str, Decoder]] = {}
+    for aggregate, signature in handler.signatures.items():
+        for name, cls in (signature.events or {}).items():
+            found.setdefault((connection.topic_of(aggregate), name), (aggregate, decoder_for(cls)))
+    return found
 
 
 class LazyEnvelopes(Sequence[Envelope[Any]]):

@@ -9,6 +9,7 @@ import msgspec
 
 from eventbus.conf import Aggregate, Connection
 from eventbus.consumer.config import SubscriberConfig, subscriber_configs
+from eventbus.declare.annotations import HandlerSignature
 from eventbus.declare.errors import ConfigurationError, suggest
 from eventbus.declare.events import Event, Tombstone
 from eventbus.declare.handlers import Handler, function_of
@@ -35,8 +36,9 @@ def document(connection: Connection, *, version: str, sends: Sequence[str] = ())
     elsewhere = _aggregates(everywhere) - _aggregates(here) - {*sends}
     events = {name: list(classes) for name, classes in owned.items() if name not in elsewhere}
     for handler in (handler for config in here for handler in config.handlers):
-        known = events.setdefault(handler.aggregate, [])
-        known += [cls for cls in _taken_by(handler) if cls not in known]
+        for aggregate, signature in handler.signatures.items():
+            known = events.setdefault(aggregate, [])
+            known += [cls for cls in _taken_by(signature) if cls not in known]
 
     builder = _DocumentBuilder(connection, events)
     for name in dict.fromkeys(sends):
@@ -83,7 +85,10 @@ class _DocumentBuilder:
             details["description"] = inspect.cleandoc(text)
         if self._kafka:
             details["bindings"] = {"kafka": {"groupId": {"type": "string", "enum": [group]}}}
-        self.add_operation(handler.name, "receive", handler.aggregate, _taken_by(handler), details)
+        # An operation has one channel, so a handler of several aggregates is one for each.
+        for aggregate, signature in handler.signatures.items():
+            name = f"{handler.name}.{aggregate}" if handler.spans else handler.name
+            self.add_operation(name, "receive", aggregate, _taken_by(signature), details)
 
     def add_operation(
         self, name: str, action: str, aggregate: str, classes: Sequence[type[Event]], details: Json
@@ -108,11 +113,11 @@ class _DocumentBuilder:
 
 
 def _aggregates(among: Sequence[SubscriberConfig]) -> set[str]:
-    return {handler.aggregate for config in among for handler in config.handlers}
+    return {name for config in among for each in config.handlers for name in each.signatures}
 
 
-def _taken_by(handler: Handler) -> list[type[Event]]:
-    return [*dict.fromkeys((handler.signature.events or {}).values())]
+def _taken_by(signature: HandlerSignature) -> list[type[Event]]:
+    return [*dict.fromkeys((signature.events or {}).values())]
 
 
 def _unused_key(name: str, taken: Collection[str]) -> str:

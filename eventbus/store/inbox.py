@@ -1,6 +1,7 @@
 """The inbox: a row for each deduplicated delivery, written in the handler's transaction."""
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from uuid import UUID
@@ -19,6 +20,7 @@ from eventbus.models import InboxEntry
 _ROWS_A_STATEMENT = 400
 # Short, because a worker thread waits it out for each lane that a frozen peer has locked.
 _LOCK_TIMEOUT = "50ms"
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
 
 def keys_of(handler: Handler, delivery: Delivery) -> tuple[UUID, ...]:
@@ -26,7 +28,20 @@ def keys_of(handler: Handler, delivery: Delivery) -> tuple[UUID, ...]:
     message = delivery.message
     source, subscriber = message.source if message else "", handler.subscriber.name
     event = event_id(delivery.record, message, delivery.index)
-    return tuple(delivery_uuid(subscriber, name, source, event) for name in handler.names)
+    scope = id_scope(handler, delivery)
+    return tuple(delivery_uuid(subscriber, name, source, event, scope) for name in handler.names)
+
+
+def id_scope(handler: Handler, delivery: Delivery) -> str | None:
+    """The topic, where an event of the handler's other topics may have the same source and id.
+
+    Producers number each topic's events from 1, or derive an id from the aggregate's. Without
+    this, one such event would pass for a copy of the other.
+    """
+    message = delivery.message
+    if not handler.spans or not message.id or (message.source and _UUID.fullmatch(message.id)):
+        return None
+    return delivery.record.topic
 
 
 def enter(keys: Iterable[UUID], using: str, at: datetime | None = None) -> set[UUID]:

@@ -35,10 +35,10 @@ def register(
         known = list(_rows(connection))
         own = {row.handler for row in known if row.subscriber == subscriber}
         gone = [r for r in known if not r.forgotten and (r.subscriber, r.handler) not in in_code]
-        new = [handler for handler in declared[subscriber] if handler.name not in own]
+        new = {each.name: each for each in declared[subscriber] if each.name not in own}.values()
         for handler in new:
             if own.isdisjoint(handler.names):
-                _compare(handler, group, [r for r in gone if r.aggregate == handler.aggregate])
+                _compare(handler, group, [r for r in gone if r.aggregate in handler.signatures])
         rows = [_row(handler, group, connection) for handler in new]
         insert(rows, connection.database, unless_same="id")
 
@@ -67,12 +67,13 @@ def _compare(new: Handler, group: str, gone: Sequence[KnownHandler]) -> None:
                 *(subscriber, new.name, old.handler, old.handler),
             )
         elif old.group != group and old.handler.rpartition(".")[2] in function_names:
+            first = "" if new.spans else f'"{new.aggregate}", '
             raise ConfigurationError(
                 "E127",
                 f'{new.name} has moved from the subscriber "{old.subscriber}" to "{subscriber}", '
                 "which has its own offsets and its own inbox, so it would repeat or miss events.",
                 f'Keep it where it was, with @Subscriber("{old.subscriber}").handler'
-                f'("{new.aggregate}", name="{old.handler}"). If it is meant to start afresh, run '
+                f'({first}name="{old.handler}"). If it is meant to start afresh, run '
                 f"`manage.py eventbus forget {old.subscriber} --handler {old.handler}`.",
             )
 

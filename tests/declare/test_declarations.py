@@ -204,7 +204,7 @@ def test_nothing_runs_while_a_declaration_is_wrong(declare, source, text):
 @pytest.mark.parametrize(
     ("declaration", "words"),
     [
-        (lambda: handler(print), "in place of an aggregate type"),
+        (lambda: handler(Event), "in place of an aggregate type"),
         (lambda: handler("order", retries=3), 'has no option "retries". Did you mean "retry"?'),
         (lambda: handler("order", retry=3), "given retry=3. Give it a RetryPolicy"),
         (lambda: handler("order", on_failure="drop"), '"hold" or "skip" or "stop"'),

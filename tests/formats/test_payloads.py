@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from eventbus import Change, Envelope, Event, Tombstone
-from eventbus.declare.annotations import read_signature
+from eventbus.declare.annotations import read_signatures
 from eventbus.declare.errors import ConfigurationError
 from eventbus.declare.events import named_events, validate_event
 from eventbus.formats import TOMBSTONE, DecodeError, Message
@@ -199,7 +199,7 @@ def wanted(annotation):
     def handle(event): ...
 
     handle.__annotations__["event"] = annotation
-    return read_signature(handle, "parcel", batch=False).events
+    return read_signatures(handle, "parcel", batch=False)["parcel"].events
 
 
 def received(annotation, format, record):

@@ -51,6 +51,24 @@ async def index(envelopes: list[Envelope[Placed | Paid]]) -> None:
     envelopes[0].event.total  # wrong
 
 
+@handler
+def bare(event: Placed | Paid) -> int:
+    return 1
+
+
+@search.handler
+async def bare_coroutine(event: Paid) -> None: ...
+
+
+@handler(dedupe=True)
+def with_options(event: Placed) -> str:
+    return ""
+
+
+@search.handler(batch=10)
+def batch(events: list[Paid]) -> None: ...
+
+
 def copy(change: Change[Placed], bus: Bus) -> None:
     assert_type(change.after, Placed | None)
     assert_type(bus.published, list[Event])
@@ -79,6 +97,9 @@ on("order.placed")  # wrong
 placed = Placed(order_id="o-1", total=Decimal(1))
 assert_type(invoice(placed), int)
 pending: Coroutine[Any, Any, None] = index([])
+assert_type(bare(placed), int)
+assert_type(with_options(placed), str)
+pending = bare_coroutine(Paid(order_id="o-1"))
 assert_type(publish(placed), str)
 schedule(placed, delay=timedelta(minutes=1))
 
@@ -88,6 +109,11 @@ Paid("o-1")  # wrong
 invoice(Paid(order_id="o-1"))  # wrong
 publish({"order_id": "o-1"})  # wrong
 schedule(placed, delay=30)  # wrong
+bare("o-1")  # wrong
+batch([placed])  # wrong
+handler(3)  # wrong
+handler(retries=3)  # wrong
+search.handler(on_failure="drop")  # wrong
 handler("order", retries=3)  # wrong
 handler("order", on_failure="drop")  # wrong
 Subscriber("audit", ordering="offset")  # wrong

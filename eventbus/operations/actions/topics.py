@@ -107,7 +107,7 @@ def topics_in_use(connection: Connection) -> dict[str, list[str]]:
     used: dict[str, list[str]] = {}
     handled = set()
     for config in subscriber_configs():
-        handled |= {handler.aggregate for handler in config.handlers}
+        handled |= {name for handler in config.handlers for name in handler.signatures}
         if config.connection.alias == connection.alias:
             for topic, handlers in config.topics.items():
                 used.setdefault(topic, []).extend(handler.name for handler in handlers)
