@@ -93,10 +93,14 @@ def lineage(headers: Mapping[str, str]) -> tuple[str | None, str | None]:
     """The correlation id and the causation id."""
     if "ce_id" not in headers:
         headers = {name.lower(): value for name, value in headers.items()}
-    return (
-        next(filter(None, map(headers.get, _CORRELATION_NAMES)), None),
-        next(filter(None, map(headers.get, _CAUSATION_NAMES)), None),
-    )
+    return _first(headers, _CORRELATION_NAMES), _first(headers, _CAUSATION_NAMES)
+
+
+def _first(headers: Mapping[str, str], names: tuple[str, ...]) -> str | None:
+    for name in names:
+        if name in headers and (value := headers[name]):
+            return value
+    return None
 
 
 def _time_header(record: Record) -> str | None:

@@ -13,14 +13,12 @@ from eventbus.formats.debezium import connect
 from eventbus.formats.debezium.changes import CloudEventChanges
 from eventbus.formats.headers import HeaderView, foreign_charset, is_json
 from eventbus.formats.jsontext import FIELDS, parse
-from eventbus.formats.keys import NUMBER_SIZES, KeyedFormat, KeyReader
+from eventbus.formats.keys import NUMBER_SIZES, STARTS_OF_TEXT, KeyedFormat, KeyReader
 from eventbus.formats.limits import LimitedFormat, is_deeper
 
 Writer = Callable[[Draft], tuple[bytes | None, Headers]]
 
 _KEY_ATTRIBUTES = frozenset({"ce_partitionkey", "ce_subject"})
-# A key that begins otherwise may be a number, JSON, or JSON after white space or a byte-order mark.
-_STARTS_OF_TEXT = frozenset(range(ord("!"), 0xEF)) - frozenset(b'"{')
 _OUTBOX = ("It looks like Debezium's outbox.", "debezium-outbox")
 _REMEMBERED = 1024
 _LONGEST_REMEMBERED = 1024
@@ -52,7 +50,7 @@ class AutoDetectedFormat:
         reader = LimitedFormat(_GeneralReader(write, limits, changes), limits, spring.aggregate_id)
         self._read_key = KeyReader(key_type, connect.id_if_connects)
         self._general = KeyedFormat(reader, self._read_key)
-        self._number_size = NUMBER_SIZES.get(key_type or "")
+        self._has_number_keys = key_type in NUMBER_SIZES
         self._size = limits.size
         self._depth = limits.depth
         # A level takes two bytes, so nothing this short can be past a limit.
@@ -85,7 +83,7 @@ class AutoDetectedFormat:
                         names = map(str.lower, map(str.strip, dict(headers)))
                         if _KEY_ATTRIBUTES.isdisjoint(names):
                             return (Message(name, None, value, id, source),)
-                    elif key[0] in _STARTS_OF_TEXT and self._number_size is None:
+                    elif key[0] in STARTS_OF_TEXT and not self._has_number_keys:
                         return (Message(name, key.decode(), value, id, source),)
                     else:
                         text = key_text(key)

@@ -11,6 +11,8 @@ from eventbus.formats.limits import unreadable
 
 NUMBER_SIZES = {"long": 8, "integer": 4}
 """The bytes that Kafka's LongSerializer and IntegerSerializer write, by `KEY_TYPE`."""
+STARTS_OF_TEXT = frozenset(range(ord("!"), 0xEF)) - frozenset(b'"{')
+"""A key that begins otherwise may be a small number, or JSON after space or a byte-order mark."""
 
 # Written beside a text key that would otherwise be taken for something else.
 _IS_TEXT = ("event-key-type", b"string")
@@ -43,7 +45,7 @@ class KeyReader:
         if aggregate_id is None or self._key_type is not None:
             return ()
         key = aggregate_id.encode()
-        if key[:1].isalnum() or self(Record("", 0, 0, key, None)) == aggregate_id:
+        if not key or key[0] in STARTS_OF_TEXT or self(Record("", 0, 0, key, None)) == aggregate_id:
             return ()
         return (_IS_TEXT,)
 
@@ -60,7 +62,10 @@ class KeyedFormat:
         self._read_key = read_key
 
     def read(self, record: Record) -> Sequence[Message]:
-        text, aggregate_id = key_text(record.key), self._read_key(record)
+        key = record.key
+        if not key or (key[0] in STARTS_OF_TEXT and len(key) not in (4, 8)):
+            return self._inner.read(record)
+        text, aggregate_id = key_text(key), self._read_key(record)
         if aggregate_id == text:
             return self._inner.read(record)
         try:

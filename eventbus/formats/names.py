@@ -1,14 +1,11 @@
 """Finds a class's fields in data that spells them another way: `image_url` in `imageURL`."""
 
 import re
-import string
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from msgspec.inspect import Field
 
 _WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
-_LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
-_SEPARATORS = b"_-"
 
 
 class AmbiguousName(ValueError):
@@ -41,10 +38,19 @@ def given_names(fields: Sequence[Field], given: Collection[str]) -> dict[str, st
 def respelling_test(names: Iterable[str]) -> Callable[[bytes], bool]:
     """A quick test of whether JSON may hold one of `names` in another spelling."""
     exact = [f'"{name}"'.encode() for name in sorted(names)]
-    pairs = [(name, name.translate(_LOWER, _SEPARATORS)) for name in exact]
+    pairs = [(name, _bare(name)) for name in exact]
+    keys = [name + b":" for name in exact]
 
     def has_other_spelling(data: bytes) -> bool:
-        count_folded = data.translate(_LOWER, _SEPARATORS).count
+        find = data.find
+        # One flat object that has every name: the usual case, and the cheapest to see.
+        if find(b"{", 1) < 0:
+            for key in keys:
+                if find(key) < 0:
+                    break
+            else:
+                return False
+        count_folded = _bare(data).count
         for name, folded in pairs:
             if (count := count_folded(folded)) and count > data.count(name):
                 return True
@@ -57,7 +63,11 @@ def _folded(name: str) -> str:
     # Leading underscores count: MongoDB's "_id" and Debezium's "__op" are fields of their own.
     words = name.lstrip("_")
     prefix = name.removesuffix(words)
-    return prefix + words.encode().translate(_LOWER, _SEPARATORS).decode()
+    return prefix + _bare(words.encode()).decode()
+
+
+def _bare(text: bytes) -> bytes:
+    return text.lower().replace(b"_", b"").replace(b"-", b"")
 
 
 def _usual_spellings(name: str) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """An event's JSON data, to and from its class."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from eventbus.formats.debezium.unavailable import (
 )
 from eventbus.formats.jsontext import (
     ANY,
+    FIELDS,
     PARSE_ERRORS,
     HasNonFinite,
     data_of,
@@ -54,7 +56,14 @@ def untyped_error(message: Message) -> DecodeError:
 
 def with_data(message: Message, data: bytes) -> Message:
     """The message with the JSON that an operator has put in place of its data."""
-    return msgspec.structs.replace(message, data=data, unreadable=None)
+    unavailable = message.unavailable
+    if unavailable:
+        with contextlib.suppress(DecodeError):
+            given = parse(data, FIELDS, "The data")
+            unavailable = tuple(name for name in unavailable if name not in given)
+    # A deleted row is both the data and the row before.
+    before = data if message.before and message.type == "d" else message.before
+    return replace(message, data=data, before=before, unreadable=None, unavailable=unavailable)
 
 
 def encode_event(event: Event) -> bytes:

@@ -67,7 +67,7 @@ class PlainJson:
         data = data_of(record.value)
         fields = parse(data, FIELDS, "The value") if data else {}
         type = type_and_id.type_in(headers, fields) or UNTYPED
-        id = type_and_id.id_in(headers, fields, self._read_key(record))
+        id = type_and_id.id_in(headers, fields, self._read_key(record) if "id" in fields else key)
         return (message_of(headers, type, key, data, id),)
 
     def write(self, draft: Draft) -> tuple[bytes | None, Headers]:

@@ -60,7 +60,7 @@ def format_for(connection: Connection, aggregate_type: str) -> Format:
                 f'{path}["{setting.upper()}"] means nothing to the format "{name}".',
                 f'Remove it, or set "FORMAT" to {choices}.',
             )
-    limits, readers = connection.limits, DeclaredReaders(aggregate_type)
+    limits, readers = connection.limits, DeclaredReaders(connection, aggregate_type)
     read_key = KeyReader(aggregate.key_type)
     if aggregate.key_subject is not None and aggregate.key_type != "registry":
         raise ConfigurationError(

@@ -14,11 +14,11 @@ from django.utils import timezone
 
 from eventbus.core.breaker import FAILED_BEFORE
 from eventbus.core.commands import FinalFailure, LoadRows, RecordFailure
-from eventbus.core.records import key_text
 from eventbus.core.work import Delivery, LaneKey, RoutingDeferred, Tenant
 from eventbus.database.inserts import insert
 from eventbus.database.waits import short_read, short_transaction
 from eventbus.formats.context import event_id
+from eventbus.formats.keys import likely_id
 from eventbus.models import DeadLetter
 from eventbus.store import identity
 from eventbus.store.claims import Claim
@@ -259,7 +259,7 @@ class DeadLetterStore:
 
     def _row(self, delivery: Delivery) -> DeadLetter:
         claim, record, message = self.claim, delivery.record, delivery.message
-        aggregate_id = message.aggregate_id if message else key_text(record.key)
+        aggregate_id = message.aggregate_id if message else likely_id(record.key)
         return DeadLetter(
             identity=claim.delivery_id(delivery),
             subscriber=claim.subscriber,

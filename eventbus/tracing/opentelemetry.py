@@ -11,12 +11,12 @@ from opentelemetry import context, propagate, trace
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 
 from eventbus.conf import Connection
-from eventbus.core.records import key_text
 from eventbus.core.retry import Defer
 from eventbus.core.work import Delivery
 from eventbus.declare.handlers import Handler
 from eventbus.formats.base import Draft, Message
 from eventbus.formats.context import event_id, text_headers
+from eventbus.formats.keys import likely_id
 from eventbus.text import printable
 
 _MOST_LINKS = 128
@@ -100,7 +100,7 @@ class Processing:
             attributes |= _event(
                 event_id(record, message, unit.index),
                 message.type if message else None,
-                message.aggregate_id if message else key_text(record.key),
+                message.aggregate_id if message else likely_id(record.key),
             )
             attributes["messaging.destination.partition.id"] = str(record.partition)
             attributes["messaging.kafka.offset"] = record.offset

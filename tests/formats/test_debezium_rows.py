@@ -11,8 +11,9 @@ import msgspec
 import pytest
 
 from eventbus import Event
+from eventbus.declare.events import change_class
 from eventbus.formats import DecodeError
-from eventbus.formats.payloads import decoder_for
+from eventbus.formats.payloads import decoder_for, with_data
 from tests.formats.connect_samples import (
     ID,
     JSONB,
@@ -78,6 +79,15 @@ def test_an_unavailable_field_with_no_default_is_refused_with_the_fix(kind):
     given = change_record("u", after={"it": PLACEHOLDER}, columns={"it": JSONB})
     with pytest.raises(DecodeError, match=r"did not log 'it'.*REPLICA IDENTITY FULL"):
         change_in(given, one_field(kind))
+
+
+@pytest.mark.parametrize("op", ["u", "d"])
+def test_an_operator_can_supply_an_unavailable_value(op):
+    row = {"id": 2, "status": PLACEHOLDER if op == "u" else ""}
+    given = change_record(op, **{"after" if op == "u" else "before": row})
+    edited = with_data(format_of("debezium").read(given)[0], b'{"id": 2, "status": "paid"}')
+    change = decoder_for(change_class(Strict, "order"))(edited)
+    assert (change.after or change.before, change.unavailable) == (Strict(2, "paid"), frozenset())
 
 
 class Updated(Event, aggregate="memo", name="u"):

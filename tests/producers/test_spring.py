@@ -150,3 +150,8 @@ def test_our_numeric_keys_reach_javas_partitions_and_lanes(site, kind):
         assert (tombstone.type, ours.read_as(dict)) == (TOMBSTONE, {"id": id, "step": 2})
         assert ours.partition == theirs.partition
     assert len({each.partition for each in found}) > 2
+
+
+def test_javas_partitions_are_those_that_the_quick_tests_expect(site):
+    partitions = {each.id: each.partition for each in received(site, "4.long")}
+    assert [partitions[id] for id in ("0", "7", "1042", "-5")] == [11, 11, 5, 1]

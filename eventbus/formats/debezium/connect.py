@@ -6,7 +6,7 @@ from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
-from eventbus.core.records import Record, key_text
+from eventbus.core.records import PackedHeaders, Record, key_text
 from eventbus.formats.base import DecodeError
 from eventbus.formats.jsontext import ANY, PARSE_ERRORS, key_of, quoted, without_bom
 
@@ -19,7 +19,10 @@ _LONGEST_DECIMAL = 1024
 
 
 def is_from_debezium(record: Record) -> bool:
-    return CONNECTOR_HEADER in dict(record.headers)
+    headers = record.headers
+    if isinstance(headers, PackedHeaders) and CONNECTOR_HEADER.encode() not in headers.packed:
+        return False
+    return CONNECTOR_HEADER in dict(headers)
 
 
 def opened(value: Any) -> tuple[Any, Any]:

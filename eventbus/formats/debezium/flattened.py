@@ -1,5 +1,6 @@
 """Rows that Debezium's ExtractNewRecordState has taken out of their change events."""
 
+import base64
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,8 +17,9 @@ from eventbus.formats.jsontext import ANY, data_of, dump, embedded, parse
 from eventbus.formats.keys import KeyReader
 from eventbus.formats.plain import PlainJson
 
-# Without one of these in its value, or a sign in its key or headers, a record is plain JSON.
-_SIGNS = (b'"schema"', b'"__deleted"', PLACEHOLDER.encode())
+# Both "__deleted" and the placeholder of an unavailable value begin so.
+_MARK = b"__de"
+_BINARY_PLACEHOLDER = base64.b64encode(PLACEHOLDER.encode())
 
 
 class PlainJsonOrRows(PlainJson):
@@ -33,7 +35,8 @@ class PlainJsonOrRows(PlainJson):
         if data is None:
             # The converter writes a flattened delete as `null`.
             return super().read(replace(record, value=None) if record.value else record)
-        has_sign = any(sign in data for sign in _SIGNS) or (record.key or b"").startswith(b"{")
+        find = data.find
+        has_sign = find(b'"schema"') >= 0 or find(_MARK) >= 0 or find(_BINARY_PLACEHOLDER) >= 0
         if not (has_sign or connect.is_from_debezium(record)):
             return super().read(record)
         (plain,) = super().read(record)

@@ -1,7 +1,8 @@
-"""What a project's classes and handlers ask of an aggregate's records."""
+"""What a project's classes and handlers ask of a topic's records."""
 
 import functools
 
+from eventbus.conf import Connection
 from eventbus.declare.events import TOMBSTONE
 from eventbus.declare.registry import declared_events, resolve_all
 
@@ -12,8 +13,9 @@ class DeclaredReaders:
     Each answer is found at first use, since every class is declared before a record is read.
     """
 
-    def __init__(self, aggregate_type: str) -> None:
-        self._aggregate_type = aggregate_type
+    def __init__(self, connection: Connection, aggregate_type: str) -> None:
+        self._connection = connection
+        self._topic = self._topic_of(aggregate_type)
 
     def has_type(self, event_type: str) -> bool:
         return event_type in self._fields
@@ -28,7 +30,7 @@ class DeclaredReaders:
             each.signature.events
             for handlers in resolve_all().handlers.values()
             for each in handlers
-            if each.aggregate == self._aggregate_type and each.signature.shape != "record"
+            if self._topic_of(each.aggregate) == self._topic and each.signature.shape != "record"
         ]
         return None in wanted and not any(TOMBSTONE in events for events in wanted if events)
 
@@ -37,6 +39,10 @@ class DeclaredReaders:
         return {
             name: cls.__struct_encode_fields__
             for cls in declared_events()
-            if cls.__wire__.aggregate == self._aggregate_type
+            if self._topic_of(cls.__wire__.aggregate or "") == self._topic
             for name in cls.__wire__.names
         }
+
+    def _topic_of(self, aggregate_type: str) -> str:
+        """One format reads a topic for all the aggregates that share it."""
+        return self._connection.aggregate(aggregate_type).topic or aggregate_type

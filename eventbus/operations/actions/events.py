@@ -13,12 +13,13 @@ import msgspec
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import BrokerUnavailable, OffsetRange, PartialAnswer
 from eventbus.conf import Connection, aliases, get_connection
-from eventbus.core.records import Partition, Record, key_text
+from eventbus.core.records import Partition, Record
 from eventbus.declare.errors import suggest
 from eventbus.declare.registry import declared_events
 from eventbus.formats import format_for
 from eventbus.formats.base import FormatUnavailable, Message
 from eventbus.formats.context import event_id, text_headers
+from eventbus.formats.keys import likely_id
 from eventbus.operations.health.subscribers import OperationRefused, known_subscribers
 from eventbus.text import printable
 
@@ -326,7 +327,7 @@ def _read(source: EventSource, record: Record, deadline: float) -> list[Message]
 
 
 def _undecoded(record: Record, problem: str) -> ShownEvent:
-    key = key_text(record.key)
+    key = likely_id(record.key)
     return ShownEvent(
         record=record,
         aggregate_id=None if key is None else printable(key, 255),

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from eventbus.clock import uptime
 from eventbus.consumer.router import UNREADABLE
 from eventbus.consumer.snapshot import ConsumerSnapshot
-from eventbus.core.records import Partition, Record, key_text
+from eventbus.core.records import Partition, Record
 from eventbus.core.snapshot import (
     EngineSnapshot,
     HandlerSnapshot,
@@ -20,6 +20,7 @@ from eventbus.core.snapshot import (
     Pause,
 )
 from eventbus.core.work import Failure
+from eventbus.formats.keys import likely_id
 from eventbus.operations.reporting.event_times import oldest_published_at
 from eventbus.operations.reporting.reports import (
     Activity,
@@ -167,7 +168,7 @@ def _blocker(
 ) -> Blocker:
     head = lane.head if lane else None
     message = head.message if head else None
-    aggregate_id = message.aggregate_id if message else key_text(record.key)
+    aggregate_id = message.aggregate_id if message else likely_id(record.key)
     running_for = lane.running_for if lane else 0.0
     age = max(pinned_for or 0.0, running_for, lane.stuck_for if lane else 0.0)
     ends_in = None

@@ -9,6 +9,7 @@ from eventbus.core.records import Record, key_text
 from eventbus.formats import format_for
 from eventbus.formats.base import Message
 from eventbus.formats.context import event_id, lineage, text_headers
+from eventbus.formats.keys import likely_id
 from eventbus.text import printable
 
 VERSION = 1
@@ -127,7 +128,7 @@ def facts_of(
     record: Record, message: Message | None, index: int, aggregate_type: str
 ) -> EventFacts:
     """Without a `message`, they are those of a record that cannot be read."""
-    aggregate_id = message.aggregate_id if message else key_text(record.key)
+    aggregate_id = message.aggregate_id if message else likely_id(record.key)
     known = message or _NO_MESSAGE
     correlation_id, causation_id = lineage(text_headers(record, known))
     return EventFacts(
