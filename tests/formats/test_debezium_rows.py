@@ -4,6 +4,7 @@ import json
 import math
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from types import SimpleNamespace
 from typing import Any
 from uuid import UUID
 
@@ -11,7 +12,9 @@ import msgspec
 import pytest
 
 from eventbus import Event
+from eventbus.core.work import Delivery
 from eventbus.declare.events import change_class
+from eventbus.executors.celery.messages import pack, unpack
 from eventbus.formats import DecodeError
 from eventbus.formats.payloads import decoder_for, with_data
 from tests.formats.connect_samples import (
@@ -262,6 +265,15 @@ def test_a_column_that_is_in_doubt_is_refused(schema, value, kind, cause):
     given = change_record("c", after={"it": value}, columns=schema and {"it": schema})
     with pytest.raises(DecodeError, match=cause):
         change_in(given, one_field(kind))
+
+
+def test_a_celery_task_gets_what_is_known_about_a_row():
+    row = {"id": 2, "status": PLACEHOLDER, "long_notes": "[1]"}
+    given = change_record("u", after=row, columns={"long_notes": JSONB})
+    (message,) = format_of("debezium").read(given)
+    packed = SimpleNamespace(handler="h", deliveries=pack([Delivery("h", "2", given, message)]))
+    change = decoder_for(change_class(Row, "order"))(unpack(packed)[0].message)
+    assert (change.after, change.unavailable) == (Row(2, long_notes=[1]), {"status"})
 
 
 class ConvertedByHand(Event, aggregate="memo", name="c"):

@@ -79,6 +79,7 @@ def test_flattened_rows_keys_and_deletes_are_read_with_schemas_or_without(delive
         (KEY, wrapped(None, **COLUMNS)),
         (KEY, None),
         ({"id": 2}, {"id": 2, "status": PLACEHOLDER, "total": "1.00"}),
+        ({"id": 2}, f'{{"id":2,"meta":[{",".join(map(str, PLACEHOLDER.encode()))}]}}'),
         ({"id": 2}, "null"),
         headers=headers,
     )
@@ -88,6 +89,7 @@ def test_flattened_rows_keys_and_deletes_are_read_with_schemas_or_without(delive
         ("1", Tombstone(aggregate_id="1")),
         ("1", Tombstone(aggregate_id="1")),
         ("2", shop.Item(id=2, total=Decimal(1))),
+        ("2", shop.Item(id=2)),
         ("2", Tombstone(aggregate_id="2")),
     ]
 

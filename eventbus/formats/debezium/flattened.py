@@ -1,6 +1,5 @@
 """Rows that Debezium's ExtractNewRecordState has taken out of their change events."""
 
-import base64
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,15 +10,14 @@ from eventbus.core.records import Record, key_text
 from eventbus.formats.base import DEBEZIUM, TOMBSTONE, UNTYPED, Message
 from eventbus.formats.debezium import connect
 from eventbus.formats.debezium.readers import DeclaredReaders
-from eventbus.formats.debezium.rows import PLACEHOLDER, filler_columns, logged_row
+from eventbus.formats.debezium.rows import ENCODED_PLACEHOLDERS, filler_columns, logged_row
 from eventbus.formats.headers import HeaderView
 from eventbus.formats.jsontext import ANY, data_of, dump, embedded, parse
 from eventbus.formats.keys import KeyReader
 from eventbus.formats.plain import PlainJson
 
-# Both "__deleted" and the placeholder of an unavailable value begin so.
+# Both "__deleted" and the placeholder of an unavailable text begin so.
 _MARK = b"__de"
-_BINARY_PLACEHOLDER = base64.b64encode(PLACEHOLDER.encode())
 
 
 class PlainJsonOrRows(PlainJson):
@@ -35,8 +33,9 @@ class PlainJsonOrRows(PlainJson):
         if data is None:
             # The converter writes a flattened delete as `null`.
             return super().read(replace(record, value=None) if record.value else record)
-        find = data.find
-        has_sign = find(b'"schema"') >= 0 or find(_MARK) >= 0 or find(_BINARY_PLACEHOLDER) >= 0
+        has_sign = data.find(b'"schema"') >= 0 or data.find(_MARK) >= 0
+        if not has_sign and record.key and record.key.startswith(b"{"):
+            has_sign = any(text in data for text in ENCODED_PLACEHOLDERS)
         if not (has_sign or connect.is_from_debezium(record)):
             return super().read(record)
         (plain,) = super().read(record)

@@ -14,9 +14,8 @@ from eventbus.formats.debezium.columns import LEFT_TO_THE_FIELD
 from eventbus.formats.debezium.connect import field_schemas, opened, parsed_key, with_logical_types
 from eventbus.formats.jsontext import dump
 
+# Stands for a large value that an update left alone, which PostgreSQL keeps out of its log.
 PLACEHOLDER = "__debezium_unavailable_value"
-"""Stands for a large value that an update left alone, which PostgreSQL keeps out of its log."""
-
 _BYTES = PLACEHOLDER.encode()
 _TEXT_PLACEHOLDERS = (
     PLACEHOLDER,
@@ -30,6 +29,8 @@ _PLACEHOLDERS = (
     list(_BYTES),  # integer[]
     [str(UUID(bytes=hashlib.md5(_BYTES, usedforsecurity=False).digest(), version=3))],  # uuid[]
 )
+ENCODED_PLACEHOLDERS = tuple(dump(each) for each in _PLACEHOLDERS if PLACEHOLDER not in str(each))
+"""The JSON of those that do not hold the placeholder's own text."""
 
 # A stored timestamp has a fraction, even one of zeros, so this can only be a filler.
 _EPOCH_FILLER = "1970-01-01T00:00:00Z"
