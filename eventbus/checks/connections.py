@@ -81,13 +81,21 @@ def _mixed_formats(connection: Connection) -> Iterator[ConfigurationError]:
                 "E011",
                 f'The aggregates "{other}" and "{name}" share the topic "{topic}", but differ in '
                 "how it is read.",
-                'Give them the same "FORMAT", "TYPE", "TYPE_FROM" and "ID_FROM" in '
+                'Give them the same "FORMAT", "TYPE", "TYPE_FROM", "ID_FROM", "KEY_TYPE" and '
+                '"REPLICA_IDENTITY" in '
                 f'EVENTBUS["{connection.alias}"]["AGGREGATES"], or a topic each.',
             )
 
 
 def _format_settings(aggregate: conf.Aggregate) -> tuple[str | None, ...]:
-    return aggregate.format or "cloudevents", aggregate.type, aggregate.type_from, aggregate.id_from
+    return (
+        aggregate.format or "cloudevents",
+        aggregate.type,
+        aggregate.type_from,
+        aggregate.id_from,
+        aggregate.key_type,
+        aggregate.replica_identity,
+    )
 
 
 def _unsupported_topics(connection: Connection) -> Iterator[ConfigurationError]:

@@ -12,8 +12,8 @@ from django.db.models.functions import Now
 
 from eventbus import clock
 from eventbus.conf import Connection
-from eventbus.core.records import key_text
 from eventbus.database.waits import own_connection, short_transaction
+from eventbus.formats.keys import likely_id
 from eventbus.models import OutboxRow
 from eventbus.outbox import wakeups
 from eventbus.outbox.channels import channel_of, has_outbox, lease_of, outbox_databases, rows_of
@@ -209,7 +209,7 @@ def stuck_rows_in(
 
 
 def _key_text(key: bytes | memoryview | None) -> str | None:
-    return None if key is None else key_text(bytes(key))
+    return None if key is None else likely_id(bytes(key))
 
 
 def whole_rows(stuck: StuckRow) -> list[OutboxRow]:

@@ -185,6 +185,11 @@ def test_aggregates_on_one_topic_need_one_format(found, configure, format, expec
     assert ids(found()) == expected
 
 
+def test_aggregates_on_one_topic_need_one_kind_of_key(found, configure):
+    configure(AGGREGATES={"cart": {"TOPIC": "order", "KEY_TYPE": "long"}})
+    assert ids(found()) == ["E011"]
+
+
 def test_a_misspelt_aggregate_in_the_settings(found, configure):
     configure(AGGREGATES={"orders": {"TOPIC": "orders.v1"}, "shipment": {}})
     assert found() == [
