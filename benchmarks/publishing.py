@@ -1,6 +1,6 @@
 """The outbox and the scheduler, on real Kafka and PostgreSQL.
 
-    python -m benchmarks.publishing [drain] [turns] [latency] [schedules] [--scale 0.1]
+    python -m benchmarks.publishing [drain] [turns] [checking] [latency] [schedules] [--scale 0.1]
 
 It starts its own servers, unless EVENTBUS_TEST_KAFKA and EVENTBUS_TEST_POSTGRES name running ones.
 It prints a Markdown table, and exits 1 if a target is missed.
@@ -17,10 +17,13 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import django
+import msgspec
 from confluent_kafka import Producer
 from django.conf import settings as django_settings
 from django.core.management import call_command
@@ -30,6 +33,7 @@ from django.test import override_settings
 import eventbus
 from benchmarks.standalone import django_project, run
 from eventbus import Event, Subscriber
+from eventbus.text import counted
 from tests.services import Kafka, Postgres
 from tests.spawning import Process
 from tests.waiting import wait_until
@@ -60,6 +64,19 @@ class Pinged(Event, aggregate="ping", key="number", name="ping.sent"):
 class Reminded(Event, aggregate="reminder", key="number", name="reminder.due"):
     number: int
     due: float = 0
+
+
+class Line(msgspec.Struct):
+    product: str
+    quantity: int
+    price: Decimal
+
+
+class Invoiced(Event, aggregate="order", key="order_id", name="order.invoiced"):
+    order_id: str
+    at: datetime
+    lines: list[Line]
+    note: str = ""
 
 
 class Imported(Event, aggregate="import", key="number", name="import.read"):
@@ -175,6 +192,31 @@ def turns(bench: Bench) -> Iterator[Figure]:
         began = time.perf_counter()
         rate = Relay(get_connection()).drain() / (time.perf_counter() - began)
         yield Figure(f"relay, {count:,} rows of as many tenants", f"{rate:,.0f} records/s")
+
+
+def checking(bench: Bench) -> Iterator[Figure]:
+    """What reading an event back adds to `publish`, inside a transaction, where it is cheapest."""
+    from eventbus.outbox import records
+
+    def seconds(event: Event) -> float:
+        with transaction.atomic():
+            began = time.perf_counter()
+            for _ in range(20):
+                eventbus.publish(event)
+            took = time.perf_counter() - began
+            transaction.set_rollback(True)
+        return took
+
+    for count in (1, 50):
+        lines = [Line(f"product-{n}", n, Decimal("19.99")) for n in range(count)]
+        event, ratios = Invoiced(order_id="o-1", at=datetime.now(UTC), lines=lines), []
+        for _ in range(max(5, int(300 * bench.scale))):
+            with mock.patch.object(records, "require_readable", lambda *arguments: None):
+                unchecked = seconds(event)
+            ratios.append(seconds(event) / unchecked)
+        cost = statistics.median(ratios) - 1
+        name = f"the check's cost to publish, {counted(count, 'line')} in an invoice"
+        yield Figure(name, f"{cost:+.1%}", "<= 10%", cost <= 0.1)
 
 
 def latency(bench: Bench) -> Iterator[Figure]:
@@ -294,5 +336,5 @@ def _bench(scale: float) -> Iterator[Bench]:
 
 if __name__ == "__main__":
     sys.exit(
-        run(__doc__, HEAD, _bench, {m.__name__: m for m in (drain, turns, latency, schedules)})
+        run(__doc__, HEAD, _bench, {m.__name__: m for m in (drain, turns, checking, latency, schedules)})
     )

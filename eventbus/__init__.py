@@ -9,7 +9,7 @@ from eventbus.declare.envelope import Envelope
 from eventbus.declare.events import Change, Event, Tombstone
 from eventbus.declare.options import Rate
 from eventbus.declare.subscribers import Subscriber, handler
-from eventbus.outbox import EventTooLarge, PublishFailed
+from eventbus.outbox import EventTooLarge, InvalidEvent, PublishFailed
 from eventbus.tracing.context import event_context
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ __all__ = [
     "EventTooLarge",
     "GiveUp",
     "HandlerCall",
+    "InvalidEvent",
     "PublishFailed",
     "Rate",
     "Record",

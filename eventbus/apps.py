@@ -4,6 +4,7 @@ from celery import current_app
 from celery.signals import worker_init, worker_process_init
 from django.apps import AppConfig
 from django.db.backends.signals import connection_created
+from django.db.models.signals import post_migrate, pre_migrate
 
 from eventbus import checks
 from eventbus.database.sqlite import queue_writes_beside_a_log
@@ -16,10 +17,13 @@ class EventbusConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        # Imported here, because it needs the models.
+        # Imported here, because they need the models.
+        from eventbus.outbox import migrating
         from eventbus.tracing import logs
 
         connection_created.connect(queue_writes_beside_a_log)
+        pre_migrate.connect(migrating.note_migration_start, sender=self)
+        post_migrate.connect(migrating.note_migration_end, sender=self)
         logs.install()
         discover()
         checks.register()

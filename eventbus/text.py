@@ -2,6 +2,8 @@
 
 from itertools import pairwise
 
+from django.utils.functional import Promise
+
 
 def printable(text: str, limit: int) -> str:
     """At most `limit` characters, with no NUL or lone surrogate, which databases refuse."""
@@ -61,4 +63,12 @@ def first_line(error: BaseException) -> str:
 
 def plain_text(value: object) -> str:
     """Exactly a `str`. `str()` alone returns a SafeString as it is, and msgspec refuses those."""
-    return str.__str__(value if isinstance(value, str) else str(value))
+    # Not `isinstance`, which a SimpleLazyObject of text passes.
+    return str.__str__(value if issubclass(type(value), str) else str(value))
+
+
+def django_text(value: object) -> str:
+    """msgspec's `enc_hook` for lazy and safe text. Lazy text takes the active language."""
+    if isinstance(value, str | Promise):
+        return plain_text(value)
+    raise TypeError(f"JSON has no form for a {type(value).__name__}")

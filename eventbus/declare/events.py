@@ -19,6 +19,7 @@ from typing import (
 import msgspec
 
 from eventbus.declare.errors import ConfigurationError, nearest, suggest
+from eventbus.text import django_text
 
 TOMBSTONE = "eventbus.tombstone"
 """The type of a record that has neither a value nor a type."""
@@ -35,7 +36,7 @@ class WireIdentity:
     name: str | None = None
     aliases: tuple[str, ...] = ()
     builtin: bool = False
-    """Defined by eventbus. Only handlers that name it receive it, and it cannot be published."""
+    """Defined by eventbus. Only handlers that name it receive it, and it has no aggregate."""
     internal: bool = False
     """Published and handled by eventbus alone, so it is not among the project's events."""
 
@@ -176,7 +177,7 @@ def aggregate_id_of(event: Event) -> str | None:
     """The event's key as text; None if it has none, and so no order."""
     key = event.__wire__.key
     value = None if key is None else getattr(event, key)
-    return None if value is None else str(msgspec.to_builtins(value))
+    return None if value is None else str(msgspec.to_builtins(value, enc_hook=django_text))
 
 
 Row_co = TypeVar("Row_co", covariant=True)
@@ -188,6 +189,8 @@ class Tombstone(Event, name=TOMBSTONE, key="aggregate_id", builtin=True):
     """A record with no value and no type: its key was deleted from a compacted topic."""
 
     aggregate_id: str | None = None
+    aggregate_type: str | None = None
+    """Whose topic `publish` sends it to. It is None in one that a handler is given."""
 
 
 class Change(Event, Generic[Row_co], builtin=True):

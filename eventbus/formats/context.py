@@ -8,8 +8,8 @@ import msgspec
 
 from eventbus.core.records import Record, fingerprint
 from eventbus.core.work import Delivery
-from eventbus.formats.base import DecodeError, Message
-from eventbus.formats.headers import CAUSATION, CORRELATION, HeaderView
+from eventbus.formats.base import TOMBSTONE, DecodeError, Message
+from eventbus.formats.headers import CAUSATION, CORRELATION, EVENT_ID, HeaderView
 from eventbus.formats.jsontext import quoted
 from eventbus.formats.keys import likely_id
 
@@ -34,6 +34,9 @@ def event_id(record: Record, message: Message | None, index: int) -> str:
     """The producer's id, or one from the position that a recreated topic will not repeat."""
     if message is not None and message.id:
         return message.id
+    if message is not None and message.type == TOMBSTONE:
+        if given := dict(record.headers).get(EVENT_ID):
+            return given.decode(errors="backslashreplace")
     return f"{record.topic}:{record.partition}:{record.offset}:{index}:{fingerprint(record):08x}"
 
 

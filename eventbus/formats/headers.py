@@ -8,6 +8,7 @@ from eventbus.formats.base import JACKSON, DecodeError, Draft, Message
 from eventbus.formats.jsontext import dump, quoted
 
 # What CloudEvents has attributes for, under the names that our other formats use.
+EVENT_ID = "event-id"
 SOURCE = "event-source"
 TIME = "event-time"
 CORRELATION = "correlation-id"

@@ -30,9 +30,11 @@ from eventbus.formats.jsontext import (
     quoted,
 )
 from eventbus.formats.names import AmbiguousName, given_names, respelling_test
+from eventbus.text import django_text
 
 Decoder = Callable[[Message], Any]
 
+_encode = msgspec.json.Encoder(enc_hook=django_text).encode
 _DECODE_FAILURES = (*PARSE_ERRORS, TypeError)
 _TIMES = ("Expected `datetime", "Expected `date", "Expected `time", "Expected `duration")
 
@@ -66,8 +68,8 @@ def with_data(message: Message, data: bytes) -> Message:
     return replace(message, data=data, before=before, unreadable=None, unavailable=unavailable)
 
 
-def encode_event(event: Event) -> bytes:
-    return msgspec.json.encode(event)
+def encode_event(event: object) -> bytes:
+    return _encode(event)
 
 
 def _decoder(cls: Any) -> Decoder:

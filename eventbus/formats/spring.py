@@ -6,6 +6,7 @@ from eventbus.core.records import Headers, Record, key_text
 from eventbus.formats.base import DecodeError, Draft, Message
 from eventbus.formats.cloudevents import REQUIRED_HEADERS
 from eventbus.formats.headers import (
+    EVENT_ID,
     HeaderView,
     check_charset,
     context_of,
@@ -15,7 +16,7 @@ from eventbus.formats.headers import (
 from eventbus.formats.jsontext import PARSE_ERRORS, data_of, quoted, without_bom
 
 # Not "id": Spring's messaging layer gives that name to a value that is new at every send.
-_ID = "event-id"
+_ID = EVENT_ID
 _STRING = msgspec.json.Decoder(str)
 
 

@@ -16,6 +16,10 @@ class EventTooLarge(ValueError):
         self.limit = limit
 
 
+class InvalidEvent(TypeError, ValueError):
+    """The event's own class could not read it back. Nothing was published."""
+
+
 class PublishFailed(Exception):
     """The broker did not confirm the events `event_ids`, published with `outbox=False`."""
 

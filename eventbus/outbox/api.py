@@ -6,6 +6,7 @@ from functools import partial
 
 import msgspec
 from asgiref.sync import sync_to_async
+from django.db import DatabaseError
 
 from eventbus import clock
 from eventbus.conf import Connection, get_connection
@@ -16,6 +17,7 @@ from eventbus.models import OutboxRow
 from eventbus.outbox import wakeups
 from eventbus.outbox.channels import callers_database, channel_of, home_database, outbox_databases
 from eventbus.outbox.direct import send_directly
+from eventbus.outbox.migrating import insert_if_table_is_older, missing_table_error
 from eventbus.outbox.records import PreparedRecord, prepare_record
 from eventbus.outbox.turns import turn_key
 
@@ -102,12 +104,25 @@ def write_rows(
         )
         for prepared in records
     ]
+    if not rows:
+        return
+    try:
+        _insert(rows, database)
+    except DatabaseError as error:
+        if explained := missing_table_error(error, database):
+            raise explained from error
+        raise
+    if connection.outbox_notify:
+        wakeups.notify(database)
+
+
+def _insert(rows: Sequence[OutboxRow], database: str) -> None:
+    if insert_if_table_is_older(rows, database):
+        return
     if len(rows) == 1:
         rows[0].save(using=database, force_insert=True)
     else:
         insert(rows, database)
-    if rows and connection.outbox_notify:
-        wakeups.notify(database)
 
 
 def _lane_of(prepared: PreparedRecord, channel: str) -> int:

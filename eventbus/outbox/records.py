@@ -8,14 +8,16 @@ import msgspec
 
 from eventbus.brokers.base import OutgoingRecord
 from eventbus.conf import Connection
-from eventbus.declare.events import Event, aggregate_id_of, validate_event
+from eventbus.declare.events import TOMBSTONE, Event, Tombstone, aggregate_id_of, validate_event
 from eventbus.formats import format_for, key_for
 from eventbus.formats.base import Draft
-from eventbus.formats.payloads import encode_event
 from eventbus.formats.tenants import tenant_in
-from eventbus.outbox import EventTooLarge
+from eventbus.formats.tombstones import write_tombstone
+from eventbus.outbox import EventTooLarge, InvalidEvent
 from eventbus.outbox.inheritance import inherit, transaction_correlation_id
 from eventbus.outbox.topics import size_limit
+from eventbus.outbox.validation import encoded, require_readable
+from eventbus.text import plain_text
 from eventbus.tracing.context import checked_headers, overlaid
 from eventbus.tracing.spans import traced_draft
 
@@ -45,8 +47,13 @@ def prepare_record(
 
     `database` is the one whose transaction the event is published in.
     """
-    draft = traced_draft(_draft(event, connection, headers, time, database), connection)
-    value, written = format_for(connection, draft.aggregate_type).write(draft)
+    draft = _draft(event, connection, headers, time, database)
+    require_readable(event, draft, connection)
+    draft = traced_draft(draft, connection)
+    if type(event) is Tombstone:
+        value, written = write_tombstone(draft, connection)
+    else:
+        value, written = format_for(connection, draft.aggregate_type).write(draft)
     key = key_for(connection, draft.aggregate_type, draft.aggregate_id)
     record = OutgoingRecord(draft.topic, key, value, written, draft.id)
     require_fit(record, draft.type, connection)
@@ -79,23 +86,36 @@ def _draft(
     if not isinstance(event, Event):
         given = f"the class {event.__name__}" if isinstance(event, type) else type(event).__name__
         raise TypeError(f"Only an instance of an eventbus.Event can be published, not {given}.")
-    validate_event(type(event))
-    wire = event.__wire__
-    assert wire.name is not None and wire.aggregate is not None
-    data, aggregate_id = encode_event(event), aggregate_id_of(event)
+    event_type, aggregate_type = _names_of(event)
+    data, aggregate_id = encoded(event), aggregate_id_of(event)
     id = str(uuid.uuid4())
     inherited = inherit(connection, aggregate_id)
     return Draft(
         id=id,
         source=connection.service,
-        type=wire.name,
-        aggregate_type=wire.aggregate,
+        type=event_type,
+        aggregate_type=aggregate_type,
         aggregate_id=aggregate_id,
         time=time,
         data=data,
         event=event,
-        topic=connection.topic_of(wire.aggregate),
+        topic=connection.topic_of(aggregate_type),
         headers=overlaid(inherited.headers, checked_headers(headers)),
         correlation_id=inherited.correlation_id or transaction_correlation_id(database, id),
         causation_id=inherited.causation_id,
     )
+
+
+def _names_of(event: Event) -> tuple[str, str]:
+    """The event's type and its aggregate's."""
+    if type(event) is Tombstone:
+        if event.aggregate_id is None or not isinstance(event.aggregate_type, str):
+            raise InvalidEvent(
+                "A Tombstone must say which key of which topic it deletes, as in "
+                'Tombstone(aggregate_type="order", aggregate_id="o-1").'
+            )
+        return TOMBSTONE, plain_text(event.aggregate_type)
+    validate_event(type(event))
+    wire = event.__wire__
+    assert wire.name is not None and wire.aggregate is not None
+    return wire.name, wire.aggregate

@@ -4,6 +4,8 @@ import uuid
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 
+from django.conf import settings as django_settings
+
 from eventbus import clock
 from eventbus.brokers.base import OutgoingRecord
 from eventbus.conf import Connection, get_connection
@@ -65,16 +67,25 @@ def _due(at: datetime | None, delay: timedelta | None, now: datetime) -> datetim
         raise TypeError(f"delay= takes a timedelta, such as timedelta(seconds=30), not {delay!r}.")
     if at is not None and not isinstance(at, datetime):
         raise TypeError(f"at= takes a datetime, not {at!r}.")
-    if at is not None and at.utcoffset() is None:
+    if at is not None and at.utcoffset() is None and django_settings.USE_TZ:
         raise ValueError(
             f"at={at.isoformat()} has no time zone, so it names no moment. Start from "
             "django.utils.timezone.now(), or use make_aware()."
         )
     try:
+        if at is not None and at.utcoffset() is None:
+            return _local_moment(at, now)
         # In UTC first: arithmetic on a local time drops `fold`, and counts by the wall clock.
         return (at or now).astimezone(UTC) + (delay or timedelta())
-    except OverflowError:
+    except (OverflowError, ValueError):
         raise ValueError("A schedule's time must lie in the years 1 to 9999, in UTC.") from None
+
+
+def _local_moment(at: datetime, now: datetime) -> datetime:
+    """What a naive time means under `USE_TZ = False`: Django has set the process's time zone."""
+    moment, second = at.astimezone(UTC), at.replace(fold=1).astimezone(UTC)
+    # Adding to `timezone.now()` drops `fold`, which in the repeated hour would name a past moment.
+    return max(moment, second) if moment < now else moment
 
 
 def _write_revision(

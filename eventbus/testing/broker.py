@@ -7,7 +7,7 @@ from eventbus.brokers.base import BrokerError, OutgoingRecord, TopicSpec
 from eventbus.brokers.memory import MemoryBroker, MemoryCluster, MemoryProducer
 from eventbus.conf import Connection
 from eventbus.core.records import Partition, Record
-from eventbus.declare.events import Event
+from eventbus.declare.events import Event, Tombstone
 from eventbus.declare.registry import declared_events
 from eventbus.formats import format_for
 from eventbus.formats.payloads import decoder_for
@@ -75,6 +75,11 @@ def event_in(record: Record, connection: Connection) -> Event:
         if message.type in cls.__wire__.names:
             event: Event = decoder_for(cls)(message)
             return event
+    if record.value is None:
+        named = [each for each in connection.aggregates if _topic_of(each, connection) == record.topic]
+        aggregate = named[0] if named else record.topic.removeprefix(connection.prefixed(""))
+        (message,) = format_for(connection, aggregate).read(record)
+        return Tombstone(aggregate_type=aggregate, aggregate_id=message.aggregate_id)
     raise AssertionError(
         f'What was published to "{record.topic}" reads back as no declared event. Check the '
         'aggregate\'s "FORMAT" and "TYPE", or look at bus.records.'

@@ -10,6 +10,7 @@ import pytest
 from django.contrib.auth.models import Group
 from django.db import connection, connections, transaction
 from django.db.models import CheckConstraint, Q, signals
+from django.utils import timezone
 
 from eventbus import cancel, publish, publish_many, schedule
 from eventbus.brokers.base import TopicSpec
@@ -91,6 +92,23 @@ def test_a_delay_is_elapsed_time_across_a_change_of_the_clocks(memory, fake_cloc
 def naive_berlin(settings, memory):
     settings.USE_TZ, settings.TIME_ZONE = False, "Europe/Berlin"
     memory.configure(OUTBOX_DATABASES=["default"])
+
+
+def test_without_time_zones_a_schedule_can_start_from_djangos_now(memory, naive_berlin):
+    with timezone.override("Asia/Tokyo"):
+        schedule(Step(walker="ann"), at=timezone.now() + timedelta(seconds=90))
+    wait = datetime.fromisoformat(scheduled_for()) - datetime.now(UTC)
+    assert timedelta(0) < wait <= timedelta(seconds=90)
+
+
+@pytest.mark.parametrize(("hour", "expected"), [(0, "00:30"), (1, "01:30")])
+def test_a_naive_time_in_the_repeated_hour_is_the_next_that_it_names(
+    memory, naive_berlin, fake_clock, hour, expected
+):
+    """F58"""
+    fake_clock.time = datetime(2030, 10, 27, hour, 20, tzinfo=UTC)
+    schedule(Step(walker="ann"), at=datetime.fromisoformat("2030-10-27T02:30"))
+    assert scheduled_for() == f"2030-10-27T{expected}:00Z"
 
 
 @pytest.mark.parametrize("day", [(3, 31), (10, 27)])

@@ -22,6 +22,7 @@ from eventbus.formats.keys import KeyReader, whole_number
 from eventbus.formats.plain import TypeAndId
 from eventbus.formats.registry.codec import DecimalText
 from eventbus.formats.registry.schemas import SchemaId, schemas_of
+from eventbus.text import django_text
 
 _VALUE_SCHEMA = "__value_schema_id"
 _KEY_SCHEMA = "__key_schema_id"
@@ -133,7 +134,7 @@ def _plain_values(draft: Draft) -> Any:
         return data
     return _with_decimals(
         data,
-        msgspec.to_builtins(draft.event, builtin_types=(Decimal,), str_keys=True, enc_hook=str),
+        msgspec.to_builtins(draft.event, builtin_types=(Decimal,), str_keys=True, enc_hook=django_text),
     )
 
 

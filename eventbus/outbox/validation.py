@@ -1,0 +1,51 @@
+"""Refuses, in the publisher, an event that its own class could not read back."""
+
+import msgspec
+
+from eventbus.conf import Connection
+from eventbus.core.records import Record
+from eventbus.declare.events import Event
+from eventbus.formats import format_for, key_for
+from eventbus.formats.base import Draft, Message
+from eventbus.formats.culprits import describe_culprit
+from eventbus.formats.payloads import decoder_for, encode_event
+from eventbus.outbox import InvalidEvent
+
+
+def encoded(event: Event) -> bytes:
+    """The event's JSON. Raises `InvalidEvent` if a value has no such form."""
+    try:
+        return encode_event(event)
+    except RecursionError:
+        raise _refusal(event, "it contains itself, or is nested too deeply") from None
+    except (TypeError, ValueError, OverflowError, msgspec.EncodeError) as error:
+        raise _refusal(event, describe_culprit(event) or str(error)) from None
+
+
+def require_readable(event: Event, draft: Draft, connection: Connection) -> None:
+    """Reads the data with the consumer's own decoder, so whatever that accepts is published."""
+    try:
+        decoder_for(type(event))(Message(draft.type, draft.aggregate_id, draft.data))
+    except Exception as error:
+        if not _format_mends(event, draft, connection):
+            raise _refusal(event, describe_culprit(event) or str(error)) from error
+
+
+def _format_mends(event: Event, draft: Draft, connection: Connection) -> bool:
+    """A format may convert a value, as an Avro schema turns a number into a time."""
+    format = format_for(connection, draft.aggregate_type)
+    try:
+        value, headers = format.write(draft)
+        key = key_for(connection, draft.aggregate_type, draft.aggregate_id)
+        (message,) = format.read(Record(draft.topic, 0, 0, key, value, headers))
+        decoder_for(type(event))(message)
+    except Exception:
+        return False
+    return True
+
+
+def _refusal(event: Event, cause: str) -> InvalidEvent:
+    return InvalidEvent(
+        f"This {type(event).__name__} is not published, since no consumer could read it: "
+        f"{cause.rstrip('.')}."
+    )
