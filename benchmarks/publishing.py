@@ -336,5 +336,10 @@ def _bench(scale: float) -> Iterator[Bench]:
 
 if __name__ == "__main__":
     sys.exit(
-        run(__doc__, HEAD, _bench, {m.__name__: m for m in (drain, turns, checking, latency, schedules)})
+        run(
+            __doc__,
+            HEAD,
+            _bench,
+            {m.__name__: m for m in (drain, turns, checking, latency, schedules)},
+        )
     )

@@ -34,9 +34,9 @@ def event_id(record: Record, message: Message | None, index: int) -> str:
     """The producer's id, or one from the position that a recreated topic will not repeat."""
     if message is not None and message.id:
         return message.id
-    if message is not None and message.type == TOMBSTONE:
-        if given := dict(record.headers).get(EVENT_ID):
-            return given.decode(errors="backslashreplace")
+    is_tombstone = message is not None and message.type == TOMBSTONE
+    if is_tombstone and (given := dict(record.headers).get(EVENT_ID)):
+        return given.decode(errors="backslashreplace")
     return f"{record.topic}:{record.partition}:{record.offset}:{index}:{fingerprint(record):08x}"
 
 

@@ -42,13 +42,17 @@ def prepare_record(
     headers: Mapping[str, str] | None,
     time: datetime,
     database: str | None = None,
+    *,
+    check: bool = True,
 ) -> PreparedRecord:
     """Validates the event, gives it a new id, and encodes it in its aggregate's format.
 
-    `database` is the one whose transaction the event is published in.
+    `database` is the one whose transaction the event is published in. Without `check`, an
+    event that its class cannot read back is let through, as another service's would be.
     """
     draft = _draft(event, connection, headers, time, database)
-    require_readable(event, draft, connection)
+    if check:
+        require_readable(event, draft, connection)
     draft = traced_draft(draft, connection)
     if type(event) is Tombstone:
         value, written = write_tombstone(draft, connection)

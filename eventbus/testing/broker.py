@@ -76,7 +76,9 @@ def event_in(record: Record, connection: Connection) -> Event:
             event: Event = decoder_for(cls)(message)
             return event
     if record.value is None:
-        named = [each for each in connection.aggregates if _topic_of(each, connection) == record.topic]
+        named = [
+            each for each in connection.aggregates if _topic_of(each, connection) == record.topic
+        ]
         aggregate = named[0] if named else record.topic.removeprefix(connection.prefixed(""))
         (message,) = format_for(connection, aggregate).read(record)
         return Tombstone(aggregate_type=aggregate, aggregate_id=message.aggregate_id)

@@ -111,7 +111,8 @@ class Bus:
         """Handles the events as if another service had published them, and drains."""
         __tracebackhide__ = True
         on, now = get_connection(connection), self._clock.now()
-        self._arrive([prepare_record(event, on, headers, now).record for event in events], on)
+        records = [prepare_record(e, on, headers, now, check=False).record for e in events]
+        self._arrive(records, on)
 
     def deliver_record(
         self,

@@ -222,7 +222,7 @@ def test_tombstones_and_changes_are_not_a_projects_events():
     wanted(Change[Line])
     assert [cls for cls in named_events() if issubclass(cls, Change | Tombstone)] == []
     with pytest.raises(ConfigurationError, match="received, but not published"):
-        validate_event(Tombstone)
+        validate_event(Change)
 
 
 @pytest.mark.parametrize(

@@ -93,10 +93,11 @@ def test_published_can_be_cleared(bus):
     assert bus.published == [Reminded()]
 
 
-def test_an_event_whose_fields_have_wrong_types_fails_when_it_is_read_back(bus):
-    publish(Reminded(number=[1]))
+def test_an_event_with_wrong_types_cannot_be_published_but_can_come_from_elsewhere(bus, seen):
+    with pytest.raises(TypeError, match="number is list, where int is wanted"):
+        publish(Reminded(number=[1]))
     with pytest.raises(Exception, match=r"Expected `int`, got `array` - at `\$.number`"):
-        _ = bus.published
+        bus.deliver(Reminded(number=[1]))
 
 
 def test_records_show_what_is_on_the_wire(bus):

@@ -134,7 +134,9 @@ def _plain_values(draft: Draft) -> Any:
         return data
     return _with_decimals(
         data,
-        msgspec.to_builtins(draft.event, builtin_types=(Decimal,), str_keys=True, enc_hook=django_text),
+        msgspec.to_builtins(
+            draft.event, builtin_types=(Decimal,), str_keys=True, enc_hook=django_text
+        ),
     )
 
 
