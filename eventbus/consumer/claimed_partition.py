@@ -52,6 +52,7 @@ class ClaimedPartition:
         self.running_elsewhere: set[LaneKey] = set()
         """The lanes that the engine has been told to wait for."""
         self.commands: deque[StoreCommand] = deque()
+        self.gathers_until = 0.0
 
     @property
     def may_claim(self) -> bool:

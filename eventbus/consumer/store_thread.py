@@ -33,6 +33,8 @@ logger = logging.getLogger("eventbus")
 
 _ROWS_A_TRANSACTION = 2_000
 _DEAD_LETTERS_A_TRANSACTION = 200
+_GATHER_FOR = 0.02
+"""Seconds after a transaction, so that rows that finish one by one still share the next."""
 _POLL_EVERY = 0.5
 _SAVE_COMMITS_EVERY = 5.0
 _BOOKINGS_COME_WITHIN = 10.0
@@ -185,13 +187,14 @@ class StoreThread:
         self._release()
         self._claim()
         self._book_rates()
-        if claimed := next(filter(self._attempts.is_due, self._with_commands), None):
+        now = time.monotonic()
+        if claimed := next((p for p in self._with_commands if self._due_at(p) <= now), None):
             self._execute_commands(claimed)
         if time.monotonic() >= self._next_poll:
             self._next_poll = time.monotonic() + _POLL_EVERY
             self._poll()
         self._save_commits()
-        due = [self._attempts.due_at(each) for each in self._with_commands]
+        due = [self._due_at(each) for each in self._with_commands]
         if self._unbooked:
             due.append(self._attempts.due_at("rates"))
         if self._releases:
@@ -201,6 +204,9 @@ class StoreThread:
         if self._unsaved:
             due.append(max(self._next_save, self._attempts.due_at("commits")))
         return min(due, default=math.inf)
+
+    def _due_at(self, claimed: ClaimedPartition) -> float:
+        return max(self._attempts.due_at(claimed), claimed.gathers_until)
 
     def _attempt(self, subject: object, what: str, action: Callable[[], object]) -> bool:
         serialized = partial(serialize_sqlite_write, self._using, action, urgent=True)
@@ -311,6 +317,8 @@ class StoreThread:
         self._with_commands.pop(claimed, None)
         if claimed.commands:
             self._with_commands[claimed] = None
+        else:
+            claimed.gathers_until = time.monotonic() + _GATHER_FOR
         return went_well
 
     @contextlib.contextmanager

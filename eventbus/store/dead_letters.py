@@ -5,7 +5,7 @@ import threading
 from collections.abc import Collection, Iterable, Sequence
 from itertools import groupby
 from operator import attrgetter
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 from uuid import UUID
 
 import msgspec
@@ -15,7 +15,7 @@ from django.utils import timezone
 from eventbus.core.breaker import FAILED_BEFORE
 from eventbus.core.commands import FinalFailure, LoadRows, RecordFailure
 from eventbus.core.work import Delivery, LaneKey, RoutingDeferred, Tenant
-from eventbus.database.inserts import insert
+from eventbus.database.inserts import insert, insert_values
 from eventbus.database.waits import short_read, short_transaction
 from eventbus.formats.context import event_id
 from eventbus.formats.keys import likely_id
@@ -90,7 +90,8 @@ class DeadLetterStore:
         self._table = DeadLetter.objects.using(claim.using)
 
     def park(self, deliveries: Iterable[Delivery]) -> None:
-        self._insert([self._row(delivery) for delivery in deliveries])
+        rows = [self._values(delivery) for delivery in deliveries]
+        insert_values(DeadLetter, rows, self.claim.using, unless_same="identity")
 
     def dead_letter(self, failed: FinalFailure) -> DeadLetter:
         """Writes the dead letter. A second failure replaces the first in the same row."""
@@ -228,7 +229,7 @@ class DeadLetterStore:
             successor.state = State.REPLAYED
             if row.edited_data is not None:
                 successor.edited_data, successor.index = row.edited_data, row.index
-        self._insert(successors)
+        insert(successors, self.claim.using, unless_same="identity")
         row.delete(using=self.claim.using)
         return None
 
@@ -254,37 +255,37 @@ class DeadLetterStore:
             text = "%s cannot run dead letter %d%s. %s"
             logger.error(text, self.claim.subscriber, row.pk, holds, error)
 
-    def _insert(self, rows: list[DeadLetter]) -> None:
-        insert(rows, self.claim.using, unless_same="identity")
-
     def _row(self, delivery: Delivery) -> DeadLetter:
+        return DeadLetter(**self._values(delivery))
+
+    def _values(self, delivery: Delivery) -> dict[str, Any]:
         claim, record, message = self.claim, delivery.record, delivery.message
         aggregate_id = message.aggregate_id if message else likely_id(record.key)
-        return DeadLetter(
-            identity=claim.delivery_id(delivery),
-            subscriber=claim.subscriber,
-            group=claim.group,
-            handler=delivery.handler,
-            peers=list(self.routes.peers(delivery)),
-            state=State.HELD,
-            lane=identity.lane_text(delivery.lane),
-            lane_id=claim.lane_id(delivery.lane),
-            partition_id=claim.id,
-            topic=record.topic,
-            partition=record.partition,
-            offset=record.offset,
-            index=delivery.index,
-            step=delivery.step,
-            timestamp=record.timestamp,
-            key=record.key,
-            value=record.value,
-            headers=msgspec.msgpack.encode(list(record.headers)),
-            size=record.size,
-            aggregate_id=printable(aggregate_id or "", 255),
-            event_id=printable(event_id(record, message, delivery.index), 255),
-            event_type=printable(message.type if message else "", 255),
-            tenant=printable(delivery.tenant or "", 255),
-        )
+        return {
+            "identity": claim.delivery_id(delivery),
+            "subscriber": claim.subscriber,
+            "group": claim.group,
+            "handler": delivery.handler,
+            "peers": list(self.routes.peers(delivery)),
+            "state": State.HELD,
+            "lane": identity.lane_text(delivery.lane),
+            "lane_id": claim.lane_id(delivery.lane),
+            "partition_id": claim.id,
+            "topic": record.topic,
+            "partition": record.partition,
+            "offset": record.offset,
+            "index": delivery.index,
+            "step": delivery.step,
+            "timestamp": record.timestamp,
+            "key": record.key,
+            "value": record.value,
+            "headers": msgspec.msgpack.encode(list(record.headers)),
+            "size": record.size,
+            "aggregate_id": printable(aggregate_id or "", 255),
+            "event_id": printable(event_id(record, message, delivery.index), 255),
+            "event_type": printable(message.type if message else "", 255),
+            "tenant": printable(delivery.tenant or "", 255),
+        }
 
 
 def _page(heads: list[_RowHead], load: LoadRows) -> list[int] | None:

@@ -68,3 +68,18 @@ def test_the_next_owner_learns_each_lane_s_tenant_and_the_oldest_comes_first(sto
     found = stored_lanes([store])[store]
     assert list(found.released.items()) == [("b1", "b"), ("a1", "a"), ("a2", "a")]
     assert (found.rows, found.size, found.largest) == (4, 40, 10)
+
+
+def test_a_parked_record_comes_back_as_it_was_and_parking_it_again_adds_no_row(store):
+    """PostgreSQL gets the rows as JSON, which has no bytes and refuses some characters."""
+    key, tenant = '\0"\\u0000 é %s'.encode() + b"\xff", b"\0'\xfe" * 200
+    records = [
+        Record(*CLOCK, 2**40, key, bytes(range(256)), [("tenant", tenant), ("a", None)], 7, 300),
+        Record(*CLOCK, 2**40 + 1, None, None, [], -1, 0),
+        Record(*CLOCK, 2**40 + 2, b"", b"", [], 0, 0),
+    ]
+    for _ in range(2):
+        store.park(delivery for record in records for delivery in store.routes.route(record))
+    rows = DeadLetter.objects.order_by("offset")
+    assert [row.record for row in rows] == records
+    assert [(row.state, row.holds_lane, len(row.peers)) for row in rows] == [("held", True, 1)] * 3
