@@ -49,6 +49,7 @@ class KeptEvent(SagaEventRow):
     failed_in = models.CharField(max_length=100, null=True)  # noqa: DJ001
     """The state in which its step raised, or "" before the start. Its retries are a delivery."""
     error = models.TextField(blank=True)
+    """Empty if the step only asked to wait, as with `Defer`."""
     is_queued = models.BooleanField(default=False)
     """A `SagaRetry` for it is on its way to the saga's subscriber."""
 

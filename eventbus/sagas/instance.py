@@ -235,7 +235,8 @@ class SagaInstance:
             policy = self._definition.handlers[row.aggregate_type].policy
             failure = failure_of(error, policy.retry)
             self._ready, row.failed_in = ready, self._state
-            row.error = printable(f"{failure.kind}: {failure.text}", MAX_TEXT)
+            text = "" if failure.deferred else f"{failure.kind}: {failure.text}"
+            row.error = printable(text, MAX_TEXT)
             row.save(using=self._using, update_fields=["failed_in", "error"])
             kept.queue_retry(row, self._definition)
 

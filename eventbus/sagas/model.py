@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import ClassVar
 
 from django.db import models
+from django.utils import timezone
 
 from eventbus import clock
 from eventbus.declare.errors import ConfigurationError, suggest
@@ -32,7 +33,7 @@ class Saga(models.Model):
     key = ExactCharField(max_length=MAX_KEY_LENGTH, unique=True)
     state = ExactCharField(max_length=MAX_STATE_LENGTH)
     state_is_final = models.BooleanField(default=False, editable=False)
-    state_entered_at = models.DateTimeField(default=clock.for_database, editable=False)
+    state_entered_at = models.DateTimeField(default=timezone.now, editable=False)
     state_timeout_at = models.DateTimeField(null=True, editable=False)
     state_timeout_id = models.UUIDField(null=True, editable=False)
 

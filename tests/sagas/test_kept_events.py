@@ -8,7 +8,7 @@ from django.contrib.auth.models import Permission
 from django.db import connection
 from django.db.models import F
 
-from eventbus import Envelope, GiveUp, Subscriber, publish
+from eventbus import Defer, Envelope, GiveUp, Subscriber, publish
 from eventbus.models import KeptEvent
 from eventbus.operations.actions import dead_letters
 from eventbus.operations.actions.sagas import discard_kept, retry_kept
@@ -159,6 +159,20 @@ def test_a_kept_event_whose_step_raises_is_retried_and_undoes_nothing_else(bus, 
 
     assert checkout.objects.values_list("state", "log").get() == ("shipping", ["taken"])
     assert (asked(bus), kept(), bus.scheduled, bus.dead_letters) == (["pay", "ship"], [], [], [])
+
+
+def test_a_kept_event_may_ask_to_wait_which_is_no_failure(bus):
+    def wait():
+        raise Defer(30)
+
+    checkout, bus.production = failing_checkout([wait] * 20), True
+    bus.deliver(Taken())
+    bus.deliver(Placed())
+    assert KeptEvent.objects.values_list("failed_in", "error").get() == ("paying", "")
+
+    bus.advance(15 * MINUTE)
+
+    assert (checkout.objects.get().state, bus.dead_letters) == ("shipping", [])
 
 
 def test_a_test_sees_the_error_of_a_kept_events_step(bus):

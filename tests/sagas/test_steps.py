@@ -336,6 +336,22 @@ def test_a_timeout_whose_step_this_release_lacks_is_not_dropped(bus):
         )
 
 
+def test_version_1_of_a_timeout_stays_readable_and_a_later_one_is_not_dropped(bus):
+    checkout, timeout_id = saga(CheckoutSteps), "0f8fad5b-d9cb-469f-a165-70867728950e"
+    checkout.objects.create(key="s-1", state="paying", state_timeout_id=timeout_id)
+
+    def deliver(version):
+        value = f'{{"key":"s-1","state":"paying","timeout_id":"{timeout_id}","version":{version}}}'
+        headers = {"ce_specversion": "1.0", "ce_source": "shop", "ce_id": f"e-{version}"}
+        headers["ce_type"] = "eventbus.saga.timeout"
+        bus.deliver_record("saga.till.checkout", value, key="s-1", headers=headers)
+
+    deliver(1)
+    assert asked(bus) == ["cancel"]
+    with pytest.raises(UnknownToThisRelease, match="cannot read version 2"):
+        deliver(2)
+
+
 class _SagasElsewhere:
     def db_for_write(self, model, **hints):
         return "other" if model._meta.app_label == "till" else None

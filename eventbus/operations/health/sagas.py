@@ -82,6 +82,8 @@ def is_unmatched(saga: SagaDefinition) -> Q:
 
 def kept_counts(saga: SagaDefinition) -> KeptCounts:
     counts = all_kept(saga).aggregate(
-        all=Count("pk"), unmatched=Count("pk", filter=is_unmatched(saga)), failed=Count("failed_in")
+        all=Count("pk"),
+        unmatched=Count("pk", filter=is_unmatched(saga)),
+        failed=Count("pk", filter=~Q(error="")),
     )
     return KeptCounts(**counts)

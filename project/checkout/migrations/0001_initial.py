@@ -1,6 +1,6 @@
+import django.utils.timezone
 from django.db import migrations, models
 
-import eventbus.clock
 import eventbus.models.fields
 
 
@@ -24,7 +24,7 @@ class Migration(migrations.Migration):
                 ("state_is_final", models.BooleanField(default=False, editable=False)),
                 (
                     "state_entered_at",
-                    models.DateTimeField(default=eventbus.clock.for_database, editable=False),
+                    models.DateTimeField(default=django.utils.timezone.now, editable=False),
                 ),
                 ("state_timeout_at", models.DateTimeField(editable=False, null=True)),
                 ("state_timeout_id", models.UUIDField(editable=False, null=True)),
