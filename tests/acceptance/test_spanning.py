@@ -22,7 +22,7 @@ SPANNING = """
 
 
 @pytest.mark.slow
-def test_it_keeps_each_aggregate_in_order_through_a_dead_letter_and_its_replay(site, kafka):
+def test_it_keeps_each_aggregate_in_order_through_a_replay_and_a_rerun(site, kafka):
     site.install(SPANNING)
     for aggregate in ("order", "parcel"):
         site.topic = f"{site.namespace}.{aggregate}"
@@ -39,4 +39,9 @@ def test_it_keeps_each_aggregate_in_order_through_a_dead_letter_and_its_replay(s
     site.run("eventbus", "dead-letters", "replay", "--all")
     consumer.wait_until(lambda: len(site.notes()) == 18, 120)
     assert site.steps("parcel-Moved") == in_sequence(3, 3)
+
+    site.run("eventbus", "rerun", "audit", "--key", "o-1", "--yes")
+    consumer.wait_until(lambda: len(site.notes()) == 24, 120)
+    for label in ("order-Stepped", "parcel-Moved"):
+        assert site.steps(label)["o-1"] == [0, 1, 2, 0, 1, 2]
     assert consumer.stop() == 0
