@@ -57,6 +57,7 @@ INSTALLED_APPS = [
     "project.orders",
     "project.partners",
     "project.search",
+    "project.webhooks",
 ]
 
 # The rest is what any Django project with an admin has.

@@ -17,6 +17,7 @@ from eventbus.core.timers import Timers
 from eventbus.core.work import Delivery, HandlerPolicy, PoolSize, Run, Tenant
 
 _FORBIDDEN = -math.inf
+_CLOSED = BreakerState.CLOSED
 _LONGEST_DEBOUNCE = 10
 """In multiples of `debounce`, from an aggregate's first waiting event."""
 _IDLE_TENANTS_KEPT = 1000
@@ -178,7 +179,7 @@ class Dispatcher:
             waiting = [each for each in slots.queues if each.next_up()]
             while slots.free and waiting:
                 queue = min(waiting, key=_turn) if len(waiting) > 1 else waiting[0]
-                if not (self._take_turn(queue) and queue.next_up()):
+                if (own := queue.next_up()) is None or not self._take_turn(queue, own):
                     waiting.remove(queue)
         for limiter in self._shared_rates.values():
             if request := limiter.take_request():
@@ -186,67 +187,79 @@ class Dispatcher:
         if self.has_tenants and self._count_shares() > self._most_shares:
             self._forget_idle_tenants()
 
-    def _take_turn(self, queue: HandlerQueue) -> bool:
-        """Starts a run, or has one tenant wait. Returns False if the whole handler has to wait."""
-        policy, now, limiter = queue.policy, self._timers.now, queue.limiter
-        size = policy.batch or queue.chunk
-        single_lane_size = policy.batch or queue.single_lane_chunk
-        queue.wait = None
-        if queue.breaker.state is BreakerState.CLOSED:
-            own = queue.next_up()
-            assert own is not None
+    def _take_turn(self, queue: HandlerQueue, own: TenantQueue) -> bool:
+        """Starts a run, or has `own` wait. Returns False if the whole handler has to wait."""
+        policy = queue.policy
+        if queue.breaker.state is _CLOSED and not (own.breaker or policy.rate or policy.wait):
+            queue.wait = None
+            size = policy.batch or queue.chunk
+            self._start_run(queue, own, size, policy.batch or queue.single_lane_chunk)
+            return True
+        queue.wait = breaker = None
+        if queue.breaker.state is not _CLOSED:
+            breaker, own = queue.breaker, queue.queue_to_probe(self._random) or own
+        elif own.breaker is not None and own.breaker.state is not _CLOSED:
             breaker = own.breaker
-            if breaker is not None and breaker.state is BreakerState.CLOSED:
-                breaker = None
-            if breaker is not None and breaker.probe_at > now:
-                queue.sleep(own, Wait.OUTAGE, breaker.probe_at)
+        if not self._must_wait(queue, own, breaker):
+            self._start_limited_run(queue, own, breaker)
+        return queue.wait is None
+
+    def _must_wait(
+        self, queue: HandlerQueue, own: TenantQueue, open_breaker: CircuitBreaker | None
+    ) -> bool:
+        """If so, it sets the wait of the tenant's queue, or of the handler's."""
+        policy, now, limiter = queue.policy, self._timers.now, queue.limiter
+        if open_breaker is not None:
+            if open_breaker.probe_at > now:
+                waiter = own if open_breaker is own.breaker else None
+                queue.sleep(waiter, Wait.OUTAGE, open_breaker.probe_at)
                 return True
-        else:
-            breaker = queue.breaker
-            if breaker.probe_at > now:
-                self._hold_back(queue, Wait.OUTAGE, breaker.probe_at)
-                return False
-            own = queue.queue_to_probe(self._random)
-            assert own is not None
-        if policy.wait and breaker is None and (due_at := _batch_due_at(own, policy)) > now:
+        elif policy.wait and (due_at := _batch_due_at(own, policy)) > now:
             queue.sleep(own, Wait.BATCH, due_at)
             return True
-        if policy.rate_per == "aggregate":
-            limiter = None
+        if limiter is None or policy.rate_per == "aggregate":
+            return False
+        key = own.tenant if policy.rate_per else None
+        if isinstance(limiter, SharedRateLimiter):
+            counted = own.ready if policy.rate_per else queue.lanes()
+            limiter.book_if_needed(key, partial(_count_waiting, counted, policy))
+        if (allowed_at := limiter.allows_at(key)) > now:
+            queue.sleep(own if policy.rate_per else None, Wait.RATE, allowed_at)
+        return allowed_at > now
+
+    def _start_limited_run(
+        self, queue: HandlerQueue, own: TenantQueue, open_breaker: CircuitBreaker | None
+    ) -> None:
+        """It is no larger than the rate allows, and is one probe if a breaker is open."""
+        policy = queue.policy
+        limiter = None if policy.rate_per == "aggregate" else queue.limiter
+        key = own.tenant if policy.rate_per else None
+        size, single_lane_size = (
+            policy.batch or queue.chunk,
+            policy.batch or queue.single_lane_chunk,
+        )
         if limiter is not None:
-            key = own.tenant if policy.rate_per else None
-            if isinstance(limiter, SharedRateLimiter):
-                counted = own.ready if policy.rate_per else queue.lanes()
-                limiter.book_if_needed(key, partial(_count_waiting, counted, policy))
-            if (allowed_at := limiter.allows_at(key)) > now:
-                if policy.rate_per:
-                    queue.sleep(own, Wait.RATE, allowed_at)
-                else:
-                    self._hold_back(queue, Wait.RATE, allowed_at)
-                return bool(policy.rate_per)
             size = single_lane_size = min(size, limiter.allowance(key))
-        if breaker is not None:
-            breaker.choose_probe(own.ready, now, self._random)
+        if open_breaker is not None:
+            open_breaker.choose_probe(own.ready, self._timers.now, self._random)
             size = single_lane_size = 1
+        if (started := self._start_run(queue, own, size, single_lane_size)) and limiter is not None:
+            limiter.spend(key, started)
+
+    def _start_run(
+        self, queue: HandlerQueue, own: TenantQueue, size: int, single_lane_size: int
+    ) -> int:
+        """Returns its number of deliveries, which is 0 if every lane turns out to have to wait."""
         lanes, deliveries, suspect = self._take_deliveries(queue, own, size, single_lane_size)
         if deliveries:
             queue.last_run = self.newest_run = number = self.newest_run + 1
             queue.slots.free -= 1
-            run = Run(number, policy.name, deliveries, suspect, len(lanes) == 1, self._begin_by)
+            name, now = queue.policy.name, self._timers.now
+            run = Run(number, name, deliveries, suspect, len(lanes) == 1, self._begin_by)
             charged = queue.charge_start(own, len(deliveries)) if self.has_tenants else 0.0
             self.active_runs[number] = ActiveRun(run, queue, own, lanes, now, charged)
             self._commands.append(run)
-            if limiter is not None:
-                limiter.spend(key, len(deliveries))
-        return True
-
-    def _hold_back(self, queue: HandlerQueue, wait: Wait, until: float) -> None:
-        """Makes sure that the engine steps again by then."""
-        queue.wait = wait
-        if until != queue.wait_ends_at:
-            queue.wait_ends_at = until
-            if until < math.inf:
-                self._timers.at(until, lambda: None)
+        return len(deliveries)
 
     def _take_deliveries(
         self, queue: HandlerQueue, own: TenantQueue, size: int, single_lane_size: int
@@ -335,8 +348,7 @@ class Dispatcher:
 
 def _turn(queue: HandlerQueue) -> tuple[float, int]:
     own = queue.next_up()
-    assert own is not None
-    return own.share.used, queue.last_run
+    return own.share.used if own else -math.inf, queue.last_run
 
 
 def _count_leading(lane: Lane, most: int) -> int:

@@ -24,6 +24,7 @@ from eventbus.core.work import Delivery, Failure, Outcome, Progress
 
 _WHILE_DEFERRED = RetryPolicy(delay=0.1, max_delay=5)
 _WHOLE_DEFERRALS = 2
+_CLOSED = Phase.CLOSED
 
 
 class OutcomeHandler:
@@ -96,11 +97,12 @@ class OutcomeHandler:
         if left <= 0:
             return
         active.done = done
-        active.queue.succeeded += left
-        active.tenant_queue.succeeded += left
-        if active.queue.policy.debounce:
+        queue, own = active.queue, active.tenant_queue
+        queue.succeeded += left
+        own.succeeded += left
+        if queue.policy.debounce:
             left = self._with_superseded(active.lanes[:left])
-        move_on, closed, emptied = self._parking.move_on, Phase.CLOSED, 0
+        move_on, closed, emptied = self._parking.move_on, _CLOSED, 0
         for lane in active.lanes:
             count = lane.running if lane.running < left else left
             left -= count
@@ -127,9 +129,10 @@ class OutcomeHandler:
             if not left:
                 break
         del active.lanes[:emptied]
-        for breaker in (active.queue.breaker, active.tenant_queue.breaker):
-            if breaker is not None and (ended := breaker.succeeded(active.run.number)):
-                self._end_outage(active, breaker, ended)
+        if ended := queue.breaker.succeeded(active.run.number):
+            self._end_outage(active, queue.breaker, ended)
+        if own.breaker and (ended := own.breaker.succeeded(active.run.number)):
+            self._end_outage(active, own.breaker, ended)
 
     def _with_superseded(self, lanes: list[Lane]) -> int:
         """For a debounced handler: how many deliveries finish with the newest of these lanes."""

@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
-from functools import partial
 from random import Random
 
 from eventbus.core.breaker import CircuitBreaker
@@ -104,6 +103,7 @@ class HandlerQueue:
         self.wait: Wait | None = None
         """What held back all of its tenants when it last had a turn."""
         self.wait_ends_at = 0.0
+        self.timer: Timer | None = None
         self.succeeded = self.failed = self.dead_lettered = 0
         self.seconds = 0.0
         self._timers = timers
@@ -155,16 +155,21 @@ class HandlerQueue:
                     return queue
         return self.next_up()
 
-    def sleep(self, queue: TenantQueue, wait: Wait, until: float) -> None:
-        """The queue gets no turn until that time, which may be infinite, or until `wake`."""
-        queue.wait = wait
-        if wait is Wait.BATCH:
+    def sleep(self, queue: TenantQueue | None, wait: Wait, until: float) -> None:
+        """The queue gets no turn until that time, which may be infinite, or until `wake`.
+
+        With no queue it is the handler that waits. That is asked again at every step, so its timer
+        only makes the engine step.
+        """
+        waiter = queue or self
+        waiter.wait = wait
+        if queue is not None and wait is Wait.BATCH:
             self.filling[queue] = None
-        if until != queue.wait_ends_at:
-            self._timers.cancel(queue.timer)
-            queue.wait_ends_at = until
+        if until != waiter.wait_ends_at:
+            self._timers.cancel(waiter.timer)
+            waiter.wait_ends_at = until
             if until < math.inf:
-                queue.timer = self._timers.at(until, partial(self.wake, queue))
+                waiter.timer = self._timers.at(until, lambda: self.wake(queue) if queue else None)
 
     def wake(self, queue: TenantQueue) -> None:
         """Gives the queue its turns again. If it still has to wait, its next turn finds that."""
