@@ -16,6 +16,7 @@ from eventbus.operations.actions.retention import HoldersQuery
 from eventbus.operations.health.gathering import subscriber_snapshots
 from eventbus.operations.health.outbox import outbox_health, outbox_summaries
 from eventbus.operations.health.rules import catches_up_in, health_of, other_findings
+from eventbus.operations.health.sagas import unmatched_counts
 from eventbus.operations.health.schedules import ScheduleSummary, ScheduleSummaryQuery
 from eventbus.operations.health.snapshot import SubscriberSnapshot
 from eventbus.operations.health.status import Health, HealthStatus
@@ -53,6 +54,7 @@ def overview(request: HttpRequest) -> HttpResponse:
             {each.broker_error: each for each in found if each.broker_error}.values()
         ),
         holders=holders.answer(),
+        unmatched=unmatched_counts().items(),
         outboxes=outboxes,
         outbox_health=outbox_health(outboxes),
         upcoming=upcoming,

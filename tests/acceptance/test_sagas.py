@@ -3,7 +3,6 @@
 import json
 import random
 import signal
-from collections import Counter
 
 import pytest
 from playwright.sync_api import expect
@@ -132,7 +131,7 @@ def create_topics(site, kafka):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_a_thousand_checkouts_end_right_with_two_consumers_that_are_killed(site, kafka):
-    install(site, RELAY_LEASE=3)
+    install(site)
     create_topics(site, kafka)
     dice, sales = random.Random(18), [f"s-{number}" for number in range(1000)]
     paid, unpaid, racing = sales[:700], sales[700:850], sales[850:]
@@ -163,7 +162,6 @@ def test_a_thousand_checkouts_end_right_with_two_consumers_that_are_killed(site,
     either = [("done", 3, DONE), ("cancelled", 3, REFUNDED)]
     assert [sale for sale in racing if endings[sale] not in either] == []
     assert (count(site, "eventbus_keptevent"), site.stored()) == (0, [])
-    print(Counter(endings[sale][0] for sale in racing))
 
 
 @pytest.mark.slow

@@ -1,13 +1,15 @@
 """What the console shows of a saga: its instances by state, its kept events, its transitions."""
 
+import contextlib
 from dataclasses import dataclass
 from datetime import datetime
 
+from django.db import DatabaseError
 from django.db.models import Count, Q, QuerySet
 
 from eventbus import clock
 from eventbus.models import KeptEvent, SagaHistoryEntry
-from eventbus.sagas.definition import SagaDefinition
+from eventbus.sagas.definition import SagaDefinition, declared_sagas
 from eventbus.sagas.model import Saga
 
 RECENT_STEPS = 10_000
@@ -87,3 +89,12 @@ def kept_counts(saga: SagaDefinition) -> KeptCounts:
         failed=Count("pk", filter=~Q(error="")),
     )
     return KeptCounts(**counts)
+
+
+def unmatched_counts() -> dict[str, int]:
+    """By saga, for those that have any. The page of sagas reports one that cannot be read."""
+    counts = {}
+    for saga in declared_sagas():
+        with contextlib.suppress(DatabaseError):
+            counts[saga.name] = all_kept(saga).filter(is_unmatched(saga)).count()
+    return {name: count for name, count in counts.items() if count}
