@@ -48,6 +48,11 @@ class CircuitBreaker:
         self._newest_successful_run = 0
         self._probes = 0
 
+    @property
+    def is_failing(self) -> bool:
+        """Whether a lane has failed since the last success."""
+        return bool(self._failing)
+
     def succeeded(self, run: int) -> BreakerState | None:
         """Returns the state that this success has ended, if it has closed the breaker."""
         if run > self._newest_successful_run:

@@ -197,7 +197,9 @@ class Dispatcher:
             return True
         queue.wait = breaker = None
         if queue.breaker.state is not _CLOSED:
-            breaker, own = queue.breaker, queue.queue_to_probe(self._random) or own
+            breaker = queue.breaker
+            if breaker.probe_at <= self._timers.now:
+                own = queue.queue_to_probe(self._random) or own
         elif own.breaker is not None and own.breaker.state is not _CLOSED:
             breaker = own.breaker
         if not self._must_wait(queue, own, breaker):

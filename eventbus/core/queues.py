@@ -109,7 +109,8 @@ class HandlerQueue:
         self._timers = timers
         self._turns: list[tuple[float, int, TenantQueue]] = []
         self._order = itertools.count()
-        self._newest: TenantQueue | None = None
+        self._newest_healthy: TenantQueue | None = None
+        self._probes = 0
         self._only = None if has_tenants or policy.wait else self._queue_for(None)
         """With no tenants and no `wait`, there are no turns to keep track of."""
         self.add: Callable[[Lane], None] = self._only.ready.append if self._only else self._add
@@ -146,10 +147,15 @@ class HandlerQueue:
         return None
 
     def queue_to_probe(self, random: Random) -> TenantQueue | None:
-        """While every tenant is held back: if it can, one with an event that has not failed."""
+        """While every tenant is held back: if it can, one with an event that has not failed.
+
+        Every other probe tries the last to get an event, of the tenants that are not failing.
+        """
         if len(self._turns) > 1:
             picks = [each[2] for each in random.choices(self._turns, k=_RANDOM_PICKS)]
-            picks.insert(random.choice([0, _RANDOM_PICKS]), self._newest or picks[0])
+            self._probes += 1
+            if self._probes % 2 and self._newest_healthy is not None:
+                picks.insert(0, self._newest_healthy)
             for queue in picks:
                 if queue.ready and not (queue.wait or queue.ready[-1].queue[0].failures):
                     return queue
@@ -224,7 +230,9 @@ class HandlerQueue:
         self.chunk = min(self.chunk, self.single_lane_chunk)
 
     def _add(self, lane: Lane) -> None:
-        self._newest = queue = self._queue_for(lane.queue[0].tenant)
+        queue = self._queue_for(lane.queue[0].tenant)
+        if queue.breaker is None or not (lane.queue[0].failures or queue.breaker.is_failing):
+            self._newest_healthy = queue
         queue.ready.append(lane)
         if queue.wait is Wait.BATCH or not (queue.has_turn or queue.wait):
             self.wake(queue)

@@ -126,7 +126,7 @@ def test_a_healthy_tenant_gets_past_many_that_are_broken():
     bench.feed([f"t{number}:1" for number in range(300)])
     bench.work(10, bad=lambda offset: True)
     bench.feed(["healthy:1"])
-    bench.work(10, bad=lambda offset: offset < 300)
+    bench.work(2.1, bad=lambda offset: offset < 300)
     assert bench.handled == [300]
 
 
