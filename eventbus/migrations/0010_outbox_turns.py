@@ -12,7 +12,7 @@ class Migration(migrations.Migration):
         migrations.AddField(
             model_name="outboxrow",
             name="turn_key",
-            field=models.BigIntegerField(db_default=0, default=0),
+            field=models.BigIntegerField(null=True),
         ),
         migrations.AddIndex(
             model_name="outboxrow",

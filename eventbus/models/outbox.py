@@ -27,8 +27,11 @@ class OutboxRow(Table):
     """The namespace and the connection's alias: which relay sends it."""
     lane = models.BigIntegerField()
     """A hash of the channel, topic and aggregate id. A lane is sent in the order of `id`."""
-    turn_key = models.BigIntegerField(default=0, db_default=0)
-    """Hashes of the channel, topic and tenant. In a backlog, different keys take turns."""
+    turn_key = models.BigIntegerField(null=True)
+    """Hashes of the channel, topic and tenant. In a backlog, different keys take turns.
+
+    It is null in the rows of earlier releases, which are sent by age alone.
+    """
     state = models.SmallIntegerField(choices=State, default=State.READY)
 
     topic = models.CharField(max_length=500)

@@ -1,5 +1,6 @@
 """The one place where an event becomes a record."""
 
+import functools
 import uuid
 from collections.abc import Mapping
 from datetime import datetime
@@ -119,7 +120,12 @@ def _names_of(event: Event) -> tuple[str, str]:
                 'Tombstone(aggregate_type="order", aggregate_id="o-1").'
             )
         return TOMBSTONE, plain_text(event.aggregate_type)
-    validate_event(type(event))
-    wire = event.__wire__
+    return _names_of_class(type(event))
+
+
+@functools.cache
+def _names_of_class(cls: type[Event]) -> tuple[str, str]:
+    validate_event(cls)
+    wire = cls.__wire__
     assert wire.name is not None and wire.aggregate is not None
     return wire.name, wire.aggregate

@@ -1,13 +1,18 @@
 """Refuses, in the publisher, an event that its own class could not read back."""
 
+import contextlib
+import functools
+from collections.abc import Callable
+
 import msgspec
 
 from eventbus.conf import Connection
 from eventbus.core.records import Record
-from eventbus.declare.events import Event
+from eventbus.declare.events import Event, upgrade_of
 from eventbus.formats import format_for, key_for
 from eventbus.formats.base import Draft, Message
 from eventbus.formats.culprits import describe_culprit
+from eventbus.formats.jsontext import ANY, dump
 from eventbus.formats.payloads import decoder_for, encode_event
 from eventbus.outbox import InvalidEvent
 
@@ -23,12 +28,26 @@ def encoded(event: Event) -> bytes:
 
 
 def require_readable(event: Event, draft: Draft, connection: Connection) -> None:
-    """Reads the data with the consumer's own decoder, so whatever that accepts is published."""
+    """Raises `InvalidEvent` unless the consumer's own decoder would accept the draft's data."""
+    with contextlib.suppress(Exception):
+        _strict_reader(type(event))(draft.data)
+        return
     try:
         decoder_for(type(event))(Message(draft.type, draft.aggregate_id, draft.data))
     except Exception as error:
         if not _format_mends(event, draft, connection):
             raise _refusal(event, describe_culprit(event) or str(error)) from error
+
+
+@functools.cache
+def _strict_reader(cls: type[Event]) -> Callable[[bytes], object]:
+    """It accepts less than the consumer's decoder, and is several times quicker with `upgrade`."""
+    decode, upgrade = msgspec.json.Decoder(cls).decode, upgrade_of(cls)
+    if upgrade is None:
+        return decode
+    name = cls.__wire__.names[0]
+    # Unpacking refuses what the consumer would: a hook that returns no dictionary.
+    return lambda data: decode(dump({**upgrade(ANY.decode(data), name)}))
 
 
 def _format_mends(event: Event, draft: Draft, connection: Connection) -> bool:

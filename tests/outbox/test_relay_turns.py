@@ -172,7 +172,7 @@ def test_any_mix_of_tenants_and_rows_of_the_previous_release_keeps_order(memory,
             tenant = chance.choice(["", "old", "a", "b", f"t{chance.randrange(50)}"])
             ids = publish_many(events, headers={"tenant": tenant})
             if tenant == "old":
-                OutboxRow.objects.filter(event_id__in=ids).update(turn_key=0)
+                OutboxRow.objects.filter(event_id__in=ids).update(turn_key=None)
         relay.run_once()
     relay.drain()
     assert memory.numbers() == {walker: list(range(count)) for walker, count in counts.items()}
