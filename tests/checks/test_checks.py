@@ -240,8 +240,8 @@ call_command("eventbus", "asyncapi")
 print("Offline so far.")
 sys.stdin.read()
 from eventbus import publish
-from project.orders.events import PaymentOverdue
-publish(PaymentOverdue(order_id="o-1"), outbox=False)
+from project.orders.events import OrderCancelled
+publish(OrderCancelled(order_id="o-1", reason=""), outbox=False)
 """
     variables = {
         "DJANGO_SETTINGS_MODULE": "offline",

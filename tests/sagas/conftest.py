@@ -57,6 +57,8 @@ class Fields(Saga):
     states = ("paying", "shipping", "done", "cancelled")
     total = models.IntegerField(default=0)
     log = models.JSONField(default=list)
+    price = models.DecimalField(max_digits=6, decimal_places=2, db_default=1, db_column="Cost")
+    touched_at = models.DateTimeField(auto_now=True)
 
     class Meta:
         abstract = True

@@ -1,6 +1,7 @@
 """Steps, keys and timeouts, through the `bus` fixture."""
 
 from datetime import timedelta
+from decimal import Decimal
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
@@ -270,6 +271,23 @@ def test_a_step_that_misuses_its_saga_fails(bus, misuse, error):
     with pytest.raises((ImproperlyConfigured, TypeError), match=error):
         bus.deliver(Placed(), Noted())
     assert Checkout.objects.values_list("key", "state").get() == ("s-1", "paying")
+
+
+def test_a_step_reads_and_writes_fields_as_the_orm_does(bus):
+    @saga
+    class Checkout(CheckoutSteps):
+        @on(Noted)
+        def noted(self, event: Noted) -> None:
+            self.log.append([repr(self.price), self.state_entered_at.tzname(), event.note])
+            self.price += Decimal("0.25")
+
+    bus.deliver(Placed())
+    bus.advance(MINUTE)
+    bus.deliver(Noted(note="50% 'é'"))
+
+    row = Checkout.objects.get()
+    assert (row.log, row.price) == ([["Decimal('1.00')", "UTC", "50% 'é'"]], Decimal("1.25"))
+    assert row.touched_at >= row.state_entered_at + MINUTE
 
 
 def test_a_step_saves_as_the_project_would(bus):
