@@ -105,7 +105,7 @@ def test_an_outage_of_many_small_tenants_uses_up_no_attempts():
     bench.work(600, bad=lambda offset: True)
     assert ([each.tenant for each in bench.said[ReportOutage]], bench.rows) == ([None], {})
 
-    bench.work(2)
+    bench.work(61)
     assert len(bench.handled) == 50
 
 
@@ -117,7 +117,7 @@ def test_a_small_tenant_uses_no_attempts_in_an_outage_that_a_big_one_met_first()
     bench.work(600, bad=lambda offset: True)
     assert bench.rows == {}
 
-    bench.work(3)
+    bench.work(61)
     assert len(bench.handled) == 21
 
 
