@@ -54,7 +54,8 @@ class _WriterQueue:
         """Blocks until it is the caller's turn. None if its thread has the turn already."""
         ticket, waiting = _Ticket(), self._waiting
         with self._moved:
-            if waiting and waiting[0].thread is ticket.thread:
+            # A thread that has given up waiting writes from further back in the queue.
+            if any(each.thread is ticket.thread for each in waiting):
                 return None
             waiting.insert(1 if urgent else len(waiting), ticket)
         try:

@@ -1,0 +1,18 @@
+"""The queue in which one process's threads wait to write to SQLite."""
+
+import threading
+
+from eventbus.database import sqlite
+
+
+def test_a_writer_that_gave_up_waiting_does_not_queue_behind_itself(monkeypatch):
+    """Its first place would reach the front unused, and make the next writer give up in turn."""
+    queue = sqlite._WriterQueue()
+    # Two writers that never leave, as when another process holds the file.
+    for _ in range(2):
+        queue._waiting.append(ticket := sqlite._Ticket())
+        ticket.thread = threading.Thread()
+    monkeypatch.setattr(sqlite, "_LONGEST_TURN", 0.01)
+
+    assert queue.enter() is not None
+    assert queue.enter() is None
