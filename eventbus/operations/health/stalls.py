@@ -8,6 +8,7 @@ from eventbus.operations.reporting.reports import Blocker, WaitCause
 from eventbus.text import counted, duration
 
 _STALLED_AFTER = 15.0
+_STALLED_ACROSS_OWNERS_AFTER = 60.0
 
 
 def stalled(snapshot: SubscriberSnapshot) -> Health | None:
@@ -31,7 +32,7 @@ def stalled(snapshot: SubscriberSnapshot) -> Health | None:
             return Health(
                 HealthStatus.STALLED, f"{reason}: {activity_of(blocker)}.{others}", advice
             )
-    advice = "The consumer's log will say whether it can fetch, decode and commit."
+    advice = "The consumer's log will say whether it can keep the partition, fetch and commit."
     reason += f", though no handler is holding it.{others}"
     return Health(HealthStatus.STALLED, reason, advice)
 
@@ -129,7 +130,9 @@ def stalled_for(snapshot: SubscriberSnapshot, entry: PartitionLag) -> float:
         since = max(0.0, snapshot.now - snapshot.owners[entry.partition].at)
         if reported.pending and reported.level == entry.committed:
             seconds = max(seconds, reported.pinned_for + since)
-        seconds = min(seconds, reported.active_for + since)
+        # A new owner gets time of its own, but a run of crashes or rebalances does not.
+        if entry.attended_for < _STALLED_ACROSS_OWNERS_AFTER:
+            seconds = min(seconds, reported.active_for + since)
         if reported.waited_ago is not None:
             seconds = min(seconds, reported.waited_ago + since)
     else:

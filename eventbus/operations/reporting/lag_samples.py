@@ -17,6 +17,7 @@ from eventbus.operations.reporting.reports import PartitionReport
 
 _TREND_SECONDS = 65.0
 _TREND_GAP = 4.0
+_LONGEST_GAP = 15.0
 _GROWTH_SHOWN_FOR = 24 * 3600
 
 
@@ -39,6 +40,8 @@ class PartitionLag(msgspec.Struct, array_like=True):
     """When the event at `level` was published. It is fetched only if no owner reports it."""
     rewound_from: int | None = None
     """The commit before it moved backwards. None again once it has caught up."""
+    attended_for: float = 0.0
+    """Seconds for which one owner after another has been free to move this commit, and has not."""
 
     @property
     def partition(self) -> Partition:
@@ -111,6 +114,9 @@ def next_sample(
                 handled_from = max(handled_from, skips.pop(entry.partition))
             if entry.level != entry.committed:
                 handled_from = max(handled_from, entry.start)
+            if before is not None and entry.unmoved_since == was.unmoved_since:
+                elapsed = min(now - before.latest.at, _LONGEST_GAP)
+                entry.attended_for = _attended_for(was, owned.get(entry.partition), elapsed)
             arrived += max(0, entry.end - was.end)
             handled += max(0, entry.finished - handled_from)
     lag = sum(entry.lag for entry in partitions)
@@ -130,6 +136,12 @@ def next_sample(
         growths=_growths(before, partitions, now) if before else [],
         skips=[(*partition, offset) for partition, offset in skips.items()],
     )
+
+
+def _attended_for(was: PartitionLag, reported: PartitionReport | None, elapsed: float) -> float:
+    if reported is None:
+        return was.attended_for
+    return 0.0 if reported.paused or reported.waits_for else round(was.attended_for + elapsed, 1)
 
 
 def count_stored(sample: LagSample, before: LagSample | None, stored: int) -> None:

@@ -25,7 +25,7 @@ from eventbus.text import duration
 ORDER = Partition("order", 0)
 
 
-def after(*history, active_for=999, owned=True, blockers=(), handlers=(), report=None, **more):
+def after(*history, active_for=999, owned=True, blockers=(), handlers=(), report=None, owners=None, **more):
     """`history` is (commit, end) pairs, each with the number of stored rows if there are any."""
     config, sample = (
         SubscriberConfig(SubscriberOptions("shop"), get_connection(), {"order": []}),
@@ -34,7 +34,7 @@ def after(*history, active_for=999, owned=True, blockers=(), handlers=(), report
     for step, (commit, end, *rows) in enumerate(history):
         now, before = 1000.0 + 10 * step, sample
         positions = [position("g", ORDER, OffsetRange(0, end), commit)]
-        sample = next_sample(before, config, positions, {}, now)
+        sample = next_sample(before, config, positions, owners or {}, now)
         count_stored(sample, before, sum(rows))
     reported = PartitionReport(*ORDER, commit, 0, commit, None, active_for, 0, False, False)
     report = ProcessReport(
@@ -107,6 +107,12 @@ def test_a_rewind_is_not_counted_as_work():
 
 def test_a_partition_that_was_just_resumed_or_assigned_is_not_stalled():
     assert health_of(after((5, 9), (5, 9), (5, 9), active_for=3)).status == "ok"
+
+
+@pytest.mark.parametrize(("paused", "status"), [(False, "stalled"), (True, "ok")])
+def test_a_commit_that_one_owner_after_another_leaves_unmoved_is_stalled(paused, status):
+    owners = {ORDER: PartitionReport(*ORDER, 5, 0, 5, None, 3, 0, paused, False)}
+    assert health_of(after(*[(5, 9)] * 8, active_for=3, owners=owners)).status == status
 
 
 def test_a_partition_that_nobody_owns_is_stalled():

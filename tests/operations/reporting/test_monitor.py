@@ -47,6 +47,7 @@ def test_stored_documents_are_still_read_and_written():
         STORED_REPORT[:-1].replace(b"false]]", b'false,"",null]]').replace(b',"outage":null', b"")
         + b',"troubles":[],"unknown_types":[],"pauses_changed_at":null,"deferred":[],"tenants":{}}',
         STORED_READING[:-1].replace(b"10,8]", b"10,8,null]").replace(b"5,5]]", b"5,5,null]]")
+        .replace(b"null,null]]", b"null,null,0.0]]")
         + b',"growths":[],"unknown":[],"skips":[]}',
     ]
     assert group_id("shop.billing") == UUID("629dbb79-0057-57c8-939a-f9fa6dedc795")
