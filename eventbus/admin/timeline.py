@@ -16,12 +16,14 @@ from eventbus.operations.health.subscribers import OperationRefused
 from eventbus.operations.timeline import wording
 from eventbus.operations.timeline.payloads import EventAddress, find_payload
 from eventbus.operations.timeline.search import StoryQuery, find_story
-from eventbus.operations.timeline.story import EventState, StoryDelivery, StoryEvent
+from eventbus.operations.timeline.story import REPLAYING, EventState, StoryDelivery, StoryEvent
 from eventbus.store.journal.entries import NOT_STORED, EntryKind
 
-_SCHEDULES_TIMEOUT = 0.6
+_SCHEDULES_TIMEOUT = 0.4
 """So that a story comes within a second, even if the broker is silent."""
+_LONG_TIMEOUT = 20.0
 _PAYLOAD_TIMEOUT = 5.0
+_MOST_GAP_WARNINGS = 3
 _DEEPEST_INDENT = 5
 _TONES: dict[str, str] = {
     EntryKind.DONE: "ok",
@@ -30,13 +32,14 @@ _TONES: dict[str, str] = {
     **dict.fromkeys([EntryKind.WAITING, EntryKind.RUNNING, EntryKind.DEFERRED], "info"),
     EventState.OUTBOX: "warn",
     EventState.SCHEDULED: "info",
-    "replaying": "info",
+    REPLAYING: "info",
 }
 
 
 class _StoryForm(forms.Form):
     aggregate = forms.CharField(required=False, max_length=255)
     before = forms.RegexField(r"^[0-9]{1,18}(\.[0-9]{1,18})*\Z", required=False)
+    longer = forms.BooleanField(required=False)
 
 
 class _PayloadForm(forms.Form):
@@ -57,7 +60,9 @@ def story(request: HttpRequest) -> HttpResponse:
     text = text if aggregate else text.strip()
     if not text:
         return page(request, "timeline", "Timeline")
-    found = find_story(StoryQuery(text, aggregate, before=data["before"]), _SCHEDULES_TIMEOUT)
+    timeout = _LONG_TIMEOUT if data["longer"] else _SCHEDULES_TIMEOUT
+    found = find_story(StoryQuery(text, aggregate, before=data["before"]), timeout)
+    gaps = list(map(wording.gap_sentence, found.gaps))
     rows = [_event_row(request, event) for event in found.tree()]
     zone = timezone.get_current_timezone_name()
     return page(
@@ -75,8 +80,10 @@ def story(request: HttpRequest) -> HttpResponse:
         ),
         has_older=found.older is not None,
         journal_is_off=None if found.journals else wording.coverage(found),
-        warnings=[*map(wording.gap_sentence, found.gaps), *found.warnings],
-        earlier_gaps=list(map(wording.gap_sentence, found.earlier_gaps)),
+        warnings=[*gaps[-_MOST_GAP_WARNINGS:], *found.warnings],
+        earlier_gaps=[*map(wording.gap_sentence, found.earlier_gaps), *gaps[:-_MOST_GAP_WARNINGS]],
+        lacks_schedules=wording.LACKS_SCHEDULES if found.lacks_schedules else None,
+        longer=data["longer"],
     )
 
 
@@ -105,6 +112,7 @@ def _event_row(request: HttpRequest, event: StoryEvent) -> dict[str, Any]:
         "names_cause": event.cause is None or event.depth > _DEEPEST_INDENT,
         "notes": wording.event_notes(event),
         "deliveries": list(map(_delivery_row, event.deliveries)),
+        "passed_over": wording.passed_over_note(event),
         "unrecorded": event.unrecorded,
         "pending": event.pending if state == EventState.SCHEDULED else None,
     }

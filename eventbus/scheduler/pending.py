@@ -9,11 +9,12 @@ import re
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from itertools import groupby, islice
 
 from django.db.models import Q
 
+from eventbus import clock
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import Admin, BrokerUnavailable, OffsetRange, OutgoingRecord
 from eventbus.conf import Connection
@@ -29,6 +30,7 @@ _RECORDS_A_READ = 20_000
 _ANSWER_WITHIN = 15.0
 """Seconds for one request, so that a long search does not wait long for a dead broker."""
 _MOST_OUTBOX_ROWS = 50_000
+_SENT_WITHIN = timedelta(seconds=3)
 _PLAIN = re.compile(r"[\w.:@+=, -]+", re.ASCII)
 """Text that JSON need not escape."""
 
@@ -65,7 +67,7 @@ class ScheduleScan:
     is_complete: bool = True
     """Otherwise time ran out: some may be missing, and some may have been cancelled or fired."""
     cancelling: int = 0
-    """Cancellations in the outbox. Their schedules are left out, although they can still fire."""
+    """Cancellations that linger in the outbox. Their schedules are left out, but can still fire."""
 
 
 def pending_schedules(
@@ -117,9 +119,12 @@ class _Replay:
             for number, row in enumerate(rows)
         ]
         self._take(records)
-        last = {(each.topic, _id_of(each)): each.value for each in records}
+        last = {(each.topic, _id_of(each)): rows[each.offset] for each in records}
         self._in_outbox = set(last)
-        self.cancelling = list(last.values()).count(write_cancellation())
+        cancellations = [
+            row for row in last.values() if bytes(row.value or b"") == write_cancellation()
+        ]
+        self.cancelling = sum(clock.since(row.created_at) > _SENT_WITHIN for row in cancellations)
         return is_complete
 
     def read_topics(self, connection: Connection, deadline: float) -> bool:

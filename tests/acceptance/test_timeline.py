@@ -164,7 +164,7 @@ def test_support_finds_an_order_reads_a_payload_and_cancels_its_schedule(site, k
         page = admin.console(username)
         page.set_viewport_size({"width": 320, "height": 700})
         page.get_by_label("Aggregate id, event id or correlation id").fill(SCRIPT)
-        click(page, "button", "What happened?")
+        click(page, "button", "Search")
         return page
 
     def assert_is_text_and_fits(page):

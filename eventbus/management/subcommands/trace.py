@@ -56,6 +56,8 @@ class TraceCommand(Subcommand):
         else:
             self.stdout.write(plain(f"Nothing is known of {options.id}. {wording.coverage(story)}"))
         notes = [*map(wording.gap_sentence, story.earlier_gaps + story.gaps), *story.warnings]
+        if story.lacks_schedules:
+            notes.append(wording.LACKS_SCHEDULES)
         if story.older:
             notes.append(f"Older events are left out. Raise --count above {options.count}.")
         if not story.journals:
@@ -94,6 +96,8 @@ def _event_lines(event: StoryEvent) -> Iterator[str]:
             yield f"      {line}"
     for subscriber, handler in event.unrecorded:
         yield f"  - {handler} in {subscriber}: no record"
+    if passed_over := wording.passed_over_note(event):
+        yield f"  {passed_over}"
 
 
 def _event_json(event: StoryEvent) -> dict[str, Any]:

@@ -92,6 +92,14 @@ class _StorySearch:
         self._entries: dict[tuple[_Identity, bytes], JournalEntry] = {}
         """By their content, since a batch is written again if its commit gets no answer."""
         self._warnings: dict[str, None] = {}
+        self._lacks_schedules = False
+        self._subscribers = known_subscribers()
+        self._renamed = {
+            (config.name, former): handler.name
+            for config in self._subscribers
+            for handler in config.handlers
+            for former in handler.former_names
+        }
 
     def run(self, broker_timeout: float) -> Story:
         older = self._find_matches()
@@ -191,6 +199,7 @@ class _StorySearch:
                 yield connection, entry
 
     def _keep(self, connection: Connection, entry: JournalEntry) -> None:
+        entry.handler = self._name_today(entry.subscriber, entry.handler)
         event = self._event(connection, entry.event)
         event.facts.cited_as = event.facts.cited_as or entry.event.cited_as
         key = _identity(connection, entry.event), msgspec.msgpack.encode(entry)
@@ -238,7 +247,7 @@ class _StorySearch:
         by_id = {(each.facts.topic, each.facts.id): each for each in self._of(connection)}
         stored = DeadLetter.objects.using(connection.database).defer("value", "traceback")
         stored = stored.filter(
-            group__in=[each.group for each in known_subscribers() if each.connection == connection]
+            group__in=[each.group for each in self._subscribers if each.connection == connection]
         )
         rows = list(of_aggregate)
         for some in _in_parts(self._of(connection)):
@@ -258,7 +267,8 @@ class _StorySearch:
                     event.facts = msgspec.structs.replace(
                         event.facts, partition=row.partition, offset=row.offset, index=row.index
                     )
-                event.delivery(row.subscriber, row.handler).letter = row
+                handler = self._name_today(row.subscriber, row.handler)
+                event.delivery(row.subscriber, handler).letter = row
 
     def _add_outbox(self, connection: Connection) -> None:
         if self._query.before:
@@ -289,15 +299,14 @@ class _StorySearch:
         hints = [self._query.text, *(each.facts.id for each in unfired), *known][:_MOST_HINTS]
         scan = pending_schedules(connection, timeout, ScheduleFilter(accepts, hints))
         if not scan.is_complete:
-            self._warn(
-                "The schedules could not all be read in time, so only those that the journal "
-                "knows of are shown."
-            )
+            self._lacks_schedules = True
             return
         for schedule in scan.schedules[: self._query.most]:
             self._event(connection, schedule.event).pending = schedule
         if scan.total > self._query.most:
             self._warn(f"Of {scan.total:,} schedules, the next {self._query.most:,} are shown.")
+            return
+        if scan.cancelling:
             return
         for event in unfired:
             # One that is gone after its time has fired, whether or not the journal says so.
@@ -324,7 +333,9 @@ class _StorySearch:
                 event.interventions.append(made)
             for delivery in event.by_handler.values():
                 is_own = action.subscriber in ("", delivery.subscriber)
-                if is_own and delivery.handler == row.handler:
+                if is_own and delivery.handler == self._name_today(
+                    delivery.subscriber, row.handler
+                ):
                     delivery.intervention = made
 
     def _add_discarded_from_outbox(
@@ -340,7 +351,7 @@ class _StorySearch:
                     self._event(connection, facts)
 
     def _add_unrecorded(self) -> None:
-        for config in known_subscribers():
+        for config in self._subscribers:
             if config.connection not in self._tables:
                 continue
             for event in self._of(config.connection):
@@ -350,7 +361,7 @@ class _StorySearch:
                 for handler in config.topics.get(event.facts.topic, ()):
                     types, type = handler.signature.events, event.facts.type
                     wants = type not in ("", TOMBSTONE) if types is None else type in types
-                    if wants and recorded.isdisjoint(handler.names):
+                    if wants and handler.name not in recorded:
                         event.unrecorded.append((config.name, handler.name))
 
     # Shared
@@ -367,6 +378,7 @@ class _StorySearch:
             gaps=[gap for gap in gaps if gap.until is None or gap.until >= began],
             earlier_gaps=[gap for gap in gaps if gap.until is not None and gap.until < began],
             warnings=list(self._warnings),
+            lacks_schedules=self._lacks_schedules,
             journals={each: table.begins_at() for each, table in self._tables.items()},
         )
 
@@ -378,6 +390,9 @@ class _StorySearch:
 
     def _of(self, connection: Connection) -> list[StoryEvent]:
         return [each for each in self._events.values() if each.connection == connection]
+
+    def _name_today(self, subscriber: str, handler: str) -> str:
+        return self._renamed.get((subscriber, handler), handler)
 
     def _known_ids(self) -> set[str]:
         return {id for event in self._events.values() for id in event.ids}

@@ -15,12 +15,14 @@ from eventbus.models import DeadLetter, JournalGap, OutboxRow
 from eventbus.scheduler.pending import PendingSchedule
 from eventbus.store.journal.entries import NOT_STORED, EntryKind, EventFacts, JournalEntry
 
-REPLAYING, DISCARDED = "replaying", "discarded"
+REPLAYING, REPLAYED, DISCARDED = "replaying", "replayed", "discarded"
 """A delivery's outcome is one of these, or an `EntryKind`."""
 
 _ATTEMPTS = (EntryKind.RETRYING, EntryKind.FAILED, EntryKind.DONE)
 _UNDER_WAY = (EntryKind.RETRYING, EntryKind.RUNNING, EntryKind.DEFERRED)
 _NOT_BEGUN = (EntryKind.HELD, EntryKind.WAITING, EntryKind.FAILED)
+_ENDED_BY_A_DISCARD = (*_NOT_BEGUN, EntryKind.RETRYING)
+_CLOCKS_DIFFER_BY = 60.0
 
 
 class EventState(StrEnum):
@@ -80,8 +82,11 @@ class StoryDelivery:
         letter, latest, last_action = self.letter, self.latest, self.intervention
         if letter is None:
             assert latest is not None
-            is_dropped = last_action and last_action.is_discard and latest.kind in _NOT_BEGUN
-            return DISCARDED if is_dropped else latest.kind
+            if last_action and last_action.is_discard and latest.kind in _ENDED_BY_A_DISCARD:
+                return DISCARDED
+            # What became of it is not written yet, or it was unreadable and is now another event.
+            is_replayed = last_action and last_action.at > latest.at
+            return REPLAYED if is_replayed and latest.kind == EntryKind.FAILED else latest.kind
         if letter.state == DeadLetter.State.FAILED:
             return EntryKind.FAILED
         if letter.state == DeadLetter.State.DISCARDED:
@@ -207,12 +212,16 @@ class StoryEvent:
                 return self.due or 0.0
             case EventState.CANCELLED:
                 return min(map(_time_of, self.entries))
+        if self.facts.timestamp > 0:
+            return min(self.facts.timestamp / 1000, self.first_seen)
+        return self.first_seen
+
+    @property
+    def first_seen(self) -> float:
+        """By our own clocks, when it was first known to have been published or discarded."""
         times = [each.at for each in self.entries if each.kind != EntryKind.SCHEDULED]
         times += [d.history[0].at if d.history else d.at for d in self.by_handler.values()]
-        times += [each.at for each in self.interventions]
-        if self.facts.timestamp > 0:
-            times.append(self.facts.timestamp / 1000)
-        return min(times, default=0.0)
+        return min([*times, *(each.at for each in self.interventions)], default=0.0)
 
 
 @dataclass
@@ -226,6 +235,8 @@ class Story:
     earlier_gaps: list[JournalGap]
     warnings: list[str]
     """Sentences about what could not be read."""
+    lacks_schedules: bool
+    """Time ran out in the schedule topics, so it has only the schedules that the journal knows."""
     journals: dict[Connection, float | None]
     """For each connection that has a journal, the time of the oldest entry."""
 
@@ -247,9 +258,11 @@ def in_order(events: Sequence[StoryEvent]) -> list[StoryEvent]:
     latest: dict[tuple[Connection, str, int], float] = {}
     in_logs = sorted(events, key=lambda each: (each.facts.offset, each.facts.index))
     for event in in_logs:
-        if event.facts.offset != NOT_STORED:
-            log = event.connection, event.facts.topic, event.facts.partition
-            times[event] = latest[log] = max(times[event], latest.get(log, 0.0))
+        log = event.connection, event.facts.topic, event.facts.partition
+        not_before = latest.get(log, 0.0)
+        # One that was seen long before a lower offset is from before the topic was recreated.
+        if event.facts.offset != NOT_STORED and not_before < event.first_seen + _CLOCKS_DIFFER_BY:
+            times[event] = latest[log] = max(times[event], not_before)
     by_time = sorted(in_logs, key=lambda each: (times[each], each.facts.offset == NOT_STORED))
     _link_causes(by_time)
     ordered: dict[StoryEvent, None] = {}

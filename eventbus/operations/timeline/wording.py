@@ -9,6 +9,7 @@ from django.utils import timezone
 from eventbus.models import JournalGap
 from eventbus.operations.timeline.story import (
     DISCARDED,
+    REPLAYED,
     REPLAYING,
     EventState,
     Story,
@@ -27,13 +28,18 @@ _LABELS: dict[str, str] = {
 }
 _MEANINGS: dict[str, str] = {
     EntryKind.WAITING: "behind a slow or failing event",
-    EntryKind.HELD: "in the database, behind an earlier event",
+    EntryKind.HELD: "behind an earlier event",
     EntryKind.RUNNING: "for longer than expected",
     EntryKind.DUPLICATE: "by dedupe: it had been handled before",
     EntryKind.SUPERSEDED: "by a newer event, so the handler was not called",
     REPLAYING: "at an operator's request",
+    REPLAYED: "by an operator, with no record since",
     DISCARDED: "by an operator",
 }
+LACKS_SCHEDULES = (
+    "There was no time to read the schedule topics, so a schedule that is older than the journal, "
+    "or that no scheduler has read, is not shown."
+)
 _TIMED = (EntryKind.DONE, EntryKind.RETRYING, EntryKind.FAILED, EntryKind.SPLIT)
 
 
@@ -63,9 +69,15 @@ def event_notes(event: StoryEvent) -> list[str]:
     for each in event.interventions:
         whose = f" ({each.handler})" if each.handler else ""
         notes.append(f"{each.summary}{whose}: {each.by}, at {moment(each.at)}.")
-    if passed_over_by := event.passed_over_by:
-        notes.append(f"No handler takes it in: {', '.join(passed_over_by)}.")
     return notes
+
+
+def passed_over_note(event: StoryEvent) -> str:
+    names = event.passed_over_by
+    if not names:
+        return ""
+    have = "has" if len(names) == 1 else "have"
+    return f"Passed over by {', '.join(names)}, which {have} no handler for it."
 
 
 def delivery_summary(delivery: StoryDelivery) -> str:
@@ -76,7 +88,7 @@ def delivery_summary(delivery: StoryDelivery) -> str:
         parts = _particulars(latest)
     if delivery.attempts > 1 or (delivery.attempts and outcome != EntryKind.DONE):
         parts.append(counted(delivery.attempts, "attempt"))
-    if outcome != DISCARDED:
+    if outcome not in (DISCARDED, REPLAYED, REPLAYING):
         parts.append(f"at {moment(delivery.at)}")
     return ", ".join(parts)
 

@@ -10,7 +10,7 @@ from django.core.management import CommandError
 
 from eventbus import cancel, schedule
 from eventbus.brokers.base import OutgoingRecord, TopicSpec
-from eventbus.models import AffectedEvent, OperatorAction
+from eventbus.models import AffectedEvent, OperatorAction, OutboxRow
 from eventbus.scheduler import pending
 from eventbus.scheduler.records import write_schedule
 from tests.operations.conftest import CONSOLE, confirm, text_of
@@ -93,6 +93,7 @@ def test_what_waits_in_the_outbox_counts_and_is_marked(site):
     site.drain()
     schedule(shop.Placed(order_id="o-1"), at=PAST, id="unsent")
     cancel("cancelled")
+    OutboxRow.objects.update(created_at=PAST)
 
     assert re.search(r"unsent .*\(in the outbox\)\n.* sent ", site.command("schedules", "list"))
     assert listed(site) == ["unsent", "sent"]
@@ -152,6 +153,26 @@ def test_the_page_lists_the_soonest_first_and_says_when_time_ran_out(site, staff
     hurried = viewer.get(PENDING)
     assert "Ran out of time" in text_of(hurried) and "Nothing is" not in text_of(hurried)
     assert len(shown(viewer.get(PENDING + links(hurried, "Read for longer")[0]))) == 50
+
+
+def test_a_story_has_the_journals_schedules_when_there_is_no_time_for_the_topic(
+    site, operator, monkeypatch
+):
+    monkeypatch.setattr("eventbus.admin.timeline._SCHEDULES_TIMEOUT", 0)
+    shop = site.declare()
+    schedule(shop.Placed(order_id="o-1"), at=FAR, id="read")
+    site.drain()
+    site.run_until_idle(scheduler=True)
+    schedule(shop.Placed(order_id="o-1"), at=FAR, id="unread")
+    site.drain()
+
+    def shown(response):
+        return sorted(re.findall(r'The schedule "(\w+)" is due', text_of(response)))
+
+    hurried = operator.get(TIMELINE, {"q": "o-1"})
+    assert shown(hurried) == ["read"]
+    patient = operator.get(TIMELINE + links(hurried, "Read for longer")[0])
+    assert (shown(patient), "no time" in text_of(patient)) == (["read", "unread"], False)
 
 
 def test_the_page_cancels_only_the_schedule_that_it_showed(site, operator):

@@ -9,7 +9,7 @@ from django.core.management import CommandError
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from eventbus import publish
+from eventbus import Envelope, publish
 from eventbus.admin import timeline_link, timeline_url
 from eventbus.brokers.base import BrokerUnavailable
 from eventbus.models import DeadLetter, JournalGap
@@ -34,6 +34,10 @@ def record(site):
     site.declare()
     table, offsets, began = JournalTable(site.connection), iter(range(10**6)), time.time() - 60
     return record
+
+
+def pay(envelope: Envelope[dict]):
+    pass
 
 
 def ids(story):
@@ -73,6 +77,21 @@ def test_the_log_and_causes_outrank_clocks_and_a_ring_of_causes_ends(site, recor
 
     assert ids(site.trace("order", "o-1"))[:4] == ["ahead", "behind", "effect", "own cause"]
     assert site.command("trace", "order", "o-1").count("published") == 6
+
+
+def test_a_recreated_topic_keeps_the_story_in_the_order_of_time(site, record):
+    record("old", age=DAY, offset=500)
+    record("new", offset=0)
+
+    assert ids(site.trace("order", "o-1")) == ["old", "new"]
+
+
+def test_a_renamed_handler_has_one_history(site, record):
+    site.module.billing.handler("order", name="pay", renamed_from="charge")(pay)
+    record("e1", kind="failed", offset=0)
+    record("e1", handler="pay", offset=0)
+
+    assert site.outcomes() == [("order.placed", "pay", "done", 2)]
 
 
 def test_a_week_of_history_is_paged_and_nothing_is_left_out_unsaid(site, record, operator):
@@ -127,7 +146,7 @@ def test_a_gap_is_a_warning_only_if_it_may_be_within_the_story(site, record, ope
     html = operator.get(TIMELINE, {"q": "o-1"}).content.decode()
 
     assert re.findall(r'eb-warn">The journal has a gap[^<]*(host:\d)', html) == ["host:1"]
-    assert "1 gap before the first of these events" in html
+    assert "The journal has 1 earlier gap" in html
 
 
 def test_a_story_comes_without_the_broker(site, record, operator, monkeypatch):
