@@ -257,7 +257,7 @@ class _StorySearch:
                 aggregate_id__in=aggregates
             )
         for number, row in enumerate(rows):
-            position = row.topic, row.partition, row.offset, row.index
+            position = row.topic, row.partition, row.offset, row.event_index
             event = at_position.get(position) or by_id.get((row.topic, row.event_id))
             if event is None and number < len(of_aggregate):
                 event = self._event(connection, _letter_facts(connection, row))
@@ -265,7 +265,7 @@ class _StorySearch:
             if event is not None and (event.facts.aggregate_id or "") == row.aggregate_id:
                 if event.facts.offset == NOT_STORED:
                     event.facts = msgspec.structs.replace(
-                        event.facts, partition=row.partition, offset=row.offset, index=row.index
+                        event.facts, partition=row.partition, offset=row.offset, index=row.event_index
                     )
                 handler = self._name_today(row.subscriber, row.handler)
                 event.delivery(row.subscriber, handler).letter = row
@@ -429,7 +429,7 @@ def _letter_facts(connection: Connection, row: DeadLetter) -> EventFacts:
     """From the row's columns and headers, so that its payload need not be read."""
     headers = decode_headers(row.headers)
     bare = Record(row.topic, row.partition, row.offset, None, None, headers, row.timestamp)
-    facts = facts_of(bare, None, row.index, aggregate_type_of(connection, row.topic))
+    facts = facts_of(bare, None, row.event_index, aggregate_type_of(connection, row.topic))
     facts.id, facts.type, facts.aggregate_id = (
         row.event_id,
         row.event_type,

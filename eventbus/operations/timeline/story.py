@@ -93,7 +93,7 @@ class StoryDelivery:
             return DISCARDED
         if latest is not None and latest.kind not in _NOT_BEGUN:
             return latest.kind
-        if letter.retried_at is not None:
+        if letter.is_retrying:
             return EntryKind.RETRYING
         return EntryKind.HELD if letter.failed_at is None else REPLAYING
 

@@ -15,6 +15,7 @@ from eventbus.brokers.base import OutgoingRecord, TopicSpec
 from eventbus.consumer import journal as recording
 from eventbus.consumer.config import subscriber_configs
 from eventbus.consumer.service import SubscriberService
+from eventbus.operations.reporting.monitor import Monitor
 from eventbus.outbox.relay import Relay
 from eventbus.scheduler.service import Scheduler
 from eventbus.store.journal import writer
@@ -56,8 +57,9 @@ class JournaledSite(Site):
             for name in ("order", "shipment"):
                 self.admin.create_topic(TopicSpec(name=self.topic(name), partitions=1), 60)
 
-    def start(self, *, subscribers=True, relay=True, scheduler=False):
+    def start(self, *, subscribers=True, relay=True, scheduler=False, monitor=False):
         services = [SubscriberService(each) for each in subscriber_configs() if subscribers]
+        services += [Monitor(list(services))] if monitor else []
         services += [Relay(self.connection)] if relay else []
         services += [Scheduler(self.connection)] if scheduler else []
         for service in services:

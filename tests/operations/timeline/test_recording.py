@@ -117,6 +117,27 @@ def test_retries_a_dead_letter_and_its_replay_are_one_history(site):
     assert "Replayed 1 dead letter (shop.charge)" in site.command("trace", "order", "o-1")
 
 
+def test_an_edited_replay_and_a_rerun_belong_to_the_same_event(site):
+    site.declare("""
+        @billing.handler("order", dedupe=True)
+        def charge(event: Placed):
+            if not event.total and not calls:
+                raise GiveUp("No total")
+            calls.append(event)
+    """)
+    site.send("o-1", "e1")
+    site.run_until_idle()
+    data = '{"order_id": "o-1", "total": 5}'
+    site.command("dead-letters", "replay", DeadLetter.objects.get().pk, "--data", data)
+    assert site.outcomes() == [("order.placed", "charge", "replaying", 1)]
+    site.run_until_idle()
+    assert site.outcomes() == [("order.placed", "charge", "done", 2)]
+
+    site.command("rerun", "shop.charge", "--key", "o-1", "--yes")
+    site.start(monitor=True)
+    site.await_outcomes(("order.placed", "charge", "done", 3))
+
+
 def test_a_discarded_event_stays_in_the_story(site):
     site.declare("""
         @billing.handler("order")

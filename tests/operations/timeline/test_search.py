@@ -12,11 +12,11 @@ from django.test.utils import CaptureQueriesContext
 from eventbus import Envelope, publish
 from eventbus.admin import timeline_link, timeline_url
 from eventbus.brokers.base import BrokerUnavailable
-from eventbus.models import DeadLetter, JournalGap
+from eventbus.models import DeadLetter, JournalGap, OutboxRow
 from eventbus.operations.timeline import search
 from eventbus.store.journal.entries import EventFacts, JournalEntry
 from eventbus.store.journal.table import JournalTable
-from tests.operations.conftest import CONSOLE, text_of
+from tests.operations.conftest import CONSOLE, confirm, text_of
 
 TIMELINE = f"{CONSOLE}timeline/"
 DAY = 86_400
@@ -191,6 +191,32 @@ def test_a_payload_opens_wherever_the_event_is_but_only_with_the_permission(site
     assert origin() == "the copy in its dead letter"
     DeadLetter.objects.all().delete()
     assert "The broker no longer has this event" in payload()
+
+
+def test_an_event_discarded_from_the_outbox_stays_in_the_story(site, operator):
+    shop = site.declare()
+    publish(shop.Placed(order_id="o-1"))
+    OutboxRow.objects.update(state=OutboxRow.State.FAILED, error="Too large")
+
+    confirm(operator, links(operator.get(f"{CONSOLE}outbox/"), "Discard")[0])
+
+    assert [(e["type"], e["state"]) for e in site.trace("o-1")] == [("order.placed", "discarded")]
+
+
+def test_an_operator_gets_from_a_handled_event_to_its_rerun(site, staff):
+    site.declare("""
+        @billing.handler("order")
+        def charge(event: Placed):
+            pass
+    """)
+    site.send("o-1", "e1")
+    site.run_until_idle()
+    operator = staff("view_console", "operate")
+
+    (link,) = links(operator.get(TIMELINE, {"q": "o-1"}), "Rerun")
+
+    assert "1 event" in text_of(operator.get(link))
+    assert links(staff("view_console").get(TIMELINE, {"q": "o-1"}), "Rerun") == []
 
 
 def test_a_made_up_address_opens_no_topic_of_another_team(site, operator):
