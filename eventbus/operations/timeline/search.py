@@ -265,7 +265,10 @@ class _StorySearch:
             if event is not None and (event.facts.aggregate_id or "") == row.aggregate_id:
                 if event.facts.offset == NOT_STORED:
                     event.facts = msgspec.structs.replace(
-                        event.facts, partition=row.partition, offset=row.offset, index=row.event_index
+                        event.facts,
+                        partition=row.partition,
+                        offset=row.offset,
+                        index=row.event_index,
                     )
                 handler = self._name_today(row.subscriber, row.handler)
                 event.delivery(row.subscriber, handler).letter = row
