@@ -145,6 +145,18 @@ def test_two_written_fields_that_may_both_be_the_readers(change):
     assert "Both `AURL` and `aURL` may be the field `a_url`" in result.output
 
 
+@pytest.mark.parametrize(
+    ("base", "is_coerced"),
+    [("Struct", True), ("NamedTuple", False), ("Struct, array_like=True", False)],
+)
+def test_a_number_is_read_as_text_except_inside_a_positional_class(change, base, is_coerced):
+    old, new = (
+        placed("a: Line", before=f"class Line({base}):\n    n: {kind}") for kind in ("int", "str")
+    )
+    result = change(old, new, PUBLISHES=[])
+    assert result.breaks == ([] if is_coerced else [("order.placed a.n", NEW_CODE)])
+
+
 def test_a_removed_event(change):
     result = change(placed() + OTHER, placed())
     assert result.breaks == [("order.paid", NEW_CODE)]
