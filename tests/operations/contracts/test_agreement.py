@@ -130,11 +130,11 @@ def run(seeds, configure, tmp_path):
 
 
 def test_a_break_is_predicted_if_and_only_if_it_happens(configure, tmp_path):
-    run(range(300), configure, tmp_path)
+    run(range(200), configure, tmp_path)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_the_same_over_many_more_classes(configure, tmp_path):
     count = int(os.environ.get("EVENTBUS_CONTRACT_SEEDS", "3000"))
-    run(range(300, 300 + count), configure, tmp_path)
+    run(range(200, 200 + count), configure, tmp_path)

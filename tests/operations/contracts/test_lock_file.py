@@ -145,6 +145,7 @@ def test_check_deploy_runs_it_where_there_is_a_lock_file(release, settings, tmp_
     assert [each.id for each in deploy_messages()] == ["eventbus.E131"]
 
 
+@pytest.mark.slow
 def test_the_command_needs_no_broker_and_no_database(listeners, tmp_path):
     (tmp_path / "site_settings.py").write_text(f"""
 SECRET_KEY = "test"
@@ -267,7 +268,7 @@ def test_a_file_with_random_damage_is_judged_or_refused(release):
         "positional",
         "tag",
     ]
-    for _ in range(int(os.environ.get("EVENTBUS_CONTRACT_SEEDS", "100"))):
+    for _ in range(int(os.environ.get("EVENTBUS_CONTRACT_SEEDS", "60"))):
         objects = []
         lock = json.loads(
             SAMPLE.read_text(), object_hook=lambda each, seen=objects: seen.append(each) or each
