@@ -106,7 +106,7 @@ def deferred(snapshot: SubscriberSnapshot) -> Health | None:
     first, others = snapshot.deferred[0], snapshot.deferred_count - 1
     reason = f"{first.handler} has deferred {blocker_name(first)} for {duration(first.age)} so far"
     if others > 0:
-        reason += f", and {counted(others, 'other aggregate')} for less"
+        reason += f". {counted(others + 1, 'aggregate')} are deferred in all"
     advice = (
         "The handler asked for that with Defer. No attempt is used, and it will be asked again."
     )
