@@ -12,6 +12,7 @@ from tests.acceptance.test_console import SCRIPT, click, serve
 from tests.waiting import wait_until
 
 __all__ = ["broker", "serve"]
+pytestmark = pytest.mark.slow
 
 WORKS = """
     @handler("order")
@@ -75,7 +76,6 @@ def test_processes_that_share_partitions_write_one_story_with_no_gap(site, broke
 
 
 @only_on_kafka
-@pytest.mark.slow
 def test_a_locked_journal_stops_no_event_and_a_crash_then_shows_as_a_gap(site, kafka):
     kafka.create_topic(site.topic)
     site.install(WORKS, JOURNAL_DAYS=7)
@@ -98,7 +98,6 @@ def test_a_locked_journal_stops_no_event_and_a_crash_then_shows_as_a_gap(site, k
 
 
 @only_on_kafka
-@pytest.mark.slow
 def test_entries_outlast_an_outage_of_the_database(site, kafka, postgres, proxy_to):
     kafka.create_topic(site.topic)
     site.install(WORKS, JOURNAL_DAYS=7)
@@ -151,7 +150,6 @@ def test_a_celery_tasks_own_retries_and_its_dedupe_are_recorded(site, kafka):
 
 
 @only_on_kafka
-@pytest.mark.slow
 def test_support_finds_an_order_reads_a_payload_and_cancels_its_schedule(site, kafka, serve):
     """The shipment's topic does not exist, so its event stays in the outbox."""
     admin = serve(CAUSES, JOURNAL_DAYS=7)
