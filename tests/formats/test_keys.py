@@ -154,8 +154,9 @@ def test_publish_and_schedule_write_the_key_as_java_does(declare, configure, key
         publish(event, outbox=False)
         schedule(event, delay=timedelta(minutes=1))
         bus.advance(timedelta(minutes=2))
-        assert [each.key for each in bus.records] == [key] * 3
         assert bus.published == [event] * 3
+        publish(Tombstone(aggregate_type="order", aggregate_id="1042"))
+        assert [each.key for each in bus.records] == [key] * 4
 
 
 def test_a_long_key_reaches_javas_partition(configure):

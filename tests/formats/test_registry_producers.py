@@ -5,8 +5,11 @@ from decimal import Decimal
 
 import msgspec
 import pytest
+from django.utils import timezone
 
+from eventbus.conf import get_connection
 from eventbus.formats import DecodeError
+from eventbus.outbox.records import prepare_record
 from tests.formats.samples import draft, format_of, read, readings, record, written
 from tests.formats.stand_in import ORDER_PROTO
 
@@ -93,6 +96,20 @@ def test_a_decimal_is_written_as_its_json_schema_wants_it(
 ):
     registry.add("JSON", {"properties": {"total": schema}})
     assert format.write(draft_of(total=value))[0][5:].decode() == f'{{"total":{expected}}}'
+
+
+def test_an_events_decimal_reaches_the_schema_as_a_number(registry, declare, configure):
+    configure(SCHEMA_REGISTRY=registry.settings, AGGREGATES={"order": {"FORMAT": "registry"}})
+    registry.add("JSON", {"properties": {"fee": NUMBER}}, "order-value")
+    shop = declare("""
+        from decimal import Decimal
+
+        class Charged(OrderEvent, name="order.charged"):
+            fee: Decimal
+    """)
+    event = shop.Charged(order_id="7", fee=Decimal("19.90"))
+    prepared = prepare_record(event, get_connection(), None, timezone.now())
+    assert prepared.record.value[5:] == b'{"order_id":"7","fee":19.90}'
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from eventbus import Tombstone
 from eventbus.formats import TOMBSTONE
 from tests.producers.received import received
 from tests.services import Unavailable
@@ -138,7 +139,7 @@ def test_numeric_keys_are_read_with_no_setting_in_tombstones_too(site, kind):
     for id in KEYS[kind] if kind == "long" else KEYS[kind][:-1]:
         counted, tombstone = (each for each in found if each.id == str(id))
         assert counted.read_as(dict) == {"id": id, "step": 1}
-        assert tombstone.read_as(dict) == {"aggregate_id": str(id)}
+        assert tombstone.read_as(Tombstone) == Tombstone(aggregate_id=str(id))
 
 
 @pytest.mark.parametrize("kind", KEYS)
