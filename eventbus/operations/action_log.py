@@ -120,12 +120,26 @@ def entries(connection: Connection, search: str = "") -> QuerySet[OperatorAction
 
 def naming(text: str) -> Q:
     """Selects the `AffectedEvent` rows with that aggregate id or event id."""
-    return Q(aggregate_id=text) | Q(event_id=text)
+    return same_text("aggregate_id", text) | same_text("event_id", text)
+
+
+def same_text(field: str, text: str) -> Q:
+    """MySQL's = overlooks case and trailing spaces, and its LIKE does not."""
+    return Q(**{field: text, f"{field}__endswith": text})
 
 
 def affected_events(connection: Connection) -> QuerySet[AffectedEvent]:
     actions = entries(connection).order_by().values("pk")
     return AffectedEvent.objects.using(connection.database).filter(action_id__in=actions)
+
+
+def overridden_events(connection: Connection, subscriber: str) -> QuerySet[AffectedEvent]:
+    """The dead letters that were edited, or discarded and not restored."""
+    actions = entries(connection).filter(subscriber__in=(subscriber, ""))
+    discards = actions.filter(summary__startswith="Discarded ").order_by().values("pk")
+    is_edit = Q(edited_data__isnull=False, action_id__in=actions.order_by().values("pk"))
+    events = AffectedEvent.objects.using(connection.database).exclude(handler="")
+    return events.filter(is_edit | Q(action_id__in=discards, restored_at=None))
 
 
 def samples(actions: Sequence[OperatorAction], database: str, most: int) -> dict[int, EventSample]:

@@ -239,3 +239,17 @@ def test_declared_streams_carry_published_and_scheduled_events(site):
     consumer.wait_until(lambda: len(site.seen("done")) == 3)
     assert site.steps("done") == {"direct": [0], "outbox": [0], "later": [0]}
     assert consumer.stop() == 0
+
+
+@pytest.mark.slow
+def test_a_rerun_and_a_rebuild_get_past_dedupe(site):
+    site.install(NOTING.replace('"order"', '"order", dedupe=True'))
+    site.produce(interleaved(2, 3))
+    consumer = site.consume()
+    consumer.wait_until(lambda: len(site.seen("done")) == 6)
+
+    site.run("eventbus", "rerun", "work", "--key", "o-0", "--yes")
+    consumer.wait_until(lambda: len(site.seen("done")) == 9 and not site.stored())
+    site.run("eventbus", "rebuild", "shop", "--yes", "--wait")
+
+    assert site.steps("done") == {"o-0": [0, 1, 2] * 3, "o-1": [0, 1, 2] * 2}

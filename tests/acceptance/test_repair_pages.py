@@ -35,7 +35,7 @@ def look(page, name):
         page.emulate_media(color_scheme=scheme)
         assert page.evaluate("document.documentElement.scrollWidth") == width, name
         if folder := os.environ.get("EVENTBUS_SCREENSHOTS"):
-            page.screenshot(path=f"{folder}/{name}-{width}.png", full_page=True)
+            page.screenshot(path=f"{folder}/{name}-{width}.png", full_page=True, animations="disabled")
 
 
 def test_one_message_s_dead_letters_are_discarded_found_in_the_log_and_restored(site, serve):
@@ -118,10 +118,15 @@ def test_a_dead_letter_is_edited_and_its_aggregate_rerun_and_rebuilt(site, serve
     page.get_by_label("Aggregate id").fill("o-2")
     click(page, "button", "Preview")
     look(page, "rerun")
+    page.get_by_label("Aggregate id").fill("o-3")
+    expect(page.locator("#eb-rerun")).to_have_count(0)
+    page.get_by_label("Aggregate id").fill("o-2")
+    click(page, "button", "Preview")
     click(page, "button", "Rerun for o-2")
     wait_until(lambda: site.steps("done")["o-2"] == [0, 1] * 2)
 
     click(page, "link", "Rebuild")
+    expect(page.locator("#eb-rebuild")).to_contain_text("discarded or edited 1 dead letter")
     look(page, "rebuild")
     click(page, "button", "Rebuild shop")
     look(page, "rebuilding")

@@ -59,7 +59,7 @@ class DeadLetterEditor:
         self._connection, self._config = connection, config
         self._handlers = {each.name: each for each in config.topics[letter.topic]}
         self._delivery = self._own_delivery()
-        if self._delivery is not None:
+        if self._delivery is not None and not self._delivery.message.unreadable:
             self.original: bytes = self._delivery.message.data or b""
         else:
             self.original = letter.record.value or b""

@@ -6,14 +6,17 @@ from typing import Literal, NamedTuple
 
 import msgspec
 from django.db import transaction
+from django.db.models import Q
 
 from eventbus.brokers.base import BrokerError, OffsetRange
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.consumer.history import TIMEOUT, HistoryReader
 from eventbus.core.records import Partition
 from eventbus.formats.context import written_at
-from eventbus.models import Control, Rebuild
+from eventbus.models import Control, DeadLetter, Rebuild
 from eventbus.models.console import decode, group_id
+from eventbus.operations import action_log
+from eventbus.operations.health import dead_letters
 from eventbus.operations.action_log import ActionLog
 from eventbus.operations.actions import repair_requests
 from eventbus.operations.health.gathering import subscriber_snapshots
@@ -153,11 +156,14 @@ def progress(snapshot: SubscriberSnapshot) -> RebuildProgress | None:
         return RebuildProgress("preparing", done, total, f"{text} {problem}".strip(), record)
     levels = {each.partition: each.level for each in snapshot.partitions}
     done = sum(_part(each, levels.get(each.partition, 0)) for each in record.partitions)
+    if snapshot.stored.draining:
+        # A backlog that has moved to the database is committed, but not handled.
+        done = max(0, done - min(snapshot.stored.draining, _waiting_rows(config, record)))
     if done < total:
         text = f"It has handled {done:,} of {counted(total, 'event')} ({100 * done // total}%)."
         return RebuildProgress("running", done, total, text, record)
     text = f"It has finished, after {counted(total, 'event')}."
-    if waiting := sum(snapshot.stored):
+    if waiting := snapshot.stored.failed + snapshot.stored.held:
         text += (
             f" Dead letters and the events stored with them, {waiting:,} in all, have yet to run."
         )
@@ -170,6 +176,15 @@ def recent_progress(snapshot: SubscriberSnapshot) -> RebuildProgress | None:
     if found and found.stage == "finished" and time.time() - found.record.asked_at > 24 * 3600:
         return None
     return found
+
+
+def _waiting_rows(config: SubscriberConfig, record: RebuildRecord) -> int:
+    """How many of the rebuild's deliveries wait in the database."""
+    rows = dead_letters.stored(config.connection.alias, subscriber=config.name)
+    in_rebuild = Q()
+    for each in record.partitions:
+        in_rebuild |= Q(topic=each.topic, partition=each.number, offset__lt=each.end)
+    return rows.filter(in_rebuild).exclude(state=DeadLetter.State.FAILED).count()
 
 
 def _part(span: RebuiltPartition, reached: int) -> int:
@@ -199,6 +214,12 @@ def _warnings(snapshot: SubscriberSnapshot, partitions: Sequence[RebuiltPartitio
             )
     for topic in repair_requests.compacted_topics(config, config.topics):
         warnings.append(f'"{topic}" is compacted, so it may have only the last event of each key.')
+    logged = action_log.overridden_events(config.connection, config.name)
+    if count := logged.filter(handler__in=[n for h in config.handlers for n in h.names]).count():
+        warnings.append(
+            f"Operators have discarded or edited {counted(count, 'dead letter')}. A rebuild takes "
+            "every event from the broker, as it was published."
+        )
     if failed := snapshot.stored.failed:
         warnings.append(
             f"{config.name} has {counted(failed, 'dead letter')}. An aggregate that one holds is "

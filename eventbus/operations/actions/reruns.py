@@ -240,11 +240,8 @@ def _warnings(target: RerunTarget, events: Sequence[PastEvent]) -> list[str]:
             f"Dead letter {letter.pk} holds this aggregate. The rerun stops there, until that is "
             "replayed or discarded."
         )
-    logged = action_log.affected_events(config.connection).filter(
-        Q(restorable_until__isnull=False, restored_at=None) | Q(edited_data__isnull=False),
-        aggregate_id=printable(target.key, 255),
-        handler=target.handler,
-    )
+    logged = action_log.overridden_events(config.connection, config.name)
+    logged = logged.filter(aggregate_id=printable(target.key, 255), handler=target.handler)
     if changed := set(logged.values_list("event_id", flat=True)) & {each.id for each in events}:
         warnings.append(
             f"An operator discarded or edited {len(changed):,} of these. A rerun takes every event "

@@ -13,6 +13,7 @@ from django.db.models.functions import MD5, SHA256
 from eventbus.conf import get_connection
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.models import DeadLetter
+from eventbus.operations.action_log import same_text
 from eventbus.operations.health.subscribers import known_subscribers
 from eventbus.text import counted, printable
 
@@ -80,9 +81,9 @@ def stored(
     if ids:
         rows = rows.filter(pk__in=ids)
     if subscriber is not None:
-        rows = rows.filter(_same_text("subscriber", subscriber))
+        rows = rows.filter(same_text("subscriber", subscriber))
     if key is not None:
-        rows = rows.filter(_same_text("aggregate_id", printable(key, 255)))
+        rows = rows.filter(same_text("aggregate_id", printable(key, 255)))
     return rows
 
 
@@ -92,11 +93,6 @@ def orphans(connection: str = "default") -> list[OrphanedRows]:
     rows = _in_namespace(connection).exclude(group__in=own | others)
     counts = rows.values_list("subscriber", "group").annotate(count=Count("*"))
     return sorted(OrphanedRows(*each) for each in counts)
-
-
-def _same_text(field: str, text: str) -> Q:
-    """MySQL's = overlooks case and trailing spaces, and its LIKE does not."""
-    return Q(**{field: text, f"{field}__endswith": text})
 
 
 def _groups(connection: str) -> tuple[set[str], set[str]]:

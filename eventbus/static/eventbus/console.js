@@ -78,6 +78,12 @@
     document.getElementById("eb-withdrawn")?.removeAttribute("hidden");
   });
 
+  // A preview is of the form as it was.
+  addEventListener("input", ({ target }) => {
+    const preview = target.form?.dataset.withdraws;
+    if (preview) document.getElementById(preview)?.remove();
+  });
+
   // Refreshing
 
   const notice = document.getElementById("eb-stale");

@@ -1,12 +1,17 @@
 import json
 import re
+from contextlib import closing
 from html import unescape
+
+import msgspec
 
 import pytest
 from django.core.management import CommandError
 from django.db import connection
 
-from eventbus import Envelope, GiveUp, Record, Subscriber
+from eventbus.conf import get_connection
+from tests.formats.stand_in import StandIn
+from eventbus import Change, Envelope, GiveUp, Record, Subscriber
 from eventbus.models import DeadLetter
 from tests.operations.conftest import CONSOLE, text_of
 from tests.operations.repairing import Step, declare_taxes, failed, logged, steps
@@ -211,3 +216,36 @@ def test_a_delete_that_removes_nothing_is_reported_and_repeats_no_event(shop):
             cursor.execute("DROP RULE keep ON eventbus_deadletter")
     shop.settle()
     assert (steps(shop, "o-1"), DeadLetter.objects.count()) == ([0, 1], 0)
+
+
+def test_an_avro_event_is_edited_as_json(shop):
+    fields = {"order_id": "string", "step": "int", "country": "string"}
+    schema = {"type": "record", "name": "order.stepped"}
+    schema["fields"] = [{"name": name, "type": kind} for name, kind in fields.items()]
+    with closing(StandIn()) as registry:
+        aggregates = {"order": {"FORMAT": "registry"}}
+        shop.connect(get_connection().url, AGGREGATES=aggregates, SCHEMA_REGISTRY=registry.settings)
+        declare_taxes(shop)
+        shop.send_raw(b"o-1", registry.add("AVRO", schema) + b"\x06o-1\x00\x04XX")
+        shop.start()
+        letter = failed("o-1")
+        edit(shop, letter, shop.command("dead-letters", "show", letter.pk).replace("XX", "SE"))
+        shop.settle()
+    assert steps(shop, "o-1") == [0]
+
+
+def test_a_debezium_change_s_new_row_is_edited(shop):
+    class Row(msgspec.Struct):
+        total: int
+
+    def work(change: Change[Row]):
+        shop.seen.append((change.before, change.after))
+
+    shop.connect(get_connection().url, AGGREGATES={"order": {"FORMAT": "debezium"}})
+    shop.declare(handler=work)
+    change = {"op": "u", "before": {"total": 1}, "after": {"total": "two"}, "source": {}}
+    shop.send_raw(b'{"id": 7}', json.dumps(change).encode())
+    shop.start()
+    edit(shop, failed("7"), '{"total": 2}')
+    shop.settle()
+    assert shop.seen == [(Row(1), Row(2))]

@@ -130,3 +130,28 @@ def test_a_waiting_rebuild_refuses_a_seek_and_another_and_can_be_cancelled(shop)
         shop.command("rebuild", "shop", "--cancel") == "The rebuild is cancelled for 1 partition."
     )
     assert not Control.objects.exists()
+
+
+def test_both_previews_warn_that_a_discarded_event_comes_back(shop):
+    handled(shop)
+    shop.send("o-1", 3, country="NO")
+    shop.command("dead-letters", "discard", failed("o-1").pk)
+
+    assert "discarded or edited 1 dead letter." in shop.command("rebuild", "shop", "--dry-run")
+    assert "edited 1 of these" in shop.command("rerun", "work", "--key", "o-1", "--dry-run")
+    assert "edited" not in shop.command("rerun", "work", "--key", "o-2", "--dry-run")
+
+
+def test_a_backlog_in_the_database_does_not_count_as_rebuilt(shop, monkeypatch):
+    shop.declare(max_pending=4)
+    shop.send("o-1", *range(20))
+    shop.start()
+    shop.settle()
+    shop.stop()
+    monkeypatch.setattr("eventbus.executors.jobs.HUNG_AFTER", 0.05)
+    shop.command("rebuild", "shop", "--yes")
+    shop.slow.add("o-1")
+    shop.start()
+    shop.wait(lambda snapshot: snapshot.stored.draining == 20 and not snapshot.lag)
+
+    assert "handled 0 of 20" in shop.command("rebuild", "shop", "--status")

@@ -19,6 +19,7 @@ from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Checkpoint, Partition
 from eventbus.declare.errors import ConfigurationError
 from eventbus.executors import by_executor
+from eventbus.models import Control
 from eventbus.models import DeadLetter, Handover, Ownership
 from eventbus.operations.actions.cutover import state
 from eventbus.operations.actions.cutover.topic_copy import (
@@ -267,6 +268,11 @@ class _Planner:
                     yield (
                         f"{names[group]} has a seek waiting. Let a consumer carry it out, or run "
                         f'"manage.py eventbus seek {names[group]} --cancel".'
+                    )
+                if any(each.kind != Control.Kind.RESTORE for each in asked.repairs):
+                    yield (
+                        f"{names[group]} has a rerun or a rebuild waiting. Let a consumer carry it "
+                        "out, or cancel it."
                     )
                 if any(asked.pauses):
                     yield (
