@@ -35,7 +35,9 @@ def look(page, name):
         page.emulate_media(color_scheme=scheme)
         assert page.evaluate("document.documentElement.scrollWidth") == width, name
         if folder := os.environ.get("EVENTBUS_SCREENSHOTS"):
-            page.screenshot(path=f"{folder}/{name}-{width}.png", full_page=True, animations="disabled")
+            page.screenshot(
+                path=f"{folder}/{name}-{width}.png", full_page=True, animations="disabled"
+            )
 
 
 def test_one_message_s_dead_letters_are_discarded_found_in_the_log_and_restored(site, serve):

@@ -5,9 +5,11 @@ from datetime import timedelta
 
 import pytest
 from django.contrib.auth.models import Permission, User
+from django.core.management import CommandError, call_command
 from django.test import Client
 
 from eventbus import GiveUp
+from eventbus.consumer.config import subscriber_configs
 from eventbus.models import AffectedEvent, KeptEvent, OperatorAction
 from tests.operations.conftest import CONSOLE, confirm, text_of
 from tests.sagas.conftest import NAME, CheckoutSteps, Placed, Sent, Taken, history, kept, saga
@@ -162,3 +164,11 @@ def test_a_failed_early_event_is_shown_and_can_be_retried(own_sagas, bus, operat
 def test_a_wrong_address_is_refused(own_sagas, operator, path, status):
     saga(CheckoutSteps)
     assert operator.get(SAGAS + path).status_code == status
+
+
+def test_a_saga_is_neither_rerun_nor_rebuilt(checkout):
+    (config,) = subscriber_configs()
+    handler = config.handlers[0].name
+    for arguments in (["rebuild", config.name], ["rerun", handler, "--key", "first"]):
+        with pytest.raises(CommandError, match="is a saga, whose steps run once"):
+            call_command("eventbus", *arguments, "--yes")

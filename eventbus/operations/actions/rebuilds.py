@@ -16,9 +16,9 @@ from eventbus.formats.context import written_at
 from eventbus.models import Control, DeadLetter, Rebuild
 from eventbus.models.console import decode, group_id
 from eventbus.operations import action_log
-from eventbus.operations.health import dead_letters
 from eventbus.operations.action_log import ActionLog
 from eventbus.operations.actions import repair_requests
+from eventbus.operations.health import dead_letters
 from eventbus.operations.health.gathering import subscriber_snapshots
 from eventbus.operations.health.snapshot import SubscriberSnapshot
 from eventbus.operations.health.subscribers import OperationRefused
@@ -115,7 +115,7 @@ def cancel(config: SubscriberConfig, log: ActionLog) -> int:
     """Leaves the partitions that have not moved yet where they are. Returns how many."""
     with transaction.atomic(config.connection.database):
         if count := repair_requests.waiting(config, Kind.REBUILD).delete()[0]:
-            _forget(config)
+            repair_requests.forget_rebuild(config)
             details = f"{counted(count, 'partition')} had not moved."
             log.record(f"Cancelled the rebuild of {config.name}", details, config.name)
     return count
@@ -125,7 +125,7 @@ def before_seek(config: SubscriberConfig) -> None:
     """A seek ends a rebuild's progress. Raises `OperationRefused` if a rebuild would undo it."""
     if repair_requests.waiting(config, Kind.REBUILD).exists():
         raise OperationRefused(f"A rebuild of {config.name} is waiting to start. Cancel it first.")
-    _forget(config)
+    repair_requests.forget_rebuild(config)
 
 
 def progress(snapshot: SubscriberSnapshot) -> RebuildProgress | None:
@@ -189,10 +189,6 @@ def _waiting_rows(config: SubscriberConfig, record: RebuildRecord) -> int:
 
 def _part(span: RebuiltPartition, reached: int) -> int:
     return min(max(reached, span.start), span.end) - span.start
-
-
-def _forget(config: SubscriberConfig) -> None:
-    Rebuild.objects.using(config.connection.database).filter(pk=group_id(config.group)).delete()
 
 
 def _summary(config: SubscriberConfig) -> str:

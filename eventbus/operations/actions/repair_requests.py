@@ -15,7 +15,7 @@ from eventbus.consumer.config import SubscriberConfig
 from eventbus.consumer.history import TIMEOUT
 from eventbus.core.records import Partition
 from eventbus.declare.handlers import Handler
-from eventbus.models import Control
+from eventbus.models import Control, Rebuild
 from eventbus.models.console import group_id
 from eventbus.operations import action_log
 from eventbus.operations.health.subscribers import OperationRefused
@@ -46,6 +46,18 @@ def new_request(
 def waiting(config: SubscriberConfig, kind: Control.Kind) -> QuerySet[Control]:
     rows = Control.objects.using(config.connection.database)
     return rows.filter(group_id=group_id(config.group), kind=kind).order_by("pk")
+
+
+def forget_rebuild(config: SubscriberConfig) -> None:
+    """After this, no progress is shown."""
+    Rebuild.objects.using(config.connection.database).filter(pk=group_id(config.group)).delete()
+
+
+def drop_all(config: SubscriberConfig) -> int:
+    """Deletes the waiting reruns and rebuilds. Returns how many requests there were."""
+    forget_rebuild(config)
+    kinds = Control.Kind.RERUN, Control.Kind.REBUILD
+    return sum(waiting(config, kind).delete()[0] for kind in kinds)
 
 
 def refuse_if_impossible(config: SubscriberConfig, handlers: Iterable[Handler]) -> None:

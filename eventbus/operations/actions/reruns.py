@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import msgspec
 from django.db import transaction
-from django.db.models import Q
 
 from eventbus.brokers.base import OffsetRange
 from eventbus.consumer.config import SubscriberConfig, subscriber_configs

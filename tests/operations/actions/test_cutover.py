@@ -438,6 +438,7 @@ def test_another_services_waiting_seek_is_not_carried_out_on_kafka(project):
     subscriber("billing")
     row = {"group_id": group_id(project.topic("shop.billing")), "asked_at": 0}
     Control.objects.create(kind="seek", topic=project.walk, partition=0, offset=1, **row)
+    Control.objects.create(kind="rerun", topic=project.walk, partition=0, offset=1, **row)
     Control.objects.create(kind="pause", **row)
 
     output = project.move()

@@ -4,15 +4,14 @@ from contextlib import closing
 from html import unescape
 
 import msgspec
-
 import pytest
 from django.core.management import CommandError
 from django.db import connection
 
-from eventbus.conf import get_connection
-from tests.formats.stand_in import StandIn
 from eventbus import Change, Envelope, GiveUp, Record, Subscriber
+from eventbus.conf import get_connection
 from eventbus.models import DeadLetter
+from tests.formats.stand_in import StandIn
 from tests.operations.conftest import CONSOLE, text_of
 from tests.operations.repairing import Step, declare_taxes, failed, logged, steps
 from tests.waiting import wait_until

@@ -1,8 +1,11 @@
+import json
+
 import pytest
 from django.core.management import CommandError
 from django.db import OperationalError
 
-from eventbus.models import Control, InboxEntry
+from eventbus.models import Control, InboxEntry, Rebuild
+from eventbus.models.console import group_id
 from eventbus.operations.reporting import repairs
 from eventbus.store import inbox
 from tests.operations.actions.test_reruns import handled, settle
@@ -155,3 +158,15 @@ def test_a_backlog_in_the_database_does_not_count_as_rebuilt(shop, monkeypatch):
     shop.wait(lambda snapshot: snapshot.stored.draining == 20 and not snapshot.lag)
 
     assert "handled 0 of 20" in shop.command("rebuild", "shop", "--status")
+
+
+def test_a_request_and_a_record_of_version_1_are_read(shop):
+    handled(shop, dedupe=True)
+    row = {"group_id": group_id(shop.group), "topic": shop.topic, "partition": 0, "asked_at": 0}
+    request = b'{"version":1,"handler":"","aggregate_id":"","reached":0,"problem":""}'
+    record = {"version": 1, "asked_by": "ada", "asked_at": 0, "partitions": [[shop.topic, 0, 0, 4]]}
+    Rebuild.objects.create(group_id=row["group_id"], document=json.dumps(record).encode())
+    Control.objects.create(kind="rebuild", offset=0, document=request, **row)
+
+    assert shop.command("rebuild", "shop", "--status", "--wait").endswith("after 4 events.")
+    assert steps(shop, "o-1") == [0, 1, 2]

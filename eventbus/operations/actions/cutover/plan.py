@@ -19,8 +19,7 @@ from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Checkpoint, Partition
 from eventbus.declare.errors import ConfigurationError
 from eventbus.executors import by_executor
-from eventbus.models import Control
-from eventbus.models import DeadLetter, Handover, Ownership
+from eventbus.models import Control, DeadLetter, Handover, Ownership
 from eventbus.operations.actions.cutover import state
 from eventbus.operations.actions.cutover.topic_copy import (
     KAFKA_PAGE,

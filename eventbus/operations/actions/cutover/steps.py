@@ -30,6 +30,7 @@ from eventbus.operations.actions.cutover.plan import (
     plan_cutover,
 )
 from eventbus.operations.actions.cutover.topic_copy import KAFKA_PAGE, TIMEOUT, Reader, TopicCopy
+from eventbus.operations.actions.repair_requests import drop_all
 from eventbus.operations.health.subscribers import OperationRefused, known_subscribers
 from eventbus.outbox.channels import channel_of, has_outbox, outbox_databases, rows_of
 from eventbus.outbox.guarded import GuardedProducer
@@ -176,6 +177,8 @@ def _delete_stored_offsets(connection: Connection, say: Callable[[str], None]) -
             continue
         if cancel_seeks(config):
             say(f"The waiting seek of {config.name} is dropped, since Kafka has other offsets.")
+        if drop_all(config):
+            say(f"The waiting repairs of {config.name} are dropped, since Kafka has other offsets.")
         samples = LastReading.objects.using(connection.database)
         samples.filter(group_id=group_id(config.group)).delete()
 
