@@ -39,6 +39,7 @@ def test_one_broken_order_stops_no_other_and_replays_in_order(site, broker):
 
     assert site.steps("done") == in_sequence(1000, 4) | {"o-0": [0]}
     assert broker.committed(site.group(), site.topic) == {0: 4000}
+    assert "shop has 1 dead letter, and 2 events held behind." in output
     assert output.count("ValueError: no such product. ") == len(site.seen("failed")) == 3
     assert [(d["aggregate_id"], d["state"], d["error"]) for d in site.dead_letters()] == [
         ("o-0", "failed", "ValueError: no such product"),

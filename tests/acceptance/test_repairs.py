@@ -12,6 +12,7 @@ from tests.released import install_release
 from tests.waiting import wait_until
 
 __all__ = ["broker"]
+pytestmark = pytest.mark.slow
 
 PROJECTION = """
     @handler("order", dedupe=True)
@@ -73,7 +74,6 @@ def test_the_next_consumer_carries_out_what_was_asked_while_none_ran(site, broke
     assert "dead letter" not in output
 
 
-@pytest.mark.slow
 def test_several_processes_end_by_naming_the_dead_letters_once(site, broker):
     install(site, broker, partitions=2)
     site.produce([("bad", -1)])
@@ -81,7 +81,6 @@ def test_several_processes_end_by_naming_the_dead_letters_once(site, broker):
     assert output.count("shop has 1 dead letter.") == 1
 
 
-@pytest.mark.slow
 def test_a_rerun_keeps_its_order_among_live_events(site, broker):
     install(site, broker, partitions=4)
     site.consume(), site.consume()
@@ -102,7 +101,6 @@ def test_a_rerun_keeps_its_order_among_live_events(site, broker):
     assert found == everything | {"o-0": [*range(restart), *everything["o-0"]]}
 
 
-@pytest.mark.slow
 def test_a_rerun_whose_consumer_is_killed_has_each_effect_once_more(site, broker):
     install(site, broker, partitions=4)
     consumers = [site.consume(), site.consume()]
@@ -118,7 +116,6 @@ def test_a_rerun_whose_consumer_is_killed_has_each_effect_once_more(site, broker
     assert effects(site) == in_sequence(8, 10) | twice(1, 10)
 
 
-@pytest.mark.slow
 def test_a_rebuild_survives_a_kill_while_it_prepares_and_another_while_it_runs(site, broker):
     install(site, broker, partitions=6)
     consumers = [site.consume() for _ in range(3)]
@@ -141,7 +138,6 @@ def test_a_rebuild_survives_a_kill_while_it_prepares_and_another_while_it_runs(s
     assert effects(site) == {order: [*steps, 20] for order, steps in twice(100, 20).items()}
 
 
-@pytest.mark.slow
 @only_on_kafka
 def test_a_celery_task_is_edited_rerun_and_rebuilt_past_dedupe(site, broker):
     install(site, broker, decorator="@shared_task")
@@ -161,7 +157,6 @@ def test_a_celery_task_is_edited_rerun_and_rebuilt_past_dedupe(site, broker):
     assert effects(site) == {"o-0": [0, 1, 0, 1, 0, 1, 2]}
 
 
-@pytest.mark.slow
 @only_on_kafka
 def test_both_say_where_retention_has_cut_the_history(site, broker):
     install(site, broker)
@@ -177,7 +172,6 @@ def test_both_say_where_retention_has_cut_the_history(site, broker):
     assert effects(site) == {"o-0": [*range(10), 7, 8, 9]}
 
 
-@pytest.mark.slow
 @only_on_kafka
 def test_the_release_runs_no_unedited_data_and_leaves_repairs_to_today_s_code(
     site, broker, tmp_path

@@ -81,25 +81,24 @@ def test_the_command_shows_a_diff_and_the_log_keeps_the_original(shop, operator)
     assert 'as it was published { "step": 0, "country": "XX" }' in kept
 
 
-@pytest.mark.parametrize(
-    ("data", "error"),
-    [
-        ('{"step": "first"}', r"Expected `int`, got `str` - at `\$.step`"),
-        ('{"country": "SE"}', "missing required field `step`"),
-        ('{"step": 0, "order_id": "o-2"}', "moves the event to the aggregate 'o-2'"),
-        ('{"step": 0', "not JSON"),
-        ("", "not JSON"),
-        ("[]", "must be a JSON object"),
-        ("[" * 100_000, "not JSON"),
-        ('{"step": 0, "country": "\udcff"}', "not valid UTF-8"),
-        (" " * 600_000, "limit of 512 KiB"),
-    ],
-    ids=lambda value: ascii(value[:30]),
-)
-def test_a_wrong_edit_is_refused(shop, data, error):
+WRONG_EDITS = [
+    ('{"step": "first"}', r"Expected `int`, got `str` - at `\$.step`"),
+    ('{"country": "SE"}', "missing required field `step`"),
+    ('{"step": 0, "order_id": "o-2"}', "moves the event to the aggregate 'o-2'"),
+    ('{"step": 0', "not JSON"),
+    ("", "not JSON"),
+    ("[]", "must be a JSON object"),
+    ("[" * 100_000, "not JSON"),
+    ('{"step": 0, "country": "\udcff"}', "not valid UTF-8"),
+    (" " * 600_000, "limit of 512 KiB"),
+]
+
+
+def test_a_wrong_edit_is_refused(shop):
     letter = broken(shop)
-    with pytest.raises(CommandError, match=f"{error}.* Nothing was replayed."):
-        edit(shop, letter, data)
+    for data, error in WRONG_EDITS:
+        with pytest.raises(CommandError, match=f"{error}.* Nothing was replayed."):
+            edit(shop, letter, data)
     letter.refresh_from_db()
     assert (letter.state, letter.edited_data, logged(shop)) == ("failed", None, [])
 

@@ -62,6 +62,7 @@ def test_a_failure_while_it_prepares_is_shown_and_nothing_runs_meanwhile(shop, m
     assert steps(shop, "o-1") == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_hung_handler_puts_it_off_and_stops_no_other_aggregate(shop, monkeypatch):
     monkeypatch.setattr(repairs, "_RESUME_FOR", 0.5)
     shop.declare(dedupe=True)
@@ -145,6 +146,7 @@ def test_both_previews_warn_that_a_discarded_event_comes_back(shop):
     assert "edited" not in shop.command("rerun", "work", "--key", "o-2", "--dry-run")
 
 
+@pytest.mark.slow
 def test_a_backlog_in_the_database_does_not_count_as_rebuilt(shop, monkeypatch):
     shop.declare(max_pending=4)
     shop.send("o-1", *range(20))

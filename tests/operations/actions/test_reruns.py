@@ -134,6 +134,7 @@ def test_it_stops_at_a_dead_letter_that_holds_the_aggregate(shop):
     assert steps(shop, "o-1") == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ordering", ["partition", "none"])
 def test_it_works_with_any_ordering(shop, ordering):
     handled(shop, dedupe=True, ordering=ordering, concurrency=1)
@@ -192,24 +193,24 @@ def test_the_page_previews_and_a_second_click_does_nothing(shop, operator):
     assert steps(shop, "o-1") == [0, 1, 2]
 
 
-@pytest.mark.parametrize(
-    ("arguments", "error"),
-    [
-        (["wrok", "--key", "o-1"], 'No handler is named "wrok"'),
-        (["work", "--key", "o-9"], "takes no event of 'o-9'"),
-        (["work", "--key", ""], "Give the aggregate's id"),
-        (["work", "--key", "\udcff"], "Give the aggregate's id"),
-        (["work", "--key", "o-1", "--read-for", "nan"], "a number of seconds"),
-        (["work", "--key", "o-1", "--cancel"], "No such rerun"),
-        (["work", "--key", "o-1"], "Nothing was rerun. Add --yes"),
-        (["work", "--key", "o-2", "--yes"], "at most 2 events"),
-    ],
-)
-def test_a_wrong_request_changes_nothing(shop, monkeypatch, arguments, error):
+WRONG_REQUESTS = [
+    (["wrok", "--key", "o-1"], 'No handler is named "wrok"'),
+    (["work", "--key", "o-9"], "takes no event of 'o-9'"),
+    (["work", "--key", ""], "Give the aggregate's id"),
+    (["work", "--key", "\udcff"], "Give the aggregate's id"),
+    (["work", "--key", "o-1", "--read-for", "nan"], "a number of seconds"),
+    (["work", "--key", "o-1", "--cancel"], "No such rerun"),
+    (["work", "--key", "o-1"], "Nothing was rerun. Add --yes"),
+    (["work", "--key", "o-2", "--yes"], "at most 2 events"),
+]
+
+
+def test_a_wrong_request_changes_nothing(shop, monkeypatch):
     monkeypatch.setattr(reruns, "MOST_EVENTS", 2)
     shop.declare()
     shop.send("o-1", 0)
     shop.send("o-2", 0, 1, 2)
-    with pytest.raises(CommandError, match=error):
-        shop.command("rerun", *arguments)
+    for arguments, error in WRONG_REQUESTS:
+        with pytest.raises(CommandError, match=error):
+            shop.command("rerun", *arguments)
     assert (Control.objects.count(), logged(shop)) == (0, [])
