@@ -165,11 +165,11 @@ def test_a_thousand_checkouts_end_right_with_two_consumers_that_are_killed(site,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("broker", ["database", "nats"])
-def test_sagas_run_on_the_other_brokers(site, request, broker):
-    site.broker_url = "database://" if broker == "database" else request.getfixturevalue(broker).url
+@pytest.mark.parametrize("kind", ["database", "nats"])
+def test_sagas_run_on_the_other_brokers(site, request, kind):
+    site.broker_url = "database://" if kind == "database" else request.getfixturevalue(kind).url
     install(site)
-    if broker == "nats":
+    if kind == "nats":
         site.run("eventbus", "topics", "apply")
     publish(site, [sent("a"), taken("a"), placed("a"), placed("b", patience=1)])
 

@@ -215,7 +215,7 @@ def test_checks_imports_and_migrate_connect_to_nothing(listeners, tmp_path, spaw
     (tmp_path / "offline.py").write_text(f"""
 from project.settings import *
 EVENTBUS = {{
-    "default": {{"URL": "kafka://{kafka}", "SERVICE": "shop"}},
+    "default": {{"URL": "kafka://{kafka}", "SERVICE": "shop", "TENANT_HEADER": "tenant"}},
     "embedded": {{"URL": "embedded://{kafka}", "SERVICE": "shop"}},
     "nats": {{"URL": "nats://{nats}", "SERVICE": "shop"}},
     "avro": {{

@@ -326,14 +326,14 @@ def test_a_release_that_adds_a_step_runs_the_events_that_the_last_one_kept(db):
 
 
 def test_a_release_leaves_alone_the_kept_events_that_only_the_next_one_knows(db):
-    new = definition_of(saga(_TakesSettled))
+    saga(_TakesSettled)
     with Bus() as bus:
         bus.deliver(Settled())
-    assert new.event_classes
 
-    saga(CheckoutSteps)
+    old = definition_of(saga(CheckoutSteps))
     with Bus() as bus:
         bus.deliver(Placed(), Taken(), Sent())
+        assert retry_kept(old, "s-1", KeptEvent.objects.get().pk) is None
 
     assert (history()[-1], kept()) == (("sent", "shipping", "done"), ["charge.settled"])
 

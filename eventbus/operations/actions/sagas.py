@@ -8,7 +8,7 @@ from django.db.models import Exists, OuterRef
 from eventbus.models import KeptEvent, SagaHistoryEntry
 from eventbus.sagas.definition import SagaDefinition
 from eventbus.sagas.instance import SagaInstance
-from eventbus.sagas.kept import queue_retry
+from eventbus.sagas.kept import of_classes, queue_retry
 from eventbus.sagas.rows import kept_events
 from eventbus.sagas.service import queue_ready_events
 
@@ -27,7 +27,8 @@ def discard_kept(definition: SagaDefinition, key: str, kept_id: int) -> KeptEven
 def retry_kept(definition: SagaDefinition, key: str, kept_id: int) -> KeptEvent | None:
     """Gives a kept event whose step has failed a new round of attempts. Raises `SagaLocked`."""
     with transaction.atomic(definition.database), SagaInstance(definition, key):
-        row = kept_events(definition, key).filter(pk=kept_id).first()
+        readable = kept_events(definition, key).filter(of_classes(definition.steps_by_event))
+        row = readable.filter(pk=kept_id).first()
         if row is not None:
             queue_retry(row, definition)
     return row
