@@ -91,7 +91,7 @@ def install(site, **options):
     """The saga's own topic is left for `consume` to create."""
     (site.folder / "shop" / "models.py").write_text(MODELS)
     topics = ["sale", "charge", "parcel", "request"]
-    site.install(HANDLERS, TOPICS={name: {"PARTITIONS": 4} for name in topics}, **options)
+    site.install(HANDLERS, TOPICS={name: {"PARTITIONS": 1} for name in topics}, **options)
     site.run("migrate", "--run-syncdb")
 
 
