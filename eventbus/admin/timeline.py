@@ -22,7 +22,6 @@ from eventbus.store.journal.entries import NOT_STORED, EntryKind
 _SCHEDULES_TIMEOUT = 0.4
 """So that a story comes within a second, even if the broker is silent."""
 _LONG_TIMEOUT = 20.0
-_PAYLOAD_TIMEOUT = 5.0
 _MOST_GAP_WARNINGS = 3
 _DEEPEST_INDENT = 5
 _TONES: dict[str, str] = {
@@ -92,7 +91,7 @@ def payload(request: HttpRequest) -> HttpResponse:
     address = EventAddress(connection=get_connection(data.pop("connection")), **data)
     found = error = None
     try:
-        found = find_payload(address, _PAYLOAD_TIMEOUT)
+        found = find_payload(address, _LONG_TIMEOUT)
     except (BrokerError, OperationRefused) as failure:
         error = str(failure)
     back = timeline_url(None, address.id, site=request.current_app)

@@ -10,13 +10,15 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import partial
 from itertools import groupby, islice
+from typing import TypeVar
 
 from django.db.models import Q
 
 from eventbus import clock
 from eventbus.brokers import broker_for
-from eventbus.brokers.base import Admin, BrokerUnavailable, OffsetRange, OutgoingRecord
+from eventbus.brokers.base import BrokerUnavailable, OffsetRange, OutgoingRecord
 from eventbus.conf import Connection
 from eventbus.core.records import Partition, Record, key_text
 from eventbus.outbox.journal import outgoing_facts
@@ -25,6 +27,8 @@ from eventbus.outbox.topics import schedule_topics
 from eventbus.scheduler.index import ScheduleIndex
 from eventbus.scheduler.records import from_microseconds, read_record, write_cancellation
 from eventbus.store.journal.entries import NOT_STORED, EventFacts
+
+T = TypeVar("T")
 
 _RECORDS_A_READ = 20_000
 _ANSWER_WITHIN = 15.0
@@ -78,7 +82,7 @@ def pending_schedules(
     skip: int = 0,
     most: int | None = None,
 ) -> ScheduleScan:
-    """Reads for about `timeout` at most. Raises `BrokerError` if the broker does not answer."""
+    """Reads for about `timeout` at most. Raises `BrokerError` if the broker fails before that."""
     scan = ScheduleScan()
     with contextlib.closing(_Replay(only.hints if only else None)) as replay:
         # The outbox first, or a row could leave it for the topic between the two reads.
@@ -131,15 +135,15 @@ class _Replay:
         """Returns whether it has reached the end of every partition."""
         admin = broker_for(connection).admin()
         topics = [topic.name for topic in schedule_topics(connection).values()]
-        left = min(max(deadline - time.monotonic(), 0.1), _ANSWER_WITHIN)
-        unread = admin.offset_ranges(topics, left)
+        if (unread := _ask_before(deadline, partial(admin.offset_ranges, topics))) is None:
+            return False
         depth = _RECORDS_A_READ // max(len(unread), 1) + 1
         while unread := {each: span for each, span in unread.items() if span.start < span.end}:
             ranges = {
                 each: OffsetRange(span.start, min(span.end, span.start + depth))
                 for each, span in unread.items()
             }
-            if (records := _read_before(deadline, admin, ranges)) is None:
+            if (records := _ask_before(deadline, partial(admin.read, ranges))) is None:
                 return False
             self._take([r for r in records if (r.topic, _id_of(r)) not in self._in_outbox])
             unread = {each: OffsetRange(ranges[each].end, unread[each].end) for each in unread}
@@ -182,14 +186,12 @@ class _Replay:
         return is_hinted
 
 
-def _read_before(
-    deadline: float, admin: Admin, ranges: dict[Partition, OffsetRange]
-) -> list[Record] | None:
-    """None if time has run out."""
+def _ask_before(deadline: float, ask: Callable[[float], T]) -> T | None:
+    """None if time has run out, which on a busy host does not mean that the broker is down."""
     if (left := deadline - time.monotonic()) <= 0:
         return None
     try:
-        return admin.read(ranges, min(left, _ANSWER_WITHIN))
+        return ask(min(left, _ANSWER_WITHIN))
     except BrokerUnavailable:
         if time.monotonic() < deadline - 0.05:
             raise

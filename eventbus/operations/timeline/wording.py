@@ -37,7 +37,7 @@ _MEANINGS: dict[str, str] = {
     DISCARDED: "by an operator",
 }
 LACKS_SCHEDULES = (
-    "There was no time to read the schedule topics, so a schedule that is older than the journal, "
+    "The schedule topics could not be read in time, so a schedule that is older than the journal, "
     "or that no scheduler has read, is not shown."
 )
 _TIMED = (EntryKind.DONE, EntryKind.RETRYING, EntryKind.FAILED, EntryKind.SPLIT)

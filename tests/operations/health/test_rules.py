@@ -25,7 +25,9 @@ from eventbus.text import duration
 ORDER = Partition("order", 0)
 
 
-def after(*history, active_for=999, owned=True, blockers=(), handlers=(), report=None, owners=None, **more):
+def after(
+    *history, active_for=999, owned=True, blockers=(), handlers=(), report=None, owners=None, **more
+):
     """`history` is (commit, end) pairs, each with the number of stored rows if there are any."""
     config, sample = (
         SubscriberConfig(SubscriberOptions("shop"), get_connection(), {"order": []}),

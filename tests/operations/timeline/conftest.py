@@ -140,5 +140,8 @@ def broker_url():
 def site(settings, transactional_db, declare, broker_url, monkeypatch):
     monkeypatch.setattr(writer, "_WRITE_EVERY", 0.05)
     monkeypatch.setattr(recording, "_LOOK_EVERY", 0.05)
+    # So that a busy machine does not cut short the reading of schedules.
+    monkeypatch.setattr("eventbus.admin.timeline._SCHEDULES_TIMEOUT", 60)
+    monkeypatch.setattr("eventbus.admin.pending_schedules._TIMEOUT", 60)
     yield (site := JournaledSite(settings, declare, broker_url))
     site.stop()

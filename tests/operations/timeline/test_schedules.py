@@ -3,13 +3,14 @@
 import json
 import re
 import sys
+import threading
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from django.core.management import CommandError
 
 from eventbus import cancel, schedule
-from eventbus.brokers.base import OutgoingRecord, TopicSpec
+from eventbus.brokers.base import BrokerUnavailable, OutgoingRecord, TopicSpec
 from eventbus.models import AffectedEvent, OperatorAction, OutboxRow
 from eventbus.scheduler import pending
 from eventbus.scheduler.records import write_schedule
@@ -172,7 +173,21 @@ def test_a_story_has_the_journals_schedules_when_there_is_no_time_for_the_topic(
     hurried = operator.get(TIMELINE, {"q": "o-1"})
     assert shown(hurried) == ["read"]
     patient = operator.get(TIMELINE + links(hurried, "Read for longer")[0])
-    assert (shown(patient), "no time" in text_of(patient)) == (["read", "unread"], False)
+    assert (shown(patient), "read in time" in text_of(patient)) == (["read", "unread"], False)
+
+
+def test_a_broker_that_is_only_slow_is_not_called_unreachable(site, operator, monkeypatch):
+    def time_out(self, topics, timeout):
+        threading.Event().wait(timeout)
+        raise BrokerUnavailable("Kafka is unreachable.")
+
+    site.declare()
+    monkeypatch.setattr(type(site.admin), "offset_ranges", time_out)
+    monkeypatch.setattr("eventbus.admin.pending_schedules._TIMEOUT", 0.3)
+    monkeypatch.setattr("eventbus.admin.timeline._SCHEDULES_TIMEOUT", 0.3)
+
+    for page in (operator.get(PENDING), operator.get(TIMELINE, {"q": "o-1"})):
+        assert links(page, "Read for longer") and "unreachable" not in text_of(page)
 
 
 def test_the_page_cancels_only_the_schedule_that_it_showed(site, operator):
