@@ -91,7 +91,7 @@ class DeadLetter(Table):
         """The event's place in its record.
 
         An edited row's `index` is the complement of that. A release that knows no `edited_data`
-        then finds no such event and keeps the row, where it would have run the original.
+        then finds no such event and fails the row, where it would have run the original.
         """
         return ~self.index if self.index < 0 else self.index
 

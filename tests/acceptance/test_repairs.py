@@ -7,7 +7,7 @@ import pytest
 from confluent_kafka import TopicPartition
 
 from tests.acceptance.brokers import broker, only_on_kafka
-from tests.acceptance.site import cloud_event, in_sequence, interleaved
+from tests.acceptance.site import in_sequence, interleaved
 from tests.released import install_release
 from tests.waiting import wait_until
 
@@ -187,23 +187,27 @@ def test_the_release_runs_no_unedited_data_and_leaves_repairs_to_today_s_code(
     site.produce([("o-0", 0), ("bad", -1), ("bad", 1)])
     site.run("consume", "--until-idle")
     (letter, _) = site.dead_letters()
-    site.run("eventbus", "dead-letters", "replay", str(letter["id"]), "--data", '{"step": 0}')
-    site.run(*RERUN)
+    edit = ("eventbus", "dead-letters", "replay", str(letter["id"]), "--data", '{"step": 0}')
     site.open("lenient")
-    site.produce_raw([cloud_event("o-0", 1)])
     release = {"SITE_PACKAGE": install_release(tmp_path / "release")}
 
     old = site.consume(env=release)
-    old.wait_until(lambda: site.steps("done")["o-0"] == [0, 1] and "NoHandler" in errors(site))
+    site.produce([("o-0", 1)])
+    old.wait_until(lambda: site.steps("done") == {"o-0": [0, 1]})
+    old.wait_until(lambda: site.sql("SELECT id FROM eventbus_presence"))
+    assert "Finish the deploy first." in site.run(*edit, status=1)
+    assert "no consumer of an earlier release" in site.run(*RERUN)
     assert (old.stop(), site.steps("done")) == (0, {"o-0": [0, 1]})
     site.run("consume", "--until-idle")
-    assert site.steps("done") == {"o-0": [0, 1, 0, 1], "bad": [0, 1]}
+    assert site.steps("done") == {"o-0": [0, 1, 0, 1]}
 
+    site.run(*edit)
     site.run("eventbus", "rebuild", "shop", "--yes")
     site.produce([("o-0", 2)])
     old = site.consume(env=release)
-    old.wait_until(lambda: site.steps("done")["o-0"][-1] == 2)
+    old.wait_until(lambda: site.steps("done")["o-0"][-1] == 2 and "NoHandler" in errors(site))
     assert old.stop() == 0
+    assert -1 not in site.steps("done").get("bad", [])
     site.run("consume", "--until-idle")
     assert site.steps("done")["o-0"] == [0, 1, 0, 1, 2, 0, 1, 2]
     assert len(json.loads(site.run("eventbus", "log", "--json"))) == 3

@@ -20,6 +20,7 @@ from eventbus.formats.payloads import untyped_error, with_data
 from eventbus.models import AffectedEvent, DeadLetter
 from eventbus.operations.action_log import ActionLog
 from eventbus.operations.actions import copies
+from eventbus.operations.actions.repair_requests import older_consumers
 from eventbus.operations.health.dead_letters import FAILING
 from eventbus.operations.health.subscribers import OperationRefused, known_subscribers
 from eventbus.store.claims import Claim
@@ -56,6 +57,11 @@ class DeadLetterEditor:
         config = next((c for c in known_subscribers() if c.group == letter.group), None)
         if config is None or letter.topic not in config.topics:
             raise OperationRefused(f'No subscriber of this code reads it as "{letter.group}".')
+        if older := older_consumers(config):
+            raise OperationRefused(
+                f"The consumer {older[0]} runs an earlier release, which cannot run an edit. "
+                "Finish the deploy first."
+            )
         self._connection, self._config = connection, config
         self._handlers = {each.name: each for each in config.topics[letter.topic]}
         self._delivery = self._own_delivery()

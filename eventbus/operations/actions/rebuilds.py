@@ -151,7 +151,7 @@ def progress(snapshot: SubscriberSnapshot) -> RebuildProgress | None:
             return RebuildProgress("waiting", 0, total, "It is waiting for a consumer.", record)
         problem = next((each.problem for each in requests.values() if each.problem), "")
         text = f"It is preparing, and has gone through {done:,} of {counted(total, 'event')}."
-        if not problem and time.time() - record.asked_at > TIMEOUT and not all(reached.values()):
+        if not problem and not all(report.does_repairs for report in snapshot.reports):
             problem = "A partition waits for as long as a consumer of an earlier release owns it."
         return RebuildProgress("preparing", done, total, f"{text} {problem}".strip(), record)
     levels = {each.partition: each.level for each in snapshot.partitions}

@@ -78,11 +78,19 @@ def last_logged(config: SubscriberConfig, summary: str) -> int:
     return entries.filter(summary=summary[:255]).values_list("pk", flat=True).first() or 0
 
 
+def older_consumers(config: SubscriberConfig) -> list[str]:
+    """The live processes that cannot repair, as during a rolling deploy."""
+    live = reports.live([config.group], config.connection.database)[config.group]
+    return [report.process for report in live if not report.does_repairs]
+
+
 def when_it_starts(config: SubscriberConfig) -> str:
     """The end of a sentence about a request that has just been stored."""
     database = config.connection.database
     if controls.load([config.group], database)[config.group].pause_of(None):
         return f"when {config.name} is resumed"
+    if older := older_consumers(config):
+        return f"once no consumer of an earlier release, such as {older[0]}, is in the way"
     if reports.live([config.group], database)[config.group]:
         return "within seconds"
     return f"when a consumer of {config.name} starts"

@@ -72,6 +72,7 @@ class ReportBuilder:
         return ProcessReport(
             group=snapshot.group,
             process=self._process,
+            does_repairs=True,
             at=time.time(),
             uptime=engine.now - self._started,
             partitions=[self._partition(each, engine.now) for each in engine.partitions],

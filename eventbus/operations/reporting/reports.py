@@ -137,6 +137,8 @@ class ProcessReport(msgspec.Struct, frozen=True, kw_only=True):
     """The events that have been deferred for longest. `age` is for how long."""
     tenants: dict[str, int] = {}
     """The most unfinished deliveries in memory, by tenant. "" stands for no tenant."""
+    does_repairs: bool = False
+    """False for a release that knows no edit, rerun or rebuild."""
 
 
 def save(reports: Mapping[uuid.UUID, ProcessReport], database: str) -> None:
