@@ -42,19 +42,19 @@ def overview(request: HttpRequest) -> HttpResponse:
     points = _histories([each.config for each in found])
     rows = [_row(each, points[each.config.group]) for each in found]
     rows.sort(key=lambda row: row["health"].status.rank)
-    upcoming = [query.answer() for query in queries]
+    upcoming, unmatched = [query.answer() for query in queries], unmatched_counts()
     return page(
         request,
         "overview",
         "Event bus",
-        headline=_headline(rows, outbox_health(outboxes), upcoming),
+        headline=_headline(rows, outbox_health(outboxes), upcoming, sagas=len(unmatched)),
         rows=rows,
         # One notice for each distinct error of a broker.
         without_broker=list(
             {each.broker_error: each for each in found if each.broker_error}.values()
         ),
         holders=holders.answer(),
-        unmatched=unmatched_counts().items(),
+        unmatched=unmatched.items(),
         outboxes=outboxes,
         outbox_health=outbox_health(outboxes),
         upcoming=upcoming,
@@ -76,9 +76,12 @@ def _row(snapshot: SubscriberSnapshot, points: list[LagPoint]) -> dict[str, Any]
 
 
 def _headline(
-    rows: Sequence[dict[str, Any]], outbox: Health | None, upcoming: Sequence[ScheduleSummary]
+    rows: Sequence[dict[str, Any]],
+    outbox: Health | None,
+    upcoming: Sequence[ScheduleSummary],
+    sagas: int,
 ) -> str:
-    """It says that all is OK only if the outbox and the schedulers are too."""
+    """It says that all is OK only if the outbox, the schedulers and the sagas are too."""
     parts = []
     if unhealthy := sum(row["health"].status is not HealthStatus.OK for row in rows):
         parts.append(f"{unhealthy:,} of {counted(len(rows), 'subscriber')}")
@@ -86,8 +89,10 @@ def _headline(
         parts.append("the outbox")
     if any(each.health.status is not HealthStatus.OK for each in upcoming):
         parts.append("the scheduler")
+    if sagas:
+        parts.append(counted(sagas, "saga"))
     if parts:
-        verb = "need" if unhealthy > 1 or len(parts) > 1 else "needs"
+        verb = "need" if max(unhealthy, sagas) > 1 or len(parts) > 1 else "needs"
         listed = " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
         return f"{listed} {verb} a look".capitalize()
     if idle := sum(not row["snapshot"].reports for row in rows):

@@ -65,6 +65,7 @@ def test_the_overview_counts_by_state_and_draws_the_transitions_seen(checkout, o
 @pytest.mark.django_db(databases=["default", "other"])
 def test_the_consoles_first_page_tells_of_unmatched_events(checkout, operator):
     assert "The saga till.checkout has 1 unmatched event" in text_of(operator.get(CONSOLE))
+    assert re.search("1 saga needs? a look", text_of(operator.get(CONSOLE)))
 
 
 def test_a_states_sagas_are_listed_with_the_longest_there_first(checkout, operator):

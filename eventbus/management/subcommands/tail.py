@@ -58,6 +58,8 @@ class TailCommand(Subcommand):
                     show(event)
             if result.silent:
                 self.stderr.write(f"The broker cannot answer for {result.silent[0]}.")
+            if result.ran_out_of_time and not result.searched:
+                raise CommandError(f"Ran out of time before any record of {source.topic} was read.")
             if result.ran_out_of_time:
                 self.stderr.write(f"Ran out of time after {result.searched:,} records.")
             elif len(result.events) < options.count and not result.complete:
