@@ -4,18 +4,18 @@ A view calls `admin.pages.log_action`, and a command `subcommands.log_of(...).re
 """
 
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from django.db import transaction
+from django.db import connections, transaction
 from django.db.models import BooleanField, Count, ExpressionWrapper, Min, Q, QuerySet
 
 from eventbus import clock
 from eventbus.conf import Connection
 from eventbus.database.inserts import insert
-from eventbus.models import AffectedEvent, OperatorAction
+from eventbus.models import AffectedEvent, DeadLetter, OperatorAction
 from eventbus.text import counted, printable
 
 Via = OperatorAction.Via
@@ -73,16 +73,35 @@ class GrowingEntry:
         self._subscribers: set[str] = set()
 
     def add(self, events: Sequence[AffectedEvent], subscribers: Iterable[str]) -> None:
-        self.count += len(events)
-        if self._log is None or not events:
+        if (action := self._grow(len(events), subscribers)) and self._log:
+            self._log.add_events(action, events)
+
+    def add_dead_letters(self, subscribers: Mapping[int, str]) -> None:
+        """Like `add`, given each dead letter's subscriber by its id. It reads no row."""
+        if not ((action := self._grow(len(subscribers), subscribers.values())) and self._log):
             return
+        connection = connections[self._log.connection.database]
+        names = ("aggregate_id", "event_id", "event_type", "handler")
+        columns = ", ".join(map(connection.ops.quote_name, names))
+        with connection.cursor() as cursor:
+            cursor.execute(
+                f"INSERT INTO {AffectedEvent._meta.db_table} (action_id, {columns}) "
+                f"SELECT %s, {columns} FROM {DeadLetter._meta.db_table} "
+                f"WHERE id IN ({', '.join(['%s'] * len(subscribers))}) ORDER BY id",
+                [action.pk, *subscribers],
+            )
+
+    def _grow(self, count: int, subscribers: Iterable[str]) -> OperatorAction | None:
+        self.count += count
+        if self._log is None or not count:
+            return None
         summary = f"{self._verb} {counted(self.count, self._noun)}"
         self._subscribers.update(subscribers)
         self._action = action = self._action or self._log.record(summary, self._details)
         action.summary = summary
         action.subscriber = min(self._subscribers) if len(self._subscribers) == 1 else ""
         action.save(using=self._log.connection.database)
-        self._log.add_events(action, events)
+        return action
 
 
 class EventSample(NamedTuple):

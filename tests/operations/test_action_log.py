@@ -89,7 +89,10 @@ def test_a_discarded_event_is_read_restored_and_replayed_after_a_restart(shop):
     shop.settle()
 
     assert (steps(shop, "o-1"), steps(shop, "o-2")) == ([1, 2, 0], [1])
-    assert logged(shop)[1] == ("Restored 1 discarded event", ["o-1"])
+    assert logged(shop)[1:] == [
+        ("Restored 1 discarded event", ["o-1"]),
+        ("Replayed 1 dead letter", ["o-1"]),
+    ]
 
 
 def test_a_discard_that_no_consumer_has_seen_is_undone_with_its_order(shop):

@@ -27,7 +27,7 @@ def with_copy(row: DeadLetter | OutboxRow, restorable_until: datetime | None) ->
     """The log's item for `row`, with all that is needed to read and restore it."""
     columns = {field.attname: _plain(getattr(row, field.attname)) for field in row._meta.fields}
     if isinstance(row, DeadLetter):
-        event = without_copy(row)
+        event = action_log.affected(row.aggregate_id, row.event_id, row.event_type, row.handler)
         copy = RowCopy(table="dead_letter", database=row._state.db or "", columns=columns)
     else:
         name = bytes(row.schedule_id or row.key or b"").decode(errors="backslashreplace")
@@ -35,10 +35,6 @@ def with_copy(row: DeadLetter | OutboxRow, restorable_until: datetime | None) ->
         copy = RowCopy(table="outbox", database=row._state.db or "", columns=columns)
     event.copy, event.restorable_until = msgspec.msgpack.encode(copy), restorable_until
     return event
-
-
-def without_copy(row: DeadLetter) -> AffectedEvent:
-    return action_log.affected(row.aggregate_id, row.event_id, row.event_type, row.handler)
 
 
 def outbox_events(stuck: StuckRow, *, discarding: bool) -> list[AffectedEvent]:

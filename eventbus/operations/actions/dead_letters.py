@@ -1,6 +1,6 @@
 """Replaying and discarding only mark rows. The consumer that owns the partition does the rest."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from django.db import connections, transaction
@@ -11,7 +11,7 @@ from eventbus.consumer.router import UNREADABLE
 from eventbus.models import DeadLetter
 from eventbus.operations.action_log import ActionLog, GrowingEntry, restorable_until
 from eventbus.operations.actions import copies
-from eventbus.operations.health.dead_letters import FAILING, without_payloads
+from eventbus.operations.health.dead_letters import FAILING
 from eventbus.operations.health.subscribers import known_subscribers
 from eventbus.operations.reporting import reports
 
@@ -23,10 +23,11 @@ _BYTES_A_BATCH = 8 << 20
 def replay(rows: QuerySet[DeadLetter], log: ActionLog | None = None, details: str = "") -> int:
     """Marks the failing `rows` to run again, each followed by its lane. Returns how many."""
     entry = GrowingEntry(log, "Replayed", "dead letter", details)
-    for batch in _locked_batches(without_payloads(rows.filter(FAILING))):
-        with batch as found:
-            entry.add(list(map(copies.without_copy, found)), (row.subscriber for row in found))
-            _same_rows(found, rows).update(state=State.REPLAYED, retried_at=None)
+    for batch in _locked_batches(rows.filter(FAILING)):
+        with batch as locked:
+            subscribers = dict(locked.values_list("pk", "subscriber"))
+            entry.add_dead_letters(subscribers)
+            _with_ids(subscribers, rows.db).update(state=State.REPLAYED, retried_at=None)
     return entry.count
 
 
@@ -41,27 +42,28 @@ def discard(rows: QuerySet[DeadLetter], log: ActionLog | None = None, details: s
     gone = [group for group, running in reports.live(groups, rows.db).items() if not running]
     entry, until = GrowingEntry(log, "Discarded", "dead letter", details), restorable_until()
     for batch in _locked_batches(rows.filter(FAILING | Q(group__in=gone))):
-        with batch as found:
+        with batch as locked:
+            found = list(locked)
             events = [copies.with_copy(row, until) for row in found]
             entry.add(events, (row.subscriber for row in found))
-            _same_rows(found, rows).update(state=State.DISCARDED)
-            _same_rows([row for row in found if row.group in gone], rows).delete()
+            _with_ids((row.pk for row in found), rows.db).update(state=State.DISCARDED)
+            _with_ids((row.pk for row in found if row.group in gone), rows.db).delete()
     return entry.count
 
 
 def _locked_batches(
     rows: QuerySet[DeadLetter],
-) -> Iterator[AbstractContextManager[list[DeadLetter]]]:
+) -> Iterator[AbstractContextManager[QuerySet[DeadLetter]]]:
     """Each batch is a short transaction, so that no consumer waits long for a row."""
 
     @contextmanager
-    def locked(ids: list[int]) -> Iterator[list[DeadLetter]]:
+    def locked(ids: list[int]) -> Iterator[QuerySet[DeadLetter]]:
         with transaction.atomic(rows.db):
             batch = rows.filter(pk__in=ids)
             if connections[rows.db].vendor == "sqlite":
                 # Writing first takes SQLite's lock in the one way that waits for it.
                 batch.update(state=F("state"))
-            yield list(batch.select_for_update().order_by("pk"))
+            yield batch.select_for_update().order_by("pk")
 
     ids: list[int] = []
     room = _BYTES_A_BATCH
@@ -75,8 +77,8 @@ def _locked_batches(
         yield locked(ids)
 
 
-def _same_rows(found: Sequence[DeadLetter], like: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
-    return DeadLetter.objects.using(like.db).filter(pk__in=[row.pk for row in found])
+def _with_ids(ids: Iterable[int], database: str) -> QuerySet[DeadLetter]:
+    return DeadLetter.objects.using(database).filter(pk__in=list(ids))
 
 
 def without_handler(rows: QuerySet[DeadLetter]) -> list[tuple[str, str]]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from uuid import UUID
 
 from django.db import connections
-from django.db.models import Count, Func, Min, Q, QuerySet
+from django.db.models import Count, Exists, Func, Min, OuterRef, Q, QuerySet
 from django.db.models.functions import MD5, SHA256
 
 from eventbus.conf import get_connection
@@ -188,9 +188,10 @@ def _digest(rows: QuerySet[DeadLetter]) -> Func:
 def released_by(rows: QuerySet[DeadLetter]) -> int:
     """How many held deliveries will run once `rows` are out of their way."""
     lanes = rows.filter(Q(holds_lane=True) | RETRYING).values("lane_id")
-    others = _table(rows).filter(lane_id__in=lanes).exclude(pk__in=rows.values("pk"))
-    still_held = others.filter(state=State.FAILED, holds_lane=True).values("lane_id")
-    return others.filter(state=State.HELD).exclude(lane_id__in=still_held).count()
+    # NOT EXISTS, since PostgreSQL takes quadratic time over a long NOT IN.
+    others = _table(rows).filter(~Exists(rows.filter(pk=OuterRef("pk"))))
+    holders = others.filter(lane_id=OuterRef("lane_id"), state=State.FAILED, holds_lane=True)
+    return others.filter(~Exists(holders), lane_id__in=lanes, state=State.HELD).count()
 
 
 def held_behind(letters: Sequence[DeadLetter], connection: str = "default") -> dict[UUID, int]:
