@@ -13,7 +13,7 @@ def flow_errors(
     """`topics` has one subscriber's handlers."""
     for topic, handlers in topics.items():
         for handler in handlers:
-            yield from _wait_errors(handler)
+            yield from _combination_errors(handler)
             yield from _scope_errors(handler, connection)
             other = next((each for each in handlers if each is not handler), None)
             if handler.policy.debounce and other is not None:
@@ -25,13 +25,20 @@ def flow_errors(
                 )
 
 
-def _wait_errors(handler: Handler) -> Iterator[ConfigurationError]:
+def _combination_errors(handler: Handler) -> Iterator[ConfigurationError]:
     policy = handler.policy
     if policy.wait and policy.debounce:
         yield ConfigurationError(
             "E150",
             f"{handler.name} has both wait= and debounce=, which each say when an event runs.",
             "Remove one of them.",
+        )
+    elif policy.debounce and handler.dedupe:
+        yield ConfigurationError(
+            "E150",
+            f"{handler.name} has both debounce= and dedupe=True. If an aggregate's newest event "
+            "were a duplicate, it would supersede new events and then be skipped.",
+            "Remove one of them. A handler that only brings something up to date needs no dedupe.",
         )
     elif policy.wait and not policy.batch:
         yield ConfigurationError(

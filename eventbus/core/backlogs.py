@@ -14,7 +14,7 @@ from eventbus.core.lanes import EngineLimits, Lane, PartitionState, Pause, Phase
 from eventbus.core.parking import Parking
 from eventbus.core.queues import Wait
 from eventbus.core.timers import Timers
-from eventbus.core.work import Tenant
+from eventbus.core.work import WHOLE_PARTITION, Tenant
 
 _CHECK_EVERY = 0.2
 _QUICK = 2_500
@@ -29,9 +29,8 @@ _OTHERS_FINISHED = 0.1
 """The share of the newest records that is finished if only a few lanes are behind."""
 _LEAST_OTHERS_FINISHED = 16
 
-# In multiples of max_pending and max_pending_bytes. Past them, the partition pauses instead.
-_MOST_STORED = 100
 _MOST_PARKED_LANES = 20
+"""In multiples of `max_pending`. Past it, no more backlogs move."""
 
 
 @dataclass(eq=False)
@@ -105,19 +104,14 @@ class BacklogWatcher:
             watch.lanes, watch.tenants = {}, {}
 
     def _may_store_more(self, owner: PartitionState) -> bool:
-        rows, limits = owner.rows, self._limits
-        return (
-            rows.stored.count < _MOST_STORED * limits.max_pending
-            and rows.stored.size < _MOST_STORED * limits.max_pending_bytes
-            and len(rows.parked) < _MOST_PARKED_LANES * limits.max_pending
-        )
+        most_lanes = _MOST_PARKED_LANES * self._limits.max_pending
+        return self._parking.may_move_more(owner) and len(owner.rows.parked) < most_lanes
 
     # Aggregates
 
     def _hot_lanes(self, owner: PartitionState, watch: _Watch) -> list[Lane]:
         """The lanes that idle workers cannot help, unless all lanes are as far behind."""
-        queue_of = self._dispatcher.queue_of
-        limited = [lane for lane in owner.waiting if not queue_of(lane).policy.debounce]
+        limited = filter(self._dispatcher.waits_for_own_rate, owner.waiting)
         pending = len(owner.acks)
         least = max(_LEAST_HOT_LENGTH, _LONG_LANE * pending)
         long = [
@@ -155,6 +149,9 @@ class BacklogWatcher:
         """Those with a large share, and those that cannot use workers if they hold half."""
         queues = self._dispatcher.queues.values()
         if not owner.backlog or any(q.breaker.state is not BreakerState.CLOSED for q in queues):
+            return []
+        if WHOLE_PARTITION in owner.lanes:
+            # No other tenant's event could overtake what was moved.
             return []
         total = max(sum(owner.backlog.values()), len(owner.acks))
         big = [tenant for tenant, count in owner.backlog.items() if count >= _BIG_TENANT * total]

@@ -10,7 +10,7 @@ from random import Random
 from eventbus.core.breaker import BreakerState, CircuitBreaker
 from eventbus.core.commands import Booking, BookRate, Command
 from eventbus.core.lanes import Lane, PartitionState, Pause, Phase
-from eventbus.core.queues import HandlerQueue, TenantQueue, Wait, WorkerSlots
+from eventbus.core.queues import HandlerQueue, TenantQueue, Wait, WorkerSlots, waits_for_batch_until
 from eventbus.core.rates import SharedRateLimiter
 from eventbus.core.records import Partition
 from eventbus.core.timers import Timers
@@ -106,11 +106,16 @@ class Dispatcher:
             return None
         queue, own = self.queue_of(lane), self.tenant_queue_of(lane)
         if lane.retry_at is not None:
-            wait = Wait.DEBOUNCE if queue.policy.debounce else Wait.RATE
+            is_rate = not queue.policy.debounce or self.waits_for_own_rate(lane)
+            wait = Wait.RATE if is_rate else Wait.DEBOUNCE
             return (wait, lane.retry_at) if lane in lane.owner.waiting else None
         if own and own.wait:
             return own.wait, own.wait_ends_at
         return (queue.wait, queue.wait_ends_at) if queue.wait else None
+
+    def waits_for_own_rate(self, lane: Lane) -> bool:
+        """Whether the handler has a rate for each aggregate, which this one has used up."""
+        return _rate_allows_at(lane, self.queue_of(lane)) > self._timers.now
 
     def delay(self, lane: Lane, until: float) -> None:
         """The lane, which is in no queue, joins its queue at that time."""
@@ -151,7 +156,7 @@ class Dispatcher:
     def rate_booked(self, request: BookRate, bookings: Mapping[Tenant, Booking]) -> None:
         queue = self.queues[request.handler]
         for tenant, booking in bookings.items():
-            self._shared_rates[request.handler].booked(tenant, booking)
+            self._shared_rates[request.handler].booked(tenant, booking, self._random)
             if own := queue.by_tenant.get(tenant):
                 queue.wake(own)
 
@@ -216,9 +221,11 @@ class Dispatcher:
                 waiter = own if open_breaker is own.breaker else None
                 queue.sleep(waiter, Wait.OUTAGE, open_breaker.probe_at)
                 return True
-        elif policy.wait and (due_at := _batch_due_at(own, policy)) > now:
-            queue.sleep(own, Wait.BATCH, due_at)
-            return True
+        elif policy.wait:
+            due_at, own.batch_room = _batch_due_at(own, policy)
+            if due_at > now:
+                queue.sleep(own, Wait.BATCH, due_at)
+                return True
         if limiter is None or policy.rate_per == "aggregate":
             return False
         key = own.tenant if policy.rate_per else None
@@ -371,24 +378,27 @@ def _count_waiting(lanes: Iterable[Lane], policy: HandlerPolicy, most: int) -> i
     return count
 
 
-def _batch_due_at(own: TenantQueue, policy: HandlerPolicy) -> float:
-    """When the oldest event has waited for `wait`. At once if the batch is full, or cannot fill."""
-    assert policy.batch and policy.wait
-    room, oldest = policy.batch, math.inf
+def _batch_due_at(own: TenantQueue, policy: HandlerPolicy) -> tuple[float, int]:
+    """When the batch runs, which is at once if it is full, and how many events it lacks."""
+    assert policy.batch
+    room, due_at = policy.batch, math.inf
     for lane in own.ready:
-        owner, head = lane.owner, lane.queue[0]
         room -= _count_leading(lane, room)
-        if not room or head.max_batch or not owner.may_begin or Pause.FULL in owner.pauses:
-            return -math.inf
-        oldest = min(oldest, head.arrived_at)
-    return oldest + policy.wait
+        due_at = min(due_at, waits_for_batch_until(lane, policy))
+        if not room or due_at == -math.inf:
+            return -math.inf, room
+    return due_at, room
+
+
+def _rate_allows_at(lane: Lane, queue: HandlerQueue) -> float:
+    if queue.limiter is None or queue.policy.rate_per != "aggregate":
+        return -math.inf
+    return queue.limiter.allows_at((lane.owner.partition, lane.key))
 
 
 def _lane_due_at(lane: Lane, queue: HandlerQueue) -> float:
     """When the aggregate has been quiet for long enough, and its own rate allows an event."""
-    policy, due_at = queue.policy, -math.inf
-    if queue.limiter is not None and policy.rate_per == "aggregate":
-        due_at = queue.limiter.allows_at((lane.owner.partition, lane.key))
+    policy, due_at = queue.policy, _rate_allows_at(lane, queue)
     # A full partition fetches nothing, so waiting would only hold up the other aggregates.
     if policy.debounce and isinstance(lane.key, str) and Pause.FULL not in lane.owner.pauses:
         quiet_at = lane.queue[-1].arrived_at + policy.debounce

@@ -153,6 +153,7 @@ class Engine:
         owner.phase = owner.phase.to(Phase.CLOSED)
         self._reported_lapses.discard(owner)
         self._dispatcher.drop(owner)
+        self._parking.drop(owner)
         self._watcher.drop(owner)
         self._intake.buffer.drop(partition)
 
@@ -173,7 +174,9 @@ class Engine:
         owner.rows.parked.update(found.held)
         for key, tenant in found.released.items():
             owner.rows.release(key, tenant)
-        owner.rows.stored.add(found.rows, found.size)
+        # Any more were stored while their lanes were broken, and must not stop the partition now.
+        most = self._limits.max_moved
+        owner.rows.moved.add(min(found.rows, most.count), min(found.size, most.size))
         owner.rows.largest = max(1, found.largest)
         owner.rows.below = found.stored_below
         owner.running_elsewhere.update(found.running_elsewhere)
@@ -279,6 +282,7 @@ class Engine:
             or owner.acks.has_unfinished
             or owner.running_elsewhere
             or owner.rows.released
+            or owner.rows.delayed
             or owner.rows.parks_under_way
             or self._intake.buffer.waiting(partition)
         )
@@ -313,6 +317,7 @@ class Engine:
         times += [own.wait_ends_at for queue in queues for own in queue.by_tenant.values()]
         for owner in self._partitions.values():
             times += [lane.retry_at or 0.0 for lane in owner.lanes.values()]
+            times += [delay.until for delay in owner.rows.delayed.values()]
         return min((each for each in times if each > self._timers.now), default=math.inf)
 
     def _owner(self, partition: Partition, epoch: int) -> PartitionState | None:

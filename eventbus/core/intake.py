@@ -149,7 +149,8 @@ class Intake:
         else:
             return []
         finally:
-            self._parking.park(owner, to_park)
+            if to_park:
+                self._parking.add_to_parked_lanes(owner, to_park)
         return [record, *rest]
 
     def _note_arrival(self, owner: PartitionState, deliveries: Sequence[Delivery]) -> None:
@@ -158,7 +159,7 @@ class Intake:
             delivery.arrived_at = self._timers.now
             tenant, key, queue = delivery.tenant, delivery.lane, self._queues[delivery.handler]
             if queue.filling and (own := queue.by_tenant.get(tenant)) in queue.filling:
-                queue.wake(own)
+                queue.add_to_batch(own, 1)
             if self._dispatcher.has_tenants:
                 owner.backlog[tenant] = owner.backlog.get(tenant, 0) + 1
                 rows = owner.rows

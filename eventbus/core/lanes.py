@@ -8,7 +8,7 @@ from enum import StrEnum, auto
 from eventbus.core.acks import AckManager
 from eventbus.core.lifecycle import Lifecycle, followed_by
 from eventbus.core.records import Partition
-from eventbus.core.rows import StoredRows
+from eventbus.core.rows import StoredRows, Usage
 from eventbus.core.timers import Timer
 from eventbus.core.work import Delivery, Failure, LaneKey, Tenant
 
@@ -72,6 +72,11 @@ class EngineLimits:
     isolation_seconds: float = 30
     """For how long suspects are run singly."""
 
+    @property
+    def max_moved(self) -> Usage:
+        """Of a partition's backlogs in the database. Past it, the partition pauses instead."""
+        return Usage(100 * self.max_pending, 100 * self.max_pending_bytes)
+
 
 @dataclass(frozen=True, kw_only=True)
 class RecoveredState:
@@ -83,8 +88,9 @@ class RecoveredState:
     """Lanes whose rows may run."""
     rows: int = 0
     size: int = 0
-    """Of all rows. `largest` is that of the largest."""
+    """Of the released lanes' rows."""
     largest: int = 0
+    """The size of the largest row of all."""
     stored_below: int = 0
     """Every row has a lower offset than this."""
     running_elsewhere: Collection[LaneKey] = ()
@@ -135,6 +141,11 @@ class Lane:
         if self.key in self.owner.running_elsewhere:
             return LaneState.RUNNING_ELSEWHERE
         return LaneState.LOADING if self.key in self.owner.rows.loading else LaneState.READY
+
+    @property
+    def is_in_trouble(self) -> bool:
+        """Whether it is failing, deferred or hung, here or at an earlier owner."""
+        return self.failure is not None or self.is_hung or self.key in self.owner.running_elsewhere
 
     def unstored(self) -> list[Delivery]:
         """The deliveries that have no rows, and so keep their offsets uncommitted."""

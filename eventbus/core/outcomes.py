@@ -20,10 +20,9 @@ from eventbus.core.parking import Parking
 from eventbus.core.queues import HandlerQueue
 from eventbus.core.retry import RetryPolicy, retry_delay
 from eventbus.core.timers import Timers
-from eventbus.core.work import Delivery, Failure, Outcome, Progress
+from eventbus.core.work import WHOLE_DEFERRALS, Delivery, Failure, Outcome, Progress
 
 _WHILE_DEFERRED = RetryPolicy(delay=0.1, max_delay=5)
-_WHOLE_DEFERRALS = 2
 _CLOSED = Phase.CLOSED
 
 
@@ -174,7 +173,7 @@ class OutcomeHandler:
         if failure.requested:
             wait = max(self._note_deferral(head, failure) for head in heads)
             # If it is deferred again and again, one of its aggregates may be holding up the rest.
-            splits = heads[0].deferrals > _WHOLE_DEFERRALS
+            splits = any(head.deferrals > WHOLE_DEFERRALS for head in heads)
         else:
             # A batch that is told how long to wait is not waiting for any one of its events.
             splits = not (failure.deferred and wait)

@@ -12,8 +12,9 @@ from itertools import accumulate
 
 from eventbus.core.commands import Command, DeleteRows, FinalFailure, LoadRows, Park
 from eventbus.core.dispatch import Dispatcher
+from eventbus.core.evictions import lanes_to_evict
 from eventbus.core.lanes import EngineLimits, Lane, PartitionState, Pause, Phase
-from eventbus.core.rows import Usage
+from eventbus.core.rows import DelayedRelease, Usage
 from eventbus.core.timers import Timers
 from eventbus.core.work import Delivery, LaneKey, Tenant
 
@@ -71,10 +72,46 @@ class Parking:
         for delivery in unacked:
             delivery.stored = True
         owner.leave_backlog(unacked)
-        owner.rows.count_added(unacked)
+        owner.rows.largest = max([owner.rows.largest, *(each.record.size for each in unacked)])
         owner.rows.parks_under_way += 1
         offsets = [delivery.record.offset for delivery in unacked]
         self._commands.append(Park(owner.partition, owner.epoch, waiting, failed, offsets))
+
+    def add_to_parked_lanes(self, owner: PartitionState, deliveries: list[Delivery]) -> None:
+        """They become rows, unless that would take their backlog past the limit.
+
+        Then their lanes come back into memory, where they fill the partition until it pauses.
+        """
+        rows, may_move = owner.rows, self.may_move_more(owner)
+        to_park: list[Delivery] = []
+        returning: dict[LaneKey, list[Delivery]] = {}
+        for delivery in deliveries:
+            key = delivery.lane
+            # One that may have a row already is always parked, which merges the two.
+            must_park = delivery.record.offset < rows.below or key in owner.running_elsewhere
+            if may_move or must_park or not rows.is_backlog(key):
+                to_park.append(delivery)
+            else:
+                returning.setdefault(key, []).append(delivery)
+        rows.count_moved(
+            each
+            for each in to_park
+            if each.record.offset >= rows.below and rows.is_backlog(each.lane)
+        )
+        self.park(owner, to_park)
+        for key, waiting in returning.items():
+            rows.released.discard(key)
+            self._end_delay(owner, key)
+            self._bring_back(owner, key, waiting[0].tenant).after_rows = waiting
+
+    def may_move_more(self, owner: PartitionState) -> bool:
+        moved, most = owner.rows.moved, self._limits.max_moved
+        return moved.count < most.count and moved.size < most.size
+
+    def drop(self, owner: PartitionState) -> None:
+        """For an assignment that has ended."""
+        for key in list(owner.rows.delayed):
+            self._end_delay(owner, key)
 
     def delete_rows(self, owner: PartitionState, deliveries: Sequence[Delivery]) -> None:
         owner.rows.count_deleted(deliveries)
@@ -101,8 +138,7 @@ class Parking:
             if lane.queue and lane.queue[0].stored:
                 self.reload(lane)
             return
-        owner.rows.release(key, None)
-        self.load_released(owner)
+        self._release_parked(owner, key, None)
 
     def reload(self, lane: Lane) -> None:
         """Drops the loaded rows that are not running, since an operator may have discarded one."""
@@ -134,11 +170,7 @@ class Parking:
                 return
             key, tenant = found
             if key not in owner.running_elsewhere:
-                rows.parked.remove(key)
-                owner.lanes[key] = lane = Lane(key, owner, [])
-                rows.set_head(key, tenant, 0)
-                self._expect_rows(lane)
-                self._load(lane)
+                self._bring_back(owner, key, tenant)
 
     def loaded(self, owner: PartitionState, key: LaneKey, page: Sequence[Delivery] | None) -> None:
         """`page` is None if a dead letter holds the lane."""
@@ -163,6 +195,8 @@ class Parking:
     def spill_if_full(self, owner: PartitionState, hot: Sequence[Lane] = ()) -> None:
         """For a full partition: spills its stuck and `hot` lanes, if they take up half its room."""
         lanes = [*owner.stuck.values(), *hot]
+        if not self.may_move_more(owner):
+            lanes = [lane for lane in lanes if lane.is_in_trouble]
         sizes = {each.record.offset: each.record.size for lane in lanes for each in lane.unstored()}
         if (
             2 * len(sizes) >= self._limits.max_pending
@@ -170,19 +204,20 @@ class Parking:
         ):
             self.spill(owner, lanes)
 
-    def spill(self, owner: PartitionState, lanes: Sequence[Lane]) -> None:
-        """While there is room, a lane keeps a page in memory, and with it its attempts."""
+    def spill(self, owner: PartitionState, lanes: Sequence[Lane], *, evict: bool = False) -> None:
+        """While there is room, a lane keeps a page in memory, and with it its attempts.
+
+        With `evict` none does.
+        """
         rows = owner.rows
         count, size = self._page_size(owner, sum(lane.stuck_since is None for lane in lanes))
         waiting: list[Delivery] = []
         evicted: list[Lane] = []
         for lane in lanes:
-            if not (unstored := lane.unstored()):
+            if not ((unstored := lane.unstored()) or evict):
                 continue
-            tenant, in_memory = unstored[0].tenant, rows.in_memory.count
-            if lane.key in rows.heads or (
-                self._has_room(owner, in_memory) and self._has_share(owner, in_memory, tenant)
-            ):
+            tenant = (unstored or lane.queue)[0].tenant
+            if not evict and self._may_stay(lane, tenant):
                 del lane.queue[max(lane.running, _count_fitting(lane.queue[:count], size)) :]
                 lane.after_rows = []
                 rows.set_head(lane.key, tenant, lane.queue[0].record.size if lane.queue else 0)
@@ -191,8 +226,9 @@ class Parking:
                 continue
             else:
                 evicted.append(lane)
-                self._drop_from_memory(lane)
-                rows.release(lane.key, tenant)
+                self._evict(lane, tenant)
+            if not lane.is_in_trouble:
+                rows.count_moved(unstored)
             waiting += unstored
             while len(waiting) > _ROWS_A_PARK:
                 self.park(owner, waiting[:_ROWS_A_PARK])
@@ -220,6 +256,57 @@ class Parking:
         if overdue:
             self.spill(owner, overdue)
         self.load_released(owner)
+        if owner.rows.released and owner.may_begin:
+            self._make_room(owner)
+
+    def _make_room(self, owner: PartitionState) -> None:
+        """For released lanes that have not found any."""
+        lanes = list(lanes_to_evict(owner, self._limits, self._dispatcher))
+        if not self.may_move_more(owner):
+            lanes = [lane for lane in lanes if lane.is_in_trouble or not lane.unstored()]
+        if lanes:
+            self.spill(owner, lanes, evict=True)
+            self.load_released(owner)
+
+    def _evict(self, lane: Lane, tenant: Tenant) -> None:
+        """A lane that waits for a time by choice is released only when that comes."""
+        owner, key, failure = lane.owner, lane.key, lane.failure
+        self._drop_from_memory(lane)
+        if lane.retry_at is None or (failure and not failure.requested):
+            owner.rows.release(key, tenant)
+            return
+        timer = self._timers.at(lane.retry_at, partial(self._release_parked, owner, key, tenant))
+        deferred_by = lane.queue[0].handler if failure else None
+        owner.rows.delayed[key] = DelayedRelease(timer, lane.retry_at, deferred_by)
+        if deferred_by:
+            owner.rows.deferred[deferred_by] += 1
+
+    def _end_delay(self, owner: PartitionState, key: LaneKey) -> None:
+        if delay := owner.rows.delayed.pop(key, None):
+            self._timers.cancel(delay.timer)
+            if delay.deferred_by:
+                owner.rows.deferred[delay.deferred_by] -= 1
+
+    def _release_parked(self, owner: PartitionState, key: LaneKey, tenant: Tenant) -> None:
+        self._end_delay(owner, key)
+        owner.rows.release(key, tenant)
+        self.load_released(owner)
+
+    def _bring_back(self, owner: PartitionState, key: LaneKey, tenant: Tenant) -> Lane:
+        """Makes a parked lane a lane in memory again, and loads its first page."""
+        owner.rows.parked.remove(key)
+        owner.lanes[key] = lane = Lane(key, owner, [])
+        owner.rows.set_head(key, tenant, 0)
+        self._expect_rows(lane)
+        self._load(lane)
+        return lane
+
+    def _may_stay(self, lane: Lane, tenant: Tenant) -> bool:
+        """Whether a lane that is being spilled has a place in memory."""
+        owner, in_memory = lane.owner, lane.owner.rows.in_memory.count
+        return lane.key in owner.rows.heads or (
+            self._has_room(owner, in_memory) and self._has_share(owner, in_memory, tenant)
+        )
 
     def _has_room(self, owner: PartitionState, lanes: int) -> bool:
         limits = self._limits

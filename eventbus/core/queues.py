@@ -14,7 +14,7 @@ from enum import StrEnum, auto
 from random import Random
 
 from eventbus.core.breaker import CircuitBreaker
-from eventbus.core.lanes import Lane
+from eventbus.core.lanes import Lane, Pause
 from eventbus.core.rates import RateLimiter, SharedRateLimiter
 from eventbus.core.timers import Timer, Timers
 from eventbus.core.work import HandlerPolicy, Tenant
@@ -50,11 +50,12 @@ class TenantShare:
     used: float = -math.inf
     """Seconds of handler time, counted from `WorkerSlots.clock` at the time that it came."""
     is_newcomer: bool = True
+    """It has had no run since it was last idle."""
 
 
 @dataclass(eq=False, slots=True)
 class WorkerSlots:
-    """Of one executor."""
+    """One executor's free slots, and the handlers and tenants that share them."""
 
     free: int
     takes_chunks: bool
@@ -81,6 +82,8 @@ class TenantQueue:
     wait: Wait | None = None
     wait_ends_at: float = 0.0
     timer: Timer | None = None
+    batch_room: int = 0
+    """While it waits for a batch to fill: at least this many events are missing."""
 
 
 class HandlerQueue:
@@ -189,6 +192,12 @@ class HandlerQueue:
         queue.has_turn = True
         heapq.heappush(self._turns, (share.used, next(self._order), queue))
 
+    def add_to_batch(self, queue: TenantQueue, events: int) -> None:
+        """Wakes a queue whose batch may be full now. Counting it at every event would be slow."""
+        queue.batch_room -= events
+        if queue.batch_room <= 0:
+            self.wake(queue)
+
     def charge_start(self, queue: TenantQueue, deliveries: int) -> float:
         """Charges a run's likely time, so that one tenant does not get all slots that are free."""
         each = queue.call_seconds or self.seconds / max(1, self.succeeded + self.failed)
@@ -234,7 +243,12 @@ class HandlerQueue:
         if queue.breaker is None or not (lane.queue[0].failures or queue.breaker.is_failing):
             self._newest_healthy = queue
         queue.ready.append(lane)
-        if queue.wait is Wait.BATCH or not (queue.has_turn or queue.wait):
+        if queue.wait is Wait.BATCH:
+            if waits_for_batch_until(lane, self.policy) < queue.wait_ends_at:
+                self.wake(queue)
+            else:
+                self.add_to_batch(queue, len(lane.queue))
+        elif not (queue.has_turn or queue.wait):
             self.wake(queue)
 
     def _queue_for(self, tenant: Tenant) -> TenantQueue:
@@ -242,6 +256,14 @@ class HandlerQueue:
             share = self.slots.shares.setdefault(tenant, TenantShare())
             queue = self.by_tenant[tenant] = TenantQueue(tenant, share)
         return queue
+
+
+def waits_for_batch_until(lane: Lane, policy: HandlerPolicy) -> float:
+    """A part of a failed batch does not wait, nor does an event whose partition fetches nothing."""
+    owner, head = lane.owner, lane.queue[0]
+    if not policy.wait or head.max_batch or not owner.may_begin or Pause.FULL in owner.pauses:
+        return -math.inf
+    return head.arrived_at + policy.wait
 
 
 def _limiter(policy: HandlerPolicy, timers: Timers) -> RateLimiter | None:

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from random import Random
 
 from eventbus.core.commands import Booking, BookRate
 from eventbus.core.timers import Timers
@@ -52,6 +53,8 @@ class RateLimiter:
 
 @dataclass(slots=True)
 class _Permits:
+    """One booking, by this process's clock."""
+
     starts_at: float
     expires_at: float
     booked: int
@@ -105,12 +108,15 @@ class SharedRateLimiter(RateLimiter):
         wanted, self._wanted = self._wanted, {}
         return BookRate(self._handler, self._rate, wanted) if wanted else None
 
-    def booked(self, key: Tenant, booking: Booking) -> None:
+    def booked(self, key: Tenant, booking: Booking, random: Random) -> None:
         account, starts_at = self._accounts[key], self._timers.now + booking.wait
         if booking.events:
             expires_at = starts_at + booking.events / self._rate + _LATE_USE
             account.permits.append(_Permits(starts_at, expires_at, booking.events, booking.events))
-        account.may_ask_at = -math.inf if booking.events else starts_at
+            account.may_ask_at = -math.inf
+        else:
+            # At a random time, or the process that is nearest to the database would always win.
+            account.may_ask_at = starts_at + random.uniform(0, _HORIZON / 2)
 
     def allows_at(self, key: Hashable) -> float:
         account = self._accounts[key]
@@ -148,7 +154,7 @@ class SharedRateLimiter(RateLimiter):
 
 
 def full_booking(rate: float) -> int:
-    """The events that a process with a backlog books at a time: half a second's, or a second's."""
+    """What a process with a backlog books at a time: half a second's events, or more if few."""
     return math.ceil(min(rate, max(rate * _BOOKING_SECONDS, _SMALLEST_FULL_BOOKING)))
 
 

@@ -138,13 +138,16 @@ def take_snapshot(
     def describe(lane: Lane) -> LaneSnapshot:
         return _lane(lane, run_of.get(lane), dispatcher, now)
 
-    stuck = {owner: list(filter(_is_in_trouble, owner.stuck.values())) for owner in owners}
+    stuck = {
+        owner: [each for each in owner.stuck.values() if each.is_in_trouble] for owner in owners
+    }
     deferred = [lane for lanes in stuck.values() for lane in lanes if _is_deferred(lane)]
     deferred_counts = Counter(lane.queue[0].handler for lane in deferred)
     failing = (lane for lanes in stuck.values() for lane in lanes if not _is_deferred(lane))
     tenants: Counter[Tenant] = Counter()
     for owner in owners:
         tenants.update(owner.backlog)
+        deferred_counts.update(owner.rows.deferred)
     return EngineSnapshot(
         now=now,
         partitions=[_partition(owner, len(stuck[owner]), share, describe) for owner in owners],
@@ -161,10 +164,6 @@ def take_snapshot(
         ),
         largest_tenants=tuple(tenants.most_common(_MOST_NAMED)),
     )
-
-
-def _is_in_trouble(lane: Lane) -> bool:
-    return lane.failure is not None or lane.is_hung or lane.key in lane.owner.running_elsewhere
 
 
 def _is_deferred(lane: Lane) -> bool:

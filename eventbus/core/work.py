@@ -22,6 +22,9 @@ RateScope = Literal["tenant", "aggregate"]
 WHOLE_PARTITION = -1
 """The one lane of a partition with ordering="partition"."""
 
+WHOLE_DEFERRALS = 2
+"""How often a deferred batch comes back whole, before it is halved each time."""
+
 
 def lane_key(ordering: Ordering, aggregate_id: str | None, offset: int) -> LaneKey:
     if ordering == "key" and aggregate_id is not None:

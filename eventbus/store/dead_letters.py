@@ -66,6 +66,7 @@ class StoredLanes(NamedTuple):
     """Above every row's offset; 0 if there is no row at all."""
     rows: int
     size: int
+    """Of the released lanes' rows."""
     largest: int
 
 
@@ -333,13 +334,13 @@ def stored_lanes(partitions: Sequence[DeadLetterStore]) -> dict[DeadLetterStore,
         for found in lanes.order_by("last"):
             id, key = found["partition_id"], identity.lane_from(found["key"])
             below[id] = found["last"] + 1
-            counts[id] += found["holds"] + found["waits"]
-            sizes[id] += int(found["bytes"])
             largest[id] = max(largest[id], found["largest"])
             if found["holds"]:
                 held[id].append(key)
             elif found["waits"]:
                 released[id][key] = found["owner"] or None
+                counts[id] += found["waits"]
+                sizes[id] += int(found["bytes"])
             if shows_raw_key(key, (found["least_id"], found["greatest_id"])):
                 mislabelled.append((by_id[id], key))
         for store, key in mislabelled[:MOST_CORRECTED]:

@@ -47,12 +47,13 @@ class Bench:
         self._handlers = handlers or [policy()]
         self._ordering = ordering
         pools = {"thread": PoolSize(slots, chunks)}
+        self.random = Random(1)
         self.engine = Engine(
             self._handlers,
             pools,
             self.route,
             EngineLimits(**limits),
-            Random(1),
+            self.random,
             has_tenants=tenants,
         )
         self.now = 0.0
@@ -110,6 +111,10 @@ class Bench:
     @property
     def running(self):
         return sorted(offset for run in self.runs for offset in offsets(run))
+
+    @property
+    def fed(self):
+        return self._next[P0]
 
     @property
     def level(self):

@@ -1,10 +1,12 @@
 """A hot aggregate's or a big tenant's backlog moves to the database. An even one never does."""
 
+from collections import defaultdict
+from itertools import pairwise
 from random import Random
 
 import pytest
 
-from eventbus.core.commands import Park
+from eventbus.core.commands import LoadRows, Park
 from eventbus.core.work import Failure
 from tests.core.bench import P0, Bench, policy
 
@@ -74,8 +76,9 @@ def test_a_long_lane_is_not_moved_while_every_worker_is_busy():
     assert (len(bench.handled) > 200, bench.said[Park]) == (True, [])
 
 
-def test_an_aggregate_that_waits_for_its_rate_stops_no_other():
-    bench = Bench(policy(rate=1, rate_per="aggregate"), max_pending=100)
+@pytest.mark.parametrize("debounce", [None, 0.1])
+def test_an_aggregate_that_waits_for_its_rate_stops_no_other(debounce):
+    bench = Bench(policy(rate=1 / 60, rate_per="aggregate", debounce=debounce), max_pending=100)
     assert 500 in bench.serve(["hot"] * 500 + ["other"], 2)
 
 
@@ -142,3 +145,76 @@ def test_a_tenant_that_defers_everything_leaves_room_for_another_s_rows():
         bench.succeed(*(offset for offset in bench.running if offset >= 100))
         bench.wait(0.3)
     assert sorted(bench.handled) == list(range(100, 200))
+
+
+def defer(bench, seconds, which, every=0.25):
+    """Defers the offsets for which `which` holds. Returns when each was called."""
+    calls = defaultdict(list)
+    for _ in range(round(seconds / every)):
+        while bench.runs:
+            calls[offset := bench.running[0]].append(bench.now)
+            bench.fail(offset, failure=DEFER) if which(offset) else bench.succeed(offset)
+        bench.wait(every)
+    return calls
+
+
+@pytest.mark.parametrize("tenants", [False, True])
+@pytest.mark.parametrize("limit", [{"max_pending": 20}, {"max_pending_bytes": 20}])
+def test_aggregates_that_are_deferred_for_good_keep_no_other_in_the_database(tenants, limit):
+    bench = Bench(tenants=tenants, **limit)
+    for first in range(0, 100, 10):
+        bench.feed([f"{'t:' * tenants}{n}" for n in range(first, first + 10)])
+        defer(bench, 1, lambda offset: True)
+    assert (len(bench.rows) > 70, bench.engine.is_idle(P0)) == (True, False)
+    assert bench.engine.snapshot().handlers["h"].deferred_lanes == 100
+
+    calls = defer(bench, 100, lambda offset: offset < 60)
+    assert sorted(bench.handled) == list(range(60, 100))
+    assert all(len(calls[offset]) >= 2 for offset in range(60))
+    assert min(b - a for times in calls.values() for a, b in pairwise(times)) >= 30
+
+    bench.work(31)
+    assert (len(bench.handled), bench.rows, bench.engine.is_idle(P0)) == (100, {}, True)
+
+
+def test_aggregates_that_wait_for_their_rates_keep_no_other_in_the_database():
+    bench = Bench(policy(rate=1 / 100, rate_per="aggregate"), max_pending=20)
+    bench.serve([f"o{n // 10}" for n in range(600)], 150)
+    assert len(bench.handled) == 120
+
+
+def test_tenants_that_wait_for_their_rates_leave_room_for_another_s_rows():
+    bench = Bench(policy(rate=1 / 3600, rate_per="tenant"), tenants=True, max_pending=64)
+    for tenant in range(10):
+        bench.serve([f"t{tenant}:{n}" for n in range(100)], 2)
+    bench.feed(["new:1"])
+    bench.fail(1000, failure=Failure("GiveUp", "no", retry=False))
+    bench.replay("new:1")
+    bench.wait(1)
+    assert "new:1" in {load.lane for load in bench.said[LoadRows]}
+
+
+@pytest.mark.parametrize(("tenants", "aggregates"), [(False, 1), (True, 3), (True, 50)])
+def test_past_the_limit_of_rows_a_backlog_that_has_moved_grows_no_more(tenants, aggregates):
+    bench = Bench(tenants=tenants, slots=2, max_pending=10)
+    keys = [f"{'big:' * tenants}{n % aggregates}" for n in range(2000)]
+    bench.serve(keys, 5, lambda key: 0.1)
+    assert (P0 in bench.paused, 900 < len(bench.rows) < 1050) == (True, True)
+    bench.serve(keys[bench.fed :], 30)
+    bench.work(1)
+    assert (len(bench.handled), in_order(bench, keys), bench.rows) == (2000, True, {})
+
+
+def test_rows_behind_a_dead_letter_do_not_count_towards_the_limit():
+    bench = Bench(max_pending=10)
+    bench.feed(["a"])
+    bench.fail(0, failure=Failure("GiveUp", "no", retry=False))
+    bench.serve(["a"] * 2000, 1)
+    bench.replay("a")
+    assert 2101 in bench.serve(["a"] * 100 + ["other"], 1)
+
+
+def test_a_partition_that_is_one_lane_is_not_moved_for_its_tenants():
+    bench = Bench(max_pending=100, ordering="partition", tenants=True)
+    bench.serve(["big:a"] * 500, 5)
+    assert (len(bench.handled) > 200, bench.said[Park]) == (True, [])

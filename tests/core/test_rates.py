@@ -85,6 +85,15 @@ def test_three_processes_keep_a_shared_rate_through_the_death_of_one(rate):
     assert processes.queries < 70
 
 
+def test_the_process_that_is_quickest_to_ask_does_not_get_all_of_a_slow_rate():
+    processes = Processes(2, rate=1 / 30)
+    for seed, bench in enumerate(processes.benches):
+        bench.random.seed(seed)
+        backlog(bench, 50)
+    assert processes.run(890, every=0.5) == 30
+    assert min(len(bench.handled) for bench in processes.benches) >= 8
+
+
 def test_processes_that_are_each_too_slow_for_the_rate_reach_it_together():
     processes = Processes(3, slots=1, rate=100)
     for bench in processes.benches:

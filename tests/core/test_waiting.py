@@ -1,5 +1,8 @@
 """Batches that wait to fill, debounced aggregates, and deferred events."""
 
+from unittest.mock import Mock
+
+from eventbus.core import dispatch
 from eventbus.core.commands import ReportFailure, ReportOutage, ReportSuperseded, Run
 from eventbus.core.retry import RetryPolicy
 from eventbus.core.snapshot import Wait
@@ -36,6 +39,26 @@ def test_a_batch_that_is_full_does_not_wait_and_the_rest_does():
     assert bench.engine.snapshot().partitions[0].oldest_lane.wait is Wait.BATCH
     bench.work(1.91)
     assert runs(bench) == [[0, 1, 2], [3]]
+
+
+def test_a_large_batch_is_not_counted_again_for_each_event(monkeypatch):
+    counted = Mock(wraps=dispatch._count_leading)
+    monkeypatch.setattr(dispatch, "_count_leading", counted)
+    bench = Bench(policy(batch=300, wait=60))
+    trickle(bench, [f"o{number}" for number in range(300)], 0.01)
+    assert (runs(bench), counted.call_count < 3000) == ([list(range(300))], True)
+
+
+def test_an_event_that_has_waited_behind_its_aggregate_s_batch_does_not_wait_anew():
+    bench = Bench(policy(batch=100, wait=2))
+    bench.feed("a")
+    bench.wait(2)
+    bench.feed("a")
+    bench.wait(1.5)
+    bench.feed("b")
+    bench.succeed(0)
+    bench.wait(0.5)
+    assert bench.running == [1, 2]
 
 
 def test_each_tenant_s_batch_fills_by_itself():
@@ -165,3 +188,17 @@ def test_a_batch_that_one_aggregate_keeps_deferring_lets_the_others_go():
             bench.end(run, *((0, DEFER) if 0 in offsets(run) else (len(run.deliveries),)))
         bench.wait(30)
     assert (runs(bench)[:3], sorted(bench.handled)) == ([[0, 1, 2, 3]] * 3, [1, 2, 3])
+
+
+def test_an_aggregate_that_keeps_deferring_ends_up_alone_although_new_events_join_it():
+    bench = Bench(policy(batch=100), slots=1)
+    bench.feed(["closed"])
+    for number in range(10):
+        while bench.runs:
+            run = bench.runs[0]
+            bench.end(run, *((0, DEFER) if 0 in offsets(run) else (len(run.deliveries),)))
+        bench.feed([f"busy{number}"])
+        bench.feed([f"ahead{number}"])
+        bench.wait(30)
+        bench.succeed(*bench.running)
+    assert [each for each in runs(bench) if 0 in each][-1] == [0]

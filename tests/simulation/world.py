@@ -132,7 +132,8 @@ class World:
         limits = scenario.limits
         room = min(limits.max_pending, limits.max_pending_bytes / LARGEST_RECORD)
         # A tenant gets only half of it.
-        if len(broken) >= (room / 2 if scenario.tenants else room):
+        only_deferred = scenario.poison_defers and not scenario.hanging
+        if not only_deferred and len(broken) >= (room / 2 if scenario.tenants else room):
             # So many may take all the room that there is for lanes with rows.
             return []
         return [task for task in self._unhandled if scenario.lane_of[task] not in broken]
