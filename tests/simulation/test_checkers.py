@@ -102,10 +102,11 @@ class LetsWorkersBeginAtAnyTime(Engine):
 
 
 class ResumesAPartitionThatIsDraining(Engine):
-    def claimed(self, partition, epoch, left):
-        super().claimed(partition, epoch, left)
-        if owner := self._owner(partition, epoch):
-            owner.phase = Phase.ACTIVE
+    def outcome(self, outcome):
+        super().outcome(outcome)
+        for owner in self._partitions.values():
+            if owner.phase is Phase.DRAINING:
+                owner.phase = Phase.ACTIVE
 
 
 class RetriesAStoppedLane(Engine):
@@ -191,7 +192,7 @@ def rare(checker, engine):
         (checkers.lanes_keep_their_order, LoadsRowsBackwards),
         (checkers.lanes_keep_their_order, RunsRowsBeforeTheFetchHasPassedThem),
         rare(checkers.no_old_copy_has_the_last_word, RedoesOnlyTheFirstRecord),
-        rare(checkers.states_change_as_drawn, ResumesAPartitionThatIsDraining),
+        (checkers.states_change_as_drawn, ResumesAPartitionThatIsDraining),
         (checkers.states_change_as_drawn, RetriesAStoppedLane),
         (checkers.no_commit_passes_unfinished_work, FinishesTheSupersededAtOnce),
         (checkers.a_run_has_one_tenant, ForgetsTenants),
