@@ -126,7 +126,7 @@ def seek(request: HttpRequest, name: str) -> HttpResponse:
         moves=moves[:_MOST_MOVES_SHOWN],
         unshown=max(0, len(moves) - _MOST_MOVES_SHOWN),
         effect=controls.effect_of(moves),
-        dedupe_warning=controls.dedupe_warning(config, moves),
+        seek_warning=controls.seek_warning(config, moves),
         skips=any(move.skips for move in moves),
         repeats=any(move.repeats for move in moves),
         token=signing.dumps(rows, salt=_salt(config), compress=True),

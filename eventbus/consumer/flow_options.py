@@ -33,13 +33,6 @@ def _combination_errors(handler: Handler) -> Iterator[ConfigurationError]:
             f"{handler.name} has both wait= and debounce=, which each say when an event runs.",
             "Remove one of them.",
         )
-    elif policy.debounce and handler.dedupe:
-        yield ConfigurationError(
-            "E150",
-            f"{handler.name} has both debounce= and dedupe=True. If an aggregate's newest event "
-            "were a duplicate, it would supersede new events and then be skipped.",
-            "Remove one of them. A handler that only brings something up to date needs no dedupe.",
-        )
     elif policy.wait and not policy.batch:
         yield ConfigurationError(
             "E150",

@@ -379,7 +379,10 @@ class StoreThread:
         def find_requests() -> None:
             requested.extend(with_operator_requests(list(with_rows)))
 
-        self._attempt("replays", "look for replays", find_requests)
+        if with_rows:
+            self._attempt("replays", "look for replays", find_requests)
+        else:
+            self._attempts.forget("replays")
         for claim in requested:
             claimed = with_rows[claim]
             start = partial(self._start_replays, claimed)

@@ -310,6 +310,8 @@ class Dispatcher:
                 newest = lane.queue[lane.running - 1]
                 # The first counts the attempts, since the newest may be another one next time.
                 newest.attempt = head.attempt
+                if policy.names_superseded:
+                    _name_superseded(newest, lane.queue[: lane.running - 1])
                 deliveries.append(newest)
             else:
                 if limiter is not None:
@@ -367,6 +369,12 @@ def _count_leading(lane: Lane, most: int) -> int:
         if count == most or delivery.handler != head.handler or delivery.tenant != head.tenant:
             return count
     return len(lane.queue)
+
+
+def _name_superseded(newest: Delivery, older: list[Delivery]) -> None:
+    for delivery in older:
+        delivery.supersedes, delivery.attempt = (), newest.attempt
+    newest.supersedes = older
 
 
 def _count_waiting(lanes: Iterable[Lane], policy: HandlerPolicy, most: int) -> int:

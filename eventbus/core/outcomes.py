@@ -298,7 +298,9 @@ class OutcomeHandler:
         final = FinalFailure(delivery, failure, head.attempt, queue.policy.on_failure == "hold")
         if head is not delivery:
             # What the dead letter had superseded is unfinished, and has its own attempts.
-            head.attempt, head.failures, head.first_failure_run = 1, 0, 0
+            head.failures = head.first_failure_run = 0
+            for each in lane.queue:
+                each.attempt = 1
         self._parking.dead_letter(lane, final)
 
     def _retry(self, lane: Lane, seconds: float) -> None:

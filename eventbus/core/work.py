@@ -58,6 +58,8 @@ class HandlerPolicy(msgspec.Struct, frozen=True, kw_only=True):
     """Seconds for which a batch waits to fill."""
     debounce: float | None = None
     """Seconds for which an aggregate must be quiet. Only its newest event then runs."""
+    names_superseded: bool = False
+    """Whether a debounced run sets `Delivery.supersedes`."""
 
 
 class Delivery(msgspec.Struct, gc=False, eq=False):
@@ -86,6 +88,8 @@ class Delivery(msgspec.Struct, gc=False, eq=False):
     arrived_at: float = -math.inf
     """Noted only where a handler needs it. One that was loaded from a row has waited enough."""
     deferred_since: float | None = None
+    supersedes: Sequence["Delivery"] = ()
+    """In a run of a debounced handler with `dedupe`: the older ones that finish with it."""
     seconds: float | None = None
     """Its executor sets this for the journal: how long its last call took."""
     is_duplicate: bool = False

@@ -12,6 +12,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, TypeVar
 
 from django.db import connections
@@ -35,8 +36,9 @@ _TAKES_WRITE_LOCK = re.compile(
 
 
 class _Ticket:
-    def __init__(self) -> None:
+    def __init__(self, *, urgent: bool = False) -> None:
         self.thread = threading.current_thread()
+        self.is_urgent = urgent
 
 
 class _WriterQueue:
@@ -52,12 +54,12 @@ class _WriterQueue:
 
     def enter(self, *, urgent: bool = False) -> _Ticket | None:
         """Blocks until it is the caller's turn. None if its thread has the turn already."""
-        ticket, waiting = _Ticket(), self._waiting
+        ticket, waiting = _Ticket(urgent=urgent), self._waiting
         with self._moved:
             # A thread that has given up waiting writes from further back in the queue.
             if any(each.thread is ticket.thread for each in waiting):
                 return None
-            waiting.insert(1 if urgent else len(waiting), ticket)
+            waiting.insert(self._urgent_place() if urgent else len(waiting), ticket)
         try:
             self._wait_for_turn(ticket)
         except BaseException:
@@ -74,6 +76,12 @@ class _WriterQueue:
                 self._stretch += self._ended_at - self._began_at
                 self._moved.notify_all()
             self._waiting.remove(ticket)
+
+    def _urgent_place(self) -> int:
+        """Between the first two ordinary writers, so that those get every other turn at least."""
+        pairs = enumerate(pairwise(self._waiting), 1)
+        places = (place for place, pair in pairs if not (pair[0].is_urgent or pair[1].is_urgent))
+        return next(places, len(self._waiting))
 
     def _wait_for_turn(self, ticket: _Ticket) -> None:
         with self._moved:
@@ -166,7 +174,7 @@ def has_one_writer(using: str) -> bool:
 def serialize_sqlite_write(
     using: str, action: Callable[..., T], *arguments: Any, urgent: bool = False
 ) -> T:
-    """On SQLite, all of `action` runs in one turn. An `urgent` one goes next."""
+    """On SQLite, all of `action` runs in one turn. An `urgent` one jumps the queue."""
     if not has_one_writer(using):
         return action(*arguments)
     writers = _queue_of(connections[using])

@@ -125,6 +125,7 @@ def resolve(
             rate_is_shared=rate is not None and rate.shared,
             wait=options.get("wait"),
             debounce=options.get("debounce"),
+            names_superseded="debounce" in options and options.get("dedupe", subscriber.dedupe),
         ),
         dedupe=options.get("dedupe", subscriber.dedupe),
         timeout=options.get("timeout"),

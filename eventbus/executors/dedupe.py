@@ -23,12 +23,16 @@ logger = logging.getLogger("eventbus")
 
 
 def deduplicated(call: Call, handler: Handler, using: str) -> Call:
-    """`call`, given only the deliveries that have no inbox row under any of the handler's names."""
+    """`call`, given only the deliveries that have no inbox row under any of the handler's names.
+
+    Superseded deliveries get rows too, so that a late copy of one does not run after a newer event.
+    """
 
     def call_once(unit: Unit) -> Any:
         keyed: dict[tuple[UUID, ...], Delivery] = {}
         for delivery in members(unit):
-            keyed.setdefault(inbox.keys_of(handler, delivery), delivery)
+            for each in (*delivery.supersedes, delivery):
+                keyed.setdefault(inbox.keys_of(handler, each), each)
         connection, has_entered = connections[using], False
         opened = of_this_thread()
         # Transactions that middleware has opened, and will end.
@@ -42,12 +46,11 @@ def deduplicated(call: Call, handler: Handler, using: str) -> Call:
                     stack.enter_context(transaction.atomic(using))
                     written = inbox.enter((key for keys in keyed for key in keys), using, now)
                 has_entered, first_hook = True, len(drivers.commit_hooks(connection))
-                fresh = [each for keys, each in keyed.items() if written.issuperset(keys)]
-                _mark_duplicates(members(unit), set(fresh))
-                if not fresh:
+                new = {each for keys, each in keyed.items() if written.issuperset(keys)}
+                if not (fresh := _without_duplicates(members(unit), new)):
                     return None
-                if isinstance(unit, list):
-                    unit = fresh
+                if isinstance(unit, list) or unit is not fresh[0]:
+                    unit = fresh if isinstance(unit, list) else fresh[0]
                     handling.set(unit)
                 to_withdraw = written
                 result = call(unit)
@@ -80,9 +83,18 @@ def deduplicated(call: Call, handler: Handler, using: str) -> Call:
     return call_once
 
 
-def _mark_duplicates(deliveries: list[Delivery], fresh: set[Delivery]) -> None:
+def _without_duplicates(deliveries: list[Delivery], new: set[Delivery]) -> list[Delivery]:
+    """A duplicate gives way to the newest event that it has superseded, if one of those is new."""
+    fresh = []
     for delivery in deliveries:
-        delivery.is_duplicate = delivery not in fresh
+        chosen = delivery if delivery in new else None
+        chosen = chosen or next(
+            (each for each in reversed(delivery.supersedes) if each in new), None
+        )
+        delivery.is_duplicate = chosen is None
+        if chosen is not None:
+            fresh.append(chosen)
+    return fresh
 
 
 def _logging_errors(handler: Handler, hook: Callable[[], object]) -> Callable[[], None]:

@@ -18,7 +18,6 @@ UNORDERED = "Subscriber('own', ordering='none').handler"
     [
         (f"{OWN}('order', wait=1)", "Paid", "E150", "Add batch="),
         (f"{OWN}('order', wait=1, debounce=1, batch=2)", "list[Paid]", "E150", "Remove one"),
-        (f"{OWN}('order', debounce=1, dedupe=True)", "Paid", "E150", "needs no dedupe"),
         ("billing.handler('order', debounce=1)", "Paid", "E151", "a subscriber of its own"),
         (f"{UNORDERED}('order', debounce=1)", "Paid", "E152", 'ordering="key"'),
         (f"{UNORDERED}('order', rate=Rate('1/s', per='aggregate'))", "Paid", "E152", '"key"'),

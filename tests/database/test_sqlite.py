@@ -16,3 +16,12 @@ def test_a_writer_that_gave_up_waiting_does_not_queue_behind_itself(monkeypatch)
 
     assert queue.enter() is not None
     assert queue.enter() is None
+
+
+def test_urgent_writers_cannot_starve_the_others(monkeypatch):
+    queue = sqlite._WriterQueue()
+    monkeypatch.setattr(queue, "_wait_for_turn", lambda ticket: None)
+    for urgent in [False] * 4 + [True] * 5:
+        queue.enter(urgent=urgent).thread = threading.Thread()
+
+    assert "".join("U" if each.is_urgent else "o" for each in queue._waiting) == "oUoUoUoUU"

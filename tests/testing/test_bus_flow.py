@@ -135,3 +135,21 @@ def test_one_tenant_s_event_does_not_supersede_another_s_with_the_same_id(on, bu
         bus.deliver(Poured(number=number), headers={"tenant": tenant})
     bus.advance(SECOND)
     assert seen == [("a", 1), ("b", 3)]
+
+
+@pytest.mark.parametrize("batch", [None, 10])
+def test_a_duplicate_supersedes_no_new_event_and_a_superseded_one_never_runs_late(on, bus, batch):
+    seen = []
+
+    def reindex(event):
+        seen.append((event[0] if batch else event).number)
+
+    reindex.__annotations__ = {"event": list[Poured] if batch else Poured}
+    on("cup", debounce=1, dedupe=True, batch=batch)(reindex)
+    attributes = {"ce_specversion": "1.0", "ce_source": "/bar", "ce_type": "cup.poured"}
+    for numbers in [(1, 2), (3, 4, 2), (1,), (3, 4)]:
+        for number in numbers:
+            headers = {**attributes, "ce_id": str(number)}
+            bus.deliver_record("cup", f'{{"number": {number}}}', key="c-1", headers=headers)
+        bus.advance(SECOND)
+    assert seen == [2, 4]

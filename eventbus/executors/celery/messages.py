@@ -33,7 +33,7 @@ class TaskMessage(msgspec.Struct, frozen=True, kw_only=True):
     deliveries: str
 
 
-class _PackedDelivery(msgspec.Struct, array_like=True, gc=False):
+class _PackedDelivery(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     lane: LaneKey
     record: Record
     message: Message | None
@@ -43,6 +43,7 @@ class _PackedDelivery(msgspec.Struct, array_like=True, gc=False):
     attempt: int
     packed_headers: bytes | None
     """If given, they take the place of the record's."""
+    supersedes: list["_PackedDelivery"] = []
 
 
 _decode_deliveries = msgspec.msgpack.Decoder(list[_PackedDelivery]).decode
@@ -50,32 +51,36 @@ _decode_deliveries = msgspec.msgpack.Decoder(list[_PackedDelivery]).decode
 
 def pack(deliveries: Sequence[Delivery]) -> str:
     """Compressed, because Celery goes on to encode the text three more times."""
-    items = []
-    for delivery in deliveries:
-        record, message, packed = delivery.record, delivery.message, None
-        if same := message is not None and message.data == record.value:
-            message = replace(message, data=None)
-        if isinstance(headers := record.headers, PackedHeaders):
-            record, packed = replace(record, headers=()), headers.packed
-        lane, index, attempt = delivery.lane, delivery.index, delivery.attempt
-        items.append(_PackedDelivery(lane, record, message, same, index, attempt, packed))
+    items = [_packed(delivery) for delivery in deliveries]
     return base64.b64encode(zlib.compress(msgspec.msgpack.encode(items), 1)).decode()
 
 
+def _packed(delivery: Delivery) -> _PackedDelivery:
+    record, message, packed = delivery.record, delivery.message, None
+    if same := message is not None and message.data == record.value:
+        message = replace(message, data=None)
+    if isinstance(headers := record.headers, PackedHeaders):
+        record, packed = replace(record, headers=()), headers.packed
+    lane, index, attempt = delivery.lane, delivery.index, delivery.attempt
+    older = [_packed(each) for each in delivery.supersedes]
+    return _PackedDelivery(lane, record, message, same, index, attempt, packed, older)
+
+
 def unpack(task_message: TaskMessage) -> list[Delivery]:
-    deliveries = []
-    for item in _decode_deliveries(zlib.decompress(base64.b64decode(task_message.deliveries))):
-        record, message = item.record, item.message
-        if message is not None and item.data_is_value:
-            message = replace(message, data=record.value)
-        if item.packed_headers is not None:
-            record = replace(record, headers=PackedHeaders(item.packed_headers))
-        deliveries.append(
-            Delivery(
-                task_message.handler, item.lane, record, message, item.index, attempt=item.attempt
-            )
-        )
-    return deliveries
+    items = _decode_deliveries(zlib.decompress(base64.b64decode(task_message.deliveries)))
+    return [_unpacked(item, task_message.handler) for item in items]
+
+
+def _unpacked(item: _PackedDelivery, handler: str) -> Delivery:
+    record, message = item.record, item.message
+    if message is not None and item.data_is_value:
+        message = replace(message, data=record.value)
+    if item.packed_headers is not None:
+        record = replace(record, headers=PackedHeaders(item.packed_headers))
+    older = tuple(_unpacked(each, handler) for each in item.supersedes)
+    return Delivery(
+        handler, item.lane, record, message, item.index, attempt=item.attempt, supersedes=older
+    )
 
 
 def is_from_consumer(task_id: object, args: Any) -> bool:

@@ -86,7 +86,7 @@ class SeekCommand(_ControlCommand):
             [(*move.partition, move.now, move.to, move.repeats, move.skips) for move in moves],
         )
         self.stdout.write(f"\n{controls.effect_of(moves)}")
-        if warning := controls.dedupe_warning(config, moves):
+        if warning := controls.seek_warning(config, moves):
             self.stdout.write(warning)
         if options.dry_run:
             return

@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import Count, QuerySet
 
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import BrokerError, Start
@@ -16,7 +16,7 @@ from eventbus.brokers.database.admin import DatabaseAdmin
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.core.records import Partition
 from eventbus.declare.errors import suggest
-from eventbus.models import Control
+from eventbus.models import Control, DeadLetter
 from eventbus.models.console import group_id
 from eventbus.operations.actions import rebuilds
 from eventbus.operations.health.gathering import subscriber_snapshots
@@ -131,8 +131,24 @@ def effect_of(moves: Sequence[PartitionMove]) -> str:
     return f"Up to {'; up to '.join(effects)}."
 
 
-def dedupe_warning(config: SubscriberConfig, moves: Sequence[PartitionMove]) -> str:
-    """Follows `effect_of`. It is empty unless a handler would pass over what the moves repeat."""
+def seek_warning(config: SubscriberConfig, moves: Sequence[PartitionMove]) -> str:
+    """Follows `effect_of`, where the seek would do less than it seems to. It may be empty."""
+    return f"{_dedupe_warning(config, moves)} {_stored_warning(config, moves)}".strip()
+
+
+def _stored_warning(config: SubscriberConfig, moves: Sequence[PartitionMove]) -> str:
+    forward = {move.partition for move in moves if move.to >= move.now}
+    rows = DeadLetter.objects.using(config.connection.database)
+    rows = rows.filter(group=config.group, state=DeadLetter.State.HELD)
+    counts = rows.values_list("topic", "partition").annotate(Count("pk"))
+    if not (held := sum(count for *place, count in counts if Partition(*place) in forward)):
+        return ""
+    return (
+        f"A seek skips nothing that is stored in the database: {counted(held, 'event')} will stay."
+    )
+
+
+def _dedupe_warning(config: SubscriberConfig, moves: Sequence[PartitionMove]) -> str:
     topics = dict.fromkeys(move.partition.topic for move in moves if move.repeats)
     handlers = [each for topic in topics for each in config.topics[topic]]
     if not (names := list(dict.fromkeys(each.name for each in handlers if each.dedupe))):

@@ -1,6 +1,7 @@
 """Version 1 of the task message and of the keys in Redis, as a running system holds them."""
 
 import json
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -12,6 +13,7 @@ from eventbus.executors.celery.messages import pack, read_task_message, unpack
 from eventbus.executors.celery.redis_connection import RedisConnection
 from eventbus.executors.celery.redis_state import RedisState, ReportDetail, TaskLease, TaskReport
 from eventbus.formats.base import Message
+from tests.executors.celery.conftest import delivery
 
 MESSAGE = {
     "eventbus": 1,
@@ -69,3 +71,11 @@ def test_stored_keys_are_read(redis):
     assert state.start("eventbus-ab-2", 0, lease, {"job[0]": "/c1"}) == "start"
     reports = TaskReport("t", "failed", ReportDetail(1.5, 0.25, Failure("OSError", "full")))
     assert state.read("eventbus-ab", b"0-0", 1)[1] == [reports]
+
+
+def test_superseded_deliveries_travel_with_the_newest():
+    newest = delivery("plain", "k", 3)
+    newest.supersedes = [delivery("plain", "k", 1), delivery("plain", "k", 2)]
+    message = SimpleNamespace(handler="plain", deliveries=pack([newest]))
+    (found,) = unpack(message)
+    assert [each.record for each in found.supersedes] == [d.record for d in newest.supersedes]

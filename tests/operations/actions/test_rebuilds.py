@@ -4,6 +4,7 @@ import pytest
 from django.core.management import CommandError
 from django.db import OperationalError
 
+from eventbus import GiveUp, Record
 from eventbus.models import Control, InboxEntry, Rebuild
 from eventbus.models.console import group_id
 from eventbus.operations.reporting import repairs
@@ -23,6 +24,18 @@ def test_a_seek_says_that_dedupe_will_pass_over_what_it_repeats(shop, operator):
     assert warning in shop.command("seek", "shop", "--earliest", "--dry-run")
     assert warning in text_of(operator.get(f"{PAGE}seek/?to=earliest"))
     assert "dedupe" not in shop.command("seek", "shop", "--latest", "--dry-run")
+
+
+def test_a_seek_says_that_it_skips_no_stored_event(shop):
+    def work(record: Record):
+        raise GiveUp("no")
+
+    shop.declare(handler=work)
+    shop.send("o-1", 0, 1, 2)
+    shop.start()
+    shop.settle()
+
+    assert "2 events will stay" in shop.command("seek", "shop", "--latest", "--dry-run")
 
 
 def test_a_rebuild_runs_each_event_once_more_and_a_duplicate_not_at_all(shop):
