@@ -82,7 +82,7 @@ class SagaRow:
                 entry = InboxEntry(uuid.uuid5(_LOCKS, str(self.instance)), clock.for_database())
                 upsert(InboxEntry, [entry], self.using)
                 InboxEntry.objects.using(self.using).filter(pk=entry.pk).delete()
-                return self.load(), True
+                return self.load(), self._has_kept()
         except OperationalError as error:
             if not is_lock_timeout(error):
                 raise
@@ -112,6 +112,12 @@ class SagaRow:
     def add_history(self, entry: dict[str, Any]) -> None:
         with self._connection.cursor() as cursor:
             cursor.execute(*self._history_insert(entry))
+
+    def _has_kept(self) -> bool:
+        sql = f"SELECT 1 FROM {KeptEvent._meta.db_table} WHERE instance = %s LIMIT 1"
+        with self._connection.cursor() as cursor:
+            cursor.execute(sql, [self.instance])
+            return cursor.fetchone() is not None
 
     def _lock_on_postgresql(self) -> tuple[Saga | None, bool]:
         # Several statements cannot take parameters, so every character of the key is escaped.
