@@ -245,13 +245,3 @@ def django_db_modify_db_settings(pytestconfig, tmp_path_factory):
             # Django cannot drop a database that a stray thread still has open.
             stack.callback(server.drop_database, server.database_url(name))
         yield
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    """A test of bad text may log a lone surrogate, which would crash its xdist worker."""
-    report = yield
-    report.sections = [
-        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
-    ]
-    return report
