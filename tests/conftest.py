@@ -51,6 +51,10 @@ def pytest_runtest_makereport(item):
         for process in item.stash.get(PROCESSES, []):
             with contextlib.suppress(FileNotFoundError):
                 report.sections.append((f"Process {process.pid}", process.describe()))
+    # A test of bad text may log a lone surrogate, which would crash its xdist worker.
+    report.sections = [
+        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
+    ]
     return report
 
 
