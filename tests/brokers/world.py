@@ -162,6 +162,9 @@ class World:
     def write(self, partition, count):
         record = OutgoingRecord(partition.topic, b"key", b"value", partition=partition.number)
         reports = self.send(*[record] * count)
+        # A new partition's leader may refuse the first request, and take the second.
+        if skipped := sum("confirmed a later record" in str(each) for each in reports):
+            reports = [None] * (count - skipped) + self.send(*[record] * skipped)
         assert reports == [None] * count, set(map(str, reports))
 
     def join(self, *partitions, group=None, **options):

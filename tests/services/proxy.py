@@ -21,6 +21,8 @@ class Proxy:
         """A black hole: nothing passes or is closed. When it ends, the withheld bytes arrive."""
         self.drop = lambda data: False
         """Whether a chunk from a client is thrown away."""
+        self.rewrite = lambda data: data
+        """What the server gets in place of a chunk from a client."""
         self.from_clients = bytearray()
         self.from_server = bytearray()
         self._target = service.host, service.port
@@ -120,6 +122,8 @@ class Proxy:
                     return
                 if self._readdress and record is self.from_server:
                     data = data.replace(*self._readdress)
+                if record is self.from_clients:
+                    data = self.rewrite(data)
                 # A cut falls anywhere, in the middle of a message too.
                 data = data[: max(min(len(data), allowance[0]), 0)]
                 allowance[0] -= len(data)

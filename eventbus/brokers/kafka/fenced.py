@@ -4,7 +4,6 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
@@ -113,7 +112,7 @@ class FencedProducer:
         self._require_current()
         errors: dict[int, KafkaError] = {}
 
-        def note(number: int, error: KafkaError | None, _: Any = None) -> None:
+        def note(number: int, error: KafkaError | None) -> None:
             if error is not None:
                 errors[number] = error
 

@@ -94,7 +94,7 @@ class _TrackedClient:
 
 
 def _store_result(
-    results: deque[tuple[int, KafkaError | None]], number: int, error: KafkaError | None, _: Any
+    results: deque[tuple[int, KafkaError | None]], number: int, error: KafkaError | None
 ) -> None:
     results.append((number, error))
 
@@ -180,15 +180,26 @@ class KafkaProducer:
             report_outage(self._troubles, self._translator.unreachable())
 
 
-def produce(client: Producer, record: OutgoingRecord, on_delivery: Callable[..., None]) -> None:
+def produce(client: Producer, record: OutgoingRecord, on_delivery: _OnDelivery) -> None:
     client.produce(
         record.topic,
         record.value,
         record.key,
         _ANY_PARTITION if record.partition is None else record.partition,
-        on_delivery=on_delivery,
+        on_delivery=partial(_require_offset, on_delivery),
         headers=list(record.headers),
     )
+
+
+def _require_offset(on_delivery: _OnDelivery, error: KafkaError | None, message: Any) -> None:
+    """A success that has no offset is librdkafka's guess, from the success of a later record.
+
+    The guess is wrong for a producer that is new to the partition, whose first sequence number
+    Kafka does not check (KAFKA-15591). A new topic or a change of leader would lose the record.
+    """
+    if error is None and message.offset() is None:
+        error = KafkaError(KafkaError._GAPLESS_GUARANTEE)
+    on_delivery(error)
 
 
 def purge(client: Producer, timeout: float) -> None:
@@ -213,6 +224,8 @@ def describe_failure(error: object) -> str:
 def explain_send(error: KafkaError, topic: str, translator: ErrorTranslator) -> BrokerError:
     if error.code() in _NO_TOPIC:
         return BrokerError(f'The topic "{topic}" does not exist.')
+    if error.code() == KafkaError._GAPLESS_GUARANTEE and not error.fatal():
+        return BrokerUnavailable("Kafka confirmed a later record, but not this one.")
     if error.code() in _DROPPED:
         return BrokerUnavailable(UNCONFIRMED)
     return translator.explain(error, f'write to "{topic}"')

@@ -241,11 +241,10 @@ def _enum(cls: type[enum.Enum]) -> Shape:
     numbers = [abs(value) for value in shape.values if isinstance(value, int)]
     unknown = 2 << max(numbers).bit_length() if numbers else "a value from a later release"
     try:
-        cls(unknown)
+        # Flags that drop an unknown bit, as all do on Python 3.11.2, would read a wrong value.
+        is_open = cls(unknown).value == unknown or not issubclass(cls, enum.Flag)
     except Exception:
         is_open = False
-    else:
-        is_open = True
     return replace(shape, type="flags" if issubclass(cls, enum.Flag) else "enum", open=is_open)
 
 

@@ -39,6 +39,10 @@ _TYPES: dict[str, Any] = {
 }
 
 
+class _ClosedFlag(enum.Flag, boundary=enum.STRICT):
+    """The default boundary depends on the version of Python."""
+
+
 class _OpenEnum(enum.Enum):
     @classmethod
     def _missing_(cls, value: object) -> Any:
@@ -126,7 +130,7 @@ def _python_type(shape: Shape) -> Any:
 def _enum_type(shape: Shape) -> Any:
     base: Any
     if shape.type == "flags":
-        base = enum.IntFlag if shape.open else enum.Flag
+        base = enum.IntFlag if shape.open else _ClosedFlag
     elif shape.open:
         base = _OpenEnum
     else:

@@ -72,3 +72,35 @@ def test_a_report_that_raises_costs_no_other_report(world):
     with pytest.raises(ZeroDivisionError):
         producer.flush(60)
     assert (producer.flush(60), reports) == (0, [None] * 20)
+
+
+def test_a_refused_record_is_not_confirmed_by_the_success_of_the_next(kafka, open_world, proxy_to):
+    """Kafka takes any sequence number from a producer that is new to a partition.
+
+    If it refuses the first request, as a leader that is still starting does, and takes the second,
+    librdkafka concludes that the first has arrived too.
+    """
+    proxy, world = proxy_to(kafka, delay=0.1), open_world(kafka.url)
+    warm, partition = world.topic(2)
+    producer, reports, refused = open_world(proxy.url).producer(), {}, []
+
+    def send(value, to=partition):
+        record = OutgoingRecord(to.topic, b"k", value, partition=to.number)
+        producer.send(record, lambda error: reports.update({value: error}))
+
+    def misaddress_once(data):
+        if refused or b"the first" not in data:
+            return data
+        refused.append(data)
+        return data.replace(partition.topic.encode(), b"x" * len(partition.topic), 1)
+
+    send(b"warm-up", warm)
+    assert producer.flush(60) == 0
+    proxy.rewrite = misaddress_once
+    send(b"the first")
+    wait_until(lambda: refused)
+    send(b"the second")
+    assert producer.flush(60) == 0
+
+    confirmed = [value for value in (b"the first", b"the second") if reports[value] is None]
+    assert len(confirmed) == world.admin.offset_ranges([partition.topic], 60)[partition].end > 0

@@ -243,6 +243,7 @@ def test_everything_in_the_way_is_named_at_once(project, kafka):
         f"! A relay is running at {RelayLease.objects.get().holder}".partition(".")[0][:32],
         "! billing has 1 dead letter, hel",
         "! billing has a seek waiting",
+        "! billing has a rerun or a rebui",
         "! billing has a paused partition",
         f'! "{project.namespace}',
     ]

@@ -45,7 +45,8 @@ def test_stored_documents_are_still_read_and_written():
     assert list(map(msgspec.json.encode, (report, sample))) == [
         # Version 0.1 passes over the fields that it does not know.
         STORED_REPORT[:-1].replace(b"false]]", b'false,"",null]]').replace(b',"outage":null', b"")
-        + b',"troubles":[],"unknown_types":[],"pauses_changed_at":null,"deferred":[],"tenants":{}}',
+        + b',"troubles":[],"unknown_types":[],"pauses_changed_at":null,"deferred":[]'
+        + b',"tenants":{},"does_repairs":false}',
         STORED_READING[:-1]
         .replace(b"10,8]", b"10,8,null]")
         .replace(b"5,5]]", b"5,5,null]]")
