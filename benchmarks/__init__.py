@@ -1,1 +1,1 @@
-"""Benchmarks on real services. docs/performance.md has the method and the figures."""
+"""Benchmarks on real services. docs/explain/benchmarks.md has the method and the figures."""

@@ -1,4 +1,4 @@
-"""Fixtures for real services and processes. docs/development.md describes them."""
+"""Fixtures for real services and processes. docs/explain/contributing.md describes them."""
 
 import contextlib
 import os

@@ -1,7 +1,8 @@
 """Brokers. Start with base.py, the interface, and then memory.py, its shortest adapter.
 
 selection.py picks a connection's adapter: kafka/, database/, jetstream/, embedded/, memory.py, or
-the user's own `BACKEND`. `__all__` is what such a backend needs, and is public (docs/brokers.md).
+the user's own `BACKEND`. `__all__` is what such a backend needs, and is public:
+see docs/extend/brokers.md.
 """
 
 from eventbus.brokers.base import (

@@ -1,4 +1,4 @@
-"""System checks, listed in docs/checks.md. None of them touches the network.
+"""System checks, listed in docs/reference/checks.md. None of them touches the network.
 
 `connections.py` checks `settings.EVENTBUS`, `declarations.py` the events and handlers, `sagas.py`
 the sagas, and `contracts.py` the events against `events.lock`.

@@ -1,7 +1,7 @@
 """Wire formats. Start with base.py, the interface, and selection.py, which picks an aggregate's.
 
 A format turns a record into messages, and payloads.py turns a message's JSON into an event.
-`__all__` is what a format of the user's own needs, and is public: see docs/formats.md.
+`__all__` is what a format of the user's own needs, and is public: see docs/extend/formats.md.
 """
 
 from eventbus.core.records import Headers, Record

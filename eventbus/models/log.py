@@ -1,4 +1,4 @@
-"""The tables of the database broker. docs/database.md describes them as a stored format.
+"""The tables of the database broker. docs/reference/stored-formats.md describes them.
 
 Times are milliseconds since the epoch, by the database's clock. Names are looked up by a hash,
 because MySQL's usual collations take "Shop" and "shop" for the same.

@@ -1,4 +1,4 @@
-"""Sagas: a process across aggregates, as a Django model. docs/sagas.md is the manual.
+"""Sagas: a process across aggregates, as a Django model. docs/guides/sagas.md is the manual.
 
 `model.py` and `steps.py` are what a project uses. `definition.py` reads a saga's class, and
 `handlers.py` declares it as a subscriber. `instance.py` runs the steps, under the lock of

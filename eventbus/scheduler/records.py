@@ -1,4 +1,4 @@
-"""The records of a schedule topic, as docs/schedules.md defines them.
+"""The records of a schedule topic, as docs/reference/stored-formats.md defines them.
 
 A key is "<schedule id>/<revision>". Each `schedule` or `cancel` writes a new revision.
 """

@@ -1,4 +1,4 @@
-"""Tests handlers without a broker: see docs/testing.md.
+"""Tests handlers without a broker: see docs/guides/testing.md.
 
 Start with `bus`. It steps the real outbox, `schedules` and each `subscriber`'s engine by hand.
 """

@@ -1,7 +1,7 @@
 """Which brokers a test runs on.
 
 The contract suite runs on every built-in adapter, or only on the backend that EVENTBUS_TEST_BACKEND
-names. docs/brokers.md describes that.
+names. docs/extend/brokers.md describes that.
 """
 
 import functools

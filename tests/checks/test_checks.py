@@ -205,7 +205,7 @@ def test_celerys_dangers_are_reported(found, celery_app):
 
 def test_the_manual_lists_exactly_the_ids_in_the_source():
     sources = "".join(path.read_text() for path in (ROOT / "eventbus").rglob("*.py"))
-    manual = (ROOT / "docs" / "checks.md").read_text()
+    manual = (ROOT / "docs/reference/checks.md").read_text()
     listed = re.findall(r"^\| `([EW]\d{3})` \|", manual, re.MULTILINE)
     assert sorted(listed) == sorted(set(re.findall(r'"([EW]\d{3})"', sources)))
 

@@ -13,7 +13,9 @@ from uv import find_uv_bin
 
 from tests.spawning import ROOT
 
-QUICKSTART = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/quickstart.md").read_text(), re.DOTALL)
+QUICKSTART = re.findall(
+    r"```(\w+)\n(.*?)```", (ROOT / "docs/start/quickstart.md").read_text(), re.DOTALL
+)
 FILES = dict(
     block.removeprefix("# ").split("\n", 1) for kind, block in QUICKSTART if kind == "python"
 )

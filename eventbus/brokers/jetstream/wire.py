@@ -1,4 +1,4 @@
-"""Topics, keys and headers as NATS names, subjects and headers. docs/nats.md defines them."""
+"""Topics, keys and headers as NATS names, subjects and headers. See docs/reference/stored-formats.md."""
 
 import base64
 import re

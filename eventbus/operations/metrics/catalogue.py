@@ -1,4 +1,4 @@
-"""Defines every metric. A test checks docs/monitoring.md and docs/alerts.yml against it."""
+"""Defines every metric. A test holds docs/reference/metrics.md and docs/alerts.yml to it."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
