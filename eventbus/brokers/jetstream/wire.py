@@ -1,4 +1,4 @@
-"""Topics, keys and headers as NATS names, subjects and headers. See docs/reference/stored-formats.md."""
+"""Topics, keys and headers in the terms of NATS: see docs/reference/stored-formats.md."""
 
 import base64
 import re
