@@ -12,11 +12,12 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.flow import FLOW_WORKLOADS
+from benchmarks.footprint import FOOTPRINT_WORKLOADS
 from benchmarks.harness import Bench
 from benchmarks.workloads import WORKLOADS, Row, Session
 from tests.services import Kafka, Postgres, Redis
 
-ON_KAFKA = WORKLOADS | FLOW_WORKLOADS
+ON_KAFKA = WORKLOADS | FLOW_WORKLOADS | FOOTPRINT_WORKLOADS
 # These have their own servers and tables.
 OTHERS = ("publishing", "database", "jetstream", "console", "timeline")
 DURABLE = {"fsync": "on", "full_page_writes": "on"}

@@ -68,6 +68,10 @@ class Running:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
+    def threads(self) -> int:
+        """Those of C libraries count too."""
+        return len(os.listdir(f"/proc/{self.process.pid}/task"))
+
     def wait_for(self, events: int, timeout: float = 120) -> None:
         self.process.wait_until(lambda: self.handled() >= events, timeout, "events are missing")
 
@@ -79,7 +83,7 @@ class Bench:
         self.kafka = kafka
         self.seconds = seconds
         self._redis = redis
-        self._database = postgres.create_database()
+        self.database = postgres.create_database()
         self.folder = folder
         self._topics: dict[Traffic, str] = {}
         self._logs = itertools.count()
@@ -157,7 +161,7 @@ class Bench:
             "topic": topic,
             "fetch": FETCH,
             "group": f"g{uuid.uuid4().hex[:12]}",
-            "database": self._database,
+            "database": self.database,
             "events": traffic.events,
             "keys": traffic.keys,
             "partitions": traffic.partitions,
@@ -197,7 +201,7 @@ class Bench:
             self._migrated = True
         if trial.job["work"].startswith("insert"):
             # Every run reads the same events, which the last one's inbox would pass over.
-            with psycopg.connect(self._database) as connection:
+            with psycopg.connect(self.database) as connection:
                 connection.execute("TRUNCATE eventbus_inboxentry, django_site_invoice")
         if trial.job["work"] == "saga":
             # Only such a job has the saga's model, so its table may be missing.

@@ -68,6 +68,12 @@ def compute(event: Any) -> None:
     noop(event)
 
 
+def leave_a_cycle(event: Any) -> None:
+    garbage: list[Any] = [b"x" * 1_000_000]
+    garbage.append(garbage)
+    noop(event)
+
+
 def timed(event: Any) -> None:
     tally[FAULTS + 1 + event.step * FAULTS + event.number] = time.monotonic_ns() - event.sent
     noop(event)

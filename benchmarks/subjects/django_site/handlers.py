@@ -1,5 +1,6 @@
 """The handler that the job asks for, with eventbus's default guarantees."""
 
+import time
 import types
 from importlib import import_module
 from typing import Any
@@ -34,6 +35,12 @@ def noop_batch(events: list[OrderEvent]) -> None:
 def insert(event: OrderEvent) -> None:
     Invoice.objects.create(order_id=event.order_id, total=event.total)
     noop(event)
+
+
+def insert_slowly(event: OrderEvent) -> None:
+    Invoice.objects.create(order_id=event.order_id, total=event.total)
+    time.sleep(0.05)
+    work.unordered(event)
 
 
 def insert_batch(events: list[OrderEvent]) -> None:

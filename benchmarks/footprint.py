@@ -1,0 +1,67 @@
+"""Rows for what a process takes: database connections, threads and memory."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import psycopg
+
+from benchmarks.harness import Bench, Trial
+from benchmarks.traffic import Traffic, Writer
+from benchmarks.workloads import Figure, Row, Session, ours
+
+_OTHER_CLIENTS = (
+    "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() "
+    "AND backend_type = 'client backend' AND pid <> pg_backend_pid()"
+)
+
+
+def at_most(title: str, figure: Figure, target: float) -> Row:
+    """It is judged by the worst run, since one peak is enough to hit a limit."""
+    worst, unit = max(figure.samples), figure.unit
+    return Row(title, [figure], f"{worst:,.0f}{unit}", f"{target:,g}{unit}", worst <= target)
+
+
+def burst(session: Session) -> Iterator[Row]:
+    trial = ours(Traffic(500, keys=500), "insert_slowly", warm_up=8, subscribers=10)
+    (found,) = session.interleave(partial(_peaks_in_a_burst, session.bench), {"": trial}).values()
+    for place, (what, target) in enumerate([("database connections", 40), ("threads", 130)]):
+        figure = Figure("eventbus", "", [run[place] for run in found])
+        yield at_most(f"Ten subscribers, a burst of ORM work: {what}", figure, target)
+
+
+def _peaks_in_a_burst(bench: Bench, trial: Trial) -> tuple[int, int]:
+    """The most connections and threads, from the process's start to the burst's end."""
+    writer = Writer(bench.kafka, trial.traffic)
+    deliveries = trial.traffic.events * trial.job["subscribers"]
+    connections = threads = 0
+    with (
+        bench.running(trial, writer.topic) as running,
+        psycopg.connect(bench.database, autocommit=True) as observer,
+    ):
+
+        def watch_until(is_over: Callable[[], bool]) -> None:
+            nonlocal connections, threads
+            while not is_over():
+                running.check()
+                (count,) = observer.execute(_OTHER_CLIENTS).fetchall()[0]
+                connections, threads = max(connections, count), max(threads, running.threads())
+                time.sleep(0.01)
+
+        warm_at = time.monotonic() + trial.warm_up
+        watch_until(lambda: time.monotonic() >= warm_at)
+        writer.fill()
+        watch_until(lambda: running.handled() >= deliveries)
+    return connections, threads
+
+
+def cycles(session: Session) -> Iterator[Row]:
+    trial = ours(Traffic(10_000), "leave_a_cycle")
+    (samples,) = session.interleave(session.bench.peak_memory, {"": trial}).values()
+    title = "Peak memory, when each event leaves a 1 MB reference cycle"
+    yield at_most(title, Figure("eventbus", " MB", samples), 360)
+
+
+FOOTPRINT_WORKLOADS: dict[str, Callable[[Session], Iterator[Row]]] = {
+    each.__name__: each for each in (burst, cycles)
+}
