@@ -78,39 +78,58 @@ class Scheduling(Section, frozen=True, kw_only=True):
 
 
 class Connection(Section, frozen=True, kw_only=True):
+    """One entry of `EVENTBUS`, checked. The field `commit_interval` is `COMMIT_INTERVAL` there."""
+
     alias: str
+    """Its key in `EVENTBUS`, such as "default"."""
     url: str
+    """Where the broker is. It may hold a password, so show `address` instead."""
     service: Name
+    """The prefix of group ids, and the source of published events."""
     backend: str | None = None
     """The dotted path of a `connect(connection) -> Broker`, used whatever the URL's scheme."""
     options: dict[str, Any] = {}
+    """Settings for the broker's client."""
     aggregates: dict[str, Aggregate] = {}
+    """The topic and the format of each aggregate type that does not use the defaults."""
     publishes: tuple[str, ...] | None = None
     """The aggregates whose events this service publishes. None if it does not say."""
     limits: Limits = msgspec.field(default_factory=Limits)
+    """What one record may hold."""
     schema_registry: dict[str, Any] = {}
+    """The options of confluent-kafka's `SchemaRegistryClient`."""
     namespace: Name | None = None
+    """The prefix of topics, groups and Redis keys."""
     database: str = "default"
+    """The alias of the database that has eventbus's tables."""
     redis_url: str | None = None
+    """The Redis where Celery tasks are fenced and report. By default, Celery's broker."""
     middleware: tuple[str, ...] = ()
+    """The dotted paths of the middleware around handlers, outermost first."""
     tenant_header: HeaderName | None = None
     """The header that names an event's tenant."""
     propagate_headers: tuple[HeaderName, ...] = ()
     """Those that, like the tenant's, are passed on to what a handler publishes or schedules."""
     commit_interval: Seconds = 1.0
+    """Seconds between commits."""
     drain_timeout: Seconds = 10.0
     """How long a revoke or a shutdown waits for what is running."""
     celery_lease: Seconds = 30.0
     """How long a worker may be silent before its running task counts as dead."""
     topics: dict[Name, Topic] = {}
+    """The declared topics, by their names without the namespace."""
     schedules: dict[Name, Scheduling] = {}
     """By the name of the schedule topic. `<SERVICE>.schedules` need not be listed."""
     outbox_databases: tuple[str, ...] | None = None
     """By default, all that the routers let eventbus migrate."""
     outbox_notify: bool = True
+    """Whether a commit wakes the relay through PostgreSQL's NOTIFY."""
     relay_transactions: bool = False
+    """Whether the relay sends in Kafka transactions, which fence its predecessor."""
     relay_poll: Seconds | None = None
+    """Seconds between the relay's looks at the outbox. None leaves it to the relay."""
     relay_lease: Annotated[float, msgspec.Meta(ge=1)] = 10.0
+    """Seconds before a silent relay is replaced."""
     publish_timeout: Seconds = 10.0
     """How long `publish(outbox=False)` waits for the broker."""
     journal_days: Annotated[float, msgspec.Meta(gt=0, le=3650)] | None = None
@@ -118,6 +137,7 @@ class Connection(Section, frozen=True, kw_only=True):
 
     @property
     def scheme(self) -> str:
+        """The URL's scheme, such as "kafka"."""
         return self.url.partition("://")[0]
 
     @property
@@ -133,16 +153,19 @@ class Connection(Section, frozen=True, kw_only=True):
         return self.url.partition("://")[2].rpartition("@")[0]
 
     def setting(self, *keys: str) -> str:
-        """Name a setting for an error message: `EVENTBUS["default"]["OPTIONS"]["acks"]`."""
+        """Name the setting under `keys` for an error: `EVENTBUS["default"]["OPTIONS"]["acks"]`."""
         return "EVENTBUS" + "".join(f'["{key}"]' for key in (self.alias, *keys))
 
     def prefixed(self, name: str) -> str:
+        """Return `name` with the namespace before it, if there is one."""
         return f"{self.namespace}.{name}" if self.namespace else name
 
     def aggregate(self, aggregate_type: str) -> Aggregate:
+        """Return the settings of `aggregate_type`, or the defaults if it has none."""
         return self.aggregates.get(aggregate_type, _UNCONFIGURED)
 
     def topic_of(self, aggregate_type: str) -> str:
+        """Return the full name of the topic that carries `aggregate_type`."""
         topic = self.aggregate(aggregate_type).topic or aggregate_type
         if not NAME.fullmatch(topic):
             raise ConfigurationError(

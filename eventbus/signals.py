@@ -5,13 +5,20 @@ from django.dispatch import Signal
 __all__ = ["dead_lettered", "delivery_failed", "post_commit", "pre_commit"]
 
 pre_commit = Signal()
-"""`offsets`: {(topic, partition): offset}. A receiver that raises puts the commit off."""
+"""Sent before a commit, on the thread that fetches. A receiver that raises puts the commit off.
+
+Its argument is `offsets`: {(topic, partition): offset}.
+"""
 
 post_commit = Signal()
-"""`offsets`: those that the broker accepted."""
+"""Sent after the broker has accepted a commit, with its `offsets`."""
 
 delivery_failed = Signal()
-"""`handler`, `record`, `aggregate_id`, `attempt`, `error` (text), `exception` (or None)."""
+"""Sent after each failed attempt of one event.
+
+Its arguments are `handler`, `record`, `aggregate_id`, `attempt`, `error` (text) and `exception`
+(None for a Celery task).
+"""
 
 dead_lettered = Signal()
-"""`dead_letter`: the row, once it is stored."""
+"""Sent once a dead letter is stored, with the row as `dead_letter`."""

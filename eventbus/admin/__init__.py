@@ -113,7 +113,11 @@ class ConsoleAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
 
 def register(site: admin.AdminSite) -> None:
-    """Adds the console to an admin site. The default site has it already."""
+    """Adds the console to an admin site. The default site has it already.
+
+    Args:
+        site: An `AdminSite` of your own.
+    """
     if not site.is_registered(Console):
         site.register(Console, ConsoleAdmin)
 

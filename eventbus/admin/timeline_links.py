@@ -8,10 +8,13 @@ from django.utils.safestring import SafeString
 
 
 def timeline_url(aggregate: str | None, id: object, *, site: str = "admin") -> str:
-    """The address of the story of one aggregate, such as `timeline_url("order", order.pk)`.
+    """Returns the address of an aggregate's timeline, as in `timeline_url("order", order.pk)`.
 
-    With `aggregate=None`, `id` may be of any aggregate, of an event or of a correlation. `site` is
-    the name of the `AdminSite` that has the console.
+    Args:
+        aggregate: The aggregate type. With None, `id` may be that of any aggregate, of an event or
+            of a correlation.
+        id: The aggregate id, which is turned into text.
+        site: The name of the `AdminSite` that has the console.
     """
     query = {"q": str(id)} | ({} if aggregate is None else {"aggregate": aggregate})
     address = reverse("admin:eventbus_console_timeline", current_app=site)
@@ -21,9 +24,14 @@ def timeline_url(aggregate: str | None, id: object, *, site: str = "admin") -> s
 def timeline_link(
     aggregate: str | None, id: object, *, text: str = "What happened", site: str = "admin"
 ) -> SafeString:
-    """A link to `timeline_url`, for a `ModelAdmin`'s read-only field or column.
+    """Returns a link to `timeline_url`, for a `ModelAdmin`'s read-only field or column.
 
-    It is empty if `id` is None or "", as on the page that adds an object.
+    Args:
+        aggregate: The aggregate type, or None as for `timeline_url`.
+        id: The aggregate id. If it is None or "", as on the page that adds an object, the result is
+            empty.
+        text: The link's text.
+        site: The name of the `AdminSite` that has the console.
     """
     if id is None or id == "":
         return SafeString()

@@ -39,7 +39,9 @@ class Capabilities:
     Its consumers must then ask `Membership.saved_commits` before they apply `start`.
     """
     compaction: bool = True
+    """A topic can keep just each key's last record."""
     seek_by_time: bool = True
+    """It can find the first offset at a time, for `start=<datetime>` and `seek --time`."""
     manages_topics: bool = True
     """Its `Admin` can create and alter topics. Otherwise topics appear on first use."""
     creates_topics: bool = False
@@ -67,6 +69,7 @@ class SavedCommit(NamedTuple):
     """The copy of a group's commit that eventbus keeps in Django's database."""
 
     offset: int
+    """The offset at which the group is to go on."""
     log_id: str
     """The `Assignment.log_id` under which it was committed."""
 
@@ -80,7 +83,9 @@ class Membership:
     """The group that a consumer joins, and what it subscribes to."""
 
     group: str
+    """The group's full name, with any namespace."""
     topics: Sequence[str]
+    """The topics' full names. Some may not exist yet."""
     start: Start = "earliest"
     """Where the group begins a topic that it has never consumed."""
     max_pending: int = 10_000
@@ -101,9 +106,11 @@ class Assignment:
     """A partition that a consumer now owns, and where it begins."""
 
     partition: Partition
+    """The partition that is assigned."""
     offset: int
     """Where fetching begins: the commit, or the resolved start; never below the log's start."""
     metadata: str = ""
+    """The `Checkpoint.metadata` of the group's commit."""
     end: int
     """The end offset at the time of the assignment."""
     fresh: bool = False
@@ -116,7 +123,9 @@ class FetchResult(msgspec.Struct, frozen=True):
     """The next records of one partition. Offsets rise, unless the log was reset."""
 
     partition: Partition
+    """Where the records are from."""
     records: list[Record]
+    """The records, in the log's order."""
     end: int | None = None
     """The end offset, once the consumer has caught up with it. `records` may then be empty."""
 
@@ -125,10 +134,13 @@ class RebalanceListener(Protocol):
     """Called inside `Consumer.poll` and `close`, on their thread. It may call the consumer."""
 
     def assigned(self, assignments: Sequence[Assignment]) -> None:
-        """Add to what the consumer owns, unpaused. A member that joins and gets none says so."""
+        """Add `assignments` to what the consumer owns, unpaused.
+
+        A member that joins and gets none says so.
+        """
 
     def revoked(self, partitions: Sequence[Partition], *, lost: bool) -> None:
-        """Finish and commit these partitions, which the consumer gives up when this returns.
+        """Finish and commit `partitions`, which the consumer gives up when this returns.
 
         If `lost`, another member may own them already.
         """
@@ -142,10 +154,13 @@ class Consumer(Protocol):
     """
 
     def poll(self, timeout: float) -> list[FetchResult]:
-        """Return as soon as there is anything, and only from the present assignment."""
+        """Wait up to `timeout` seconds for records, and return as soon as there are any.
+
+        They are only from the present assignment.
+        """
 
     def commit(self, checkpoints: Mapping[Partition, Checkpoint]) -> dict[Partition, BrokerError]:
-        """Commit, wait a bounded time for the answer, and return what was not committed.
+        """Commit `checkpoints`, wait a bounded time, and return what was not committed.
 
         With `acks_each` it does not wait: acks are repeated until confirmed, and `close` waits.
         """
@@ -158,13 +173,14 @@ class Consumer(Protocol):
         that are new since the last call.
         """
 
-    def pause(self, partition: Partition) -> None: ...
+    def pause(self, partition: Partition) -> None:
+        """Return no more records of `partition` until it is resumed. The consumer still owns it."""
 
     def resume(self, partition: Partition) -> None:
-        """Go on from the first record that `poll` has not returned."""
+        """Go on from the first record of `partition` that `poll` has not returned."""
 
     def seek(self, partition: Partition, offset: int) -> None:
-        """Fetch from `offset` next. With `acks_each`, this moves the commit too."""
+        """Fetch `partition` from `offset` next. With `acks_each`, this moves the commit too."""
 
     def close(self) -> None:
         """Revoke what it owns, and leave the group."""
@@ -185,10 +201,16 @@ DeliveryCallback = Callable[[BrokerError | None], None]
 
 
 class OutgoingRecord(msgspec.Struct, frozen=True):
+    """A record for a `Producer` to send."""
+
     topic: str
+    """The topic's full name, with any namespace."""
     key: bytes | None
+    """The bytes that decide its partition, if it has any."""
     value: bytes | None
+    """Its content. None for a tombstone."""
     headers: Headers = ()
+    """Pairs of a name and its bytes or None, to be stored in this order."""
     id: str | None = None
     """The event's id, for a broker that drops repeats."""
     partition: int | None = None
@@ -199,7 +221,7 @@ class Producer(Protocol):
     """Idempotent and thread-safe. Accepted records keep their order within a partition."""
 
     def send(self, record: OutgoingRecord, report: DeliveryCallback) -> None:
-        """Queue a record without blocking.
+        """Queue `record` without blocking.
 
         `report` is called exactly once: here if the record is refused outright, and otherwise in
         `poll`, `flush` or `close`.
@@ -209,7 +231,7 @@ class Producer(Protocol):
         """Make the reports that are due, waiting up to `timeout` for the first."""
 
     def flush(self, timeout: float) -> int:
-        """Wait for every report, and return how many are still outstanding."""
+        """Wait up to `timeout` for every report, and return how many are still outstanding."""
 
     def close(self) -> None:
         """Drop what is not sent yet, reporting it as failed."""
@@ -223,7 +245,9 @@ class OffsetRange:
     """The offsets from `start` up to but not including `end`."""
 
     start: int
+    """The first offset."""
     end: int
+    """The offset after the last."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -231,10 +255,13 @@ class GroupPosition:
     """How far a group is in one partition."""
 
     group: str
+    """The group's full name."""
     partition: Partition
+    """The partition that these figures are for."""
     offset_range: OffsetRange
     """What the partition holds."""
     committed: int | None
+    """The offset at which the group goes on, or None before its first commit."""
     lag: int
     """Offsets from the commit to the end; from the log's start if that is later.
 
@@ -247,6 +274,12 @@ class PartialAnswer(BrokerUnavailable):
 
     It is an error so that nobody takes a part for the whole. A caller that can do with a part
     catches it. A topic that we may not see is left out, and is not in `missing` either.
+
+    Args:
+        message: One line that says why.
+        missing: The partitions for which there is no answer.
+        offset_ranges: What `Admin.offset_ranges` did find.
+        positions: What `Admin.positions` did find.
     """
 
     def __init__(
@@ -265,10 +298,16 @@ class PartialAnswer(BrokerUnavailable):
 
 @dataclass(frozen=True, kw_only=True)
 class TopicSpec:
+    """A topic's shape, as it is wanted or as the broker has it."""
+
     name: str
+    """The topic's full name, with any namespace."""
     partitions: int
+    """How many partitions it has."""
     replication: int | None = None
+    """How many copies of each there are. None leaves it to the broker."""
     config: Mapping[str, str] = field(default_factory=dict)
+    """Its settings, under Kafka's names."""
 
 
 class Admin(Protocol):
@@ -278,10 +317,10 @@ class Admin(Protocol):
     """
 
     def offset_ranges(self, topics: Sequence[str], timeout: float) -> dict[Partition, OffsetRange]:
-        """Return the offsets that a consumer can read. It may raise `PartialAnswer`."""
+        """Return the offsets of `topics` that a consumer can read. It may raise `PartialAnswer`."""
 
     def positions(self, groups: Mapping[str, Sequence[str]], timeout: float) -> list[GroupPosition]:
-        """Return each group's position in its topics. It may raise `PartialAnswer`.
+        """Return the positions of `groups`, each in its topics. It may raise `PartialAnswer`.
 
         The number of requests should not grow with the number of partitions.
         """
@@ -289,18 +328,19 @@ class Admin(Protocol):
     def offsets_at(
         self, partitions: Sequence[Partition], time: datetime, timeout: float
     ) -> dict[Partition, int]:
-        """Return the first offset written at or after `time`, or the end."""
+        """Return for each of `partitions` the first offset at or after `time`, or its end."""
 
     def read(self, ranges: Mapping[Partition, OffsetRange], timeout: float) -> list[Record]:
         """Return the records in `ranges`, without joining or moving a group."""
 
     def set_offsets(self, group: str, offsets: Mapping[Partition, int], timeout: float) -> None:
-        """Move a group. It raises `BrokerError` if the group has members."""
+        """Move `group` to `offsets`. It raises `BrokerError` if the group has members."""
 
     def describe_topics(self, topics: Sequence[str], timeout: float) -> dict[str, TopicSpec]:
-        """Return the settings in effect, defaults included, under Kafka's names."""
+        """Return the settings in effect for `topics`, defaults included, under Kafka's names."""
 
-    def create_topic(self, spec: TopicSpec, timeout: float) -> None: ...
+    def create_topic(self, spec: TopicSpec, timeout: float) -> None:
+        """Create the topic that `spec` describes."""
 
     def alter_topic(self, spec: TopicSpec, timeout: float) -> None:
         """Set the settings that `spec` names, and add partitions up to its count."""
@@ -310,10 +350,14 @@ class Broker(Protocol):
     """What `connect(connection)` returns. Making one touches no network; its clients do."""
 
     @property
-    def capabilities(self) -> Capabilities: ...
+    def capabilities(self) -> Capabilities:
+        """What this broker can do."""
 
     def consumer(self, membership: Membership, listener: RebalanceListener) -> Consumer:
-        """Join a group. In a topic new to it, `start` is committed before anything is assigned."""
+        """Join the group that `membership` names, and tell `listener` what the consumer owns.
+
+        In a topic new to the group, `start` is committed before anything is assigned.
+        """
 
     def producer(self) -> Producer:
         """Return a new producer, which the caller closes."""
@@ -326,7 +370,7 @@ class FencingBroker(Broker, Protocol):
     """A broker on which `RELAY_TRANSACTIONS` can shut out a relay that has been replaced."""
 
     def fenced_producer(self, name: str, is_current: Callable[[], bool]) -> Producer:
-        """Return a producer that no earlier one of this name can write after, in any partition.
+        """Return a producer that no earlier one of this `name` can write after, in any partition.
 
         It sends only while `is_current()`, which must hold for one of them at a time.
         """
@@ -338,6 +382,7 @@ _32_BITS = 0xFFFFFFFF
 
 
 def partition_for(key: bytes, partitions: int) -> int:
+    """Return which of so many `partitions` Kafka's Java producer would choose for `key`."""
     return (_murmur2(key) & 0x7FFFFFFF) % partitions
 
 

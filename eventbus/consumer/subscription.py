@@ -21,7 +21,13 @@ logger = logging.getLogger("eventbus")
 
 
 class Subscription:
-    """Consumes on a background thread until it is closed, or the process exits."""
+    """What `subscribe` returns. It consumes until it is closed, or the process exits.
+
+    Use it in a `with` block, or call `close`.
+
+    Attributes:
+        id (str): The subscriber's name.
+    """
 
     def __init__(
         self, config: SubscriberConfig, monitor: Callable[[SubscriberService], Service]

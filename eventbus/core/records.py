@@ -8,6 +8,7 @@ import msgspec
 
 Header = tuple[str, bytes | None]
 Headers = Sequence[Header]
+"""A record's headers: pairs of a name and its bytes or None."""
 
 _pack = msgspec.msgpack.encode
 _unpack = msgspec.msgpack.Decoder(dict[str, bytes | None]).decode
@@ -47,22 +48,32 @@ def packed(headers: Headers) -> Headers:
 
 
 class Partition(NamedTuple):
+    """One partition of a topic. It prints as `order[2]`."""
+
     topic: str
+    """The topic's name on the broker."""
     number: int
+    """Its place among the topic's partitions, from 0."""
 
     def __str__(self) -> str:
         return f"{self.topic}[{self.number}]"
 
 
 class Record(msgspec.Struct, frozen=True, gc=False):
-    """One record of a partition, undecoded."""
+    """One record of a partition, undecoded. A handler annotated `Record` gets every one."""
 
     topic: str
+    """The topic's name on the broker, with any `NAMESPACE`."""
     partition: int
+    """The partition's number, from 0."""
     offset: int
+    """The record's place in its partition."""
     key: bytes | None
+    """The bytes that decide its partition and its order, if it has any."""
     value: bytes | None
+    """Its content. None for a tombstone."""
     headers: Headers = ()
+    """Pairs of a name and its bytes or None, in order. A name may be repeated."""
     timestamp: int = -1
     """Milliseconds since the epoch, or -1 if the record has none."""
     size: int = 0
@@ -90,6 +101,8 @@ class Checkpoint(msgspec.Struct, frozen=True):
     """What to commit for a partition. Everything below `level` is done."""
 
     level: int
+    """The offset at which the group is to go on."""
     metadata: str = ""
+    """Text to store with the commit, and to give back in the next `Assignment`."""
     finished: Sequence[int] = ()
     """For a broker that acks each record: offsets finished since the last checkpoint, in order."""

@@ -6,11 +6,18 @@ from random import Random
 
 
 class GiveUp(Exception):
-    """Raised by a handler to skip its remaining retries."""
+    """Raised by a handler to skip its remaining attempts: `raise GiveUp("Card declined.")`.
+
+    The event fails for good, and the handler's `on_failure` says what follows.
+    """
 
 
 class RetryAfter(Exception):
-    """Raised by a handler to set the wait before its next attempt."""
+    """Raised by a handler to set the wait before its next attempt. It uses up an attempt.
+
+    Args:
+        seconds: The wait, in place of the one that the `RetryPolicy` would choose.
+    """
 
     def __init__(self, seconds: float) -> None:
         if not _is_duration(seconds):
@@ -22,9 +29,12 @@ class RetryAfter(Exception):
 
 
 class Defer(Exception):
-    """Raised by a handler to be called again in so many seconds.
+    """Raised by a handler to be called again later with the same event.
 
     It is not a failure: it uses no attempt, and the aggregate's later events wait behind it.
+
+    Args:
+        seconds: The wait. A restart or a rebalance can bring the event back sooner.
     """
 
     def __init__(self, seconds: float) -> None:
@@ -36,10 +46,23 @@ class Defer(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class RetryPolicy:
-    """`attempts` tries in all, with waits that double from `delay` to `max_delay` seconds.
+    """How often a failing handler is tried, and how long it waits between attempts.
 
-    Exceptions outside `on` are not retried. With `detect_outages`, failures that hit every
-    aggregate alike use up no attempts.
+    The default gives up after about four minutes.
+
+    ```python
+    @handler("order", retry=RetryPolicy(attempts=5, on=(ConnectionError, TimeoutError)))
+    def charge(event: OrderPlaced) -> None: ...
+    ```
+
+    Args:
+        attempts: How many calls there are in all, the first included.
+        delay: Seconds before the second attempt. Each wait is twice the last, less up to a fifth at
+            random.
+        max_delay: The longest wait, in seconds.
+        on: The exceptions that are retried. Any other fails for good at once.
+        detect_outages: Takes failures that hit every aggregate alike for a dependency's outage,
+            during which no attempts are used.
     """
 
     attempts: int = 10

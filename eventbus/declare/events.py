@@ -87,10 +87,30 @@ class _EventMeta(msgspec.StructMeta):
 # Again, because mypy prefers the rules of a base class to those of the metaclass.
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(msgspec.field,))
 class Event(msgspec.Struct, metaclass=_EventMeta, frozen=True):
-    """A fact about one aggregate. Only a class with a `name` is published or received.
+    """A fact about one aggregate. Subclass it, and declare the fields as annotations.
+
+    Events are frozen, keyword-only msgspec structs.
+
+    ```python
+    class OrderEvent(Event, aggregate="order", key="order_id"):
+        order_id: str
+
+
+    class OrderPlaced(OrderEvent, name="order.placed"):
+        total: int
+    ```
 
     A class method `upgrade(cls, data, type)` may return old data in today's shape: it is given
     each payload as a dictionary, with the name that it came under, before it is validated.
+
+    The keywords below go in the class statement, beside any of msgspec's, such as `rename`.
+
+    Keyword Args:
+        aggregate (str): The aggregate type, which is also the default topic. Subclasses inherit it.
+        key (str): The field that holds the aggregate id, which decides order. Subclasses inherit
+            it. Events without a key have no order.
+        name (str): The type on the wire. Only a class that has one is published or received.
+        aliases (Sequence[str]): Other types that are read as this class, such as a former name.
     """
 
     __wire__: ClassVar[WireIdentity]
@@ -189,6 +209,7 @@ class Tombstone(Event, name=TOMBSTONE, key="aggregate_id", builtin=True):
     """A record with no value and no type: its key was deleted from a compacted topic."""
 
     aggregate_id: str | None = None
+    """The key that was deleted."""
     aggregate_type: str | None = None
     """Whose topic `publish` sends it to. It is None in one that a handler is given."""
 
@@ -199,7 +220,9 @@ class Change(Event, Generic[Row_co], builtin=True):
     op: Operation
     """Create, update, delete, read by a snapshot, or truncate."""
     before: Row_co | None = None
+    """The row as it was, if it existed and the database logs that."""
     after: Row_co | None = None
+    """The row as it is now. None after a delete or a truncate."""
     unavailable: frozenset[str] = frozenset()
     """The row's fields that hold their defaults, because the database did not log their values."""
 

@@ -20,11 +20,17 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 @dataclass(frozen=True)
 class Rate:
-    """How many events a handler may be given, evenly paced: `Rate("10/s", per="tenant")`.
+    """How many events a handler may be given, evenly paced. Retries count too.
 
-    `limit` is a count for a second, a minute or an hour: "100/s", "30/m" or "500/h". `per` gives
-    each "tenant" or each "aggregate" that much. With `shared=True` it holds for all processes
-    together, and otherwise for each.
+    ```python
+    @handler("order", rate=Rate("10/s", per="tenant", shared=True))
+    def call_webhook(event: OrderEvent) -> None: ...
+    ```
+
+    Args:
+        limit: A count for a second, a minute or an hour: `"100/s"`, `"30/m"` or `"500/h"`.
+        per: Gives that much to each `"tenant"` or each `"aggregate"`, and not to the whole handler.
+        shared: Counts all processes together, through the database, and not each by itself.
     """
 
     limit: str

@@ -41,9 +41,36 @@ class SubscriberOptions:
 
 
 class Subscriber(SubscriberOptions):
-    """Handlers that share order and progress: one consumer group.
+    """A set of handlers that share order and progress: one consumer group.
 
-    Named after an app's label, it also configures that app's plain `@handler`s.
+    Each app's plain `@handler`s already form a subscriber. Declare one to give some handlers a lag
+    of their own. One that is named after an app's label configures that app's plain handlers.
+
+    ```python
+    search = Subscriber("search", start="latest", concurrency=4)
+
+
+    @search.handler("order", batch=500)
+    def index(events: list[OrderEvent]) -> None: ...
+    ```
+
+    Args:
+        name: Its name in commands, the console and the inbox.
+        concurrency: How many threads run its plain functions. `consume --concurrency` overrides it.
+        async_concurrency: How many of its coroutines may run at once in a process.
+        celery_concurrency: How many of its Celery tasks a process may have queued or running.
+        ordering: What runs in sequence: each `"key"`, each whole `"partition"`, or `"none"`.
+        start: Where it begins a topic that is new to it: `"earliest"`, `"latest"` or an aware
+            datetime. A partition that is added later is read from its beginning.
+        max_pending: How many unfinished records it keeps in memory for each partition. At that
+            number, only that partition stops fetching.
+        max_pending_bytes: The same bound, on the size of those records' keys and values.
+        group: The consumer group, by default `<SERVICE>.<name>`. Name an existing one to take over
+            its offsets.
+        connection: An alias in the `EVENTBUS` setting.
+        retry: The default for its handlers' `retry`.
+        on_failure: The default for its handlers' `on_failure`.
+        dedupe: The default for its handlers' `dedupe`.
     """
 
     def __post_init__(self) -> None:
@@ -59,7 +86,12 @@ class Subscriber(SubscriberOptions):
     def handler(self, aggregate: F, **options: Unpack[HandlerOptions]) -> F: ...
 
     def handler(self, aggregate: Any = None, **options: Unpack[HandlerOptions]) -> Any:
-        """Like the plain `@handler`, for this subscriber."""
+        """Makes a function, coroutine or Celery task a handler of this subscriber.
+
+        Args:
+            aggregate: The aggregate type, such as `"order"`. By default the annotation tells it.
+            **options: Those of the plain `@handler`.
+        """
         return _decorate(self.name, aggregate, options)
 
 
@@ -76,9 +108,37 @@ def handler(aggregate: F, **options: Unpack[HandlerOptions]) -> F: ...
 def handler(aggregate: Any = None, **options: Unpack[HandlerOptions]) -> Any:
     """Makes a function, coroutine or Celery task a handler of its app's subscriber.
 
-    The annotation of its argument selects the events. Without an aggregate, as `@handler` or
-    `@handler(dedupe=True)`, it handles every aggregate that those events belong to. The function
-    stays callable as before.
+    The annotation of its one argument selects what it gets: an event class or a union of them,
+    `Envelope[...]`, `Record`, or with `batch=` a list of those. The function stays callable.
+
+    ```python
+    @handler("order", dedupe=True)
+    def open_invoice(event: OrderPlaced) -> None:
+        Invoice.objects.create(order_id=event.order_id, total=event.total)
+    ```
+
+    Args:
+        aggregate: The aggregate type, such as `"order"`. Without it, as in a bare `@handler`, it
+            takes every aggregate that the annotation's events belong to.
+        **options: The keywords below.
+
+    Keyword Args:
+        retry (RetryPolicy): When a failed call is tried again. By default, the subscriber's policy.
+        on_failure (str): What follows the last attempt. `"hold"`, the default, stores a dead letter
+            and holds the aggregate's later events behind it. `"skip"` stores one and goes on.
+            `"stop"` leaves the event in the log, and ends the consumer.
+        dedupe (bool): Runs it in one transaction with an inbox row, so that its writes to the
+            connection's `DATABASE` happen once even if the event comes again. Not for coroutines.
+        batch (int): Gives it a list of up to so many events.
+        wait (float): Seconds for which a batch waits to fill. By default it takes what is ready.
+        debounce (float): Seconds of quiet, after which only an aggregate's newest event runs.
+        rate (Rate | str): The most events that it is given: `"100/s"` in each process, or a `Rate`.
+        timeout (float): Seconds for one attempt. A coroutine or a Celery task is then stopped. A
+            plain function cannot be, so another thread takes its place while its aggregate waits.
+        name (str): Its name in dead letters, the inbox and metrics. By default, its module and
+            function.
+        renamed_from (str | Sequence[str]): Its former name, or several, oldest first. Its dead
+            letters, inbox rows and idempotency keys then follow it.
     """
     return _decorate(None, aggregate, options)
 

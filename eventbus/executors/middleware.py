@@ -19,10 +19,13 @@ class HandlerCall:
     """What middleware is given in place of a request. Only a batch has several events."""
 
     subscriber: str
+    """The name of the handler's subscriber."""
     handler: str
+    """The name of the handler that is about to be called."""
     records: Sequence[Record]
+    """The records of the call's events, undecoded."""
     envelopes: Sequence[Envelope[Any]]
-    """Empty for a handler of undecoded records."""
+    """The events, each decoded when it is first used. Empty for a handler of `Record`s."""
     tenant: str | None = None
     """That of the events, which a batch never mixes. Reading it decodes nothing."""
 

@@ -8,7 +8,15 @@ The exceptions are in this file because `import eventbus` needs them before mode
 
 
 class EventTooLarge(ValueError):
-    """The topic would refuse the record. Nothing was published."""
+    """The topic would refuse the record. Nothing was published.
+
+    The limit is the lower of the topic's declared `max.message.bytes` and `message.max.bytes` in
+    `OPTIONS`, or 1,000,000 bytes if neither is set.
+
+    Attributes:
+        size (int): The record's bytes, before any compression.
+        limit (int): The most that the topic takes.
+    """
 
     def __init__(self, message: str, size: int = 0, limit: int = 0) -> None:
         super().__init__(message)
@@ -21,7 +29,11 @@ class InvalidEvent(TypeError, ValueError):
 
 
 class PublishFailed(Exception):
-    """The broker did not confirm the events `event_ids`, published with `outbox=False`."""
+    """The broker did not confirm events that were published with `outbox=False`.
+
+    Attributes:
+        event_ids (tuple[str, ...]): The ids of those events. They may still arrive.
+    """
 
     def __init__(self, message: str, event_ids: tuple[str, ...] = ()) -> None:
         super().__init__(message)

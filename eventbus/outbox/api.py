@@ -30,10 +30,33 @@ def publish(
     using: str | None = None,
     connection: str = "default",
 ) -> str:
-    """Publishes the event if, and only if, the transaction on `using` commits. Returns its id.
+    """Publishes an event if, and only if, the present transaction commits.
 
-    With `outbox=False` it is sent as that transaction commits, and the caller waits for the broker.
-    A failure loses the event: it is logged, and outside a transaction raises `PublishFailed`.
+    It writes a row to the outbox, which the relay sends afterwards. Outside a transaction, that row
+    commits at once.
+
+    ```python
+    with transaction.atomic():
+        order = Order.objects.create(total=42)
+        publish(OrderPlaced(order_id=str(order.pk), total=order.total))
+    ```
+
+    Args:
+        event: An instance of an event class that has a `name`.
+        headers: Extra headers for the record, over those of any `event_context`.
+        outbox: If False, no row is written: the event is sent as the transaction commits, and the
+            caller waits for the broker. A failure is logged, and loses the event.
+        using: The database of your transaction. By default it is the connection's `DATABASE` if
+            that is not "default", and otherwise where the routers send eventbus's writes.
+        connection: An alias in the `EVENTBUS` setting.
+
+    Returns:
+        The event's id.
+
+    Raises:
+        InvalidEvent: Its own class could not read it back.
+        EventTooLarge: Its topic would refuse it.
+        PublishFailed: With `outbox=False` and outside a transaction, the broker did not confirm it.
     """
     (event_id,) = publish_many(
         [event], headers=headers, outbox=outbox, using=using, connection=connection
@@ -49,7 +72,18 @@ def publish_many(
     using: str | None = None,
     connection: str = "default",
 ) -> list[str]:
-    """Like `publish` for each, in order and in few queries. One bad event publishes none."""
+    """Publishes several events in order, in few queries. One bad event publishes none.
+
+    Args:
+        events: The events, which may be of different aggregates.
+        headers: Extra headers for every one of them.
+        outbox: If False, they are sent without the outbox, as `publish` describes.
+        using: The database of your transaction.
+        connection: An alias in the `EVENTBUS` setting.
+
+    Returns:
+        Their ids, in the same order.
+    """
     settings, now = get_connection(connection), clock.now()
     database = callers_database(settings, using)
     records = [prepare_record(event, settings, headers, now, database) for event in events]
@@ -69,7 +103,21 @@ async def apublish(
     using: str | None = None,
     connection: str = "default",
 ) -> str:
-    """`publish` for a coroutine. It runs where Django's async ORM calls do."""
+    """`publish` for a coroutine. It runs where Django's async ORM calls do.
+
+    To share a transaction with other writes, put them and `publish` in one function, and call that
+    through `sync_to_async`.
+
+    Args:
+        event: An instance of an event class that has a `name`.
+        headers: Extra headers for the record.
+        outbox: If False, it is sent without the outbox, as `publish` describes.
+        using: The database whose outbox it goes to.
+        connection: An alias in the `EVENTBUS` setting.
+
+    Returns:
+        The event's id.
+    """
     return await sync_to_async(publish)(
         event, headers=headers, outbox=outbox, using=using, connection=connection
     )

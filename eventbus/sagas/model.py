@@ -21,21 +21,48 @@ MAX_STATE_LENGTH = 100
 
 
 class Saga(models.Model):
-    """A process across aggregates. Its steps are the methods marked `@on` and `@on_timeout`."""
+    """An abstract model for a process across aggregates, with one row for each instance.
+
+    Its steps are the methods marked `@on` and `@on_timeout`. Each runs in one transaction, under
+    the saga's lock, and the row is saved afterwards.
+
+    ```python
+    class Checkout(Saga):
+        states = ("paying", "paid", "cancelled")
+
+        @on(OrderPlaced, starts=True)
+        def placed(self, event: OrderPlaced) -> None:
+            self.goto("paying", timeout=timedelta(minutes=30))
+
+        @on(PaymentTaken, state="paying", key="order_id")
+        def paid(self, event: PaymentTaken) -> None:
+            self.finish("paid")
+
+        @on_timeout("paying")
+        def unpaid(self) -> None:
+            self.finish("cancelled")
+    ```
+    """
 
     states: ClassVar[Sequence[str]] = ()
-    """A new saga is in the first, until its step calls `goto`."""
+    """The names of its states. A new saga is in the first, until its step calls `goto`."""
     saga_subscriber: ClassVar[Subscriber | None] = None
     """Its name and options. By default it is named after the model, as in "checkout.checkout"."""
     unmatched_after: ClassVar[timedelta] = timedelta(hours=1)
     """How long an early event waits before the console shows it as unmatched."""
 
     key = ExactCharField(max_length=MAX_KEY_LENGTH, unique=True)
+    """Names the instance, such as an order's id. It has 1 to 255 characters, and is unique."""
     state = ExactCharField(max_length=MAX_STATE_LENGTH)
+    """One of `states`. Change it with `goto` or `finish`."""
     state_is_final = models.BooleanField(default=False, editable=False)
+    """Whether `finish` has ended the saga."""
     state_entered_at = models.DateTimeField(default=timezone.now, editable=False)
+    """When `goto` or `finish` was last called."""
     state_timeout_at = models.DateTimeField(null=True, editable=False)
+    """When the present state's timeout is due, if it has one."""
     state_timeout_id = models.UUIDField(null=True, editable=False)
+    """Tells the pending timeout from earlier ones, which do nothing if they fire."""
 
     class Meta:
         abstract = True
@@ -45,9 +72,11 @@ class Saga(models.Model):
         return f"{type(self).__name__} {self.key}"
 
     def goto(self, state: str, *, timeout: timedelta | None = None) -> None:
-        """Enters `state`, anew if it is the present one, and cancels the pending timeout.
+        """Enters a state, and cancels the pending timeout. It reopens a finished saga.
 
-        If the saga is still there after `timeout`, its `@on_timeout(state)` step runs.
+        Args:
+            state: One of `states`. The present one is entered anew.
+            timeout: If the saga is still there after this long, its `@on_timeout(state)` step runs.
         """
         definition, state, who = definition_of(type(self)), str(state), type(self).__name__
         if state not in definition.states:
@@ -79,9 +108,10 @@ class Saga(models.Model):
             )
 
     def finish(self, state: str | None = None) -> None:
-        """Ends the saga in `state`, by default the present one.
+        """Ends the saga. From then on, only the steps that name its last state run.
 
-        From then on, only the steps that name that state run.
+        Args:
+            state: The state to end in, by default the present one.
         """
         self.goto(self.state if state is None else state)
         self.state_is_final = True

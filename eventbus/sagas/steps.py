@@ -31,10 +31,20 @@ def on(
     key: str | None = None,
     if_missing: Literal["keep", "ignore"] = "keep",
 ) -> Callable[[F], F]:
-    """Makes a saga's method the step for `event`, and its subclasses, in `state`.
+    """Makes a saga's method the step for an event. Stack it for several events.
 
-    By default that is any state but a final one. With `starts`, the event also creates the saga.
-    `key` names the event's field that holds the saga's key; by default it is the aggregate id.
+    An event that comes before its saga has started, or in a state with no step for it, is kept
+    until there is one.
+
+    Args:
+        event: The event class, whose subclasses count too.
+        state: The state or states in which the step runs. By default it is any, until the saga has
+            finished. A step that names the state wins over the default.
+        starts: The event creates the saga if there is none. Add `state=()` for a step that must
+            only start one.
+        key: The event's field that holds the saga's key. By default the key is the aggregate id.
+        if_missing: `"ignore"` drops the event if its saga does not exist. All of that event's steps
+            must agree.
     """
     if not (isinstance(event, type) and issubclass(event, Event)):
         raise _wrong("@on", repr(event), "an event class, as in @on(OrderPlaced). It stacks")
@@ -57,7 +67,13 @@ def on(
 
 
 def on_timeout(state: str | Collection[str]) -> Callable[[F], F]:
-    """Makes a saga's method the step for the timeout that `goto(state, timeout=...)` sets."""
+    """Makes a saga's method the step for the timeout that `goto(state, timeout=...)` sets.
+
+    The method takes no argument but `self`.
+
+    Args:
+        state: The state or states whose timeout it handles.
+    """
     return _marker(StepOptions(event=None, states=_states("@on_timeout", state)))
 
 

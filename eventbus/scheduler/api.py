@@ -32,9 +32,25 @@ def schedule(
     using: str | None = None,
     connection: str = "default",
 ) -> str:
-    """Publishes the event later, if the transaction on `using` commits. Returns the schedule's id.
+    """Publishes an event later, if the present transaction commits.
 
-    Scheduling an id again replaces it. `topic` is a schedule topic, not the event's own.
+    ```python
+    schedule(PaymentOverdue(order_id="o-1"), delay=timedelta(minutes=30), id="unpaid-o-1")
+    ```
+
+    Args:
+        event: An instance of an event class that has a `name`.
+        at: When it is due. It needs a time zone unless `USE_TZ` is False. A past time fires now.
+        delay: In place of `at`, the time that has to pass. A day is always 24 hours.
+        id: 1 to 200 characters, by default a UUID. Scheduling an id again replaces it.
+        headers: Extra headers for the event's record.
+        topic: The schedule topic that keeps it until then, by default `<SERVICE>.schedules`. This
+            is not the event's own topic.
+        using: The database of your transaction, as for `publish`.
+        connection: An alias in the `EVENTBUS` setting.
+
+    Returns:
+        The schedule's id, for `cancel`.
     """
     settings, now = get_connection(connection), clock.now()
     due = _due(at, delay, now)
@@ -52,7 +68,16 @@ def schedule(
 def cancel(
     id: str, *, topic: str | None = None, using: str | None = None, connection: str = "default"
 ) -> None:
-    """Cancels the schedule if the transaction commits. An unknown or fired id is ignored."""
+    """Cancels a schedule, if the present transaction commits.
+
+    A cancellation can race the firing, so the event's handler should check its condition again.
+
+    Args:
+        id: What `schedule` returned. One that is unknown, or has fired, is ignored.
+        topic: The schedule topic that `schedule` was given. Each has its own ids.
+        using: The database of your transaction, as for `publish`.
+        connection: An alias in the `EVENTBUS` setting.
+    """
     settings = get_connection(connection)
     tenant = tenant_in(settings.tenant_header, inherit(settings, None).headers)
     _write_revision(

@@ -38,9 +38,20 @@ _MICROSECOND = 1e-6
 
 
 class Bus:
-    """Inside its `with` block, it stands in for every connection's broker.
+    """Stands in for every connection's broker, and runs handlers on the test's own thread.
 
-    Nothing is handled until `deliver`, `drain`, `advance` or `replay` is called.
+    Get one from pytest's `bus` fixture, from `BusMixin`, or with `with Bus() as bus:`. Nothing is
+    handled until `deliver`, `deliver_record`, `drain`, `advance` or `replay` is called.
+
+    ```python
+    def test_an_order_is_invoiced(bus):
+        bus.deliver(OrderPlaced(order_id="o-1", total=100))
+        assert Invoice.objects.get().total == 100
+    ```
+
+    Args:
+        production: A handler's exception leads to retries and a dead letter, and is not raised.
+        twice: Every delivery that succeeds is made again, as after a crash.
     """
 
     # So that a misspelt option is an error, and not a test that checks less than it seems to.
@@ -84,7 +95,7 @@ class Bus:
 
     @property
     def records(self) -> list[Record]:
-        """The same, undecoded."""
+        """What the project has published, as undecoded records."""
         self._send()
         return self._records
 
@@ -108,7 +119,13 @@ class Bus:
     def deliver(
         self, *events: Event, headers: Mapping[str, str] | None = None, connection: str = "default"
     ) -> None:
-        """Handles the events as if another service had published them, and drains."""
+        """Handles events as if another service had published them, and drains.
+
+        Args:
+            *events: The events, in order. They do not appear in `published`.
+            headers: Extra headers for each, such as the tenant's.
+            connection: An alias in the `EVENTBUS` setting.
+        """
         __tracebackhide__ = True
         on, now = get_connection(connection), self._clock.now()
         records = [prepare_record(e, on, headers, now, check=False).record for e in events]
@@ -123,7 +140,15 @@ class Bus:
         headers: Mapping[str, bytes | str | None] | None = None,
         connection: str = "default",
     ) -> None:
-        """Like `deliver`, for a record exactly as a foreign producer writes it."""
+        """Handles a record exactly as a foreign producer writes it, and drains.
+
+        Args:
+            aggregate: The aggregate type on whose topic it arrives.
+            value: The record's value, or None for a tombstone. Text is sent as UTF-8.
+            key: The record's key.
+            headers: The record's headers. None are added.
+            connection: An alias in the `EVENTBUS` setting.
+        """
         __tracebackhide__ = True
         on = get_connection(connection)
         pairs = [(name, _as_bytes(text)) for name, text in (headers or {}).items()]
@@ -154,7 +179,11 @@ class Bus:
         )
 
     def advance(self, delta: timedelta) -> None:
-        """Moves the clock, stopping to drain at each retry and schedule on the way."""
+        """Moves the clock, stopping to drain at each retry and schedule on the way.
+
+        Args:
+            delta: How far. `django.utils.timezone.now()` moves too, but `time.time()` does not.
+        """
         __tracebackhide__ = True
         if not isinstance(delta, timedelta) or delta < timedelta():
             raise ValueError(f"advance() takes a timedelta that is not negative, not {delta!r}.")
@@ -253,9 +282,13 @@ def _empty_outbox(connection: Connection, database: str) -> list[str]:
 
 
 class BusMixin:
-    """Gives each test a new `self.bus`, from before its `setUp` until after its cleanups."""
+    """Gives each test a new `self.bus`, from before its `setUp` until after its cleanups.
+
+    It comes before the test case: `class BillingTests(BusMixin, TestCase)`.
+    """
 
     bus: Bus
+    """The bus of the test that is running."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -266,9 +299,15 @@ class BusMixin:
             )
 
     def run(self, result: Any = None) -> Any:
+        """Runs the test inside a new `Bus`.
+
+        Args:
+            result: Where unittest collects the outcome.
+        """
         with Bus() as self.bus:
             return super().run(result)  # type: ignore[misc]
 
     def debug(self) -> None:
+        """Runs the test inside a new `Bus`, and lets its exception through."""
         with Bus() as self.bus:
             super().debug()  # type: ignore[misc]

@@ -19,8 +19,11 @@ class Scheduled:
     """A schedule that has neither fired nor been cancelled."""
 
     id: str
+    """The id that `schedule` returned."""
     at: datetime
+    """When it is due."""
     event: Event
+    """The event that it will publish."""
 
 
 class Schedules:

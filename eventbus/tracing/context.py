@@ -48,9 +48,18 @@ current_context: ContextVar[EventContext] = ContextVar("current_context", defaul
 def event_context(
     *, headers: Mapping[str, str] | None = None, correlation_id: str | UUID | None = None
 ) -> "_ContextBlock":
-    """Gives these to every event that is published or scheduled inside the `with` block.
+    """Gives headers and a correlation id to all that is published or scheduled in a `with` block.
 
     An inner block adds to an outer one, and wins where both set the same thing.
+
+    ```python
+    with event_context(headers={"tenant": "acme"}, correlation_id=request_id):
+        publish(OrderPlaced(order_id="o-1", total=42))
+    ```
+
+    Args:
+        headers: Extra headers, text to text. A call's own `headers=` win over them.
+        correlation_id: The id by which these events, and all that they cause, are found together.
     """
     if not isinstance(correlation_id, str | UUID | None):
         raise TypeError(f"correlation_id must be a str, not {type(correlation_id).__name__}.")

@@ -192,6 +192,23 @@ def subscribe(
     *,
     connection: str = "default",
 ) -> Subscription:
-    """Gives `handler` each `Record` of `topics`, with a subscriber's order and guarantees."""
+    """Consumes topics in the background of this process, without `manage.py consume`.
+
+    It has a subscriber's default options, and all of its guarantees.
+
+    ```python
+    with subscribe("audit", ["order"], lambda record: print(record.key)):
+        time.sleep(60)
+    ```
+
+    Args:
+        subscriber_id: The subscriber's name, which also names its consumer group.
+        topics: One topic, or several.
+        handler: Called with each undecoded `Record`.
+        connection: An alias in the `EVENTBUS` setting.
+
+    Returns:
+        The running subscription.
+    """
     config = subscription_config(subscriber_id, topics, handler, connection)
     return Subscription(config, lambda service: Monitor([service], subscription=True))
