@@ -126,14 +126,10 @@ def drain(bench: Bench) -> Iterator[Figure]:
     """A backlog through the relay, beside the same records through a bare idempotent producer."""
     from eventbus.conf import get_connection
     from eventbus.outbox.records import prepare_record
-    from eventbus.outbox.relay import Relay
 
     def relay_rate(events: list[Placed]) -> float:
         eventbus.publish_many(events)
-        began = time.perf_counter()
-        sent = Relay(get_connection()).drain()
-        assert sent == len(events), f"only {sent} of {len(events)} were sent"
-        return sent / (time.perf_counter() - began)
+        return _drain_rate(len(events))
 
     topic, count = bench.topic("order"), int(BACKLOG * bench.scale)
     events = [Placed(order_id=f"o-{n % AGGREGATES}") for n in range(count)]
@@ -157,9 +153,7 @@ def drain(bench: Bench) -> Iterator[Figure]:
 
 def turns(bench: Bench) -> Iterator[Figure]:
     """How long an event that is published during another's import stays in the outbox."""
-    from eventbus.conf import get_connection
     from eventbus.models import OutboxRow
-    from eventbus.outbox.relay import Relay
 
     def behind_an_import(event: Event, tenant: str) -> float:
         with transaction.atomic():
@@ -189,9 +183,18 @@ def turns(bench: Bench) -> Iterator[Figure]:
         with transaction.atomic():
             for number in range(count):
                 eventbus.publish(Imported(number=number), headers={"tenant": f"t-{number}"})
-        began = time.perf_counter()
-        rate = Relay(get_connection()).drain() / (time.perf_counter() - began)
+        rate = _drain_rate(count)
         yield Figure(f"relay, {count:,} rows of as many tenants", f"{rate:,.0f} records/s")
+
+
+def _drain_rate(count: int) -> float:
+    from eventbus.conf import get_connection
+    from eventbus.outbox.relay import Relay
+
+    began = time.perf_counter()
+    sent = Relay(get_connection()).drain()
+    assert sent == count, f"only {sent} of {count} were sent"
+    return sent / (time.perf_counter() - began)
 
 
 def checking(bench: Bench) -> Iterator[Figure]:

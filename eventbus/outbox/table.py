@@ -12,11 +12,12 @@ from typing import Any
 
 import msgspec
 from django.db import DatabaseError, OperationalError, connections
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import Q, QuerySet
 
 from eventbus import clock
 from eventbus.brokers.base import BrokerError, BrokerUnavailable
 from eventbus.core.retry import backoff
+from eventbus.database.plans import read_in_index_order
 from eventbus.database.waits import is_lock_timeout, short_read
 from eventbus.models import OutboxRow
 from eventbus.outbox.channels import case_sensitive, rows_of
@@ -175,11 +176,11 @@ class OutboxTable:
 
     def release_orphans(self) -> None:
         """Frees the rows that wait for one that somebody has deleted by hand."""
-        is_head = Q(state=State.FAILED) | Q(state=State.DISCARDED)
-        heads = OutboxRow.objects.filter(is_head, lane=OuterRef("lane"))
-        orphans = self._rows.filter(~Exists(heads), state=State.HELD)
-        lanes = set(orphans.values_list("lane", flat=True).distinct())
-        self._change(lanes, partial(self._set_state, State.HELD, State.READY))
+        # Two queries, since a join planned for an empty table may scan it once for each row.
+        lanes = self._rows.values_list("lane", flat=True).distinct()
+        if orphans := set(lanes.filter(state=State.HELD)):
+            orphans.difference_update(lanes.filter(state__in=[State.FAILED, State.DISCARDED]))
+        self._change(orphans, partial(self._set_state, State.HELD, State.READY))
 
     def recheck_locks(self) -> bool:
         """Resumes the lanes that are no longer locked. Returns whether there were any."""
@@ -281,23 +282,16 @@ class OutboxTable:
         # Raw SQL, because an idle relay runs it many times a second.
         connection, table = connections[self._database], OutboxRow._meta.db_table
         columns = ", ".join(f"o.{connection.ops.quote_name(name)}" for name in _COLUMNS)
-        # MySQL can look a lane up by one state, but would read all of its rows for a range.
-        states = [f"> {State.READY:d}"]
-        if connection.vendor == "mysql":
-            states = [f"= {state:d}" for state in State if state != State.READY]
-        is_stuck = " OR ".join(
-            f"EXISTS(SELECT 1 FROM {table} s WHERE s.lane = o.lane AND s.state {state})"
-            for state in states
+        # The first test is made once, and usually saves a lookup for each row.
+        is_stuck = f"{_has_stuck('channel = %s', connection.vendor)} AND "
+        is_stuck += _has_stuck("lane = o.lane", connection.vendor)
+        found = read_in_index_order(
+            self._database,
+            f"SELECT {columns}, CASE WHEN LENGTH(o.value) <= {_SMALL_VALUE} THEN o.value END, "
+            f"LENGTH(o.value), {is_stuck} FROM {table} o WHERE {condition}"
+            f"{_except_lanes(self._locked_lanes)} ORDER BY o.{order} LIMIT {limit}",
+            [self._channel] * is_stuck.count("%s") + parameters,
         )
-        condition += _except_lanes(self._locked_lanes)
-        with connection.cursor() as cursor:
-            cursor.execute(
-                f"SELECT {columns}, CASE WHEN LENGTH(o.value) <= {_SMALL_VALUE} THEN o.value END, "
-                f"LENGTH(o.value), {is_stuck} FROM {table} o "
-                f"WHERE {condition} ORDER BY o.{order} LIMIT {limit}",
-                parameters,
-            )
-            found = cursor.fetchall()
         if found and memoryview in map(type, found[0]):  # psycopg2
             found = [[bytes(c) if type(c) is memoryview else c for c in row] for row in found]
         return [UnsentRow(*columns) for columns in found]
@@ -383,6 +377,17 @@ def _require_all(verb: str, changed: int, ids: list[int]) -> None:
             f"Only {changed:,} of {len(ids):,} outbox rows were {verb}. If this lasts, look for a "
             f"trigger or a row security policy on {OutboxRow._meta.db_table}."
         )
+
+
+def _has_stuck(condition: str, vendor: str) -> str:
+    """SQL for whether a channel or a lane has a row that is not ready."""
+    select = f"SELECT 1 FROM {OutboxRow._meta.db_table} s WHERE s.{condition} AND s.state"
+    if vendor == "mysql":
+        # It can look a lane up by one state, but would read all of its rows for a range.
+        lookups = [f"EXISTS({select} = {state:d})" for state in State if state != State.READY]
+        return f"({' OR '.join(lookups)})"
+    # Only the right index has this order. EXISTS would drop the ORDER BY.
+    return f"({select} > {State.READY:d} ORDER BY s.state LIMIT 1) IS NOT NULL"
 
 
 def _except_lanes(lanes: Collection[int]) -> str:

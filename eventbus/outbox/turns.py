@@ -9,10 +9,9 @@ import functools
 import hashlib
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from django.db import connections
-
+from eventbus.database.plans import read_in_index_order
 from eventbus.models import OutboxRow
 
 # A key is three hashes: of the channel, the topic and the tenant. So one topic's keys are a range.
@@ -138,25 +137,22 @@ class TurnTaker:
     def _read(self, first_key: int, last_key: int, limit: int) -> list[_IndexEntry]:
         # Only ranges, and no channel: given an equality, SQLite and MariaDB sort a key's rows, and
         # PostgreSQL may take another index. No state is below READY.
-        found = self._query(
+        found = read_in_index_order(
+            self._database,
             f"SELECT turn_key, id, lane FROM {_TABLE} WHERE state <= {_READY} AND turn_key BETWEEN "
-            f"{first_key:d} AND {last_key:d} ORDER BY turn_key, state, id LIMIT {limit:d}"
+            f"{first_key:d} AND {last_key:d} ORDER BY turn_key, state, id LIMIT {limit:d}",
         )
         return [_IndexEntry(*columns) for columns in found]
 
     def _first_rows_besides(self, lanes: Collection[int], ids: Collection[int]) -> dict[int, int]:
         """By lane, the lowest id of a ready row that is not among `ids`."""
         # "+ 0" keeps the planner on the index of lanes.
-        found = self._query(
+        found = read_in_index_order(
+            self._database,
             f"SELECT lane, MIN(id) FROM {_TABLE} WHERE lane IN ({listed(lanes)}) "
-            f"AND state + 0 = {_READY} AND id + 0 NOT IN ({listed(ids)}) GROUP BY lane"
+            f"AND state + 0 = {_READY} AND id + 0 NOT IN ({listed(ids)}) GROUP BY lane",
         )
         return dict(found)
-
-    def _query(self, statement: str) -> list[Any]:
-        with connections[self._database].cursor() as cursor:
-            cursor.execute(statement)
-            return list(cursor.fetchall())
 
 
 def listed(numbers: Collection[int]) -> str:

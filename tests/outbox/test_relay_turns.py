@@ -18,6 +18,7 @@ from tests.outbox.events import Hop, Step
 
 pytestmark = pytest.mark.django_db
 WINDOW = 100
+HELD = OutboxRow.State.HELD
 
 
 @pytest.fixture(autouse=True)
@@ -147,7 +148,7 @@ def test_a_row_does_not_overtake_a_failed_one(memory, relay):
     publish(Step(walker="ann", number=1), headers={"tenant": "small"})
     relay.run_once()
     assert "ann" not in memory.numbers()
-    assert OutboxRow.objects.latest("id").state == OutboxRow.State.HELD
+    assert OutboxRow.objects.latest("id").state == HELD
 
 
 def test_large_values_of_one_tenant_leave_room_for_another(memory, relay, monkeypatch):
@@ -176,3 +177,30 @@ def test_any_mix_of_tenants_and_rows_of_the_previous_release_keeps_order(memory,
         relay.run_once()
     relay.drain()
     assert memory.numbers() == {walker: list(range(count)) for walker, count in counts.items()}
+
+
+@pytest.mark.postgres
+@pytest.mark.django_db(transaction=True)
+@pytest.mark.parametrize("walkers", [1, 3000])
+def test_a_pass_reads_little_of_a_backlog_that_the_statistics_have_missed(relay, walkers):
+    if connection.pg_version < 150000:
+        pytest.skip("needs PostgreSQL 15, to count what is read")
+
+    def blocks_read():
+        cursor.execute("SELECT pg_stat_force_next_flush()")
+        cursor.execute(
+            "SELECT idx_blks_hit + idx_blks_read FROM pg_statio_user_tables "
+            "WHERE relname = 'eventbus_outboxrow'"
+        )
+        return cursor.fetchone()[0]
+
+    with connection.cursor() as cursor:
+        backlog("big", 300)
+        cursor.execute("ANALYZE eventbus_outboxrow; DELETE FROM eventbus_outboxrow")
+        cursor.execute("ANALYZE eventbus_outboxrow")
+        publish_many(Step(walker=str(n % walkers)) for n in range(3000))
+        cursor.execute("UPDATE eventbus_outboxrow SET turn_key = turn_key + id")
+        OutboxRow.objects.filter(id=OutboxRow.objects.latest("id").id).update(lane=0, state=HELD)
+        before = blocks_read()
+        assert relay.run_once() > 0
+        assert blocks_read() - before < 15 * WINDOW
