@@ -1,5 +1,6 @@
 """`settings.EVENTBUS`, typed. A field `commit_interval` is the setting `COMMIT_INTERVAL`."""
 
+import contextlib
 import functools
 import re
 import types
@@ -27,6 +28,7 @@ _OWN_HEADER = re.compile(
     r"|content-type|__typeid__|id|type",
     re.IGNORECASE,
 )
+_DEFAULT_THREADS = 32
 _PYTHON_NAMES = {"object": "dict", "array": "list", "null": "None"}
 
 
@@ -110,6 +112,8 @@ class Connection(Section, frozen=True, kw_only=True):
     """The header that names an event's tenant."""
     propagate_headers: tuple[HeaderName, ...] = ()
     """Those that, like the tenant's, are passed on to what a handler publishes or schedules."""
+    threads: Annotated[int, msgspec.Meta(gt=0, le=10_000)] | None = None
+    """For the whole process: see `shared_threads`."""
     commit_interval: Seconds = 1.0
     """Seconds between commits."""
     drain_timeout: Seconds = 10.0
@@ -186,6 +190,19 @@ def aliases() -> list[str]:
 def get_connection(alias: str = "default") -> Connection:
     """The same object until the settings change, so it can key a cache of clients."""
     return _read(alias)
+
+
+def shared_threads() -> int:
+    """The size of the one pool of all subscribers that set no `concurrency`.
+
+    It is the largest "THREADS" that any connection gives.
+    """
+    sizes = []
+    for alias in aliases():
+        # A broken connection stops only those who use it.
+        with contextlib.suppress(ConfigurationError):
+            sizes.append(get_connection(alias).threads)
+    return max(filter(None, sizes), default=_DEFAULT_THREADS)
 
 
 @functools.cache

@@ -32,11 +32,6 @@ class _SuspectRun:
     is_recorded: bool = False
 
 
-def _use_own_connections() -> bool:
-    use_own_connections()
-    return True
-
-
 class CrashIsolator:
     """Records each suspect's start in the database, and clears that if the process outlives it.
 
@@ -49,15 +44,12 @@ class CrashIsolator:
         self._start = start
         self._report = report
         self._suspects: dict[Run, _SuspectRun] = {}
-        self._pool = ThreadPool(f"{name}-isolator")
+        self._queue = ThreadPool(f"{name}-isolator", 1, use_own_connections).open_queue()
         self._closed = threading.Event()
 
     def submit(self, run: Run, claim: Claim) -> None:
-        if not self._pool.size:
-            self._pool.grow_to(1)
-            self._pool.put(_use_own_connections)
         self._suspects[run] = suspect = _SuspectRun(run, claim)
-        self._pool.put(partial(self._run_alone, suspect))
+        self._queue.put(partial(self._run_alone, suspect))
 
     def cancel(self, run: Run) -> None:
         if suspect := self._suspects.get(run):
@@ -69,11 +61,11 @@ class CrashIsolator:
     def ended(self, run: Run) -> None:
         if suspect := self._suspects.pop(run, None):
             suspect.ended.set()
-            self._pool.put(partial(self._clear, suspect))
+            self._queue.put(partial(self._clear, suspect))
 
     def close(self) -> None:
         self._closed.set()
-        self._pool.remove_threads(self._pool.size)
+        self._queue.close()
 
     def _run_alone(self, suspect: _SuspectRun) -> bool:
         run = suspect.run

@@ -34,7 +34,8 @@ class FailureReporter:
     def __init__(self, subscriber: SubscriberOptions) -> None:
         self._subscriber = subscriber.name
         self._connection = subscriber.connection
-        self._pool = ThreadPool(f"{subscriber.name}-failures")
+        self._queue = ThreadPool(f"{subscriber.name}-failures", 1).open_queue()
+        self._has_reported = False
         self._waits = Troubles(logger, repeat_after=REMINDER)
 
     def failed(self, report: ReportFailure) -> None:
@@ -66,10 +67,10 @@ class FailureReporter:
 
     def close(self, timeout: float) -> None:
         """Waits up to `timeout` for what has yet to be reported."""
-        if self._pool.size:
+        self._queue.close()
+        if self._has_reported:
             reported = threading.Event()
             self._later(reported.set)
-            self._pool.remove_threads(1)
             reported.wait(timeout)
 
     def _later(self, action: Callable[[], Any]) -> None:
@@ -77,8 +78,8 @@ class FailureReporter:
             action()
             return True
 
-        self._pool.grow_to(1)
-        self._pool.put(work)
+        self._has_reported = True
+        self._queue.put(work)
 
     def _report_deferral(self, report: ReportFailure) -> None:
         delivery = report.deliveries[0]

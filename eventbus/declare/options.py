@@ -42,6 +42,13 @@ class Rate:
         check_options("Rate", vars(self), vars(self))
 
 
+class UnsetConcurrency(int):
+    """The default of `concurrency`, with which a subscriber shares the process's threads.
+
+    It is a number and not None, because programs may compute with `Subscriber.concurrency`.
+    """
+
+
 class HandlerOptions(TypedDict, total=False):
     retry: RetryPolicy
     on_failure: OnFailure
@@ -100,7 +107,7 @@ _RULES: dict[str, _Rule] = {
         lambda v: all(map(_NAME[0], v if isinstance(v, list | tuple) else [v])),
         "the handler's former name, or a list of them, oldest first",
     ),
-    "concurrency": _COUNT,
+    "concurrency": (lambda v: isinstance(v, UnsetConcurrency) or _COUNT[0](v), _COUNT[1]),
     "async_concurrency": _COUNT,
     "celery_concurrency": _COUNT,
     "max_pending": _COUNT,

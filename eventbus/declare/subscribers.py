@@ -8,16 +8,19 @@ from typing import Any, Literal, TypeVar, Unpack, overload
 from eventbus.core.retry import RetryPolicy
 from eventbus.core.work import OnFailure, Ordering
 from eventbus.declare.errors import ConfigurationError
-from eventbus.declare.options import NAME, HandlerOptions, check_options
+from eventbus.declare.options import NAME, HandlerOptions, UnsetConcurrency, check_options
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_UNSET = UnsetConcurrency(16)
 
 
 @dataclass(frozen=True)
 class SubscriberOptions:
     name: str
     _: KW_ONLY
-    concurrency: int = 16
+    concurrency: int = _UNSET
+    """Threads of its own. Left unset, it shares the process's "THREADS"."""
     async_concurrency: int = 1000
     celery_concurrency: int = 1000
     ordering: Ordering = "key"
@@ -38,6 +41,10 @@ class SubscriberOptions:
                 "Use up to 200 letters, digits, dots, dashes and underscores.",
             )
         check_options(f'Subscriber("{self.name}")', vars(self), vars(self))
+
+
+def shares_threads(subscriber: SubscriberOptions) -> bool:
+    return isinstance(subscriber.concurrency, UnsetConcurrency)
 
 
 class Subscriber(SubscriberOptions):

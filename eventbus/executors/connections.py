@@ -179,7 +179,7 @@ class ThreadConnections:
         self.watched: list[_WatchedConnection] = []
         self.are_pooled = False
         self.cursors: weakref.WeakSet[Any] | None = None
-        """If it is set before a connection opens, it collects the cursors in use."""
+        """Where the cursors in use are being collected."""
 
     def add(self, connection: BaseDatabaseWrapper) -> None:
         queue_sqlite_writes(connection)
@@ -188,7 +188,14 @@ class ThreadConnections:
         self.watched.append(_WatchedConnection(connection))
         self.are_pooled |= bool(connection.settings_dict["OPTIONS"].get("pool"))
         if self.cursors is not None:
-            connection.execute_wrappers.insert(0, self._note_cursor)
+            self._watch_cursors(connection)
+
+    def collect_cursors(self) -> weakref.WeakSet[Any]:
+        """The cursors that are used from now on, until `cursors` is set to None."""
+        self.cursors = weakref.WeakSet()
+        for each in self.watched:
+            self._watch_cursors(each.connection)
+        return self.cursors
 
     @property
     def any_is_open(self) -> bool:
@@ -247,6 +254,10 @@ class ThreadConnections:
         for each in self.watched:
             with contextlib.suppress(Exception):
                 each.connection.close()
+
+    def _watch_cursors(self, connection: BaseDatabaseWrapper) -> None:
+        if self._note_cursor not in connection.execute_wrappers:
+            connection.execute_wrappers.insert(0, self._note_cursor)
 
     def _note_cursor(self, execute: Callable[..., Any], *arguments: Any) -> Any:
         if self.cursors is not None:

@@ -18,6 +18,7 @@ from eventbus.declare.subscribers import SubscriberOptions
 from eventbus.executors.base import InlineCall, Report
 from eventbus.executors.calls import isolated, prepare
 from eventbus.executors.jobs import InProcessExecutor, Job
+from eventbus.executors.shared_pool import open_queue
 from eventbus.executors.sync_threads import DefaultThreads, SyncCalls, SyncThreads, sync_calls
 from eventbus.tracing.context import current_run
 
@@ -48,7 +49,7 @@ class CoroutineExecutor(InProcessExecutor):
     ) -> None:
         super().__init__(handlers, connection, group, report)
         subscriber = handlers[0].subscriber
-        self._sync_threads = SyncThreads(subscriber.name, subscriber.concurrency)
+        self._sync_threads = SyncThreads(open_queue(subscriber, f"{subscriber.name}-sync"))
         # The event loop keeps only weak references to its tasks.
         self._tasks: dict[Job, asyncio.Task[None]] = {}
         self._unstarted: dict[Job, Callable[[], None]] = {}
@@ -73,7 +74,7 @@ class CoroutineExecutor(InProcessExecutor):
             self._loop.call_soon_threadsafe(self._restart_cancelled)
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._sync_threads.pool.close)
+        self._sync_threads.queue.close()
 
     def _start(self, jobs: list[Job]) -> None:
         self._sync_threads.activate()

@@ -6,7 +6,6 @@ Only this module relies on the inner workings of asgiref.
 import asyncio
 import os
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -18,12 +17,12 @@ from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 
 from eventbus.executors.calls import isolated
 from eventbus.executors.connections import of_this_thread
-from eventbus.executors.thread_pool import ThreadPool, Work
+from eventbus.executors.thread_pool import ThreadPool, Work, WorkQueue
 from eventbus.tracing.context import current_context, handling, members
 
 _BACKGROUND_TASK = "A handler's background task"
 # As many as asyncio's own executor has.
-_MOST_DEFAULT_THREADS = min(32, (os.cpu_count() or 1) + 4)
+MOST_DEFAULT_THREADS = min(32, (os.cpu_count() or 1) + 4)
 
 
 class SyncCalls:
@@ -91,7 +90,7 @@ class SyncCalls:
     def serve(self) -> bool:
         """Runs on the thread. Returns whether all went well."""
         opened, went_well = of_this_thread(), True
-        cursors = opened.cursors = weakref.WeakSet()
+        cursors = opened.collect_cursors()
         while True:
             needs_this_thread = bool(cursors) or opened.any_is_uncommitted
             with self._changed:
@@ -108,6 +107,10 @@ class SyncCalls:
                 cursors.intersection_update(earlier)
             del earlier, work
         assert released is not None
+        # A plain function may get this thread next. Its `async_to_sync` must not find our event
+        # loop here, where a coroutine that blocks would stop every other.
+        vars(SyncToAsync.threadlocal).clear()
+        opened.cursors = None
         try:
             opened.end_call(self._handler, failed=self._has_failed)
         except Exception as error:
@@ -118,38 +121,6 @@ class SyncCalls:
 
 
 sync_calls: ContextVar[SyncCalls] = ContextVar("sync_calls")
-
-
-class _OnDemandPool:
-    """A `ThreadPool` with a thread for each piece of unfinished work, up to `limit`."""
-
-    def __init__(self, name: str, limit: int) -> None:
-        self._limit = limit
-        self._pool = ThreadPool(name)
-        self._lock = threading.Lock()
-        self._unfinished = 0
-        self._is_closed = False
-
-    def put(self, work: Work) -> None:
-        with self._lock:
-            self._unfinished += 1
-            self._pool.grow_to(min(self._unfinished, self._limit))
-            self._pool.put(partial(self._run, work))
-
-    def close(self) -> None:
-        """Later work still gets threads, since a coroutine may outlive its subscriber."""
-        with self._lock:
-            self._is_closed = True
-            self._pool.remove_threads(self._pool.size)
-
-    def _run(self, work: Work) -> bool:
-        try:
-            return work()
-        finally:
-            with self._lock:
-                self._unfinished -= 1
-                if self._is_closed:
-                    self._pool.remove_threads(self._pool.size)
 
 
 def _resolve(future: Future[Any], function: Callable[[], Any]) -> bool:
@@ -165,11 +136,11 @@ def _resolve(future: Future[Any], function: Callable[[], Any]) -> bool:
 class SyncThreads(Executor):
     """Left alone, asgiref gives all coroutines one thread, so one slow query would stop them all.
 
-    A thread for each would open as many connections. Here they share up to `limit` threads.
+    A thread for each would open as many connections. Here they share the threads of `queue`.
     """
 
-    def __init__(self, name: str, limit: int) -> None:
-        self.pool = _OnDemandPool(f"{name}-sync", limit)
+    def __init__(self, queue: WorkQueue) -> None:
+        self.queue = queue
         self._context = ThreadSensitiveContext()  # type: ignore[no-untyped-call,unused-ignore]
         executors: Any = SyncToAsync.context_to_thread_executor
         executors[self._context] = self
@@ -185,7 +156,7 @@ class SyncThreads(Executor):
             calls = SyncCalls(_BACKGROUND_TASK)
             calls.has_ended = True
         if calls.add(partial(_resolve, future, partial(fn, *args, **kwargs))):
-            self.pool.put(calls.serve)
+            self.queue.put(calls.serve)
         return future
 
 
@@ -212,12 +183,12 @@ class DefaultThreads(ThreadPoolExecutor):
 
     def __init__(self) -> None:
         super().__init__()
-        self._pool = _OnDemandPool("eventbus-asyncio", _MOST_DEFAULT_THREADS)
+        self._queue = ThreadPool("eventbus-asyncio", MOST_DEFAULT_THREADS).open_queue()
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future = _DefaultThreadFuture(sync_calls.get(None))
         unit: Any = handling.get()
         name = _BACKGROUND_TASK if unit is None else members(unit)[0].handler
         call = isolated(lambda _: fn(*args, **kwargs), name, starting=current_context.get())
-        self._pool.put(partial(_resolve, future, partial(call, unit)))
+        self._queue.put(partial(_resolve, future, partial(call, unit)))
         return future

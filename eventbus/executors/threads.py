@@ -15,25 +15,21 @@ from eventbus.declare.subscribers import SubscriberOptions
 from eventbus.executors.base import InlineCall, Report
 from eventbus.executors.calls import prepare
 from eventbus.executors.jobs import InProcessExecutor, Job
-from eventbus.executors.thread_pool import ThreadPool
+from eventbus.executors.shared_pool import open_queue, thread_count
 from eventbus.tracing.context import current_run
 
 logger = logging.getLogger("eventbus")
 
-_LEAST_REPLACEMENTS = 16
-
 
 class ThreadExecutor(InProcessExecutor):
-    """At most `concurrency` calls at once, not counting those past their timeout."""
+    """Each run takes one of the subscriber's threads. One past its timeout is replaced."""
 
     def __init__(
         self, handlers: Sequence[Handler], connection: Connection, group: str, report: Report
     ) -> None:
         super().__init__(handlers, connection, group, report)
-        self._concurrency = handlers[0].subscriber.concurrency
-        self._pool = ThreadPool(handlers[0].subscriber.name)
-        self._replaced: list[Job] = []
-        """Jobs past their timeout, for each of which the pool has one more thread."""
+        subscriber = handlers[0].subscriber
+        self._threads = open_queue(subscriber, subscriber.name)
         for name, (handler, call) in self._calls.items():
             if handler.dedupe and has_one_writer(connection.database):
                 serialized = partial(serialize_sqlite_write, connection.database, call)
@@ -42,7 +38,7 @@ class ThreadExecutor(InProcessExecutor):
     @staticmethod
     def pool_size(subscriber: SubscriberOptions) -> PoolSize:
         # A run waits behind each thread, so that a thread never waits for the loop.
-        return PoolSize(2 * subscriber.concurrency)
+        return PoolSize(2 * thread_count(subscriber))
 
     @staticmethod
     def inline(handler: Handler, connection: Connection) -> InlineCall:
@@ -51,17 +47,11 @@ class ThreadExecutor(InProcessExecutor):
 
     def submit(self, runs: Sequence[Run]) -> None:
         for run in runs:
-            self._pool.put(partial(self._work, self._open(run)))
-        if self._replaced:
-            self._remove_replacements()
-        self._pool.grow_to(min(self._concurrency + len(self._replaced), len(self._jobs)))
-
-    def watch(self, now: float) -> None:
-        super().watch(now)
-        self._remove_replacements()
+            job = self._open(run)
+            self._threads.put(partial(self._work, job), tag=job)
 
     def close(self) -> None:
-        self._pool.remove_threads(self._pool.size)
+        self._threads.close()
 
     def _work(self, job: Job) -> bool:
         call, todo, calls, error = job.call, job.todo, 0, None
@@ -104,13 +94,4 @@ class ThreadExecutor(InProcessExecutor):
         )
         position = f"{record.topic}[{record.partition}]@{record.offset}"
         logger.warning(text, job.handler.name, job.handler.timeout, position)
-        if job.future or len(self._replaced) >= max(self._concurrency, _LEAST_REPLACEMENTS):
-            return False
-        self._replaced.append(job)
-        self._pool.grow_to(self._pool.size + 1)
-        return True
-
-    def _remove_replacements(self) -> None:
-        for job in [job for job in self._replaced if job.run.number not in self._jobs]:
-            self._replaced.remove(job)
-            self._pool.remove_threads(1)
+        return self._threads.replace_thread(job)

@@ -54,12 +54,13 @@ class Rig:
         producer.send(record, lambda error: None)
         producer.flush(5)
 
-    def start(self):
-        (config,) = subscriber_configs()
-        self.service = service = SubscriberService(config)
-        thread = threading.Thread(target=service.run, daemon=True)
-        thread.start()
-        self._running.append((service, thread))
+    def start(self, *names):
+        """Starts these subscribers, or all. `service` is the last of them."""
+        for service in [SubscriberService(config) for config in subscriber_configs(names)]:
+            self.service = service
+            thread = threading.Thread(target=service.run, daemon=True)
+            thread.start()
+            self._running.append((service, thread))
 
     def settle(self):
         if not self._running:

@@ -66,7 +66,7 @@ class Command(BaseCommand):
             "--concurrency",
             type=_count,
             metavar="N",
-            help="threads for each subscriber, in place of its own setting",
+            help="give each subscriber N threads of its own, whatever it sets",
         )
         parser.add_argument(
             "--processes",
