@@ -182,6 +182,10 @@ def test_a_cursor_keeps_a_thread_whose_connection_a_function_has_opened(rig):
         cursors.append(connection.cursor())
         cursors[0].execute("SELECT 1")
 
+    def read_cursor():
+        assert connection.connection is not None
+        return cursors.pop().fetchone()[0]
+
     @rig.handler()
     def first(event: Tick):
         order.append(Group.objects.count())
@@ -190,7 +194,7 @@ def test_a_cursor_keeps_a_thread_whose_connection_a_function_has_opened(rig):
     async def second(event: Tick):
         await sync_to_async(open_cursor)()
         await asyncio.sleep(0.3)  # Long enough for a thread that was let go to close it.
-        order.append(await sync_to_async(lambda: cursors.pop().fetchone()[0])())
+        order.append(await sync_to_async(read_cursor)())
 
     rig.send("a")
     rig.start()

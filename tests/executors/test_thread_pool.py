@@ -143,7 +143,8 @@ def test_one_queue_cannot_use_up_the_replacements_of_another(gates, monkeypatch)
             gates.put(queue, name, tag=(tag := object()))
             wait_until(lambda count=count: gates.began.count(name) > count)
             if not queue.replace_thread(tag):
-                return count
+                break
+        return count
 
     assert (replacements(a, "a"), replacements(b, "b")) == (16, 2)
     assert most_threads(4, 2, replacing=2) == 4 + 2 + 16 + 2
