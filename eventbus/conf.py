@@ -113,7 +113,8 @@ class Connection(Section, frozen=True, kw_only=True):
     propagate_headers: tuple[HeaderName, ...] = ()
     """Those that, like the tenant's, are passed on to what a handler publishes or schedules."""
     threads: Annotated[int, msgspec.Meta(gt=0, le=10_000)] | None = None
-    """For the whole process: see `shared_threads`."""
+    """How many threads the subscribers that set no `concurrency` share in a process. If no
+    connection gives it, 32. If several do, the largest counts."""
     commit_interval: Seconds = 1.0
     """Seconds between commits."""
     drain_timeout: Seconds = 10.0

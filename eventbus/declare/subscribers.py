@@ -20,7 +20,6 @@ class SubscriberOptions:
     name: str
     _: KW_ONLY
     concurrency: int = _UNSET
-    """Threads of its own. Left unset, it shares the process's "THREADS"."""
     async_concurrency: int = 1000
     celery_concurrency: int = 1000
     ordering: Ordering = "key"
@@ -63,7 +62,8 @@ class Subscriber(SubscriberOptions):
 
     Args:
         name: Its name in commands, the console and the inbox.
-        concurrency: How many threads run its plain functions. `consume --concurrency` overrides it.
+        concurrency: How many threads of its own run its plain functions. Left unset, it shares
+            the process's `THREADS` with other subscribers. `consume --concurrency` overrides it.
         async_concurrency: How many of its coroutines may run at once in a process.
         celery_concurrency: How many of its Celery tasks a process may have queued or running.
         ordering: What runs in sequence: each `"key"`, each whole `"partition"`, or `"none"`.
