@@ -19,7 +19,7 @@ QUICKSTART = re.findall(
 FILES = dict(
     block.removeprefix("# ").split("\n", 1) for kind, block in QUICKSTART if kind == "python"
 )
-FROM_PATH, FROM_GIT, CONSUME, PUBLISH, TEST = (b for kind, b in QUICKSTART if kind == "sh")
+FROM_PATH, FROM_GIT, START, CONSUME, PUBLISH, TEST = (b for kind, b in QUICKSTART if kind == "sh")
 (PRINTED,) = (block.strip() for kind, block in QUICKSTART if kind == "text")
 
 CELERY_APP = """
@@ -118,8 +118,7 @@ def project(tmp_path, spawn):
 
 
 def begin(project, install):
-    project.run(f"{install}\ndjango-admin startproject mysite .\ndjango-admin startapp orders")
-    project.append("mysite/settings.py", 'INSTALLED_APPS += ["orders"]\n')
+    project.run(install + START)
     (project.folder / "orders/tests.py").unlink()
     for name, text in FILES.items():
         project.append(name, text)

@@ -14,7 +14,7 @@ from tests.spawning import ROOT
 README = (ROOT / "README.md").read_text()
 BLOCKS = re.findall(r"```(\w+)\n(.*?)```", README, re.DOTALL)
 FILES = dict(block.removeprefix("# ").split("\n", 1) for kind, block in BLOCKS if kind == "python")
-FIRST_TERMINAL, SECOND_TERMINAL, _ = (block for kind, block in BLOCKS if kind == "sh")
+_, FIRST_TERMINAL, SECOND_TERMINAL = (block for kind, block in BLOCKS if kind == "sh")
 (PRINTED,) = re.findall(r"The first prints `(.*?)`", README)
 
 COUNTING_HANDLER = """
