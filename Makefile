@@ -4,10 +4,10 @@ BIN := .venv/bin
 WORKERS ?= 4
 KAFKA_PORT ?= 9092
 
-.PHONY: chaos bench help demo test test-all lint kafka
+.PHONY: chaos bench help demo docs docs-serve test test-all lint kafka
 
 help: ## List these commands
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-8s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 demo: .venv/installed ## Run the example shop until Ctrl-C; PORT=8000 is the admin's, and BROKER=database needs no broker
 	@exec $(BIN)/python -m project.demo
@@ -27,6 +27,12 @@ lint: .venv/installed-dev ## Check style, types and layers
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-dev ## Build the manual into site/; a broken link or anchor fails it
+	$(BIN)/zensical build --clean --strict
+
+docs-serve: .venv/installed-dev ## Serve the manual, with its search, on 127.0.0.1:8001 until Ctrl-C
+	@exec $(BIN)/zensical serve --dev-addr 127.0.0.1:8001
 
 chaos: .venv/installed-dev ## Kill, freeze and cut off processes under load, then audit the effects; ARGS="--broker database" needs no Kafka
 	$(BIN)/python -u -m tests.chaos $(ARGS)

@@ -18,7 +18,7 @@ ALERTS = (ROOT / "docs" / "alerts.yml").read_text().split("- alert: ")[1:]
 
 
 def test_the_manual_lists_exactly_the_catalogue():
-    manual = (ROOT / "docs/operate/monitoring.md").read_text()
+    manual = (ROOT / "docs/reference/metrics.md").read_text()
     rows = re.findall(r"^\| `(eventbus_\w+)` \| (.*) \| (.*) \|$", manual, re.MULTILINE)
     assert rows == [(each.name, ", ".join(each.labels), each.help) for each in CATALOGUE.values()]
 
