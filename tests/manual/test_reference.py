@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -192,3 +193,18 @@ def test_make_docs_fails_on_a_broken_link_or_anchor(tmp_path, link, complaint):
     )
     assert (built.returncode == 0) == (complaint is None), built.stdout
     assert complaint is None or complaint in built.stdout
+
+
+def command_lines():
+    """Every `manage.py` line of ours in a page's shell block, as its arguments."""
+    for file in sorted(DOCS.rglob("*.md")):
+        for block in re.findall(r"```(?:sh|console)\n(.*?)```", file.read_text(), re.DOTALL):
+            for line in re.findall(r"python manage\.py ((?:eventbus|consume)\b[^<>&|\n]*)", block):
+                yield shlex.split(line, comments=True)
+
+
+def test_every_command_line_in_the_manual_is_accepted():
+    lines = list(command_lines())
+    assert len(lines) > 40
+    for name, *arguments in lines:
+        load_command_class("eventbus", name).create_parser("manage.py", name).parse_args(arguments)
