@@ -40,7 +40,7 @@ class Envelope(msgspec.Struct, Generic[E_co], frozen=True, kw_only=True):
     headers: Mapping[str, str]
     """The record's headers as text, with those that its format keeps inside the value."""
     correlation_id: str | None
-    """The id that all events of one request or one process share."""
+    """The id that the events of one request share with all that they cause."""
     causation_id: str | None
     """The id of the event whose handler published this one."""
     topic: str

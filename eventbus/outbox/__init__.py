@@ -25,7 +25,10 @@ class EventTooLarge(ValueError):
 
 
 class InvalidEvent(TypeError, ValueError):
-    """The event's own class could not read it back. Nothing was published."""
+    """The event's own class could not read it back. Nothing was published.
+
+    It is both a `TypeError` and a `ValueError`.
+    """
 
 
 class PublishFailed(Exception):
