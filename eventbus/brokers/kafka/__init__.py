@@ -1,7 +1,8 @@
 """Apache Kafka, through confluent-kafka. Start with consumer.py, producer.py or admin.py.
 
 A consumer learns where to begin a partition from starts.py (run in the background by waiting.py),
-commits through commits.py, and proves that it is still in its group with session.py.
+commits through commits.py, and proves that it is still in its group with session.py. The rest
+of its questions go through the process's one admin client, but see commit_readers.py.
 """
 
 from collections.abc import Callable, Mapping

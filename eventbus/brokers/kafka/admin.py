@@ -30,8 +30,9 @@ from eventbus.brokers.base import (
     TopicSpec,
 )
 from eventbus.brokers.forks import PerProcess
+from eventbus.brokers.kafka.commit_readers import CommitReaders
 from eventbus.brokers.kafka.commits import Commit
-from eventbus.brokers.kafka.errors import ErrorTranslator
+from eventbus.brokers.kafka.errors import ErrorTranslator, checked
 from eventbus.brokers.kafka.messages import PartitionBatch, group_by_partition
 from eventbus.brokers.kafka.queries import (
     RETRY_SECONDS,
@@ -61,7 +62,10 @@ class KafkaAdmin:
         self._client = PerProcess(
             lambda: settings.build(AdminClient, settings.admin(), translator.note)
         )
-        self._commit_readers: dict[str, PerProcess[Consumer]] = {}
+        rarely = {"topic.metadata.refresh.interval.ms": 300_000}
+        self.commit_readers = PerProcess(
+            lambda: CommitReaders(lambda group: self._consumer(group, rarely))
+        )
 
     # For consumers
 
@@ -77,7 +81,7 @@ class KafkaAdmin:
         self, group: str, partitions: Sequence[Partition], timeout: float
     ) -> dict[Partition, Commit]:
         with self._call(f'read the commits of "{group}"', timeout) as call:
-            return _commits(self._commit_reader(group), partitions, call.left)
+            return self.commit_readers.get().read(group, partitions, call.left)
 
     def logs(
         self,
@@ -179,7 +183,7 @@ class KafkaAdmin:
                 [ConsumerGroupTopicPartitions(group, moves)], request_timeout=call.left
             )
             try:
-                _checked(call.result(futures[group]).topic_partitions)
+                checked(call.result(futures[group]).topic_partitions)
             except KafkaException as error:
                 if error.args[0].code() in _HAS_MEMBERS:
                     raise BrokerError(f"{group} has members. Stop its consumers first.") from None
@@ -264,28 +268,18 @@ class KafkaAdmin:
         settings = {**self._settings.consumer(group), **overrides}
         return self._settings.build(Consumer, settings, self._translator.note)
 
-    def _commit_reader(self, group: str) -> Consumer:
-        """A consumer that never joins its group, and only reads its commits.
-
-        The admin client's own request for them crashes the process when a broker answers "not
-        coordinator", as one does just after it starts: confluentinc/librdkafka issue 5040.
-        """
-        overrides = {"topic.metadata.refresh.interval.ms": 300_000}
-        reader = PerProcess(lambda: self._consumer(group, overrides))
-        return self._commit_readers.setdefault(group, reader).get()
-
     def _committed_offsets(
         self, call: AdminCall, groups: Mapping[str, Sequence[Partition]]
     ) -> tuple[dict[str, dict[Partition, int]], dict[str, BrokerError]]:
         """The commit levels of each group that answers, and the error of each that does not."""
-        # All are made first, so that they look for their coordinators at the same time.
-        readers = {group: self._commit_reader(group) for group in groups}
+        readers = self.commit_readers.get()
+        readers.prepare(groups)
         levels, errors = {}, {}
-        for group, commit_reader in readers.items():
+        for group, partitions in groups.items():
             # One silent coordinator must leave time for the other groups.
             timeout = call.left / 2 if len(groups) > 1 else call.left
             try:
-                commits = _commits(commit_reader, groups[group], timeout)
+                commits = readers.read(group, partitions, timeout)
             except KafkaException as error:
                 errors[group] = call.explain(error.args[0], f'read the commits of "{group}"')
             else:
@@ -328,13 +322,6 @@ def _timeouts(call: AdminCall) -> dict[str, float]:
     return {"request_timeout": call.left, "operation_timeout": call.left}
 
 
-def _checked(answers: list[TopicPartition]) -> list[TopicPartition]:
-    for answer in answers:
-        if answer.error is not None:
-            raise KafkaException(answer.error)
-    return answers
-
-
 def _leaders_of(call: AdminCall, partitions: Sequence[Partition]) -> dict[Partition, int]:
     leaders = list_topics(call, [each.topic for each in partitions]).complete().leaders
     return {each: leaders[each] for each in partitions if each in leaders}
@@ -365,19 +352,3 @@ def _await_partitions(call: AdminCall, spec: TopicSpec) -> None:
     """Wait for new partitions to be listed: the controller answers before the brokers know."""
     while len(list_topics(call, [spec.name]).leaders) < spec.partitions and not call.expired:
         time.sleep(RETRY_SECONDS)
-
-
-def _commits(
-    commit_reader: Consumer, partitions: Sequence[Partition], timeout: float
-) -> dict[Partition, Commit]:
-    try:
-        answers = commit_reader.committed([TopicPartition(*each) for each in partitions], timeout)
-    finally:
-        commit_reader.poll(0)
-    return {
-        Partition(each.topic, each.partition): Commit(
-            each.offset, each.metadata or "", each.leader_epoch
-        )
-        for each in _checked(answers)
-        if each.offset >= 0
-    }

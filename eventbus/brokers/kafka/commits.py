@@ -4,6 +4,7 @@ import concurrent.futures
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from functools import partial
 from typing import NamedTuple
 
 from confluent_kafka import Consumer, KafkaException, TopicPartition
@@ -11,7 +12,7 @@ from confluent_kafka import Consumer, KafkaException, TopicPartition
 from eventbus.brokers.base import BrokerError, BrokerUnavailable, MetadataTooLarge
 from eventbus.brokers.forks import in_background
 from eventbus.brokers.kafka.errors import ErrorTranslator, NotAllowed
-from eventbus.brokers.kafka.private_api import ADMITS_ANY_THREAD, CALLER, member_epoch
+from eventbus.brokers.kafka.private_api import CAN_SHARE_CONSUMER, call_as, member_epoch
 from eventbus.core import metadata
 from eventbus.core.records import Checkpoint, Partition
 
@@ -53,18 +54,12 @@ class CommitSender:
         self, client: Consumer, commits: Mapping[Partition, Commit], *, in_callback: bool
     ) -> Refusals:
         """Returns within the timeout, and at once while an earlier commit is unanswered."""
-        if in_callback and CALLER is None and not ADMITS_ANY_THREAD:
+        if in_callback and not CAN_SHARE_CONSUMER:
             # A later release that has no such variable. Waiting long is better than not committing.
             return self._commit_as_member(client, commits)
-        caller = threading.get_ident()
-
-        def commit() -> Refusals:
-            if in_callback and CALLER is not None:
-                CALLER.set(caller)
-            return self._commit_as_member(client, commits)
-
+        commit = partial(self._commit_as_member, client, commits)
         if self.wait_for_client(0):
-            answer = in_background("kafka-commit", commit)
+            answer = in_background("kafka-commit", partial(call_as, threading.get_ident(), commit))
             try:
                 return answer.result(_TIMEOUT)
             except TimeoutError:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import threading
 import time
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
@@ -19,8 +20,10 @@ from eventbus.brokers.base import (
 )
 from eventbus.brokers.forks import PerProcess, in_background
 from eventbus.brokers.kafka.admin import KafkaAdmin
+from eventbus.brokers.kafka.commit_readers import MemberReader
 from eventbus.brokers.kafka.commits import Commit, CommitSender, ReadPosition, Refusals
 from eventbus.brokers.kafka.errors import ErrorTranslator, KafkaUnreachable, NotAllowed, logger
+from eventbus.brokers.kafka.fetch_turns import FetchTurns
 from eventbus.brokers.kafka.messages import PartitionBatch, PollSizer, group_by_partition
 from eventbus.brokers.kafka.private_api import member_epoch
 from eventbus.brokers.kafka.session import GroupSession
@@ -78,6 +81,7 @@ class KafkaConsumer:
         """Only `poll` pauses and resumes: the client may be busy with a commit at other times."""
         self._needs_seek: set[Partition] = set()
         self._poll_sizer = PollSizer()
+        self._turns = FetchTurns(self._behind)
         self._announced = settings.classic
         self._in_group_since: float | None = None
         self._forbidden: frozenset[str] = frozenset()
@@ -89,8 +93,10 @@ class KafkaConsumer:
         self._holder: PerProcess[Consumer] = PerProcess(
             lambda: settings.build(Consumer, settings.consumer(group), self._on_client_error)
         )
-        self._holder.get()
+        self._reader = MemberReader(self._holder.get())
         self._subscribe(self._topics)
+        self._readers = admin.commit_readers.get()
+        self._readers.add_member(group, self._reader)
         watcher.add(self, membership.topics)
 
     @property
@@ -101,6 +107,7 @@ class KafkaConsumer:
 
     def poll(self, timeout: float) -> list[FetchResult]:
         client = self._client
+        self._reader.polling_thread = threading.get_ident()
         if not self._sender.wait_for_client(timeout):
             return []
         if self._watcher.replaced_ids != self._replaced_ids:
@@ -118,7 +125,7 @@ class KafkaConsumer:
                 self._leave_out_forbidden_topics()
             if self._needs_seek:
                 self._pause_and_seek()
-            if self._waiting.is_looking_up or not self._needs_seek <= self._paused:
+            if self._waiting.is_looking_up or not self._needs_seek <= self._stopped:
                 timeout = min(timeout, _SHORT_POLL)
             elif self._waiting:
                 timeout = min(timeout, 10 * _SHORT_POLL)
@@ -126,16 +133,23 @@ class KafkaConsumer:
             first = client.poll(timeout)
             self._session.polled(began_at)
             if first is None:
+                self._turns.polled({}, is_full=False)
                 return []
+            size = self._poll_sizer.next_size(len(first))
             # `consume` alone would wait out its timeout for a full batch.
-            messages = client.consume(self._poll_sizer.next_size() - 1, 0)
+            messages = client.consume(size - 1, 0)
         except KafkaException as error:
             raise self._translator.explain(error.args[0], f"serve {self._group}") from None
         messages.insert(0, first)
+        self._poll_sizer.took(messages)
+        is_full = len(messages) == size
+        batches = group_by_partition(messages, self._on_fetch_error)
         fetched: list[FetchResult] = []
-        for partition, batch in group_by_partition(messages, self._on_fetch_error).items():
+        for partition, batch in batches.items():
             if partition in self._positions and partition not in self._needs_seek:
                 fetched += self._accept(partition, batch)
+        self._turns.polled(batches, is_full=is_full)
+        self._needs_seek |= self._turns.resting & self._positions.keys()
         if fetched:
             self._all_brokers_down = False
         return fetched
@@ -176,12 +190,14 @@ class KafkaConsumer:
             self._release(list(self._positions), lost=False)
         finally:
             self._watcher.remove(self)
+            self._readers.remove_member(self._reader)
             # Leaving waits for the coordinator. If that is silent, the session ends by itself.
             closed = in_background("kafka-close", partial(self._close_client, client))
             concurrent.futures.wait([closed], _CLOSE_TIMEOUT)
             self._holder.discard(client)
 
     def _close_client(self, client: Consumer) -> None:
+        self._reader.close()
         self._sender.wait_for_client(None)
         client.close()
 
@@ -251,15 +267,28 @@ class KafkaConsumer:
 
     def _log_start(self, partition: Partition) -> int:
         """The log's first offset as of the last fetch, or -1."""
+        return self._watermarks(partition)[0]
+
+    def _watermarks(self, partition: Partition) -> tuple[int, int]:
         try:
-            return self._client.get_watermark_offsets(TopicPartition(*partition), cached=True)[0]
+            return self._client.get_watermark_offsets(TopicPartition(*partition), cached=True)
         except KafkaException:
-            return -1
+            return -1, -1
+
+    def _behind(self) -> set[Partition]:
+        unpaused = self._positions.keys() - self._paused
+        return {each for each in unpaused if self._positions[each].next < self._watermarks(each)[1]}
+
+    @property
+    def _stopped(self) -> set[Partition]:
+        """The owned partitions that must not be fetched now."""
+        return self._paused | (self._turns.resting & self._positions.keys())
 
     def _pause_and_seek(self) -> None:
-        if to_pause := self._paused - self._paused_in_client:
+        stopped = self._stopped
+        if to_pause := stopped - self._paused_in_client:
             self._pause_in_client(to_pause)
-        for partition in self._needs_seek - self._paused:
+        for partition in self._needs_seek - stopped:
             position = self._positions[partition]
             target = TopicPartition(*partition, position.next)
             if position.next and position.epoch is not None:

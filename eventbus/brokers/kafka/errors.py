@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Callable
 
-from confluent_kafka import KafkaError
+from confluent_kafka import KafkaError, KafkaException, TopicPartition
 
 from eventbus.brokers.base import BrokerError, BrokerUnavailable, MetadataTooLarge
 from eventbus.troubles import Troubles
@@ -85,6 +85,14 @@ class ErrorTranslator:
         if code == KafkaError.TOPIC_AUTHORIZATION_FAILED:
             return NotAllowed(line)
         return BrokerUnavailable(line) if code in _TRANSIENT else BrokerError(line)
+
+
+def checked(answers: list[TopicPartition]) -> list[TopicPartition]:
+    """Raises the first partition's error, as `KafkaException`."""
+    for answer in answers:
+        if answer.error is not None:
+            raise KafkaException(answer.error)
+    return answers
 
 
 def report_outage(troubles: Troubles, error: KafkaUnreachable) -> None:

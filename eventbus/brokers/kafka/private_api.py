@@ -3,16 +3,31 @@
 import gc
 import re
 import sys
-from contextvars import ContextVar
-from typing import Any
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
+from typing import Any, TypeVar
 
 import confluent_kafka
 from confluent_kafka import Consumer, cimpl
+
+T = TypeVar("T")
 
 # Since 2.16 a consumer admits one caller at a time, and a poll stays in during its callbacks. With
 # this variable, which confluent-kafka's own asyncio consumer uses, a thread passes for that caller.
 CALLER: ContextVar[int] | None = getattr(cimpl, "_reentry_identity_var", None)
 ADMITS_ANY_THREAD = bool(re.match(r"2\.1[2-5]\.", str(confluent_kafka.__version__)))
+CAN_SHARE_CONSUMER = ADMITS_ANY_THREAD or CALLER is not None
+
+
+def call_as(thread: int, call: Callable[[], T]) -> T:
+    """Runs `call`, which a consumer admits even while `thread` is in it. librdkafka allows that."""
+
+    def run() -> T:
+        if CALLER is not None:
+            CALLER.set(thread)
+        return call()
+
+    return copy_context().run(run)
 
 
 def member_epoch(client: Consumer) -> int:

@@ -16,9 +16,12 @@ Client = TypeVar("Client")
 _SESSION_MS = 10_000
 _MAX_POLL_INTERVAL_MS = 300_000
 _SECRET_WORDS = ("password", "secret", "passphrase", "key.pem", "oauthbearer.config")
+_FETCH_BYTES = 2**20
+_PARTITION_FETCH_BYTES = {"max.partition.fetch.bytes", "fetch.message.max.bytes"}
 _SYNONYMS = [
     {"linger.ms", "queue.buffering.max.ms"},
     {"delivery.timeout.ms", "message.timeout.ms"},
+    _PARTITION_FETCH_BYTES,
 ]
 _COMMON = {"reconnect.backoff.max.ms": 2000, "socket.keepalive.enable": True}
 _CONSUMER = {
@@ -32,6 +35,9 @@ _CONSUMER = {
     "queued.min.messages": 20_000,
     "queued.max.messages.kbytes": 8192,
     "fetch.queue.backoff.ms": 5,
+    # librdkafka decompresses a whole fetch at once, and only then looks at the queue's limits.
+    # Kafka still sends a batch that is larger than this, one to a fetch.
+    "max.partition.fetch.bytes": 32 * 1024,
     # How soon a new topic or partition is noticed.
     "topic.metadata.refresh.interval.ms": 3000,
     "metadata.max.age.ms": 900_000,
@@ -82,6 +88,11 @@ class ClientSettings:
 
     def consumer(self, group: str) -> dict[str, Any]:
         ours = {**_CONSUMER, "group.id": group}
+        if self._given.keys().isdisjoint(_PARTITION_FETCH_BYTES):
+            # librdkafka refuses a fetch that is smaller than a message.
+            ours["fetch.max.bytes"] = max(
+                _FETCH_BYTES, int(self._given.get("message.max.bytes", 0))
+            )
         if self.classic:
             # librdkafka refuses a session that is longer than the poll interval.
             longest = min(_SESSION_MS, int(self._given.get("max.poll.interval.ms", _SESSION_MS)))

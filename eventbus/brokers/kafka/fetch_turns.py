@@ -1,0 +1,60 @@
+"""Keeps one partition's backlog from taking every fetch.
+
+Each time that librdkafka's queue has been full, its next fetch lists the partitions in the same
+order. Kafka sends a batch that is larger than the fetch's limits only for the first partition that
+has records. So while we read more slowly than Kafka sends, the others' large batches never come.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from eventbus.brokers.kafka.messages import PartitionBatch
+from eventbus.core.records import Partition
+
+_TURN = 1.0
+"""Long, since a pause throws away what has been prefetched."""
+_FIRST_RECORD_WITHIN = 0.3
+_RETRY_AFTER = 10.0
+
+
+class FetchTurns:
+    """While a partition that is behind gets nothing, each turn's busiest one is made to rest.
+
+    `behind` returns the partitions that have records to fetch, and that the caller has not paused.
+    """
+
+    def __init__(self, behind: Callable[[], set[Partition]]) -> None:
+        self.resting: set[Partition] = set()
+        """The consumer keeps these paused."""
+        self._behind = behind
+        self._unserved: set[Partition] = set()
+        """Behind when this turn began, and given nothing since."""
+        self._served: Counter[Partition] = Counter()
+        self._began_at = self._ends_at = 0.0
+
+    def polled(self, batches: Mapping[Partition, PartitionBatch], *, is_full: bool) -> None:
+        """`is_full` means that the poll left messages in librdkafka's queue."""
+        for partition, batch in batches.items():
+            self._served[partition] += len(batch.records)
+            self._unserved.discard(partition)
+        now = time.monotonic()
+        if is_full and now >= self._ends_at:
+            behind = self._behind()
+            if self._served and self._unserved & behind:
+                self.resting.add(self._served.most_common(1)[0][0])
+            else:
+                self.resting.clear()
+            self._begin(behind - self.resting, now, _TURN)
+        elif self.resting and not is_full and not self._expects_records(now):
+            self.resting.clear()
+            # If nothing came, they wait for something else: a leader, or an open transaction.
+            self._begin(set(), now, 0 if self._served else _RETRY_AFTER)
+
+    def _expects_records(self, now: float) -> bool:
+        return bool(self._unserved) and now < self._began_at + _FIRST_RECORD_WITHIN
+
+    def _begin(self, unserved: set[Partition], now: float, seconds: float) -> None:
+        self._unserved = unserved
+        self._served.clear()
+        self._began_at, self._ends_at = now, now + seconds
