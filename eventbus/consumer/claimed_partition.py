@@ -28,7 +28,7 @@ class Executed(NamedTuple):
 
 
 class ClaimedPartition:
-    """Three threads share it, and each field has one writer."""
+    """Several threads share it, and each field has one writer."""
 
     def __init__(
         self, config: SubscriberConfig, router: Router, assignment: Assignment, epoch: int
@@ -47,7 +47,10 @@ class ClaimedPartition:
         self.running_in_workers: set[LaneKey] | None = None
         """Lanes whose tasks are running for an earlier owner. None until that is known."""
 
-        # Written by the store thread. A repair may set `has_rows` too.
+        # Written by a repair, before it stores rows.
+        self.was_repaired = False
+
+        # Written by the store thread.
         self.has_rows = False
         self.running_elsewhere: set[LaneKey] = set()
         """The lanes that the engine has been told to wait for."""
@@ -58,6 +61,11 @@ class ClaimedPartition:
     def may_claim(self) -> bool:
         """False while the partition may be another member's, as after a freeze or an outage."""
         return not self.has_ended and uptime() < self.owned_until
+
+    @property
+    def may_have_rows(self) -> bool:
+        """While it may, the store thread looks for operators' replays."""
+        return self.has_rows or self.was_repaired
 
     def execute(
         self, commands: Sequence[StoreCommand], engine: Engine, reporter: FailureReporter

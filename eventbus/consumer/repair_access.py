@@ -73,7 +73,7 @@ class RepairAccess:
 
     def watch_rows(self, claimed: ClaimedPartition) -> None:
         """Has the store thread look for replays, although it has stored nothing itself."""
-        claimed.has_rows = True
+        claimed.was_repaired = True
         self._wake_store()
 
     @contextlib.contextmanager

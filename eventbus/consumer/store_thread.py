@@ -22,11 +22,12 @@ from eventbus.core.engine import Engine, RecoveredState
 from eventbus.core.records import Partition
 from eventbus.core.work import LaneKey
 from eventbus.database.retrying import Attempts, close_connections, explain
+from eventbus.database.shared import KEPT_FOR, shared_connections
 from eventbus.database.sqlite import serialize_sqlite_write
 from eventbus.database.waits import short_transaction, use_own_connections
 from eventbus.declare.registry import subscribed_handlers
 from eventbus.store import claims, commits, known_handlers, rates
-from eventbus.store.dead_letters import stored_lanes, with_operator_requests
+from eventbus.store.dead_letters import stored_lanes, with_operator_requests, without_rows
 from eventbus.store.handovers import LeaseReader
 
 logger = logging.getLogger("eventbus")
@@ -37,7 +38,7 @@ _GATHER_FOR = 0.02
 """Seconds after a transaction, so that rows that finish one by one still share the next."""
 _POLL_EVERY = 0.5
 _SAVE_COMMITS_EVERY = 5.0
-_BOOKINGS_COME_WITHIN = 10.0
+_LOOK_FOR_EMPTIED_EVERY = 10.0
 _PRUNE_RATES_EVERY = 600.0
 _ANSWER_WITHIN = 30.0
 
@@ -76,6 +77,8 @@ class StoreThread:
         self._reporter = reporter
         self._handovers = handovers
         self._attempts = Attempts(config.name)
+        self._shared = shared_connections(self._using)
+        self._disconnect_at = math.inf
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._by_epoch: dict[int, ClaimedPartition] = {}
         self._with_commands: dict[ClaimedPartition, None] = {}
@@ -85,12 +88,11 @@ class StoreThread:
         self._deferred_loads: list[StoreCommand] = []
         """They wait for a schema, and are tried again at the next poll."""
         self._unbooked: deque[BookRate] = deque()
-        self._booked_at = -math.inf
         self._unsaved: dict[Partition, SavedCommit] = {}
         self._leases = LeaseReader()
         self._has_registered_handlers = False
         self._closing, self._closed = threading.Event(), threading.Event()
-        self._next_poll = self._next_save = self._next_prune = 0.0
+        self._next_poll = self._next_save = self._next_prune = self._next_emptied = 0.0
 
     @property
     def troubles(self) -> list[str]:
@@ -132,7 +134,8 @@ class StoreThread:
         def load() -> None:
             if answer.set_running_or_notify_cancel():
                 try:
-                    found = commits.load(self._config.group, partitions, self._using)
+                    with self._connected():
+                        found = commits.load(self._config.group, partitions, self._using)
                     found |= {p: self._unsaved[p] for p in partitions if p in self._unsaved}
                     answer.set_result(found)
                 except Exception as error:
@@ -164,6 +167,7 @@ class StoreThread:
             self._next_save = 0.0
             self._save_commits()
         finally:
+            self._shared.close_idle()
             self._closed.set()
             close_connections()
 
@@ -174,8 +178,6 @@ class StoreThread:
 
     def _read_inbox(self, until: float) -> None:
         if until > time.monotonic() and self._inbox.empty():
-            if not (self._with_commands or self._needs_polling() or self._is_booking()):
-                close_connections()
             timeout = None if until == math.inf else max(0.0, until - time.monotonic())
             with contextlib.suppress(queue.Empty):
                 self._inbox.get(timeout=timeout)()
@@ -194,23 +196,43 @@ class StoreThread:
             self._next_poll = time.monotonic() + _POLL_EVERY
             self._poll()
         self._save_commits()
-        due = [self._due_at(each) for each in self._with_commands]
+        if time.monotonic() >= self._disconnect_at:
+            self._disconnect_at = math.inf
+            self._shared.close_idle(KEPT_FOR)
+            close_connections()
+        due = [self._disconnect_at, *map(self._due_at, self._with_commands)]
         if self._unbooked:
             due.append(self._attempts.due_at("rates"))
         if self._releases:
             due.append(self._attempts.due_at("release"))
-        if self._unclaimed or self._deferred_loads or self._needs_polling() or self._is_booking():
+        if self._unclaimed or self._deferred_loads or self._needs_polling():
             due.append(self._next_poll)
         if self._unsaved:
             due.append(max(self._next_save, self._attempts.due_at("commits")))
-        return min(due, default=math.inf)
+        return min(due)
 
     def _due_at(self, claimed: ClaimedPartition) -> float:
         return max(self._attempts.due_at(claimed), claimed.gathers_until)
 
     def _attempt(self, subject: object, what: str, action: Callable[[], object]) -> bool:
-        serialized = partial(serialize_sqlite_write, self._using, action, urgent=True)
-        return self._attempts.make(subject, what, serialized)
+        def attempt() -> None:
+            with self._connected(is_retry=bool(self._attempts.due_at(subject))):
+                serialize_sqlite_write(self._using, action, urgent=True)
+
+        return self._attempts.make(subject, what, attempt)
+
+    @contextlib.contextmanager
+    def _connected(self, *, is_retry: bool = False) -> Iterator[None]:
+        """A retry may well be stuck again, so it takes no connection that others wait for."""
+        try:
+            if is_retry:
+                yield
+                close_connections()
+            else:
+                with self._shared.borrowed():
+                    yield
+        finally:
+            self._disconnect_at = time.monotonic() + KEPT_FOR
 
     def _post(self, method: Callable[..., None], claimed: ClaimedPartition, *more: object) -> None:
         self._loop.post(partial(method, claimed.partition, claimed.epoch, *more))
@@ -348,22 +370,17 @@ class StoreThread:
             request = self._unbooked[0]
             bookings = rates.book_rate(self._config.group, request, self._using)
             self._loop.post(partial(self._engine.rate_booked, self._unbooked.popleft(), bookings))
-            self._booked_at = time.monotonic()
-            if self._booked_at >= self._next_prune:
-                self._next_prune = self._booked_at + _PRUNE_RATES_EVERY
+            if time.monotonic() >= self._next_prune:
+                self._next_prune = time.monotonic() + _PRUNE_RATES_EVERY
                 rates.prune_rates(self._using)
 
         for _ in range(len(self._unbooked)):
             self._attempt("rates", "book a shared rate in the database", book_first)
 
-    def _is_booking(self) -> bool:
-        """While it is, the connection stays open."""
-        return time.monotonic() < self._booked_at + _BOOKINGS_COME_WITHIN
-
     # Polling for what operators and earlier owners have changed
 
     def _needs_polling(self) -> bool:
-        return any(each.has_rows or each.running_elsewhere for each in self._by_epoch.values())
+        return any(each.may_have_rows or each.running_elsewhere for each in self._by_epoch.values())
 
     def _poll(self) -> None:
         while self._deferred_loads:
@@ -373,11 +390,15 @@ class StoreThread:
             self._attempt("leases", what, partial(self._report_ended_elsewhere, waiting))
         else:
             self._attempts.forget("leases")
-        with_rows = {each.claim: each for each in self._by_epoch.values() if each.has_rows}
+        with_rows = {each.claim: each for each in self._by_epoch.values() if each.may_have_rows}
         requested: list[claims.Claim] = []
 
         def find_requests() -> None:
             requested.extend(with_operator_requests(list(with_rows)))
+            if time.monotonic() >= self._next_emptied:
+                self._next_emptied = time.monotonic() + _LOOK_FOR_EMPTIED_EVERY
+                for claim in without_rows(list(with_rows)):
+                    with_rows[claim].has_rows = False
 
         if with_rows:
             self._attempt("replays", "look for replays", find_requests)

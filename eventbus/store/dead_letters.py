@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from uuid import UUID
 
 import msgspec
-from django.db.models import Count, Max, Min, Q, QuerySet, Sum
+from django.db.models import Count, Exists, Max, Min, OuterRef, Q, QuerySet, Sum
 from django.utils import timezone
 
 from eventbus.core.breaker import FAILED_BEFORE
@@ -19,7 +19,7 @@ from eventbus.database.inserts import insert, insert_values
 from eventbus.database.waits import short_read, short_transaction
 from eventbus.formats.context import event_id
 from eventbus.formats.keys import likely_id
-from eventbus.models import DeadLetter
+from eventbus.models import DeadLetter, Ownership
 from eventbus.store import identity
 from eventbus.store.claims import Claim
 from eventbus.store.shown_ids import MOST_CORRECTED, correct_shown_id, shows_raw_key
@@ -359,6 +359,16 @@ def with_operator_requests(claims: Sequence[Claim]) -> list[Claim]:
     with short_read(claims[0].using):
         partitions = set(requests.values_list("partition_id", flat=True).distinct())
     return [claim for claim in claims if claim.id in partitions]
+
+
+def without_rows(claims: Sequence[Claim]) -> list[Claim]:
+    """Those whose partitions have no row at all, in one query that reads one row of each."""
+    using = claims[0].using
+    owned = Ownership.objects.using(using).filter(id__in=[claim.id for claim in claims])
+    rows = DeadLetter.objects.using(using).filter(partition_id=OuterRef("id"))
+    with short_read(using):
+        has_rows = dict(owned.annotate(found=Exists(rows)).values_list("id", "found"))
+    return [claim for claim in claims if not has_rows.get(claim.id, True)]
 
 
 def has_operator_requests(group: str, topics: Iterable[str], using: str) -> bool:

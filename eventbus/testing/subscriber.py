@@ -135,7 +135,7 @@ class InlineSubscriber:
             self._engine.fetched(batch.partition, batch.records, batch.end)
         has_news = any(batch.records for batch in batches)
         for partition, claimed in self._claimed.items():
-            for lane in claimed.store.apply_operator_requests() if claimed.has_rows else ():
+            for lane in claimed.store.apply_operator_requests() if claimed.may_have_rows else ():
                 self._engine.lane_released(partition, _EPOCH, lane)
                 has_news = True
         return has_news
