@@ -56,10 +56,14 @@ def _peaks_in_a_burst(bench: Bench, trial: Trial) -> tuple[int, int]:
 
 
 def cycles(session: Session) -> Iterator[Row]:
-    trial = ours(Traffic(10_000), "leave_a_cycle")
-    (samples,) = session.interleave(session.bench.peak_memory, {"": trial}).values()
+    subjects = {"eventbus": "eventbus", "with Python's own collection": "usual-collector"}
+    traffic, job = Traffic(10_000), {"work": "leave_a_cycle"}
+    trials = {name: Trial(subject, traffic, job) for name, subject in subjects.items()}
+    found = session.interleave(session.bench.peak_memory, trials)
+    tuned, usual = (Figure(name, " MB", samples) for name, samples in found.items())
+    ratio = tuned.median / usual.median
     title = "Peak memory, when each event leaves a 1 MB reference cycle"
-    yield at_most(title, Figure("eventbus", " MB", samples), 360)
+    yield Row(title, [tuned, usual], f"{ratio:.2f}x", "at most 1.1x", ratio <= 1.1)
 
 
 FOOTPRINT_WORKLOADS: dict[str, Callable[[Session], Iterator[Row]]] = {

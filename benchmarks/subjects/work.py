@@ -69,8 +69,8 @@ def compute(event: Any) -> None:
 
 
 def leave_a_cycle(event: Any) -> None:
-    garbage: list[Any] = [b"x" * 1_000_000]
-    garbage.append(garbage)
+    parent: dict[str, Any] = {"data": b"x" * 1_000_000}
+    parent["child"] = [parent]
     noop(event)
 
 

@@ -34,7 +34,7 @@ def ids(messages):
 
 
 def test_a_sound_project_has_nothing_to_report(found):
-    assert found(TASK, deploy=True) == []
+    assert ids(found(TASK, deploy=True)) == ["I001"]
 
 
 def test_every_mistake_is_reported_at_once(found, settings):
@@ -173,7 +173,7 @@ def test_a_subscriber_without_handlers_is_a_warning_unless_they_are_only_wrong(f
 
 
 @pytest.mark.parametrize("url", ["embedded://127.0.0.1:1", "memory://"])
-@pytest.mark.parametrize(("deploy", "expected"), [(False, []), (True, ["E010"])])
+@pytest.mark.parametrize(("deploy", "expected"), [(False, []), (True, ["E010", "I001"])])
 def test_a_broker_that_forgets_is_refused_for_deployment(found, configure, url, deploy, expected):
     configure(URL=url)
     assert ids(found(deploy=deploy)) == expected
@@ -206,8 +206,8 @@ def test_celerys_dangers_are_reported(found, celery_app):
 def test_the_manual_lists_exactly_the_ids_in_the_source():
     sources = "".join(path.read_text() for path in (ROOT / "eventbus").rglob("*.py"))
     manual = (ROOT / "docs/reference/checks.md").read_text()
-    listed = re.findall(r"^\| `([EW]\d{3})` \|", manual, re.MULTILINE)
-    assert sorted(listed) == sorted(set(re.findall(r'"([EW]\d{3})"', sources)))
+    listed = re.findall(r"^\| `([EIW]\d{3})` \|", manual, re.MULTILINE)
+    assert sorted(listed) == sorted(set(re.findall(r'"(?:eventbus\.)?([EIW]\d{3})"', sources)))
 
 
 def test_checks_imports_and_migrate_connect_to_nothing(listeners, tmp_path, spawn):

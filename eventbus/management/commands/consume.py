@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import gc
 import logging
 import os
 import sys
@@ -13,6 +12,7 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import Error
 
+from eventbus.checks.database_load import database_load
 from eventbus.conf import aliases, get_connection
 from eventbus.consumer.config import SubscriberConfig, subscriber_configs
 from eventbus.consumer.service import SubscriberService
@@ -34,6 +34,7 @@ from eventbus.operations.health.subscribers import OperationRefused
 from eventbus.operations.metrics.inspector import ProcessInspector
 from eventbus.operations.reporting.monitor import Monitor
 from eventbus.outbox.relay import relays
+from eventbus.processes.garbage import tune_collector
 from eventbus.processes.parent_connection import GAVE_UP, ParentConnection
 from eventbus.processes.supervisor import Service
 from eventbus.sagas.definition import declared_sagas
@@ -43,7 +44,6 @@ from eventbus.scheduler.service import schedulers
 logger = logging.getLogger("eventbus")
 
 _EXIT_WITHIN = 5.0
-_ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 
 
 def _count(text: str) -> int:
@@ -90,9 +90,7 @@ class Command(BaseCommand):
     def run_from_argv(self, argv: list[str]) -> None:
         """Changes process-wide settings, which it must not do under `call_command`."""
         self._owns_process = True
-        # Collect garbage rarely: what Django has loaded is permanent, and events make few cycles.
-        gc.freeze()
-        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+        tune_collector()
         status = 1
         try:
             super().run_from_argv(argv)
@@ -174,6 +172,8 @@ class Command(BaseCommand):
             )
         elif verbosity:
             print_handlers(self.stdout, configs)
+            self.stdout.write(str(database_load(configs)))
+            self.stdout.flush()
 
 
 def _warn_of_memory_brokers() -> None:
