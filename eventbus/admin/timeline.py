@@ -12,6 +12,7 @@ from eventbus.admin.paging import cursor_page
 from eventbus.admin.timeline_links import timeline_url
 from eventbus.brokers.base import BrokerError
 from eventbus.conf import aliases, get_connection
+from eventbus.consumer.config import subscriber_configs
 from eventbus.operations.health.subscribers import OperationRefused
 from eventbus.operations.timeline import wording
 from eventbus.operations.timeline.payloads import EventAddress, find_payload
@@ -77,6 +78,7 @@ def story(request: HttpRequest) -> HttpResponse:
             found.older,
             summary=f"{wording.coverage(found)} Times are in {zone}." if found.journals else "",
         ),
+        can_rerun={config.name for config in subscriber_configs() if not config.is_saga},
         has_older=found.older is not None,
         journal_is_off=None if found.journals else wording.coverage(found),
         warnings=[*gaps[-_MOST_GAP_WARNINGS:], *found.warnings],

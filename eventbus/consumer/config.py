@@ -30,6 +30,10 @@ class SubscriberConfig:
         return connection.prefixed(self.subscriber.group or f"{connection.service}.{self.name}")
 
     @property
+    def is_saga(self) -> bool:
+        return any(handler.saga is not None for handler in self.handlers)
+
+    @property
     def handlers(self) -> list[Handler]:
         """Each handler once, although it may be in several topics."""
         named = {handler.name: handler for own in self.topics.values() for handler in own}

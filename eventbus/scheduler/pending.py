@@ -6,6 +6,7 @@ It needs no running scheduler and moves no group. What still waits in the outbox
 import contextlib
 import heapq
 import re
+import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -137,19 +138,29 @@ class _Replay:
         topics = [topic.name for topic in schedule_topics(connection).values()]
         if (unread := _ask_before(deadline, partial(admin.offset_ranges, topics))) is None:
             return False
-        depth = _RECORDS_A_READ // max(len(unread), 1) + 1
+        depth, deepest = _RECORDS_A_READ // max(len(unread), 1) + 1, sys.maxsize
         while unread := {each: span for each, span in unread.items() if span.start < span.end}:
             ranges = {
                 each: OffsetRange(span.start, min(span.end, span.start + depth))
                 for each, span in unread.items()
             }
-            if (records := _ask_before(deadline, partial(admin.read, ranges))) is None:
+            try:
+                records = _ask_before(deadline, partial(admin.read, ranges))
+            except BrokerUnavailable:
+                # If it answers this, it was only too slow for so long a read.
+                if _ask_before(deadline, partial(admin.offset_ranges, topics)) is None:
+                    return False
+                depth = deepest = max(span.end - span.start for span in ranges.values()) // 4
+                if not depth:
+                    raise
+                continue
+            if records is None:
                 return False
             self._take([r for r in records if (r.topic, _id_of(r)) not in self._in_outbox])
             unread = {each: OffsetRange(ranges[each].end, unread[each].end) for each in unread}
             # Compaction leaves long stretches with few records.
             if 2 * len(records) < _RECORDS_A_READ:
-                depth *= 2
+                depth = min(2 * depth, deepest)
             elif len(records) > 2 * _RECORDS_A_READ:
                 depth = depth * _RECORDS_A_READ // len(records) + 1
         return True

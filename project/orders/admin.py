@@ -22,4 +22,5 @@ class OrderAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     readonly_fields = ["events"]
 
     def events(self, order: Order) -> str:
-        return timeline_link("order", order.pk)
+        # With "order" for None, it would leave out the payment, which is an aggregate of its own.
+        return timeline_link(None, order.pk)

@@ -12,8 +12,8 @@ from project.partners.events import PaymentTaken
 @transaction.atomic
 def place(order: Order) -> None:
     order.save(force_insert=True)
-    # Whatever handlers go on to publish because of this event inherits the tenant.
-    with event_context(headers={"tenant": order.tenant}):
+    # Whatever handlers go on to publish because of this event inherits both of these.
+    with event_context(headers={"tenant": order.tenant}, correlation_id=order.id):
         publish(
             OrderPlaced(
                 order_id=order.id,
@@ -28,5 +28,5 @@ def place(order: Order) -> None:
 
 def pay(order: Order) -> None:
     """Stands in for the payment provider, which takes the money even if it is too late."""
-    taken = PaymentTaken(payment_id=f"pay-{order.id}", order_id=order.id)
-    publish(taken, headers={"tenant": order.tenant})
+    with event_context(headers={"tenant": order.tenant}, correlation_id=order.id):
+        publish(PaymentTaken(payment_id=f"pay-{order.id}", order_id=order.id))

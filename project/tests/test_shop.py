@@ -133,3 +133,11 @@ def test_a_confirmation_is_sent_once_the_provider_is_back(bus, order, emails, mo
 
     bus.advance(timedelta(seconds=1))
     assert list(emails.values()) == ["We have order o-1"]
+
+
+def test_one_search_for_an_order_finds_its_payment_and_its_shipment_too(bus, order):
+    checkout.place(order)
+    checkout.pay(order)
+    bus.advance(timedelta(minutes=1))
+
+    assert {dict(record.headers)["ce_correlationid"] for record in bus.records} == {b"o-1"}

@@ -1,6 +1,7 @@
 """The console's pages of sagas."""
 
 import re
+import time
 from datetime import timedelta
 
 import pytest
@@ -9,8 +10,11 @@ from django.core.management import CommandError, call_command
 from django.test import Client
 
 from eventbus import GiveUp
+from eventbus.conf import get_connection
 from eventbus.consumer.config import subscriber_configs
 from eventbus.models import AffectedEvent, KeptEvent, OperatorAction
+from eventbus.store.journal.entries import EventFacts, JournalEntry
+from eventbus.store.journal.table import JournalTable
 from tests.operations.conftest import CONSOLE, confirm, text_of
 from tests.sagas.conftest import NAME, CheckoutSteps, Placed, Sent, Taken, history, kept, saga
 
@@ -173,3 +177,16 @@ def test_a_saga_is_neither_rerun_nor_rebuilt(checkout):
     for arguments in (["rebuild", config.name], ["rerun", handler, "--key", "first"]):
         with pytest.raises(CommandError, match="is a saga, whose steps run once"):
             call_command("eventbus", *arguments, "--yes")
+
+
+def test_no_page_offers_to_rerun_or_rebuild_a_saga(checkout, operator, settings):
+    more = {"JOURNAL_DAYS": 1, "OUTBOX_DATABASES": ["default"]}
+    settings.EVENTBUS = {"default": settings.EVENTBUS["default"] | more}
+    table, facts = JournalTable(get_connection()), EventFacts("e1", aggregate_id="first")
+    table.insert([table.row_of(JournalEntry("done", time.time(), facts, NAME, f"{NAME}.sale"))])
+
+    story = text_of(operator.get(f"{CONSOLE}timeline/", {"q": "first"}))
+    subscriber = text_of(operator.get(f"{CONSOLE}subscribers/{NAME}/"))
+
+    assert "Handled" in story and "Rerun" not in story
+    assert "Seek" in subscriber and not re.search("Rerun|Rebuild", subscriber)

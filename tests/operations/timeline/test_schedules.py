@@ -190,6 +190,23 @@ def test_a_broker_that_is_only_slow_is_not_called_unreachable(site, operator, mo
         assert links(page, "Read for longer") and "unreachable" not in text_of(page)
 
 
+def test_a_read_that_is_too_long_for_a_live_broker_is_made_in_parts(site, monkeypatch):
+    def read_slowly(self, ranges, timeout):
+        if any(span.end - span.start > 3 for span in ranges.values()):
+            raise BrokerUnavailable("Kafka is unreachable.")
+        return read(self, ranges, timeout)
+
+    shop = site.declare()
+    for days in range(10):
+        schedule(shop.Paid(order_id="o-1"), at=FAR + timedelta(days), id="moved")
+    site.run_until_idle()
+    read = type(site.admin).read
+    monkeypatch.setattr(type(site.admin), "read", read_slowly)
+
+    (found,) = json.loads(site.command("schedules", "list", "--json"))
+    assert (found["at"], found["in_outbox"]) == ("2200-01-10T00:00:00+00:00", False)
+
+
 def test_the_page_cancels_only_the_schedule_that_it_showed(site, operator):
     shop = site.declare()
     schedule(shop.Placed(order_id="o-1", total=424242), at=FAR, id="a&b")
