@@ -52,14 +52,17 @@ class _WriterQueue:
         """Seconds of writing since the last break."""
         self._began_at = self._ended_at = 0.0
 
-    def enter(self, *, urgent: bool = False) -> _Ticket | None:
+    def enter(self, *, urgent: bool = False, first: bool = False) -> _Ticket | None:
         """Blocks until it is the caller's turn. None if its thread has the turn already."""
-        ticket, waiting = _Ticket(urgent=urgent), self._waiting
+        ticket, waiting = _Ticket(urgent=urgent or first), self._waiting
         with self._moved:
             # A thread that has given up waiting writes from further back in the queue.
             if any(each.thread is ticket.thread for each in waiting):
                 return None
-            waiting.insert(self._urgent_place() if urgent else len(waiting), ticket)
+            if first:
+                waiting.insert(1, ticket)
+            else:
+                waiting.insert(self._urgent_place() if urgent else len(waiting), ticket)
         try:
             self._wait_for_turn(ticket)
         except BaseException:
@@ -172,13 +175,16 @@ def has_one_writer(using: str) -> bool:
 
 
 def serialize_sqlite_write(
-    using: str, action: Callable[..., T], *arguments: Any, urgent: bool = False
+    using: str, action: Callable[..., T], *arguments: Any, urgent: bool = False, first: bool = False
 ) -> T:
-    """On SQLite, all of `action` runs in one turn. An `urgent` one jumps the queue."""
+    """On SQLite, all of `action` runs in one turn. An `urgent` one jumps the queue.
+
+    `first` takes the very next turn. It is for a heartbeat, which is too rare to starve others.
+    """
     if not has_one_writer(using):
         return action(*arguments)
     writers = _queue_of(connections[using])
-    ticket = writers.enter(urgent=urgent)
+    ticket = writers.enter(urgent=urgent, first=first)
     try:
         return action(*arguments)
     finally:

@@ -44,11 +44,12 @@ class RelayRecorder:
         now = time.time()
 
         def describe() -> Iterator[JournalEntry]:
-            for row in events:
+            # A microsecond apart, so that a story can tell which was published first.
+            for place, row in enumerate(sorted(events, key=lambda row: row.id)):
                 headers = decode_headers(row.headers)
                 record = OutgoingRecord(row.topic, row.key, row.value, headers, row.event_id)
                 facts = outgoing_facts(self._connection, record)
-                yield JournalEntry(EntryKind.PUBLISHED, now, facts)
+                yield JournalEntry(EntryKind.PUBLISHED, now + place / 1e6, facts)
 
         if events:
             self._journal.note(describe, len(events), sum(row.size or 0 for row in events))

@@ -25,3 +25,12 @@ def test_urgent_writers_cannot_starve_the_others(monkeypatch):
         queue.enter(urgent=urgent).thread = threading.Thread()
 
     assert "".join("U" if each.is_urgent else "o" for each in queue._waiting) == "oUoUoUoUU"
+
+
+def test_a_heartbeat_waits_only_for_the_writer_that_has_the_turn(monkeypatch):
+    queue = sqlite._WriterQueue()
+    monkeypatch.setattr(queue, "_wait_for_turn", lambda ticket: None)
+    for urgent in [False, True] * 3:
+        queue.enter(urgent=urgent).thread = threading.Thread()
+
+    assert queue.enter(first=True) is queue._waiting[1]

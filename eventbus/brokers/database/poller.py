@@ -182,7 +182,7 @@ class Poller:
     def _heartbeat(self, db: LogConnection, sessions: Sequence[Session]) -> None:
         asked_at, interval = uptime(), _interval(sessions)
         live = {each.member_id: each for each in sessions if asked_at < each.used_at + _STUCK_AFTER}
-        renewed = serialize_sqlite_write(db.alias, groups.heartbeat, db, live, urgent=True)
+        renewed = serialize_sqlite_write(db.alias, groups.heartbeat, db, live, first=True)
         if any(each.confirmed_until < uptime() for each in live.values()):
             # What kept our heartbeats back may have kept the others' too. Let them catch up.
             self._evict_from = uptime() + 2 * interval

@@ -217,6 +217,12 @@ class StoryEvent:
         return self.first_seen
 
     @property
+    def sent_at(self) -> float:
+        """When the relay or the scheduler had it confirmed, or else `time`."""
+        sent = self.first(EntryKind.PUBLISHED)
+        return sent.at if sent else self.time
+
+    @property
     def first_seen(self) -> float:
         """By our own clocks, when it was first known to have been published or discarded."""
         times = [each.at for each in self.entries if each.kind != EntryKind.SCHEDULED]
@@ -254,14 +260,16 @@ class Story:
 
 def in_order(events: Sequence[StoryEvent]) -> list[StoryEvent]:
     """Links each event to its cause, and sorts them. Clocks differ, so logs and causes win."""
-    times = {event: event.time for event in events}
-    latest: dict[tuple[Connection, str, int], float] = {}
+    # Records that are sent together have the same time, to the millisecond.
+    times = {event: (event.time, event.sent_at) for event in events}
+    latest: dict[tuple[Connection, str, int], tuple[float, float]] = {}
     in_logs = sorted(events, key=lambda each: (each.facts.offset, each.facts.index))
     for event in in_logs:
         log = event.connection, event.facts.topic, event.facts.partition
-        not_before = latest.get(log, 0.0)
+        not_before = latest.get(log, (0.0, 0.0))
         # One that was seen long before a lower offset is from before the topic was recreated.
-        if event.facts.offset != NOT_STORED and not_before < event.first_seen + _CLOCKS_DIFFER_BY:
+        is_same_log = not_before[0] < event.first_seen + _CLOCKS_DIFFER_BY
+        if event.facts.offset != NOT_STORED and is_same_log:
             times[event] = latest[log] = max(times[event], not_before)
     by_time = sorted(in_logs, key=lambda each: (times[each], each.facts.offset == NOT_STORED))
     _link_causes(by_time)

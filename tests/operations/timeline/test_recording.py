@@ -374,3 +374,17 @@ def test_the_bus_fixture_starts_no_journal(site, request):
     bus.drain()
 
     assert shop.calls and "eventbus-journal" not in shop.calls
+
+
+@pytest.mark.parametrize("broker_url", ["database://"])
+def test_events_that_the_relay_sends_at_once_are_in_the_order_of_publishing(site):
+    shop = site.declare("""
+        @billing.handler
+        def note(event: Placed | Shipped):
+            pass
+    """)
+    order, shipment = shop.Placed(order_id="o-1"), shop.Shipped(shipment_id="o-1")
+    published = publish_many([order, order, shipment, order, shipment, shipment])
+    site.run_until_idle()
+
+    assert [event["id"] for event in site.trace("o-1")] == published
