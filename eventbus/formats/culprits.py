@@ -17,6 +17,7 @@ from eventbus.formats.payloads import encode_event
 
 # It names types as JSON has them, which are not the ones that the publisher wrote.
 _MISMATCH = re.compile(r"Expected `[^`]*`, got `[^`]*`")
+_BYTES = (bytes, bytearray, memoryview)
 _MODULE = re.compile(r"(\w+\.|<locals>\.)+(?=\w)")
 
 
@@ -33,8 +34,32 @@ def describe_culprit(event: msgspec.Struct) -> str | None:
     with contextlib.suppress(NameError, TypeError):
         while found := _first_at_fault(part):
             part, problem = found
-    if problem is None:
-        return None
+    return None if problem is None else _describe(part, problem)
+
+
+def describe_garbled(event: msgspec.Struct, read_back: object) -> str | None:
+    """The field, if any, that has bytes for text or text for bytes, which decode to nonsense."""
+    # A value of Any may refuse to be compared, and annotations may not resolve.
+    with contextlib.suppress(Exception):
+        if read_back == event or not (_holds_bytes(event) or _holds_bytes(read_back)):
+            return None
+        parts = [_Part("", event, type(event))]
+        for part in parts:
+            options = _options(part.annotation)
+            takes_text, takes_bytes = str in options, any(each in options for each in _BYTES)
+            is_text, is_bytes = isinstance(part.value, str), isinstance(part.value, _BYTES)
+            if (is_bytes and takes_text) or (is_text and takes_bytes):
+                return _describe(part, "JSON has bytes as base64")
+            parts += _parts(part)
+    return None
+
+
+def _holds_bytes(value: object) -> bool:
+    kept = msgspec.to_builtins(value, builtin_types=_BYTES, enc_hook=str)
+    return bool(kept != msgspec.to_builtins(value, enc_hook=str))
+
+
+def _describe(part: _Part, problem: str) -> str:
     text = f"{part.path.removeprefix('.')} is {_name(type(part.value))}"
     if part.annotation is not Any:
         text += f", where {_name(part.annotation)} is wanted"

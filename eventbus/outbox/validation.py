@@ -11,7 +11,7 @@ from eventbus.core.records import Record
 from eventbus.declare.events import Event, upgrade_of
 from eventbus.formats import format_for, key_for
 from eventbus.formats.base import Draft, Message
-from eventbus.formats.culprits import describe_culprit
+from eventbus.formats.culprits import describe_culprit, describe_garbled
 from eventbus.formats.jsontext import ANY, dump
 from eventbus.formats.payloads import decoder_for, encode_event
 from eventbus.outbox import InvalidEvent
@@ -29,14 +29,20 @@ def encoded(event: Event) -> bytes:
 
 def require_readable(event: Event, draft: Draft, connection: Connection) -> None:
     """Raises `InvalidEvent` unless the consumer's own decoder would accept the draft's data."""
-    with contextlib.suppress(Exception):
-        _strict_reader(type(event))(draft.data)
-        return
     try:
-        decoder_for(type(event))(Message(draft.type, draft.aggregate_id, draft.data))
+        read_back = _read_back(type(event), draft)
     except Exception as error:
-        if not _format_mends(event, draft, connection):
-            raise _refusal(event, describe_culprit(event) or str(error)) from error
+        if _format_mends(event, draft, connection):
+            return
+        raise _refusal(event, describe_culprit(event) or str(error)) from error
+    if garbled := describe_garbled(event, read_back):
+        raise _refusal(event, garbled)
+
+
+def _read_back(cls: type[Event], draft: Draft) -> object:
+    with contextlib.suppress(Exception):
+        return _strict_reader(cls)(draft.data)
+    return decoder_for(cls)(Message(draft.type, draft.aggregate_id, draft.data))
 
 
 @functools.cache

@@ -60,6 +60,7 @@ class Sold(Event, aggregate="sale", key="id", name="sale.made"):
     address: Address | None = None
     extras: Extras | None = None
     anything: Any = None
+    photo: bytes | None = None
     maybe: int | msgspec.UnsetType = msgspec.UNSET
 
 
@@ -75,6 +76,9 @@ def sold(**fields):
         ({"id": None}, "id is None, where str is wanted."),
         ({"title": ("Tea",)}, "title is tuple, where str is wanted."),
         ({"total": Decimal("19.99")}, "total is Decimal, where int is wanted."),
+        ({"title": b"Tea"}, "title is bytes, where str is wanted (JSON has bytes as base64)."),
+        ({"id": 1, "lines": [Line(1, b"Tea")]}, "lines[0].note is bytes, where str is wanted"),
+        ({"photo": "Teas"}, "photo is str, where bytes | None is wanted"),
         ({"total": True}, "total is bool, where int is wanted."),
         ({"day": NOON}, "day is datetime, where date | None is wanted (Invalid RFC3339"),
         ({"at": NOON.date()}, "at is date, where datetime | None is wanted"),
@@ -131,6 +135,8 @@ def test_a_value_that_contains_itself_is_refused(bus):
         ("id", UUID(int=1), "00000000-0000-0000-0000-000000000001"),
         ("title", Decimal("1.50"), "1.50"),
         ("total", "42", 42),
+        ("anything", b"Tea", "VGVh"),
+        ("photo", bytearray(b"Tea"), b"Tea"),
         ("total", Decimal("20.00"), 20),
         ("total", 20.0, 20),
         ("rate", Decimal("0.5"), 0.5),
