@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -14,7 +15,9 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.utils import DatabaseErrorWrapper
 
 # libpq's PGTransactionStatusType.
-_IN_TRANSACTION, _IN_FAILED_TRANSACTION = 2, 3
+_IDLE, _IN_TRANSACTION, _IN_FAILED_TRANSACTION = 0, 2, 3
+# libpq's ExecStatusType.
+_TUPLES_OK = 2
 _NOTED_SOCKET = "eventbus_socket"
 _STATES = "eventbus_transaction_states"
 _KEEPALIVE = {
@@ -67,6 +70,55 @@ def is_aborted(connection: BaseDatabaseWrapper) -> bool:
     if connection.vendor != "postgresql" or connection.connection is None:
         return False
     return _postgresql_status(connection.connection) == _IN_FAILED_TRANSACTION
+
+
+def postgresql_value(connection: BaseDatabaseWrapper, statements: str) -> str | None:
+    """Runs statements that take no parameters, and returns the first value of the last result.
+
+    Where they open a transaction, they go in one round trip with its BEGIN, straight to libpq.
+    Django's cursor would take two, and far more processor time.
+    """
+    if not _may_begin_directly(connection):
+        with connection.cursor() as cursor:
+            cursor.execute(statements)
+            # psycopg2 has only the last statement's result.
+            while hasattr(cursor.cursor, "pgresult") and cursor.nextset():
+                pass
+            value: str | None = cursor.fetchone()[0]
+        return value
+    driver, psycopg = connection.connection, connection.Database  # type: ignore[attr-defined]
+    with connection.wrap_database_errors, driver.lock:
+        result = driver.pgconn.exec_(b"%s; %s" % (_begin(driver), statements.encode()))
+        if result.status != _TUPLES_OK:
+            error = psycopg.errors.error_from_result(result, encoding=driver.info.encoding)
+            raise error if error.sqlstate else psycopg.OperationalError(str(error))
+        found = result.get_value(0, 0)
+    return None if found is None else str(found, "ascii")
+
+
+def _may_begin_directly(connection: BaseDatabaseWrapper) -> bool:
+    """Not if anyone could be counting on the cursor, as a backend that sets a schema in it does."""
+    driver = connection.connection
+    return (
+        type(connection).__module__ == "django.db.backends.postgresql.base"
+        and hasattr(driver, "pgconn")
+        and driver.pgconn.transaction_status == _IDLE
+        and not (driver.autocommit or driver.pgconn.pipeline_status or connection.queries_logged)
+        and driver.read_only is driver.deferrable is None
+        and all(_is_ours(each) for each in connection.execute_wrappers)
+        # libpq's own wait would stop every green thread.
+        and not ("gevent" in sys.modules or "eventlet" in sys.modules)
+    )
+
+
+def _is_ours(function: object) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith("eventbus.")
+
+
+def _begin(driver: Any) -> bytes:
+    if (level := driver.isolation_level) is None:
+        return b"BEGIN"
+    return f"BEGIN ISOLATION LEVEL {level.name.replace('_', ' ')}".encode()
 
 
 def around_transaction_ends(

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TypeVar
 
 from django.db import Error, OperationalError, connections, transaction
@@ -131,22 +132,29 @@ class _AnswerLimit:
             raise NoAnswer(self._connection.alias, waited) from error
 
 
-@contextlib.contextmanager
-def answer_within(connection: BaseDatabaseWrapper, seconds: float) -> Iterator[None]:
+def answer_within(
+    connection: BaseDatabaseWrapper, seconds: float
+) -> contextlib.AbstractContextManager[None]:
     """Bounds statements of ours on a handler's connection. Raises `NoAnswer`."""
     if drivers.has_test_transaction(connection):
         # The `bus` fixture starts no thread.
-        yield
-        return
-    watchdog.start(connection, seconds)
-    try:
-        yield
-    except Error as error:
-        if watchdog.stop(connection):
-            raise NoAnswer(connection.alias, seconds) from error
-        raise
-    finally:
-        watchdog.stop(connection)
+        return contextlib.nullcontext()
+    return _Deadline(connection, seconds)
+
+
+@dataclass(slots=True)
+class _Deadline:
+    """A class, because a generator would cost several times as much at each commit."""
+
+    connection: BaseDatabaseWrapper
+    seconds: float
+
+    def __enter__(self) -> None:
+        watchdog.start(self.connection, self.seconds)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if watchdog.stop(self.connection) and isinstance(error, Error):
+            raise NoAnswer(self.connection.alias, self.seconds) from error
 
 
 @contextlib.contextmanager
@@ -281,7 +289,10 @@ class Watchdog:
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._is_asleep = True
+        """Its thread waits for a deadline, or does not exist."""
         self._deadlines: dict[BaseDatabaseWrapper, float] = {}
         self._interrupted: set[BaseDatabaseWrapper] = set()
         self._thread: threading.Thread | None = None
@@ -289,8 +300,10 @@ class Watchdog:
     def start(self, connection: BaseDatabaseWrapper, seconds: float) -> None:
         """Interrupts the connection unless `stop` is called within `seconds`."""
         drivers.note_socket(connection)
-        with self._changed:
+        with self._lock:
             self._deadlines[connection] = time.monotonic() + seconds
+            if not self._is_asleep:
+                return
             if self._thread is None or not self._thread.is_alive():
                 self._thread = threading.Thread(
                     target=self._run, name="eventbus-database-watchdog", daemon=True
@@ -300,7 +313,7 @@ class Watchdog:
 
     def stop(self, connection: BaseDatabaseWrapper) -> bool:
         """Returns whether it was interrupted."""
-        with self._changed:
+        with self._lock:
             self._deadlines.pop(connection, None)
             was_interrupted = connection in self._interrupted
             self._interrupted.discard(connection)
@@ -308,17 +321,21 @@ class Watchdog:
 
     def _run(self) -> None:
         while True:
-            with self._changed:
+            with self._lock:
                 self._changed.wait_for(lambda: self._deadlines)
-            slept_from = time.monotonic()
-            time.sleep(_CHECK_EVERY)
-            # After a freeze of this process, the answer may be waiting unread.
-            if (now := time.monotonic()) - slept_from < 4 * _CHECK_EVERY:
-                self._interrupt_overdue(now)
+                self._is_asleep = False
+            try:
+                slept_from = time.monotonic()
+                time.sleep(_CHECK_EVERY)
+                # After a freeze of this process, the answer may be waiting unread.
+                if (now := time.monotonic()) - slept_from < 4 * _CHECK_EVERY:
+                    self._interrupt_overdue(now)
+            finally:
+                self._is_asleep = True
 
     def _interrupt_overdue(self, now: float) -> None:
         # Under the lock, so that the waiting thread cannot close the socket meanwhile.
-        with self._changed:
+        with self._lock:
             for connection, deadline in list(self._deadlines.items()):
                 if now >= deadline and drivers.interrupt(connection):
                     del self._deadlines[connection]

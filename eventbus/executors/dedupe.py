@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 from uuid import UUID
 
-from django.db import Error, OperationalError, connections, transaction
+from django.db import Error, connections, transaction
 from django.utils import timezone
 
 from eventbus.core.work import Delivery
@@ -66,10 +66,13 @@ def deduplicated(call: Call, handler: Handler, using: str) -> Call:
                 drivers.wrap_commit_hooks(connection, first_hook, partial(_logging_errors, handler))
                 to_withdraw = set()
                 return result
-        except OperationalError as error:
-            if not has_entered and isinstance(error, NoAnswer):
+        except Error as error:
+            if has_entered:
+                raise
+            opened.note_error(connection, error)
+            if isinstance(error, NoAnswer):
                 raise NotBegun(str(error)) from error
-            if has_entered or not is_lock_timeout(error):
+            if not is_lock_timeout(error):
                 raise
             raise InboxLocked(
                 "Another transaction has locked its inbox row: that of a frozen consumer, perhaps."

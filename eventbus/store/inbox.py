@@ -7,9 +7,11 @@ from datetime import datetime
 from uuid import UUID
 
 from django.db import IntegrityError, connections, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.utils import timezone
 
 from eventbus.core.work import Delivery
+from eventbus.database.drivers import postgresql_value
 from eventbus.database.waits import mysql_timeouts
 from eventbus.declare.envelope import delivery_uuid
 from eventbus.declare.handlers import Handler
@@ -61,7 +63,7 @@ def enter(keys: Iterable[UUID], using: str, at: datetime | None = None) -> set[U
     insert = _insert_on_postgresql if connection.vendor == "postgresql" else _insert_many
     fresh: set[UUID] = set()
     for first in range(0, len(ordered), _ROWS_A_STATEMENT):
-        fresh.update(insert(ordered[first : first + _ROWS_A_STATEMENT], using, at))
+        fresh.update(insert(ordered[first : first + _ROWS_A_STATEMENT], connection, at))
     return fresh
 
 
@@ -89,31 +91,28 @@ def prune(before: datetime, using: str, batch: int = 1000) -> Iterator[int]:
         yield entries.filter(pk__in=keys).delete()[0]
 
 
-def _insert_on_postgresql(keys: list[UUID], using: str, at: datetime) -> list[UUID]:
+def _insert_on_postgresql(
+    keys: list[UUID], connection: BaseDatabaseWrapper, at: datetime
+) -> list[UUID]:
     """One round trip, after which the handler has its own lock_timeout back."""
     # Several statements cannot take parameters, and neither of these is outside text.
     time = at.isoformat()
     rows = ", ".join(f"('{key.hex}', '{time}')" for key in keys)
-    with connections[using].cursor() as cursor:
-        cursor.execute(
-            "SELECT set_config('eventbus.lock_timeout', current_setting('lock_timeout'), true), "
-            f"set_config('lock_timeout', '{_LOCK_TIMEOUT}', true); "
-            f"WITH written AS (INSERT INTO {InboxEntry._meta.db_table} (id, handled_at) "
-            f"VALUES {rows} ON CONFLICT DO NOTHING RETURNING id) "
-            "SELECT string_agg(id::text, ' '), "
-            "set_config('lock_timeout', current_setting('eventbus.lock_timeout'), true) "
-            "FROM written"
-        )
-        # psycopg2 has only the last statement's result.
-        if hasattr(cursor.cursor, "pgresult"):
-            cursor.nextset()
-        written = (cursor.fetchone()[0] or "").split()
+    statements = (
+        "SELECT set_config('eventbus.lock_timeout', current_setting('lock_timeout'), true), "
+        f"set_config('lock_timeout', '{_LOCK_TIMEOUT}', true); "
+        f"WITH written AS (INSERT INTO {InboxEntry._meta.db_table} (id, handled_at) "
+        f"VALUES {rows} ON CONFLICT DO NOTHING RETURNING id) "
+        "SELECT string_agg(id::text, ' '), "
+        "set_config('lock_timeout', current_setting('eventbus.lock_timeout'), true) "
+        "FROM written"
+    )
+    written = (postgresql_value(connection, statements) or "").split()
     return keys if len(written) == len(keys) else [UUID(key) for key in written]
 
 
-def _insert_many(keys: list[UUID], using: str, at: datetime) -> list[UUID]:
+def _insert_many(keys: list[UUID], connection: BaseDatabaseWrapper, at: datetime) -> list[UUID]:
     # The ORM cannot say which rows an insert that ignores conflicts has written.
-    connection = connections[using]
     now = connection.ops.adapt_datetimefield_value(at)
     rows = ", ".join(["(%s, %s)"] * len(keys))
     with connection.cursor() as cursor:

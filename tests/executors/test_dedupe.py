@@ -7,13 +7,16 @@ from uuid import uuid4
 import pytest
 from django.contrib.auth.models import Group
 from django.core.management import call_command
-from django.db import IntegrityError, connection, transaction
+from django.db import IntegrityError, OperationalError, connection, connections, transaction
+from django.db.backends.utils import CursorWrapper
+from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from eventbus import Envelope, RetryPolicy
 from eventbus.models import DeadLetter, InboxEntry
 from eventbus.store import inbox
 from tests.consumer.conftest import Tick
+from tests.waiting import wait_until
 
 
 def effect(text):
@@ -144,3 +147,85 @@ def test_prune_deletes_only_old_rows(db):
 
     assert output.getvalue() == "Deleted 2,500 inbox rows older than 30 days.\n"
     assert InboxEntry.objects.count() == 1
+
+
+def ask(query):
+    with connection.cursor() as cursor:
+        cursor.execute(query)
+        return cursor.fetchone()[0]
+
+
+def sent_since_begin(monkeypatch, key):
+    """Enters the key in a new transaction, and returns what went through Django's cursor."""
+    execute, statements = CursorWrapper._execute, []
+
+    def noted(self, sql, *arguments):
+        statements.append(sql)
+        return execute(self, sql, *arguments)
+
+    with monkeypatch.context() as patch, transaction.atomic():
+        patch.setattr(CursorWrapper, "_execute", noted)
+        assert inbox.enter([key], "default") == {key}
+        transaction.set_rollback(True)
+    assert not InboxEntry.objects.exists()
+    return statements
+
+
+@pytest.mark.postgres
+def test_the_inbox_row_goes_with_the_begin_unless_someone_watches_the_cursor(
+    transactional_db, monkeypatch
+):
+    if not hasattr(connection.Database, "pq"):
+        pytest.skip("psycopg2 always uses the cursor")
+    assert sent_since_begin(monkeypatch, uuid4()) == []
+
+    with connection.execute_wrapper(lambda execute, *arguments: execute(*arguments)):
+        assert len(sent_since_begin(monkeypatch, uuid4())) == 1
+    with CaptureQueriesContext(connection):
+        assert len(sent_since_begin(monkeypatch, uuid4())) == 1
+
+
+@pytest.mark.postgres
+def test_a_deduplicated_handler_gets_the_projects_isolation_level(rig, monkeypatch):
+    options = {**connection.settings_dict["OPTIONS"], "isolation_level": 4}
+    monkeypatch.setitem(connections.settings["default"], "OPTIONS", options)
+    levels = []
+
+    @rig.handler(dedupe=True)
+    def work(event: Tick):
+        levels.append(ask("SHOW transaction_isolation"))
+
+    rig.send("a")
+    rig.settle()
+
+    assert levels == ["serializable"]
+
+
+@pytest.mark.postgres
+def test_entering_on_a_dropped_connection_is_an_operational_error(transactional_db):
+    backend, other = ask("SELECT pg_backend_pid()"), connections.create_connection("default")
+    with contextlib.closing(other), other.cursor() as cursor:
+        cursor.execute("SELECT pg_terminate_backend(%s, 30000)", [backend])
+
+    with pytest.raises(OperationalError), transaction.atomic():
+        inbox.enter([uuid4()], "default")
+
+    assert ask("SELECT pg_backend_pid()") != backend
+
+
+@pytest.mark.postgres
+def test_a_connection_that_refuses_the_inbox_row_as_read_only_is_replaced(rig, monkeypatch):
+    monkeypatch.setitem(connections.settings["default"], "CONN_MAX_AGE", None)
+    retry = RetryPolicy(attempts=2, delay=0)
+
+    @rig.handler(subscriber={"concurrency": 1}, dedupe=True, retry=retry)
+    def work(event: Tick):
+        effect(event.number)
+        if event.number == 0:
+            connection.cursor().execute("SET SESSION CHARACTERISTICS AS TRANSACTION READ ONLY")
+
+    rig.send("a", 0)
+    rig.send("a", 1)
+    rig.start()
+
+    wait_until(lambda: effects() == ["0", "1"], 20)
