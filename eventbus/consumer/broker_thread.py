@@ -107,7 +107,7 @@ def _levels(checkpoints: Mapping[Partition, Checkpoint]) -> dict[Partition, int]
 BrokerRequest = Callable[[], None]
 Checkpoints = Mapping[Partition, Checkpoint]
 
-IDLE_POLL = 0.25
+IDLE_POLL = 0.2
 _WAKEABLE_POLL = 2.0
 _POLL_ANYWAY_AFTER = 0.1
 _CONFIRM_EVERY = 0.1

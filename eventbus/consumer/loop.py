@@ -50,6 +50,7 @@ Action = Callable[[], object]
 _WATCH_EVERY = 0.025
 _BUSY_POLL = 0.02
 _ACK_EACH_EVERY = 0.005
+_QUIET_COMMIT_SLACK = 2.0
 _BROKER_TIMEOUT = 8.0
 """Seconds that a stop waits for one answer from the broker."""
 _NO_PROOF = "has no recent proof that it still owns its partitions, so it begins no event."
@@ -120,7 +121,7 @@ class EngineLoop:
         self._revocations: list[Revocation] = []
         self._superseded: set[Partition] = set()
         self._restarts: dict[Partition, Future[None]] = {}
-        self._is_poll_due = False
+        self._is_poll_due = self._is_all_committed = False
         self._next_commit = self._next_watch = self._stopped_at = 0.0
 
     def post(self, action: Action) -> None:
@@ -273,7 +274,7 @@ class EngineLoop:
     def fetched(self, batches: Sequence[FetchResult]) -> None:
         for batch in batches:
             self._engine.fetched(batch.partition, batch.records, batch.end)
-        self._is_poll_due = True
+        self._is_poll_due, self._is_all_committed = True, False
         self._set_pace(busy=True)
 
     def revoke(
@@ -308,7 +309,9 @@ class EngineLoop:
     # Each turn
 
     def _wake_at(self) -> float:
-        wake_at = min(self._next_commit, self._engine.deadline)
+        # With nothing to commit, the next round waits for a turn that is made anyway, for a proof.
+        slack = _QUIET_COMMIT_SLACK if self._is_all_committed and not self._superseded else 0.0
+        wake_at = min(self._next_commit + slack, self._engine.deadline)
         if self._engine.has_active_runs or self._revocations or self.state.is_stopping:
             return min(wake_at, self._next_watch)
         return wake_at
@@ -363,7 +366,13 @@ class EngineLoop:
         engine, limit = self._engine, self.broker.committer.metadata_limit
         self._next_commit = now + self.config.connection.commit_interval
         self._set_pace(busy=engine.has_pending)
-        self.broker.commit([(p, e, engine.checkpoint(p, limit)) for p, e in self.epochs.items()])
+        checkpoints = [(p, e, engine.checkpoint(p, limit)) for p, e in self.epochs.items()]
+        committed = self.broker.committer.committed
+        self._is_all_committed = not engine.has_pending and all(
+            checkpoint == committed.get(partition) for partition, _, checkpoint in checkpoints
+        )
+        if not self._is_all_committed:
+            self.broker.commit(checkpoints)
         if self._recorder:
             self._recorder.waiting(engine.waiting_in_stuck_lanes)
         for fence in self._executors.fences:
