@@ -49,6 +49,13 @@ def noop(event: Any) -> None:
     tally[event.number] = event.step + 1
 
 
+def one_in_ten(event: Any) -> None:
+    """Like `noop`, for a subject that gets only one of the ten kinds. It counts the nine too."""
+    if not 0 <= event.step - tally[event.number] <= 9 or (event.step + event.number) % 10:
+        tally[FAULTS] += 1
+    tally[event.number] = event.step + 1
+
+
 def unordered(event: Any) -> None:
     tally[event.number] += 1
 

@@ -24,6 +24,7 @@ from eventbus.brokers.base import (
     WakeableConsumer,
 )
 from eventbus.brokers.offsets import known_offset_ranges
+from eventbus.brokers.shortcuts import ShortcutConsumer, Shortcuts
 from eventbus.clock import uptime
 from eventbus.consumer.config import SubscriberConfig
 from eventbus.consumer.seeking import skipped_to
@@ -118,6 +119,8 @@ RELEASE_GRACE = 2.0
 
 class BrokerListener(Protocol):
     """The loop. The broker thread calls only `post`; other calls are posted."""
+
+    shortcuts: Shortcuts
 
     def post(self, action: BrokerRequest) -> None: ...
     def assigned(self, assignments: Mapping[int, Assignment]) -> None: ...
@@ -227,6 +230,8 @@ class BrokerThread:
             saved_commits=self._store.saved_commits,
         )
         self._consumer = self._broker.consumer(membership, self)
+        if isinstance(self._consumer, ShortcutConsumer):
+            self._consumer.take_shortcuts(self._loop.shortcuts)
         if isinstance(self._consumer, WakeableConsumer):
             self._wakeable = self._consumer
         with contextlib.closing(self._consumer):

@@ -30,6 +30,7 @@ class ExecutorSet:
             self._executors.append(executor)
             self._of_handler |= {handler.name: executor for handler in own}
         self.fences = [each.fence for each in self._executors if each.fence]
+        self.direct_handlers = {name for each in self._executors for name in each.direct_handlers}
         self._report = report
         self._isolator = CrashIsolator(
             config.name, lambda run: post(partial(self._start_suspect, run)), report

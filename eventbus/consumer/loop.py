@@ -12,6 +12,7 @@ from random import Random
 
 from eventbus.brokers import broker_for
 from eventbus.brokers.base import Assignment, FetchResult
+from eventbus.brokers.shortcuts import Shortcuts, ShortFetchResult
 from eventbus.clock import uptime
 from eventbus.consumer.broker_thread import IDLE_POLL, RELEASE_GRACE, BrokerThread, Checkpoints
 from eventbus.consumer.claimed_partition import ClaimedPartition
@@ -110,6 +111,8 @@ class EngineLoop:
         )
         self._reporter = FailureReporter(subscriber)
         self._executors = ExecutorSet(config, router.handlers, self._inbox.put, self.post)
+        self.shortcuts = Shortcuts(router.unwanted)
+        self._route_finders = router.route_finders(self._executors.direct_handlers)
         self._handovers = Handovers(config.name, config.connection.database)
         self.store = StoreThread(config, self, self._engine, self._reporter, self._handovers)
         self.broker = BrokerThread(config, broker, self, self.store)
@@ -273,9 +276,26 @@ class EngineLoop:
 
     def fetched(self, batches: Sequence[FetchResult]) -> None:
         for batch in batches:
-            self._engine.fetched(batch.partition, batch.records, batch.end)
+            self._take(batch)
         self._is_poll_due, self._is_all_committed = True, False
         self._set_pace(busy=True)
+
+    def _take(self, batch: FetchResult) -> None:
+        engine, partition = self._engine, batch.partition
+        if not isinstance(batch, ShortFetchResult):
+            engine.fetched(partition, batch.records, batch.end)
+        else:
+            self._router.count_left_out(partition.topic, batch.left_out)
+            engine.left_out(partition, len(batch.left_out))
+            if batch.events:
+                engine.fetched_raw(partition, batch.events, batch.next_offset)
+            else:
+                engine.fetched(partition, batch.records, batch.next_offset)
+        finder = self._route_finders.get(partition.topic)
+        if finder and engine.wants_raw(partition):
+            self.shortcuts.route_finders[partition] = finder
+        else:
+            self.shortcuts.route_finders.pop(partition, None)
 
     def revoke(
         self,

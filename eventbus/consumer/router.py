@@ -1,18 +1,28 @@
 """Decodes a record's envelope, and makes a delivery for each handler that wants its event."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from eventbus.brokers.shortcuts import RouteFinder
 from eventbus.consumer.config import SubscriberConfig
-from eventbus.core.records import Record, key_text
+from eventbus.core.records import Record, TypeHeaders, key_text
 from eventbus.core.retry import RetryPolicy
-from eventbus.core.work import Delivery, HandlerPolicy, Route, RoutingDeferred, lane_key
+from eventbus.core.work import (
+    Delivery,
+    DirectRoute,
+    HandlerPolicy,
+    Route,
+    RoutingDeferred,
+    lane_key,
+)
 from eventbus.declare.annotations import HandlerSignature
 from eventbus.declare.handlers import Handler
 from eventbus.declare.registry import declared_events
 from eventbus.formats import format_for
 from eventbus.formats.base import TOMBSTONE, UNTYPED, DecodeError, FormatUnavailable, Message
+from eventbus.formats.detection import AutoDetectedFormat
 from eventbus.formats.payloads import untyped_error, with_data
 from eventbus.formats.tenants import tenant_of
 from eventbus.models import DeadLetter
@@ -21,6 +31,7 @@ from eventbus.text import printable
 logger = logging.getLogger("eventbus")
 
 _MOST_UNKNOWN_TYPES = 50
+_MOST_UNWANTED_TYPES = 1000
 UNREADABLE = "(decoding)"
 """The handler of a record that cannot be decoded. It always fails, which makes a dead letter."""
 
@@ -32,9 +43,12 @@ class _TopicRoutes:
         self.raw = tuple(each.name for each in handlers if each.signature.shape == "record")
         """Those that take undecoded records."""
         decoding = [each for each in handlers if each.signature.shape != "record"]
-        self.read = (
-            format_for(config.connection, decoding[0].aggregate).read if decoding else _read_nothing
-        )
+        format = format_for(config.connection, decoding[0].aggregate) if decoding else None
+        self.read = format.read if format else _read_nothing
+        self.cloudevents = format if isinstance(format, AutoDetectedFormat) else None
+        self.unwanted: dict[TypeHeaders, str] = {}
+        """The types that no handler wants, by the headers from which the broker can tell them."""
+        self._passed_over_types: set[str] = set()
         self.for_other_types = tuple(
             each.name for each in handlers if each.signature.events is None
         )
@@ -45,6 +59,14 @@ class _TopicRoutes:
         if any(each.signature.events for each in handlers):
             # An event without a type may be one of theirs, so it cannot be passed over.
             self.by_type[UNTYPED] = (*self.for_other_types, UNREADABLE)
+
+    def note_unwanted(self, record: Record, event_type: str) -> None:
+        seen = self._passed_over_types
+        if event_type in seen or len(seen) >= _MOST_UNWANTED_TYPES:
+            return
+        seen.add(event_type)
+        if self.cloudevents and (headers := self.cloudevents.headers_of_type(record)):
+            self.unwanted[headers] = event_type
 
 
 def _wants(handler: Handler, event_type: str) -> bool:
@@ -75,6 +97,8 @@ class Router:
         self._topics = {
             topic: _TopicRoutes(config, handlers) for topic, handlers in config.topics.items()
         }
+        self.unwanted = {name: topic.unwanted for name, topic in self._topics.items()}
+        """For `Shortcuts`. It stays empty with `on_passed_over`, which must see every record."""
         self._ordering = config.subscriber.ordering
         self._by_key = self._ordering == "key"
         unreadable = Handler(
@@ -122,6 +146,24 @@ class Router:
             for delivery in self._deliveries(_names(topic, message, index), record, message, index)
         ]
 
+    def route_finders(self, handlers: Collection[str]) -> dict[str, RouteFinder]:
+        """By topic, for the types of event that one of these handlers wants, and no other does."""
+        finders: dict[str, RouteFinder] = {}
+        for name, topic in self._topics.items():
+            routes = {
+                event_type: DirectRoute(wanting[0], event_type, self._ordering, self.route)
+                for event_type, wanting in topic.by_type.items()
+                if len(wanting) == 1 and wanting[0] in handlers
+            }
+            if routes and topic.cloudevents:
+                finders[name] = topic.cloudevents.finder(routes)
+        return finders
+
+    def count_left_out(self, topic: str, left_out: Sequence[TypeHeaders]) -> None:
+        """For the unwanted records that the broker has passed over itself."""
+        for headers, count in Counter(left_out).items():
+            self._count_passed_over(topic, self.unwanted[topic][headers], count)
+
     def peers(self, delivery: Delivery) -> Sequence[str]:
         """Every handler that wants the delivery's event."""
         topic = self._topics[delivery.record.topic]
@@ -146,11 +188,11 @@ class Router:
         self, names: Sequence[str], record: Record, message: Message | None = None, index: int = 0
     ) -> list[Delivery]:
         if not names:
-            self.passed_over += 1
             if self.on_passed_over:
                 self.on_passed_over(record, message, index)
-            if self._warns and message is not None and message.type not in self._declared_types:
-                self._count_unknown(record.topic, message.type)
+            elif message is not None and not index:
+                self._topics[record.topic].note_unwanted(record, message.type)
+            self._count_passed_over(record.topic, None if message is None else message.type, 1)
             return []
         key = key_text(record.key) if message is None else message.lane or message.aggregate_id
         lane = lane_key(self._ordering, key, record.offset)
@@ -158,12 +200,15 @@ class Router:
             Delivery(name, lane, record, message, index, step) for step, name in enumerate(names)
         ]
 
-    def _count_unknown(self, topic: str, event_type: str) -> None:
+    def _count_passed_over(self, topic: str, event_type: str | None, count: int) -> None:
+        self.passed_over += count
+        if not self._warns or event_type is None or event_type in self._declared_types:
+            return
         counts, key = self.unknown_types, (topic, printable(event_type, 255))
         if key in counts:
-            counts[key] += 1
+            counts[key] += count
         elif len(counts) < _MOST_UNKNOWN_TYPES:
-            counts[key] = 1
+            counts[key] = count
             text = (
                 '%s passes over events of the type %r on "%s", which no event class declares. If '
                 "a later deploy is to handle them, they will not come again."

@@ -46,6 +46,8 @@ class AckManager:
         self.next = start
         """The first offset that has not been seen."""
         self.bytes = 0
+        self.left_out = 0
+        """So many of the offsets that will be missing do hold records, which nobody wants."""
         self.counters = counters or AckCounters()
         self._max_records = max_records
         self._max_bytes = max_bytes
@@ -66,6 +68,11 @@ class AckManager:
     @property
     def has_unfinished(self) -> bool:
         return bool(self._open)
+
+    @property
+    def has_inherited(self) -> bool:
+        """Whether an earlier owner may have finished records that are still to come."""
+        return bool(self._inherited) or self._anchor is not None
 
     @property
     def level(self) -> int:
@@ -117,8 +124,16 @@ class AckManager:
             raise LogRewound
         if end > self.next and self._anchor is not None:
             self._drop_inherited()
-        self.counters.skipped += end - self.next
+        self.left_out -= end - self.next
+        if self.left_out < 0:
+            self.counters.skipped -= self.left_out
+            self.left_out = 0
         self.next = end
+
+    def finish_untracked(self, count: int, end: int) -> None:
+        """The `count` records between `next` and `end` are done, without ever having been open."""
+        self.next += count
+        self.reach(end)
 
     def ack(self, offset: int) -> None:
         if offset in self._extra_acks:

@@ -14,7 +14,7 @@ from eventbus.core.queues import HandlerQueue, TenantQueue, Wait, WorkerSlots, w
 from eventbus.core.rates import SharedRateLimiter
 from eventbus.core.records import Partition
 from eventbus.core.timers import Timers
-from eventbus.core.work import Delivery, HandlerPolicy, PoolSize, Run, Tenant
+from eventbus.core.work import Delivery, HandlerPolicy, PoolSize, RawEvent, Run, Tenant
 
 _FORBIDDEN = -math.inf
 _CLOSED = BreakerState.CLOSED
@@ -25,7 +25,10 @@ _IDLE_TENANTS_KEPT = 1000
 
 @dataclass(eq=False, slots=True)
 class ActiveRun:
-    """A run without an outcome yet. `lanes` still have deliveries in it, in the run's order."""
+    """A run without an outcome yet. `lanes` still have deliveries in it, in the run's order.
+
+    Those of a stretch are interleaved, and `queue` is that of its first unfinished event.
+    """
 
     run: Run
     queue: HandlerQueue
@@ -37,6 +40,9 @@ class ActiveRun:
     done: int = 0
     holds_slot: bool = True
     is_hung: bool = False
+    was_cut: bool = False
+    stretch_of: PartitionState | None = None
+    """Until that stretch is split, the run has no lanes."""
 
 
 def may_finish_event(lane: Lane) -> bool:
@@ -68,7 +74,10 @@ class Dispatcher:
         has_tenants: bool,
     ) -> None:
         self.has_tenants = has_tenants
-        self.pools = {name: WorkerSlots(size.slots, size.chunks) for name, size in sizes.items()}
+        self.pools = {
+            name: WorkerSlots(size.slots, size.chunks, size.stretches)
+            for name, size in sizes.items()
+        }
         self.queues = {
             each.name: HandlerQueue(each, self.pools[each.pool], timers, has_tenants)
             for each in policies
@@ -191,6 +200,19 @@ class Dispatcher:
                 self._commands.append(request)
         if self.has_tenants and self._count_shares() > self._most_shares:
             self._forget_idle_tenants()
+
+    def start_stretch(
+        self, owner: PartitionState, queue: HandlerQueue, events: list[RawEvent], is_mixed: bool
+    ) -> Run:
+        self.newest_run = number = self.newest_run + 1
+        queue.slots.free -= 1
+        name, own = queue.policy.name, queue.by_tenant[None]
+        run = Run(number, name, [], begin_by=self._begin_by, events=events, is_mixed=is_mixed)
+        self.active_runs[number] = ActiveRun(
+            run, queue, own, [], self._timers.now, 0.0, stretch_of=owner
+        )
+        self._commands.append(run)
+        return run
 
     def _take_turn(self, queue: HandlerQueue, own: TenantQueue) -> bool:
         """Starts a run, or has `own` wait. Returns False if the whole handler has to wait."""

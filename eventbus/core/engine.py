@@ -24,6 +24,7 @@ from eventbus.core.parking import Parking
 from eventbus.core.queues import Wait
 from eventbus.core.records import Checkpoint, Partition, Record
 from eventbus.core.snapshot import EngineSnapshot, take_snapshot
+from eventbus.core.stretches import Stretches
 from eventbus.core.timers import Timers
 from eventbus.core.work import (
     Delivery,
@@ -32,6 +33,7 @@ from eventbus.core.work import (
     Outcome,
     PoolSize,
     Progress,
+    RawEvent,
     Route,
     Run,
     Tenant,
@@ -77,7 +79,10 @@ class Engine:
         self._intake = Intake(
             route, limits, self._partitions, dispatcher, parking, watcher, timers, commands
         )
-        self._outcomes = OutcomeHandler(dispatcher, parking, self._intake, timers, commands, random)
+        self._stretches = stretches = Stretches(limits, dispatcher, self._intake, timers)
+        self._outcomes = OutcomeHandler(
+            dispatcher, parking, self._intake, stretches, timers, commands, random
+        )
 
     def tick(self, now: float) -> None:
         self._timers.now = now
@@ -89,6 +94,7 @@ class Engine:
         if self._intake.buffer:
             self._intake.admit()
         self._dispatcher.dispatch()
+        self._stretches.dispatch()
         commands = self._commands.copy()
         self._commands.clear()
         return commands
@@ -134,10 +140,25 @@ class Engine:
         self._expire_proofs()
 
     def fetched(self, partition: Partition, records: Sequence[Record], end: int | None) -> None:
-        """`end` is the log's end offset, if these records reach it."""
+        """With `end`, the broker has no other record to give below that offset."""
         if owner := self._partitions.get(partition):
             self._last_fetched = owner
+            if records:
+                self._stretches.split(owner)
             self._intake.receive(owner, records, end)
+
+    def fetched_raw(
+        self, partition: Partition, events: Sequence[RawEvent], end: int | None
+    ) -> None:
+        """Like `fetched`. It is right at any time, but quicker only if `wants_raw`."""
+        if owner := self._partitions.get(partition):
+            is_taken = self._stretches.add(owner, events)
+            self.fetched(partition, [] if is_taken else [each.record for each in events], end)
+
+    def left_out(self, partition: Partition, records: int) -> None:
+        """The broker leaves so many unwanted records out of what it gives next."""
+        if owner := self._partitions.get(partition):
+            owner.acks.left_out += records
 
     def drain(self, partition: Partition) -> None:
         """Begins no more of the partition's events. Those already begun get all their handlers."""
@@ -226,6 +247,7 @@ class Engine:
     def lane_released(self, partition: Partition, epoch: int, key: LaneKey) -> None:
         """A dead letter of this lane has been replayed or discarded."""
         if owner := self._owner(partition, epoch):
+            self._stretches.split(owner)
             self._parking.release(owner, key)
 
     def suspend(self, partition: Partition, suspended: bool) -> None:
@@ -241,11 +263,16 @@ class Engine:
         """What may be committed now."""
         return self._partitions[partition].acks.checkpoint(metadata_limit)
 
+    def wants_raw(self, partition: Partition) -> bool:
+        owner = self._partitions.get(partition)
+        return owner is not None and self._stretches.are_wanted(owner)
+
     def phase(self, partition: Partition) -> Phase:
         return self._partitions[partition].phase
 
     def running_lanes(self, partition: Partition) -> dict[LaneKey, Run]:
         owner = self._partitions[partition]
+        self._stretches.split(owner)
         runs = self._dispatcher.active_runs.values()
         return {lane.key: each.run for each in runs for lane in each.lanes if lane.owner is owner}
 
@@ -262,7 +289,9 @@ class Engine:
     def is_drained(self, partition: Partition) -> bool:
         """Whether letting the partition go now would leave nothing half done."""
         owner = self._partitions[partition]
-        return not owner.rows.parks_under_way and not any(map(self._runs_on, owner.lanes.values()))
+        if owner.stretch or owner.rows.parks_under_way:
+            return False
+        return not any(map(self._runs_on, owner.lanes.values()))
 
     def is_parked(self, partition: Partition, key: LaneKey, through: int = -1) -> bool:
         """Whether the lane runs nowhere, and its unfinished events up to an offset are parked."""
@@ -279,6 +308,7 @@ class Engine:
         owner = self._partitions[partition]
         return owner.phase is not Phase.CLAIMING and not (
             owner.lanes
+            or owner.stretch
             or owner.acks.has_unfinished
             or owner.running_elsewhere
             or owner.rows.released
@@ -295,7 +325,8 @@ class Engine:
     def has_pending(self) -> bool:
         """Whether a commit or a resume may soon be due."""
         return any(
-            each.acks.has_unfinished or each.is_fetch_paused for each in self._partitions.values()
+            each.acks.has_unfinished or each.is_fetch_paused or each.stretch
+            for each in self._partitions.values()
         )
 
     @property
@@ -306,7 +337,7 @@ class Engine:
         owner = self._last_fetched
         if owner is None or owner.is_fetch_paused or owner.phase is Phase.CLOSED:
             return False
-        if owner.phase is Phase.CLAIMING:
+        if owner.phase is Phase.CLAIMING or (owner.stretch and owner.stretch.has_waiting):
             return True
         return owner.acks.load >= 0.5 and not all(p.free for p in self._dispatcher.pools.values())
 
@@ -331,6 +362,7 @@ class Engine:
             if owner.owned_until > self._timers.now:
                 self._next_lapse_at = min(self._next_lapse_at, owner.owned_until)
             elif Pause.NO_PROOF not in owner.pauses:
+                self._stretches.split(owner)
                 self._dispatcher.forbid(owner)
                 self._set_pause(owner, Pause.NO_PROOF, True)
                 self._report_lapse(owner)
@@ -352,6 +384,7 @@ class Engine:
         is_stopped = Pause.OPERATOR in owner.pauses or Pause.NO_PROOF in owner.pauses
         owner.may_begin = owner.phase is Phase.ACTIVE and not is_stopped
         if not owner.may_begin:
+            self._stretches.split(owner)
             self._commands += [CancelRun(a.run) for a in self._dispatcher.active_runs_of(owner)]
             self._dispatcher.stop_waiting_for_events(owner)
         # Those that still may not run are halted again when their turn comes.

@@ -6,7 +6,7 @@ from eventbus.core.acks import LogRewound
 from eventbus.core.backlogs import BacklogWatcher
 from eventbus.core.buffer import RecordBuffer
 from eventbus.core.commands import Command, SetPaused
-from eventbus.core.dispatch import Dispatcher
+from eventbus.core.dispatch import ActiveRun, Dispatcher
 from eventbus.core.lanes import EngineLimits, Lane, PartitionState, Pause, Phase
 from eventbus.core.parking import Parking
 from eventbus.core.records import Partition, Record
@@ -58,12 +58,19 @@ class Intake:
             owner = self._partitions[partition]
             before = len(owner.acks)
             self.buffer.put_back(partition, self._admit(owner, records))
-            if owner.acks.room <= 0:
-                owner.pauses.add(Pause.FULL)
-                self._dispatcher.stop_waiting_for_events(owner)
-                self._parking.spill_if_full(owner)
-            self._watcher.admitted(owner, len(owner.acks) - before)
+            self._pause_if_full(owner, len(owner.acks) - before)
             self.update_flow(owner)
+
+    def admit_running(self, owner: PartitionState, active: ActiveRun) -> None:
+        """Tracks a split stretch's running deliveries, whose aggregates have no lanes yet."""
+        for delivery in active.run.deliveries:
+            owner.acks.track(delivery.record)
+            if (lane := owner.lanes.get(delivery.lane)) is None:
+                lane = owner.lanes[delivery.lane] = Lane(delivery.lane, owner, [])
+                active.lanes.append(lane)
+            lane.queue.append(delivery)
+            lane.running += 1
+        self._pause_if_full(owner, len(active.run.deliveries))
 
     def resume_if_room(self, owner: PartitionState) -> None:
         """Call it when some of a paused partition's records have finished."""
@@ -101,7 +108,7 @@ class Intake:
         else:
             self.buffer.unblock(partition)
             pause_fetch = len(waiting) >= (1 if owner.is_fetch_paused else limits.max_pending)
-            if not waiting and owner.log_end is not None:
+            if not (waiting or owner.stretch) and owner.log_end is not None:
                 try:
                     owner.acks.reach(owner.log_end)
                 except LogRewound:
@@ -112,6 +119,13 @@ class Intake:
         if pause_fetch != owner.is_fetch_paused:
             owner.is_fetch_paused = pause_fetch
             self._commands.append(SetPaused(partition, owner.epoch, pause_fetch))
+
+    def _pause_if_full(self, owner: PartitionState, admitted: int) -> None:
+        if owner.acks.room <= 0:
+            owner.pauses.add(Pause.FULL)
+            self._dispatcher.stop_waiting_for_events(owner)
+            self._parking.spill_if_full(owner)
+        self._watcher.admitted(owner, admitted)
 
     def _admit(self, owner: PartitionState, records: list[Record]) -> list[Record]:
         """Routes each record, and adds its deliveries to lanes. Returns those that have to wait."""

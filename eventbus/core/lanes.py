@@ -10,7 +10,7 @@ from eventbus.core.lifecycle import Lifecycle, followed_by
 from eventbus.core.records import Partition
 from eventbus.core.rows import StoredRows, Usage
 from eventbus.core.timers import Timer
-from eventbus.core.work import Delivery, Failure, LaneKey, Tenant
+from eventbus.core.work import Delivery, Failure, LaneKey, RawEvent, Run, Tenant
 
 
 class Phase(Lifecycle):
@@ -71,6 +71,10 @@ class EngineLimits:
     """How long a stuck lane may hold the commit back before it is spilled."""
     isolation_seconds: float = 30
     """For how long suspects are run singly."""
+    least_stretch: int = 100
+    """A handler runs in stretches while so many of its calls fit in one chunk: 20 µs each."""
+    stretch_retry_seconds: float = 0.5
+    """For how long a partition keeps to lanes once a stretch of it has been split."""
 
     @property
     def max_moved(self) -> Usage:
@@ -166,6 +170,22 @@ class Lane:
 
 
 @dataclass(eq=False, slots=True)
+class Stretch:
+    """A partition's next events, which `eventbus.core.stretches` runs without lanes."""
+
+    events: list[RawEvent] = field(default_factory=list)
+    handlers: set[str] = field(default_factory=set)
+    """Of all the events that it has held."""
+    run: Run | None = None
+    """Of its first events."""
+    timer: Timer | None = None
+
+    @property
+    def has_waiting(self) -> bool:
+        return self.run is None or len(self.run.events) < len(self.events)
+
+
+@dataclass(eq=False, slots=True)
 class PartitionState:
     """One assignment of one partition, which the core's variables call `owner`.
 
@@ -191,9 +211,11 @@ class PartitionState:
     """With tenants: how many of each one's deliveries are unfinished, and have no row."""
     running_elsewhere: set[LaneKey] = field(default_factory=set)
     rows: StoredRows = field(default_factory=StoredRows)
+    stretch: Stretch | None = None
+    no_stretch_until: float = -math.inf
     suspects_below: int = 0
     log_end: int | None = None
-    """The broker's end offset, once the fetch has reached it."""
+    """An offset below which the broker has no more records to give, if the last fetch said so."""
     is_fetch_paused: bool = False
     """What the broker was last told."""
     may_begin: bool = False

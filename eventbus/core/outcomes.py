@@ -1,6 +1,7 @@
 """What follows from a run's result: acks, retries, split batches and dead letters."""
 
 import math
+from collections import Counter
 from random import Random
 
 from eventbus.core.breaker import BreakerState, CircuitBreaker
@@ -19,6 +20,7 @@ from eventbus.core.lanes import Lane, Phase
 from eventbus.core.parking import Parking
 from eventbus.core.queues import HandlerQueue
 from eventbus.core.retry import RetryPolicy, retry_delay
+from eventbus.core.stretches import Stretches, calls_by_handler
 from eventbus.core.timers import Timers
 from eventbus.core.work import WHOLE_DEFERRALS, Delivery, Failure, Outcome, Progress
 
@@ -34,6 +36,7 @@ class OutcomeHandler:
         dispatcher: Dispatcher,
         parking: Parking,
         intake: Intake,
+        stretches: Stretches,
         timers: Timers,
         commands: list[Command],
         random: Random,
@@ -43,6 +46,7 @@ class OutcomeHandler:
         self._dispatcher = dispatcher
         self._parking = parking
         self._intake = intake
+        self._stretches = stretches
         self._timers = timers
         self._commands = commands
         self._random = random
@@ -51,7 +55,10 @@ class OutcomeHandler:
         active = self._dispatcher.active_runs.get(progress.run.number)
         if active is None:
             return
-        self._succeed(active, progress.done)
+        if active.run.events:
+            self._succeed_in_stretch(active, progress.done)
+        else:
+            self._succeed(active, progress.done)
         if active.queue.policy.batch is None:
             self._cut_short(active, progress.done)
         if progress.frees_slot and active.holds_slot:
@@ -64,31 +71,69 @@ class OutcomeHandler:
                 self._parking.mark_stuck(lane)
 
     def outcome(self, outcome: Outcome) -> None:
-        active = self._dispatcher.active_runs.pop(outcome.run.number, None)
+        run = outcome.run
+        active = self._dispatcher.active_runs.get(run.number)
         if active is None:
             return
-        queue = active.queue
         if active.holds_slot:
-            queue.slots.free += 1
-        queue.seconds += outcome.seconds
-        if self._dispatcher.has_tenants:
-            calls = outcome.done + (outcome.failure is not None)
-            queue.charge_end(active.tenant_queue, active.charged, calls, outcome.seconds)
+            active.queue.slots.free += 1
         if active.is_hung:
             for lane in active.lanes:
                 lane.is_hung = False
-        if outcome.done:
-            queue.fit_chunks(outcome.done, outcome.seconds)
+        self._count_time(active, outcome)
+        if run.events:
+            self._succeed_in_stretch(active, outcome.done)
+        else:
             self._succeed(active, outcome.done)
+        del self._dispatcher.active_runs[run.number]
         if not active.lanes:
             return
         if outcome.failure is None:
             self._requeue(active.lanes)
-        elif queue.policy.batch is not None and len(outcome.run.deliveries) > 1:
+        elif active.queue.policy.batch is not None and len(run.deliveries) > 1:
             self._split_batch(active, outcome.failure)
         else:
             self._cut_short(active, outcome.done)
             self._fail(active, outcome.failure)
+
+    def _count_time(self, active: ActiveRun, outcome: Outcome) -> None:
+        """A mixed run's handlers share its time, unless it was cut short for one slow call."""
+        queue, calls = active.queue, outcome.done + (outcome.failure is not None)
+        if active.run.is_mixed and not active.was_cut:
+            for name, count in calls_by_handler(active, 0, calls).items():
+                self._dispatcher.queues[name].seconds += outcome.seconds * count / calls
+                self._dispatcher.queues[name].fit_chunks(calls, outcome.seconds)
+            return
+        queue.seconds += outcome.seconds
+        if self._dispatcher.has_tenants:
+            queue.charge_end(active.tenant_queue, active.charged, calls, outcome.seconds)
+        if outcome.done:
+            queue.fit_chunks(outcome.done, outcome.seconds)
+
+    def _succeed_in_stretch(self, active: ActiveRun, done: int) -> None:
+        """Like `_succeed`. What is left of the run is then in lanes, its next event's first."""
+        run, queues, before = active.run, self._dispatcher.queues, active.done
+        if done > before:
+            active.done = done
+            for name, count in calls_by_handler(active, before, done).items():
+                queues[name].succeeded += count
+                # It ends no outage, since it began while the breaker was closed.
+                queues[name].breaker.succeeded(run.number)
+        if active.stretch_of is not None:
+            if done == len(run.events):
+                self._stretches.finish(active)
+                return
+            self._stretches.split(active.stretch_of)
+        finished = Counter(each.lane for each in run.deliveries[before:done])
+        for lane in active.lanes:
+            if lane.key in finished:
+                self._finish(lane, finished[lane.key])
+        active.lanes = [lane for lane in active.lanes if lane.running]
+        if active.lanes:
+            following = run.deliveries[active.done]
+            active.lanes.sort(key=lambda lane: lane.key != following.lane)
+            active.queue = queues[following.handler]
+            active.tenant_queue = active.queue.by_tenant[None]
 
     def _succeed(self, active: ActiveRun, done: int) -> None:
         """Finishes the run's first `done` deliveries, less those that are finished already."""
@@ -101,30 +146,13 @@ class OutcomeHandler:
         own.succeeded += left
         if queue.policy.debounce:
             left = self._with_superseded(active.lanes[:left])
-        move_on, closed, emptied = self._parking.move_on, _CLOSED, 0
+        emptied = 0
         for lane in active.lanes:
             count = lane.running if lane.running < left else left
             left -= count
-            lane.running -= count
-            owner = lane.owner
-            finished = lane.queue[:count]
-            del lane.queue[:count]
-            if owner.phase is closed:
-                self.stale += count
-            elif lane.after_rows is None and lane.stuck_since is None:
-                ack = owner.acks.ack
-                for delivery in finished:
-                    ack(delivery.record.offset)
-                if owner.backlog:
-                    owner.leave_backlog(finished)
-            else:
-                self._succeed_in_stuck_lane(lane, finished)
-            if owner.pauses:
-                self._intake.resume_if_room(owner)
+            self._finish(lane, count)
             if not lane.running:
                 emptied += 1
-                if owner.phase is not closed:
-                    move_on(lane)
             if not left:
                 break
         del active.lanes[:emptied]
@@ -132,6 +160,27 @@ class OutcomeHandler:
             self._end_outage(active, queue.breaker, ended)
         if own.breaker and (ended := own.breaker.succeeded(active.run.number)):
             self._end_outage(active, own.breaker, ended)
+
+    def _finish(self, lane: Lane, count: int) -> None:
+        """The lane's first `count` deliveries have succeeded."""
+        owner, finished = lane.owner, lane.queue[:count]
+        del lane.queue[:count]
+        lane.running -= count
+        if owner.phase is _CLOSED:
+            self.stale += count
+            return
+        if lane.after_rows is None and lane.stuck_since is None:
+            ack = owner.acks.ack
+            for delivery in finished:
+                ack(delivery.record.offset)
+            if owner.backlog:
+                owner.leave_backlog(finished)
+        else:
+            self._succeed_in_stuck_lane(lane, finished)
+        if owner.pauses:
+            self._intake.resume_if_room(owner)
+        if not lane.running:
+            self._parking.move_on(lane)
 
     def _with_superseded(self, lanes: list[Lane]) -> int:
         """For a debounced handler: how many deliveries finish with the newest of these lanes."""
@@ -154,6 +203,7 @@ class OutcomeHandler:
 
     def _cut_short(self, active: ActiveRun, done: int) -> None:
         """Leaves in the run only the delivery after the `done` ones, and requeues the rest."""
+        active.was_cut = True
         active.queue.shrink_chunks(done)
         if active.lanes:
             if not active.queue.policy.debounce:

@@ -59,6 +59,7 @@ class WorkerSlots:
 
     free: int
     takes_chunks: bool
+    takes_stretches: bool
     queues: list["HandlerQueue"] = field(default_factory=list)
     shares: dict[Tenant, TenantShare] = field(default_factory=dict)
     clock: float = 0.0

@@ -8,7 +8,9 @@ import msgspec
 
 Header = tuple[str, bytes | None]
 Headers = Sequence[Header]
-"""A record's headers: pairs of a name and its bytes or None."""
+
+TypeHeaders = tuple[bytes | None, bytes | None]
+"""The headers `ce_type` and `content-type`, which settle the type of a binary CloudEvent."""
 
 _pack = msgspec.msgpack.encode
 _unpack = msgspec.msgpack.Decoder(dict[str, bytes | None]).decode

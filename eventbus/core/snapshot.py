@@ -79,7 +79,7 @@ class PartitionSnapshot:
     oldest: Record | None
     """The unfinished record that holds the commit back."""
     oldest_lane: LaneSnapshot | None
-    """None also while that record is on its way to the database."""
+    """None also while that record is in a stretch, or on its way to the database."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,6 +134,8 @@ def take_snapshot(
         for lane in islice(owner.lanes.values(), share):
             if isinstance(lane.key, str):
                 lengths[lane.key] += _length(lane)
+        keys = (each.lane for each in owner.stretch.events[:share]) if owner.stretch else ()
+        lengths.update(key for key in keys if isinstance(key, str))
 
     def describe(lane: Lane) -> LaneSnapshot:
         return _lane(lane, run_of.get(lane), dispatcher, now)
@@ -182,15 +184,18 @@ def _partition(
 ) -> PartitionSnapshot:
     acks, oldest = owner.acks, owner.acks.oldest
     lane = _lane_of(owner, oldest, max(lanes_to_search, _MOST_NAMED)) if oldest else None
+    stretch = owner.stretch.events if owner.stretch else []
+    if oldest is None and stretch:
+        oldest = stretch[0].record
     return PartitionSnapshot(
         partition=owner.partition,
         epoch=owner.epoch,
         phase=owner.phase,
         pauses=frozenset(owner.pauses),
         level=acks.level,
-        next_offset=acks.next,
-        pending=len(acks),
-        pending_bytes=acks.bytes,
+        next_offset=stretch[-1].offset + 1 if stretch else acks.next,
+        pending=len(acks) + len(stretch),
+        pending_bytes=acks.bytes + sum(each.size for each in stretch),
         stuck_lanes=stuck_lanes,
         oldest=oldest,
         oldest_lane=describe(lane) if lane else None,

@@ -39,6 +39,8 @@ class PoolSize(msgspec.Struct, frozen=True):
     """How many runs it may have at once."""
     chunks: bool = True
     """Whether a run may hold several calls."""
+    stretches: bool = False
+    """Whether a run may have `events`. At most one of a subscriber's executors says so."""
 
 
 class HandlerPolicy(msgspec.Struct, frozen=True, kw_only=True):
@@ -107,8 +109,51 @@ class RoutingDeferred(Exception):
         self.seconds = seconds
 
 
+class DirectRoute(msgspec.Struct, frozen=True, eq=False):
+    """For records of one type, each of which gives exactly one delivery, to this handler."""
+
+    handler: str
+    type: str
+    ordering: Ordering
+    route: Route
+
+
+class RawEvent(msgspec.Struct, gc=False, eq=False):
+    """A record with a `DirectRoute`, as its broker's client gave it. `value` is the event's data.
+
+    In a stretch it stands for its delivery, which any thread can make if it turns out to need it.
+    """
+
+    route: DirectRoute
+    offset: int
+    key: bytes
+    value: bytes
+    size: int
+    source: Any
+    """What a broker's subclass makes the `record` from."""
+    _delivery: Delivery | None = None
+
+    @property
+    def record(self) -> Record:
+        raise NotImplementedError
+
+    @property
+    def handler(self) -> str:
+        return self.route.handler
+
+    @property
+    def lane(self) -> LaneKey:
+        return lane_key(self.route.ordering, self.key.decode(), self.offset)
+
+    @property
+    def delivery(self) -> Delivery:
+        if self._delivery is None:
+            (self._delivery,) = self.route.route(self.record)
+        return self._delivery
+
+
 class Run(msgspec.Struct, eq=False):
-    """Deliveries of one handler, for one worker to do in order, stopping at the first failure.
+    """Deliveries for one worker to do in order, stopping at the first failure.
 
     For a batch handler they are one call, and succeed or fail together. They may come from
     several lanes and partitions, but are all of one tenant.
@@ -116,7 +161,9 @@ class Run(msgspec.Struct, eq=False):
 
     number: int
     handler: str
+    """Of all its calls, unless it `is_mixed`. Then it is the first one's."""
     deliveries: list[Delivery]
+    """If it has `events`, this is empty until the engine splits their stretch."""
     suspect: bool = False
     """It may be what killed the previous process, so it must run alone."""
     one_lane: bool = False
@@ -126,6 +173,14 @@ class Run(msgspec.Struct, eq=False):
 
     The engine moves it as ownership is confirmed. A worker reads it just before each call.
     """
+    events: Sequence[RawEvent] = ()
+    """In a run of a stretch, the worker is given these in place of the deliveries."""
+    is_mixed: bool = False
+    """Its `events` may be for several handlers, none of which takes batches."""
+
+    @property
+    def items(self) -> Sequence[Delivery] | Sequence[RawEvent]:
+        return self.events or self.deliveries
 
 
 class Failure(msgspec.Struct, frozen=True):

@@ -7,12 +7,12 @@ from typing import Any
 
 from eventbus.conf import get_connection
 from eventbus.core.records import unpacked
-from eventbus.core.work import Delivery
+from eventbus.core.work import Delivery, RawEvent
 from eventbus.declare.envelope import Envelope
 from eventbus.declare.handlers import Handler
 from eventbus.formats.base import DecodeError, Message
 from eventbus.formats.context import event_id, event_time, lineage, text_headers
-from eventbus.formats.payloads import Decoder, decoder_for
+from eventbus.formats.payloads import Decoder, clean_decoder_for, decoder_for
 from eventbus.formats.tenants import tenant_of
 from eventbus.store.inbox import id_scope
 
@@ -41,6 +41,17 @@ class Arguments:
             return self._decoders[message.type](message)
         _, decode = self._spanned[delivery.record.topic, message.type]
         return decode(message)
+
+    def builder_for_raw_events(self) -> Callable[[RawEvent], Any]:
+        """Like `event`, for a handler that takes event classes of one aggregate."""
+        events = self._handler.signature.events or {}
+        decoders = {name: clean_decoder_for(cls) for name, cls in events.items()}
+
+        def build(raw: RawEvent) -> Any:
+            event = decoders[raw.route.type](raw.value)
+            return self.event(raw.delivery) if event is None else event
+
+        return build
 
     def envelope(self, delivery: Delivery) -> Envelope[Any]:
         record, message = delivery.record, delivery.message

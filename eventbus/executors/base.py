@@ -1,7 +1,7 @@
 """What an executor implements. The rest of eventbus knows no more about any of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Protocol
@@ -62,6 +62,9 @@ class Executor(ABC):
 
     fence: Fence | None = None
     """For runs that happen in other processes, and so may outlive this one."""
+
+    direct_handlers: Collection[str] = ()
+    """Those that it can call with a run's `events`."""
 
     @abstractmethod
     def __init__(

@@ -45,7 +45,7 @@ from eventbus.tracing.context import (
     handling,
     members,
 )
-from eventbus.tracing.spans import traced_call
+from eventbus.tracing.spans import has_provider, traced_call
 
 _LAZY = (GeneratorType, AsyncGeneratorType, CoroutineType, map)
 
@@ -98,6 +98,24 @@ def prepare(
     return isolated(call, handler.name, shares_thread=shares_thread, starting=starting)
 
 
+def prepare_direct(handler: Handler, connection: Connection) -> Call | None:
+    """Like `prepare`, for a plain function that is given `RawEvent`s.
+
+    None if the handler, or anything around it, needs more of every event than its data.
+    """
+    signature = handler.signature
+    if signature.shape != "event" or not signature.events or handler.spans or handler.dedupe:
+        return None
+    if connection.middleware or connection.journal_days or connection.tenant_header:
+        return None
+    if has_provider():
+        return None
+    build: Callable[[Any], Any] = Arguments(handler, None).builder_for_raw_events()
+    if handler.policy.batch is not None:
+        build = _for_each(build)
+    return isolated(_sync_call(handler.target, build, handler), handler.name)
+
+
 def isolated(
     call: Call, name: str, *, shares_thread: bool = False, starting: EventContext = NO_CONTEXT
 ) -> Call:
@@ -140,8 +158,8 @@ def _with_handling(call: Call, starting: EventContext) -> Call:
     return call_with_handling
 
 
-def _for_each(build: Callable[[Delivery], Any]) -> Call:
-    return lambda unit: list(map(build, members(unit)))
+def _for_each(build: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda batch: [build(each) for each in batch]
 
 
 def _sync_call(function: Callable[[Any], Any], build: Call, handler: Handler) -> Call:

@@ -27,6 +27,7 @@ class Job:
 
     run: Run
     handler: Handler
+    """In a mixed run, it is the running call's only once that `is_last_call`."""
     call: Call
     todo: deque[Unit]
     size: int
@@ -58,6 +59,7 @@ class InProcessExecutor(Executor):
             handler.name: (handler, prepare(handler, connection, handler.target))
             for handler in handlers
         }
+        self._direct_calls: dict[str, Call] = {}
         self._report = report
         self._jobs: dict[int, Job] = {}
 
@@ -65,6 +67,7 @@ class InProcessExecutor(Executor):
         if (job := self._jobs.get(run.number)) is None:
             return
         if begun := job.cancel_remaining():
+            job.handler = self._handler_of(job, begun - 1)
             self._report(Progress(run, begun - 1))
         else:
             del self._jobs[run.number]
@@ -91,19 +94,27 @@ class InProcessExecutor(Executor):
 
     def _open(self, run: Run) -> Job:
         handler, call = self._calls[run.handler]
-        is_batch = handler.policy.batch is not None
-        todo: deque[Unit] = deque([run.deliveries] if is_batch else run.deliveries)
+        if run.events:
+            call = self._call_own_handler if run.is_mixed else self._direct_calls[run.handler]
+        items: Any = run.items
+        todo: deque[Unit] = deque(items if handler.policy.batch is None else [items])
         self._jobs[run.number] = job = Job(run, handler, call, todo, len(todo), len(todo) == 1)
         return job
+
+    def _call_own_handler(self, event: Any) -> Any:
+        return self._direct_calls[event.route.handler](event)
+
+    def _handler_of(self, job: Job, call: int) -> Handler:
+        return self._calls[job.run.items[call].handler][0]
 
     def _finish(self, job: Job, calls: int, error: BaseException | None, seconds: float) -> None:
         """`calls` have succeeded. With neither that nor an error, `cancel` took them all."""
         if not calls and error is None:
             return
-        run, policy = job.run, job.handler.policy
+        run = job.run
         self._jobs.pop(run.number, None)
-        done = calls if policy.batch is None else calls * len(run.deliveries)
+        done = calls if job.handler.policy.batch is None else calls * len(run.items)
         failure = None
         if error is not None and not isinstance(error, OwnershipLapsed):
-            failure = failure_of(error, policy.retry)
+            failure = failure_of(error, self._handler_of(job, calls).policy.retry)
         self._report(Outcome(run, done, failure, seconds))

@@ -22,7 +22,7 @@ Work = Callable[[], bool]
 """Returns whether all went well."""
 
 _LINGER = 0.05
-_LONGEST_STRETCH = 1.0
+_LONGEST_SERIES = 1.0
 _LOOK_FOR_SHORTAGE_EVERY = 1.0
 _LONGEST_IDLE = 10.0
 _OVERDUE_AFTER = 2.0
@@ -98,7 +98,7 @@ class ThreadPool:
     Running code cannot be interrupted. So if a queue lacks its share, and the threads are taken by
     work that is overdue, it gets its share on top of `size`. `most_threads` bounds that.
 
-    A stretch of back-to-back work counts as one request: connections are recycled, as
+    A series of back-to-back work counts as one request: connections are recycled, as
     CONN_MAX_AGE says, when it ends, fails, or has lasted a second. One from Django's pool is given
     back after each piece of work, and so is any while the server has none to spare. A thread that
     stays idle closes its connections and ends.
@@ -271,7 +271,7 @@ class ThreadPool:
         try:
             self._prepare_thread()
             opened = of_this_thread()
-            while self._work_a_stretch(worker, opened):
+            while self._work_a_series(worker, opened):
                 reset_queries()
                 opened.recycle()
         finally:
@@ -283,15 +283,15 @@ class ThreadPool:
                 new = self._find_worker()
             self._start(new)
 
-    def _work_a_stretch(self, worker: _Worker, opened: ThreadConnections) -> bool:
+    def _work_a_series(self, worker: _Worker, opened: ThreadConnections) -> bool:
         """Waits for work, and goes on while more follows. False if the thread is to end."""
         idle_since = time.monotonic()
         if (work := self._wait_for_work(worker, opened, idle_since + _LONGEST_IDLE)) is None:
             return False
-        if time.monotonic() - idle_since > _LONGEST_STRETCH:
+        if time.monotonic() - idle_since > _LONGEST_SERIES:
             opened.recycle()
             opened.close_dropped()
-        ends_at = time.monotonic() + _LONGEST_STRETCH
+        ends_at = time.monotonic() + _LONGEST_SERIES
         while work is not None and work() and time.monotonic() < ends_at:
             if opened.are_pooled or is_short_of_connections():
                 break

@@ -13,7 +13,7 @@ from eventbus.database.sqlite import has_one_writer, serialize_sqlite_write
 from eventbus.declare.handlers import Handler
 from eventbus.declare.subscribers import SubscriberOptions
 from eventbus.executors.base import InlineCall, Report
-from eventbus.executors.calls import prepare
+from eventbus.executors.calls import prepare, prepare_direct
 from eventbus.executors.jobs import InProcessExecutor, Job
 from eventbus.executors.shared_pool import open_queue, thread_count
 from eventbus.tracing.context import current_run
@@ -34,11 +34,14 @@ class ThreadExecutor(InProcessExecutor):
             if handler.dedupe and has_one_writer(connection.database):
                 serialized = partial(serialize_sqlite_write, connection.database, call)
                 self._calls[name] = handler, serialized
+            elif direct := prepare_direct(handler, connection):
+                self._direct_calls[name] = direct
+        self.direct_handlers = self._direct_calls.keys()
 
     @staticmethod
     def pool_size(subscriber: SubscriberOptions) -> PoolSize:
         # A run waits behind each thread, so that a thread never waits for the loop.
-        return PoolSize(2 * thread_count(subscriber))
+        return PoolSize(2 * thread_count(subscriber), stretches=True)
 
     @staticmethod
     def inline(handler: Handler, connection: Connection) -> InlineCall:
@@ -87,7 +90,7 @@ class ThreadExecutor(InProcessExecutor):
     def _replace_worker(self, job: Job) -> bool:
         if job.handler.timeout is None:
             return False
-        record = job.run.deliveries[job.size - 1].record
+        record = job.run.items[job.size - 1].record
         text = (
             "%s is past its timeout of %g s on %s. Running code cannot be interrupted, so that "
             "aggregate waits for it to end."

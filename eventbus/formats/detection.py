@@ -1,12 +1,12 @@
 """Recognizes CloudEvents, Eventuate and Spring records, so they share a topic with no setting."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import msgspec
 
 from eventbus.conf import Limits
-from eventbus.core.records import Headers, PackedHeaders, Record, key_text
+from eventbus.core.records import Headers, PackedHeaders, Record, TypeHeaders, key_text
 from eventbus.formats import cloudevents, eventuate, spring
 from eventbus.formats.base import TOMBSTONE, DecodeError, Draft, Message
 from eventbus.formats.debezium import connect
@@ -17,6 +17,8 @@ from eventbus.formats.keys import NUMBER_SIZES, STARTS_OF_TEXT, KeyedFormat, Key
 from eventbus.formats.limits import LimitedFormat, is_deeper
 
 Writer = Callable[[Draft], tuple[bytes | None, Headers]]
+
+T = TypeVar("T")
 
 _KEY_ATTRIBUTES = frozenset({"ce_partitionkey", "ce_subject"})
 _OUTBOX = ("It looks like Debezium's outbox.", "debezium-outbox")
@@ -98,6 +100,42 @@ class AutoDetectedFormat:
 
     def write(self, draft: Draft) -> tuple[bytes | None, Headers]:
         return self._general.write(draft)
+
+    def headers_of_type(self, record: Record) -> TypeHeaders | None:
+        """For a record that it has read: headers that give any record the same type, if any do."""
+        named = dict(record.headers)
+        kind, content_type = named.get("ce_type"), named.get("content-type")
+        is_known = (kind, named.get("ce_specversion"), content_type) in self._types
+        return (kind, content_type) if is_known else None
+
+    def finder(self, by_type: Mapping[str, T]) -> Callable[[Mapping[str, Any], Any, Any], T | None]:
+        """A look-up by a record's headers, key and value, which does not make its message.
+
+        It finds something only if `read` would give one message of that type, whose data is the
+        value and whose aggregate id is the key.
+        """
+        types, short, size, depth = self._types, self._always_within_limits, self._size, self._depth
+        key_starts = frozenset() if self._has_number_keys else STARTS_OF_TEXT
+
+        def find(headers: Mapping[str, Any], key: Any, value: Any) -> T | None:
+            try:
+                name = types[headers["ce_type"], headers["ce_specversion"], headers["content-type"]]
+                if (
+                    headers["ce_id"].decode().strip()
+                    and headers["ce_source"].decode().strip()
+                    and key[0] in key_starts
+                    and (key.isascii() or key.decode())
+                    and value[0] == 123  # "{"
+                    and (
+                        len(value) <= short or (len(value) <= size and not is_deeper(value, depth))
+                    )
+                ):
+                    return by_type[name]
+            except (LookupError, TypeError, ValueError, AttributeError):
+                pass
+            return None
+
+        return find
 
     def _remember(self, record: Record, headers: dict[str, Any], message: Message) -> None:
         """Let later records with these headers take the fast path."""

@@ -72,29 +72,34 @@ def encode_event(event: object) -> bytes:
     return _encode(event)
 
 
+@functools.cache
+def clean_decoder_for(cls: Any) -> Callable[[Any], Any]:
+    """Validates JSON as `cls` in one call of msgspec. Gives None if it needs any more than that."""
+    if getattr(cls, "__row__", None) or upgrade_of(cls):
+        return lambda data: None
+    decode = msgspec.json.Decoder(cls).decode
+    optional = optional_names(msgspec.inspect.type_info(cls))
+    has_other_spelling = respelling_test(optional) if optional else None
+
+    def read(data: bytes) -> Any:
+        if has_other_spelling and has_other_spelling(data):
+            return None
+        try:
+            return decode(data)
+        except _DECODE_FAILURES:
+            return None
+
+    return read
+
+
 def _decoder(cls: Any) -> Decoder:
-    """Clean data costs one call of msgspec. Anything else goes to `_LenientDecoder`."""
-    lenient = _LenientDecoder(cls)
-    decode: Callable[[Any], Any] = lenient.decode
-    if lenient.upgrade:
-        return lenient.read
-    optional = optional_names(lenient.kind)
-    has_other_spelling = respelling_test(optional)
+    read_clean, lenient = clean_decoder_for(cls), _LenientDecoder(cls)
 
     def read(message: Message) -> Any:
-        if not message.column_types:
-            try:
-                return decode(message.data)
-            except _DECODE_FAILURES:
-                pass
-        return lenient.read(message)
+        event = None if message.column_types else read_clean(message.data or b"")
+        return lenient.read(message) if event is None else event
 
-    def read_any_spelling(message: Message) -> Any:
-        if has_other_spelling(message.data or b""):
-            return lenient.read(message)
-        return read(message)
-
-    return read_any_spelling if optional else read
+    return read
 
 
 class _LenientDecoder:

@@ -8,11 +8,11 @@ from uuid import UUID
 import msgspec
 from django.utils.functional import Promise
 
-from eventbus.core.work import Delivery, Run
+from eventbus.core.work import Delivery, RawEvent, Run
 from eventbus.text import plain_text
 
-Unit = Delivery | list[Delivery]
-"""What one call of a handler takes: a list for a batch handler."""
+Unit = Delivery | list[Delivery] | RawEvent | list[RawEvent]
+"""What one call of a handler takes: a list for a batch handler. `members` gives its deliveries."""
 
 Call = Callable[[Unit], Any]
 
@@ -26,7 +26,8 @@ step_database: ContextVar[str | None] = ContextVar("step_database", default=None
 
 
 def members(unit: Unit) -> list[Delivery]:
-    return unit if isinstance(unit, list) else [unit]
+    items: list[Any] = unit if isinstance(unit, list) else [unit]
+    return [each.delivery for each in items] if isinstance(items[0], RawEvent) else items
 
 
 class EventContext(msgspec.Struct, frozen=True, kw_only=True):

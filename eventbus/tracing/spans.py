@@ -11,7 +11,7 @@ from eventbus.formats.base import Draft
 
 def traced_draft(draft: Draft, connection: Connection) -> Draft:
     """With the trace's context among its headers, which go wherever the event does."""
-    if not _has_provider():
+    if not has_provider():
         return draft
     from eventbus.tracing.opentelemetry import create
 
@@ -22,7 +22,7 @@ def traced_call(
     call: Callable[[Any], Any], handler: Handler, connection: Connection
 ) -> Callable[[Any], Any]:
     """Decided once for a handler, and not for each event."""
-    if not _has_provider():
+    if not has_provider():
         return call
     from eventbus.tracing.opentelemetry import Processing
 
@@ -30,7 +30,7 @@ def traced_call(
     return processing.run_async if handler.policy.pool == "async" else processing.run
 
 
-def _has_provider() -> bool:
+def has_provider() -> bool:
     # Whoever sets one has imported this module. It may be only half loaded, on another thread.
     trace: Any = sys.modules.get("opentelemetry.trace")
     return hasattr(trace, "get_tracer_provider") and not isinstance(

@@ -219,7 +219,17 @@ class Consumer:
 
     def _fetched(self, assignment, records, end):
         assignment.has_unread_fetch = False
-        self.engine.fetched(assignment.partition, records, end)
+        engine, partition, scenario = self.engine, assignment.partition, self._world.scenario
+        if records and self._world.random.random() < 0.8:
+            # The broker takes its shortcuts.
+            end = records[-1].offset + 1 if end is None else end
+            wanted = [each for each in records if scenario.tasks_at[each.partition, each.offset]]
+            engine.left_out(partition, len(records) - len(wanted))
+            records, events = wanted, [scenario.raw_event(each) for each in wanted]
+            if events and all(events) and (engine.wants_raw(partition) or self._world.chance(0.3)):
+                engine.fetched_raw(partition, events, end)
+                return
+        engine.fetched(partition, records, end)
 
     def _turn(self):
         if not self.alive:
@@ -268,7 +278,7 @@ class Consumer:
     def _carry_out(self, command):
         kind = type(command)
         if kind is Run:
-            tasks = [task_of(each) for each in command.deliveries]
+            tasks = [task_of(each) for each in command.items]
             self._world.record(Dispatched(self._world.clock.now, self._number, tasks))
             self.jobs[command.number] = Job(self._world, self, command)
         elif kind is CancelRun:
@@ -323,6 +333,7 @@ class Consumer:
     def _measure(self, assignment):
         owner = self.engine._partitions[assignment.partition]
         buffered = len(self.engine._intake.buffer.waiting(assignment.partition))
+        buffered += len(owner.stretch.events) if owner.stretch else 0
         lanes = len(owner.lanes.keys() - owner.running_elsewhere)
         unstored = [each.tenant for lane in owner.lanes.values() for each in lane.unstored()]
         assert owner.backlog == (Counter(unstored) if self._world.scenario.tenants else {})

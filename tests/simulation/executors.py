@@ -19,7 +19,7 @@ class Job:
         policies = world.scenario.policies[run.handler]
         self._is_batch = policies.batch is not None
         self.in_celery = policies.pool == "celery"
-        self._tasks = tasks = [task_of(delivery) for delivery in run.deliveries]
+        self._tasks = tasks = [task_of(delivery) for delivery in run.items]
         self._assignments = {task.partition: consumer.assignments[task.partition] for task in tasks}
         self._todo = [tasks] if self._is_batch else [[task] for task in tasks]
         self._done = 0
@@ -102,7 +102,7 @@ class Job:
         if self.over:
             return
         world, call, failure = self._world, self.call, None
-        if world.clock.now < world.outages.get(self._run.handler, 0):
+        if world.clock.now < world.outages.get(world.scenario.handler_of[call.tasks[0]], 0):
             failure = Failure("ConnectionError", "")
         elif (self._is_bad() and world.scenario.poison_defers) or world.chance(0.02):
             wait = world.random.choice([0, 0.05, 0.5])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from eventbus.core.engine import EngineLimits
 from eventbus.core.records import Partition, Record
 from eventbus.core.retry import RetryPolicy
-from eventbus.core.work import Delivery, HandlerPolicy, PoolSize, lane_key
+from eventbus.core.work import Delivery, DirectRoute, HandlerPolicy, PoolSize, RawEvent, lane_key
 
 LARGEST_RECORD = 40
 TROUBLES = (
@@ -33,7 +33,19 @@ class Task(NamedTuple):
     step: int
 
 
+class SimulatedEvent(RawEvent):
+    @property
+    def record(self):
+        return self.source
+
+    @property
+    def lane(self):
+        return self.delivery.lane
+
+
 def task_of(delivery):
+    if isinstance(delivery, RawEvent):
+        delivery = delivery.delivery
     record = delivery.record
     return Task(record.partition, record.offset, delivery.index, delivery.step)
 
@@ -50,10 +62,16 @@ class Scenario:
             max_pending_bytes=pick([60, 1 << 20, 1 << 20]),
             max_stuck_seconds=pick([0.3, 3600]),
             isolation_seconds=0.5,
+            least_stretch=pick([1, 1, 2, 100]),
+            stretch_retry_seconds=pick([0, 0.1]),
         )
         self.metadata_limit = pick([0, 44, 4096, 4096])
         self.fetch_size = pick([1, 3, 8])
         self.tenants = pick([(), (), ("x",), ("x", "x", "x", "y"), ("x", "y", "z", None)])
+        self.is_plain = pick([False, False, True])
+        """Nothing about its handlers or records keeps them from running in stretches."""
+        if self.is_plain:
+            self.tenants = ()
         names = "abc"[: pick([1, 1, 2, 3])]
         may_debounce = len(names) == 1 and self.ordering == "key"
         self.policies = {name: self._policy(name, may_debounce) for name in names}
@@ -78,12 +96,22 @@ class Scenario:
         """The handler raises `Defer` for them, and they never fail."""
         self.replaces_hung = pick([True, False])
         slots = pick([1, 2, 6]) + (0 if self.replaces_hung else len(self.hanging))
-        self.pools = {"thread": PoolSize(slots), "celery": PoolSize(slots, chunks=False)}
+        self.pools = {
+            "thread": PoolSize(slots, stretches=True),
+            "celery": PoolSize(slots, chunks=False),
+        }
 
     def deliveries(self, record):
         return [
             self.delivery(task, record) for task in self.tasks_at[record.partition, record.offset]
         ]
+
+    def raw_event(self, record):
+        """None unless the record has exactly one delivery."""
+        if len(tasks := self.tasks_at[record.partition, record.offset]) != 1:
+            return None
+        route = DirectRoute(self.handler_of[tasks[0]], "", self.ordering, self.deliveries)
+        return SimulatedEvent(route, record.offset, b"", b"", record.size, record)
 
     def delivery(self, task, record):
         handler, (_, key) = self.handler_of[task], self.lane_of[task]
@@ -114,10 +142,12 @@ class Scenario:
         pick = self.random.choice
         batch, rate = pick([None, None, None, 2, 7]), pick([None] * 6 + [100, 10])
         debounce = pick([None, None, 0.01, 0.2]) if may_debounce else None
+        if self.is_plain:
+            rate = debounce = None
         scopes = [None, *["tenant"] * bool(self.tenants), *["aggregate"] * (self.ordering == "key")]
         return HandlerPolicy(
             name=name,
-            pool=pick(["thread", "thread", "celery"]),
+            pool="thread" if self.is_plain else pick(["thread", "thread", "celery"]),
             batch=batch,
             retry=RetryPolicy(
                 attempts=pick([1, 2, 4, 30]),
@@ -129,7 +159,7 @@ class Scenario:
             rate=rate,
             rate_per=pick(scopes) if rate else None,
             rate_is_shared=pick([True, False]),
-            wait=pick([None, 0.05, 0.5]) if batch and not debounce else None,
+            wait=pick([None, 0.05, 0.5]) if batch and not (debounce or self.is_plain) else None,
             debounce=debounce,
         )
 
@@ -139,7 +169,7 @@ class Scenario:
     def _log(self, partition, size, keys):
         random, log = self.random, []
         offset = random.choice([0, 1 << 31])
-        holes, bundles = random.choice([0, 0.2]), random.choice([0, 0, 0.3])
+        holes, bundles = random.choice([0, 0.2]), 0 if self.is_plain else random.choice([0, 0, 0.3])
         hot = random.choice([0, 0, 0.6])
         for _ in range(size):
             offset += random.randint(1, 3) if random.random() < holes else 0
@@ -153,6 +183,8 @@ class Scenario:
                 tenant = self._tenant(number + (random.random() < 0.1))
                 lane = partition, lane_key(self.ordering, aggregate, offset)
                 wanting = [name for name in self.policies if random.random() < 0.85]
+                if self.is_plain and wanting:
+                    wanting = [random.choice(wanting)]
                 for step, name in enumerate(wanting):
                     task = Task(partition, offset, index, step)
                     self.handler_of[task], self.lane_of[task] = name, lane

@@ -172,6 +172,35 @@ class FinishesTheSupersededAtOnce(Engine):
         return commands
 
 
+class RunsStretchesBesideLanes(Engine):
+    def step(self):
+        stretches, lanes = self._stretches, {owner: owner.lanes for owner in self._stretches._open}
+        for owner in lanes:
+            owner.lanes = {}
+        stretches.dispatch()
+        for owner, own in lanes.items():
+            owner.lanes = own
+        return super().step()
+
+
+class NeverSplitsAStretchThatHangs(Engine):
+    def step(self):
+        self._stretches._look = lambda *arguments: None
+        return super().step()
+
+    def progress(self, progress):
+        if not progress.run.events:
+            super().progress(progress)
+
+
+class CommitsPastItsStretch(Engine):
+    def checkpoint(self, partition, metadata_limit):
+        owner = self._partitions[partition]
+        if owner.stretch and not owner.acks.has_unfinished:
+            return Checkpoint(owner.stretch.events[-1].offset + 1)
+        return super().checkpoint(partition, metadata_limit)
+
+
 def rare(checker, engine):
     """A fault that shows only after hundreds of scenarios."""
     return pytest.param(checker, engine, marks=pytest.mark.slow)
@@ -195,6 +224,9 @@ def rare(checker, engine):
         (checkers.states_change_as_drawn, ResumesAPartitionThatIsDraining),
         (checkers.states_change_as_drawn, RetriesAStoppedLane),
         (checkers.no_commit_passes_unfinished_work, FinishesTheSupersededAtOnce),
+        (checkers.no_commit_passes_unfinished_work, CommitsPastItsStretch),
+        (checkers.lanes_keep_their_order, RunsStretchesBesideLanes),
+        (checkers.a_broken_aggregate_stops_no_other, NeverSplitsAStretchThatHangs),
         (checkers.a_run_has_one_tenant, ForgetsTenants),
         (checkers.each_process_keeps_its_rates, ForgetsItsRates),
         (checkers.memory_is_bounded, NeverPauses),

@@ -71,13 +71,19 @@ def annotated(function: Any, kind: type) -> Any:
     return copy
 
 
+def wanted_kinds() -> list[type]:
+    if JOB["work"] == "one_in_ten":
+        return KINDS[:1]
+    return KINDS if JOB.get("handler_each_kind") else [OrderEvent]
+
+
 if JOB["work"] == "saga":
     import_module("benchmarks.subjects.django_site.sagas")
 
 for number in range(JOB.get("subscribers", 1)):
     options = {name: JOB[name] for name in ("concurrency",) if name in JOB}
     subscriber = Subscriber(f"s{number}", **options)
-    for kind in KINDS if JOB.get("handler_each_kind") else [OrderEvent]:
+    for kind in wanted_kinds():
         shared = getattr(work, JOB["work"], None)
         declare = subscriber.handler(
             "order",

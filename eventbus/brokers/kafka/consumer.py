@@ -24,7 +24,7 @@ from eventbus.brokers.kafka.commit_readers import MemberReader
 from eventbus.brokers.kafka.commits import Commit, CommitSender, ReadPosition, Refusals
 from eventbus.brokers.kafka.errors import ErrorTranslator, KafkaUnreachable, NotAllowed, logger
 from eventbus.brokers.kafka.fetch_turns import FetchTurns
-from eventbus.brokers.kafka.messages import PartitionBatch, PollSizer, group_by_partition
+from eventbus.brokers.kafka.messages import Jump, PartitionBatch, PollSizer, group_by_partition
 from eventbus.brokers.kafka.private_api import member_epoch
 from eventbus.brokers.kafka.session import GroupSession
 from eventbus.brokers.kafka.settings import ClientSettings
@@ -32,6 +32,7 @@ from eventbus.brokers.kafka.starts import PartitionStart, StartOffsets
 from eventbus.brokers.kafka.topic_watcher import TopicWatcher
 from eventbus.brokers.kafka.waiting import WaitingPartitions
 from eventbus.brokers.offsets import report_jump
+from eventbus.brokers.shortcuts import Shortcuts, ShortFetchResult
 from eventbus.clock import uptime
 from eventbus.core.records import Checkpoint, Partition
 
@@ -65,6 +66,7 @@ class KafkaConsumer:
     ) -> None:
         self._group = group = membership.group
         self._topics = list(membership.topics)
+        self._shortcuts = Shortcuts()
         self._classic, self._cooperative = settings.classic, settings.cooperative
         self._listener = listener
         self._watcher = watcher
@@ -143,7 +145,7 @@ class KafkaConsumer:
         messages.insert(0, first)
         self._poll_sizer.took(messages)
         is_full = len(messages) == size
-        batches = group_by_partition(messages, self._on_fetch_error)
+        batches = group_by_partition(messages, self._on_fetch_error, self._shortcuts)
         fetched: list[FetchResult] = []
         for partition, batch in batches.items():
             if partition in self._positions and partition not in self._needs_seek:
@@ -153,6 +155,9 @@ class KafkaConsumer:
         if fetched:
             self._all_brokers_down = False
         return fetched
+
+    def take_shortcuts(self, shortcuts: Shortcuts) -> None:
+        self._shortcuts = shortcuts
 
     def commit(self, checkpoints: Mapping[Partition, Checkpoint]) -> dict[Partition, BrokerError]:
         owned = {
@@ -218,35 +223,45 @@ class KafkaConsumer:
     def _accept(self, partition: Partition, batch: PartitionBatch) -> list[FetchResult]:
         """Advance the position. The batch is split wherever its offsets go back."""
         position = self._positions[partition]
-        expected, records = position.next, batch.records
-        is_suspect = records and position.may_skip_new_records(records[0].offset, batch.epoch)
+        expected, start = position.next, batch.first_offset
+        is_suspect = start is not None and position.may_skip_new_records(start, batch.epoch)
         # Once for each leader, or a broker that lists a wrong epoch would never be read.
         if is_suspect and self._checked_epochs.get(partition) != batch.epoch:
             self._checked_epochs[partition] = batch.epoch
             self._look_up_again([partition])
             return []
-        if records and partition.topic in self._unreadable:
+        if start is not None and partition.topic in self._unreadable:
             self._unreadable.remove(partition.topic)
             line = f'{self._group} may read "{partition.topic}" again.'
             self._watcher.troubles.end(f"group {self._group} {partition.topic}", line)
         pieces, first = [], 0
-        if records and not (batch.is_contiguous and records[0].offset == expected):
-            log_start = self._log_start(partition)
-            for index, record in enumerate(records):
-                if record.offset != expected:
-                    self._note_jump(partition, expected, record.offset, log_start)
-                    if record.offset < expected and index:
-                        pieces.append(FetchResult(partition, records[first:index]))
-                        first = index
-                expected = record.offset + 1
-            records = records[first:]
-        elif records:
-            expected = records[-1].offset + 1
+        if start is not None:
+            if start != expected:
+                batch.jumps.insert(0, Jump(0, expected, start))
+            expected = batch.next_offset
+        log_start = self._log_start(partition) if batch.jumps else -1
+        for jump in batch.jumps:
+            self._note_jump(partition, jump.expected, jump.found, log_start)
+            if jump.found < jump.expected and jump.place > first:
+                batch.keep_as_records()
+                pieces.append(FetchResult(partition, batch.records[first : jump.place]))
+                first = jump.place
         position.advance(expected, batch.epoch)
         if batch.end is not None and batch.end != expected:
             self._note_jump(partition, expected, batch.end, self._log_start(partition))
             position.advance(batch.end, None)
-        return [*pieces, FetchResult(partition, records, batch.end)]
+        records = batch.records[first:] if first else batch.records
+        if not (batch.events or batch.left_out):
+            return [*pieces, FetchResult(partition, records, batch.end)]
+        last = ShortFetchResult(
+            partition,
+            records,
+            batch.end,
+            events=batch.events,
+            left_out=batch.left_out,
+            next_offset=position.next,
+        )
+        return [*pieces, last]
 
     def _look_up_again(self, partitions: list[Partition]) -> None:
         """Revoke and reassign partitions whose log is no longer the one that was assigned."""

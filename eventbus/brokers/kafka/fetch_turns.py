@@ -36,7 +36,7 @@ class FetchTurns:
     def polled(self, batches: Mapping[Partition, PartitionBatch], *, is_full: bool) -> None:
         """`is_full` means that the poll left messages in librdkafka's queue."""
         for partition, batch in batches.items():
-            self._served[partition] += len(batch.records)
+            self._served[partition] += batch.count
             self._unserved.discard(partition)
         now = time.monotonic()
         if is_full and now >= self._ends_at:

@@ -5,12 +5,14 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import methodcaller
-from typing import Any
+from typing import Any, NamedTuple
 
 from confluent_kafka import KafkaError
 
 from eventbus.brokers.kafka.private_api import has_name
-from eventbus.core.records import Headers, Partition, Record, packed
+from eventbus.brokers.shortcuts import Shortcuts
+from eventbus.core.records import Headers, Partition, Record, TypeHeaders, packed
+from eventbus.core.work import RawEvent
 
 # For a name that is not UTF-8, `headers` returns a result with an exception still set. Python
 # notices that here, but not in a plain call once the loop is hot, and would raise somewhere later.
@@ -21,6 +23,7 @@ _SMALL_BATCH, _LARGE_BATCH = 500, 2000
 _QUICK_RATE = 60_000
 _BYTES_A_POLL = 8 * 2**20
 _MEASURE_EVERY = 7
+_NO_SHORTCUTS = Shortcuts()
 
 
 class PollSizer:
@@ -48,19 +51,55 @@ class PollSizer:
         self._usual_bytes = sum(map(len, sample)) // len(sample)
 
 
+class _KafkaEvent(RawEvent, gc=False, eq=False):
+    @property
+    def record(self) -> Record:
+        message = self.source
+        return _record(message, message.topic(), message.partition(), message.headers())
+
+
+class Jump(NamedTuple):
+    """Where a batch's offsets do not follow on."""
+
+    place: int
+    """The index of the first record or event that was kept after it."""
+    expected: int
+    found: int
+
+
 @dataclass(slots=True)
 class PartitionBatch:
-    """One partition's share of a poll, in the order fetched."""
+    """One partition's share of a poll, in the order fetched. It has `records` or `events`."""
 
     records: list[Record] = field(default_factory=list)
+    events: list[RawEvent] = field(default_factory=list)
+    left_out: list[TypeHeaders] = field(default_factory=list)
+    first_offset: int | None = None
+    next_offset: int = -1
+    """These two count the records that were left out too."""
+    jumps: list[Jump] = field(default_factory=list)
     end: int | None = None
     epoch: int | None = None
     """The leader epoch of the last record."""
-    is_contiguous: bool = True
+
+    @property
+    def count(self) -> int:
+        return len(self.records) + len(self.events) + len(self.left_out)
+
+    def keep_as_records(self) -> None:
+        self.records += [each.record for each in self.events]
+        self.events.clear()
+
+    def go_on_at(self, offset: int) -> None:
+        self.end = None
+        if self.first_offset is None:
+            self.first_offset = offset
+        elif offset != self.next_offset:
+            self.jumps.append(Jump(len(self.records or self.events), self.next_offset, offset))
 
 
 def group_by_partition(
-    messages: list[Any], on_error: Callable[[Any], None]
+    messages: list[Any], on_error: Callable[[Any], None], shortcuts: Shortcuts = _NO_SHORTCUTS
 ) -> dict[Partition, PartitionBatch]:
     """Empties `messages` as it goes, so that each reuses the memory of the one before.
 
@@ -83,34 +122,52 @@ def group_by_partition(
         offset = message.offset()
         if offset != expected or message.partition() != number or message.topic() != topic:
             if last is not None:
-                batch.epoch = last.leader_epoch()
-            topic, number = message.topic(), message.partition()
-            batch = batches[Partition(topic, number)]
-            batch.end = None
-            if batch.records and batch.records[-1].offset + 1 != offset:
-                batch.is_contiguous = False
-            append = batch.records.append
+                batch.epoch, batch.next_offset = last.leader_epoch(), expected
+            topic, number = partition = Partition(message.topic(), message.partition())
+            batch = batches[partition]
+            batch.go_on_at(offset)
+            unwanted = shortcuts.unwanted.get(topic)
+            find_route = None if batch.records else shortcuts.route_finders.get(partition)
         expected, last = offset + 1, message
-        key = message.key()
         try:
             headers = _headers_of(message) or ()
         except (SystemError, UnicodeDecodeError):
-            headers = _readable_headers(message)
-        append(
-            Record(
-                topic,
-                number,
-                offset,
-                key,
-                message.value(),
-                packed(headers),
-                message.timestamp()[1],
-                len(message) + len(key) if key else len(message),
-            )
-        )
+            headers, find_route = _readable_headers(message), None
+        if unwanted or find_route:
+            named = dict(headers)
+            if (
+                unwanted
+                and (found := (named.get("ce_type"), named.get("content-type"))) in unwanted
+            ):
+                batch.left_out.append(found)
+                continue
+            if find_route:
+                key, value = message.key(), message.value()
+                if route := find_route(named, key, value):
+                    size = len(key) + len(value)
+                    batch.events.append(_KafkaEvent(route, offset, key, value, size, message))
+                    continue
+                find_route = None
+        if batch.events:
+            batch.keep_as_records()
+        batch.records.append(_record(message, topic, number, headers))
     if last is not None:
-        batch.epoch = last.leader_epoch()
+        batch.epoch, batch.next_offset = last.leader_epoch(), expected
     return batches
+
+
+def _record(message: Any, topic: str, partition: int, headers: Headers) -> Record:
+    key = message.key()
+    return Record(
+        topic,
+        partition,
+        message.offset(),
+        key,
+        message.value(),
+        packed(headers),
+        message.timestamp()[1],
+        len(message) + len(key) if key else len(message),
+    )
 
 
 def _readable_headers(message: Any) -> Headers:
