@@ -5,7 +5,7 @@ import functools
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -17,7 +17,8 @@ from django.db.utils import DatabaseErrorWrapper
 # libpq's PGTransactionStatusType.
 _IDLE, _IN_TRANSACTION, _IN_FAILED_TRANSACTION = 0, 2, 3
 # libpq's ExecStatusType.
-_TUPLES_OK = 2
+_COMMAND_OK, _TUPLES_OK = 1, 2
+_ADAPTER = "eventbus_adapter"
 _NOTED_SOCKET = "eventbus_socket"
 _STATES = "eventbus_transaction_states"
 _KEEPALIVE = {
@@ -78,7 +79,7 @@ def postgresql_value(connection: BaseDatabaseWrapper, statements: str) -> str | 
     Where they open a transaction, they go in one round trip with its BEGIN, straight to libpq.
     Django's cursor would take two, and far more processor time.
     """
-    if not _may_begin_directly(connection):
+    if not _may_skip_cursor(connection, _IDLE):
         with connection.cursor() as cursor:
             cursor.execute(statements)
             # psycopg2 has only the last statement's result.
@@ -86,23 +87,69 @@ def postgresql_value(connection: BaseDatabaseWrapper, statements: str) -> str | 
                 pass
             value: str | None = cursor.fetchone()[0]
         return value
-    driver, psycopg = connection.connection, connection.Database  # type: ignore[attr-defined]
-    with connection.wrap_database_errors, driver.lock:
-        result = driver.pgconn.exec_(b"%s; %s" % (_begin(driver), statements.encode()))
-        if result.status != _TUPLES_OK:
-            error = psycopg.errors.error_from_result(result, encoding=driver.info.encoding)
-            raise error if error.sqlstate else psycopg.OperationalError(str(error))
-        found = result.get_value(0, 0)
+    with connection.wrap_database_errors:
+        query = b"%s; %s" % (_begin(connection.connection), statements.encode())
+        found = _run_in_libpq(connection, query).get_value(0, 0)
     return None if found is None else str(found, "ascii")
 
 
-def _may_begin_directly(connection: BaseDatabaseWrapper) -> bool:
+def fetch_row(
+    connection: BaseDatabaseWrapper, statements: str, parameters: Sequence[Any]
+) -> tuple[Any, ...] | None:
+    """The first row of the last result, if it has one. Only PostgreSQL takes several statements.
+
+    In an open transaction they go straight to libpq if they may, as in `postgresql_value`.
+    """
+    if _may_skip_cursor(connection, _IN_TRANSACTION) and not connection.needs_rollback:
+        with connection.wrap_database_errors:
+            adapter = _adapter_of(connection)
+            literals = [b"NULL" if p is None else adapter.as_literal(p) for p in parameters]
+            result = _run_in_libpq(connection, statements.encode() % tuple(literals))
+            if not result.ntuples:
+                return None
+            adapter.set_pgresult(result)
+            return tuple(adapter.load_row(0, tuple))
+    with connection.cursor() as cursor:
+        if connection.settings_dict["OPTIONS"].get("server_side_binding"):
+            # The server takes no parameters for several statements.
+            cursor.execute(connection.ops.compose_sql(statements, parameters))  # type: ignore[attr-defined]
+        else:
+            cursor.execute(statements, parameters)
+        while hasattr(cursor.cursor, "pgresult") and cursor.nextset():
+            pass
+        row = cursor.fetchone() if cursor.description else None
+    return None if row is None else tuple(row)
+
+
+def _adapter_of(connection: Any) -> Any:
+    """psycopg's converter of values, as Django's cursors have it. A new one is slow to warm up."""
+    driver, adapter = vars(connection).get(_ADAPTER, (None, None))
+    if driver is not connection.connection:
+        from psycopg.adapt import Transformer
+
+        with connection.create_cursor() as cursor:
+            adapter = Transformer(cursor)
+        setattr(connection, _ADAPTER, (connection.connection, adapter))
+    return adapter
+
+
+def _run_in_libpq(connection: Any, query: bytes) -> Any:
+    driver, psycopg = connection.connection, connection.Database
+    with driver.lock:
+        result = driver.pgconn.exec_(query)
+    if result.status not in (_COMMAND_OK, _TUPLES_OK):
+        error = psycopg.errors.error_from_result(result, encoding=driver.info.encoding)
+        raise error if error.sqlstate else psycopg.OperationalError(str(error))
+    return result
+
+
+def _may_skip_cursor(connection: BaseDatabaseWrapper, status: int) -> bool:
     """Not if anyone could be counting on the cursor, as a backend that sets a schema in it does."""
     driver = connection.connection
     return (
         type(connection).__module__ == "django.db.backends.postgresql.base"
         and hasattr(driver, "pgconn")
-        and driver.pgconn.transaction_status == _IDLE
+        and driver.pgconn.transaction_status == status
         and not (driver.autocommit or driver.pgconn.pipeline_status or connection.queries_logged)
         and driver.read_only is driver.deferrable is None
         and all(_is_ours(each) for each in connection.execute_wrappers)

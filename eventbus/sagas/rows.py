@@ -15,6 +15,7 @@ from django.db.models import Model, QuerySet
 from django.db.models.signals import post_save, pre_save
 
 from eventbus import clock
+from eventbus.database.drivers import fetch_row
 from eventbus.database.inserts import upsert
 from eventbus.database.waits import is_lock_timeout, mysql_timeouts
 from eventbus.executors.failures import NotBegun
@@ -24,14 +25,12 @@ from eventbus.sagas.definition import SagaDefinition
 from eventbus.sagas.model import Saga
 
 # The wait is short, because a worker thread waits it out for each saga that a frozen peer has.
-# The second statement begins after the wait, so it sees what was committed meanwhile.
-_LOCK_AND_SELECT = (
+_LOCK = (
     "SELECT set_config('eventbus.lock_timeout', current_setting('lock_timeout'), true), "
-    "set_config('lock_timeout', '50ms', true), pg_advisory_xact_lock({instance:d}); "
-    "SELECT set_config('lock_timeout', current_setting('eventbus.lock_timeout'), true), "
-    f"EXISTS (SELECT FROM {KeptEvent._meta.db_table} WHERE instance = {{instance:d}}), "
-    "saga.* FROM (SELECT) AS one LEFT JOIN ({select}) AS saga ON true"
+    "set_config('lock_timeout', '50ms', true), pg_advisory_xact_lock(%s), "
+    "set_config('lock_timeout', current_setting('eventbus.lock_timeout'), true)"
 )
+_HAS_KEPT = f"SELECT EXISTS (SELECT 1 FROM {KeptEvent._meta.db_table} WHERE instance = %s)"
 _LOCKS = uuid.UUID("a3c1f0de-52b7-4e0c-8d55-7b9e1f4c6a20")
 _ROW_LOCKS = {"postgresql": " FOR NO KEY UPDATE NOWAIT", "sqlite": ""}
 
@@ -93,9 +92,7 @@ class SagaRow:
 
     def load(self) -> Saga | None:
         """Reads the saga, and locks its row against the project's other code."""
-        with self._connection.cursor() as cursor:
-            cursor.execute(self._sql.select, [self._key])
-            values = cursor.fetchone()
+        values = fetch_row(self._connection, self._sql.select, [self._key])
         return None if values is None else self._saga_from(values)
 
     def save(self, saga: Saga, entry: dict[str, Any]) -> None:
@@ -106,31 +103,21 @@ class SagaRow:
             self.add_history(entry)
             return
         insert, more = self._history_insert(entry)
-        with self._connection.cursor() as cursor:
-            cursor.execute(f"WITH saved AS ({self._sql.update}) {insert}", [*values, *more])
+        both = f"WITH saved AS ({self._sql.update}) {insert}"
+        fetch_row(self._connection, both, [*values, *more])
 
     def add_history(self, entry: dict[str, Any]) -> None:
-        with self._connection.cursor() as cursor:
-            cursor.execute(*self._history_insert(entry))
+        fetch_row(self._connection, *self._history_insert(entry))
 
     def _has_kept(self) -> bool:
-        sql = f"SELECT 1 FROM {KeptEvent._meta.db_table} WHERE instance = %s LIMIT 1"
-        with self._connection.cursor() as cursor:
-            cursor.execute(sql, [self.instance])
-            return cursor.fetchone() is not None
+        return fetch_row(self._connection, _HAS_KEPT, [self.instance]) == (True,)
 
     def _lock_on_postgresql(self) -> tuple[Saga | None, bool]:
-        # Several statements cannot take parameters, so every character of the key is escaped.
-        key = "".join([f"\\U{ord(character):08X}" for character in self._key])
-        select = self._sql.select % f"E'{key}'"
-        with self._connection.cursor() as cursor:
-            cursor.execute(_LOCK_AND_SELECT.format(instance=self.instance, select=select))
-            # psycopg2 has only the last statement's result.
-            if hasattr(cursor.cursor, "pgresult"):
-                cursor.nextset()
-            _, has_kept, *values = cursor.fetchone()
-        exists = any(value is not None for value in values)
-        return self._saga_from(values) if exists else None, has_kept
+        parameters = self.instance, self.instance, self._key
+        found = fetch_row(self._connection, self._sql.lock_and_select, parameters)
+        if found is None:
+            return None, self._has_kept()
+        return self._saga_from(found[1:]), found[0]
 
     def _saga_from(self, stored: Sequence[Any]) -> Saga:
         values = list(stored)
@@ -171,15 +158,19 @@ class _SagaStatements:
         query = QuerySet(definition.model).filter(key="key").order_by().query
         compiler: Any = query.get_compiler(using)
         self.select: str = compiler.as_sql()[0] + _ROW_LOCKS.get(connection.vendor, " FOR UPDATE")
+        # The second statement begins after the wait, so it sees what was committed meanwhile.
+        self.lock_and_select = f"{_LOCK}; {_HAS_KEPT},{self.select.removeprefix('SELECT')}"
         columns = [column for column, _, _ in compiler.select]
         self.attributes = [column.target.attname for column in columns]
         self.converters = compiler.get_converters(columns)
 
+        key = options.get_field("key")
         fields = [f for f in options.concrete_fields if not (f.primary_key or f.generated)]
+        fields = [field for field in fields if field is not key]
         quote = connection.ops.quote_name
         changes = ", ".join(f"{quote(field.column)} = %s" for field in fields)
         self.update = f"UPDATE {quote(options.db_table)} SET {changes} WHERE {quote('key')} = %s"
-        self.parameters = [*fields, options.get_field("key")]
+        self.parameters = [*fields, key]
         self.saves_plainly = connection.vendor == "postgresql" and not any(
             hasattr(field, "get_placeholder") or hasattr(field, "get_placeholder_sql")
             for field in fields
