@@ -25,7 +25,7 @@ def ask(query, *parameters):
 def test_a_connection_dropped_while_idle_costs_no_attempt(rig, monkeypatch, kind):
     """F21"""
     monkeypatch.setitem(connections.settings["default"], "CONN_MAX_AGE", None)
-    monkeypatch.setattr(thread_pool, "_LONGEST_STRETCH", 0)
+    monkeypatch.setattr(thread_pool, "_LONGEST_SERIES", 0)
     backends = []
 
     def work(event: Tick):
@@ -93,7 +93,7 @@ def test_a_connection_that_a_failover_has_left_read_only_is_replaced(rig, monkey
 def test_the_query_log_does_not_grow_with_debug_on(rig, settings, monkeypatch):
     """F21"""
     settings.DEBUG = True
-    monkeypatch.setattr(thread_pool, "_LONGEST_STRETCH", 0)
+    monkeypatch.setattr(thread_pool, "_LONGEST_SERIES", 0)
     logged = []
 
     @rig.handler(subscriber={"concurrency": 1})
