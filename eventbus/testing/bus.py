@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from django.conf import settings
 from django.test import override_settings
-from django.test.testcases import DatabaseOperationForbidden  # type: ignore[attr-defined]
+from django.test.testcases import DatabaseOperationForbidden  # type: ignore[attr-defined, unused-ignore]
 
 from eventbus.brokers.base import OutgoingRecord
 from eventbus.brokers.selection import overrides
