@@ -8,7 +8,7 @@ import psycopg
 
 from benchmarks.harness import Bench, Trial
 from benchmarks.traffic import Traffic, Writer
-from benchmarks.workloads import Figure, Row, Session, ours
+from benchmarks.workloads import BACKLOG, LONG, Figure, Row, Session, ours
 
 _OTHER_CLIENTS = (
     "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() "
@@ -55,6 +55,17 @@ def _peaks_in_a_burst(bench: Bench, trial: Trial) -> tuple[int, int]:
     return connections, threads
 
 
+def subscribers(session: Session) -> Iterator[Row]:
+    trials = {
+        "30 subscribers": ours(BACKLOG, "unordered", warm_up=8, subscribers=30),
+        "1 subscriber": ours(LONG, "unordered"),
+    }
+    found = session.interleave(session.bench.cost, trials)
+    many, one = (Figure(name, " µs", samples) for name, samples in found.items())
+    ratio = many.median / one.median
+    yield Row("CPU for a delivery", [many, one], f"{ratio:.2f}x", "at most 1.5x", ratio <= 1.5)
+
+
 def cycles(session: Session) -> Iterator[Row]:
     subjects = {"eventbus": "eventbus", "with Python's own collection": "usual-collector"}
     traffic, job = Traffic(10_000), {"work": "leave_a_cycle"}
@@ -67,5 +78,5 @@ def cycles(session: Session) -> Iterator[Row]:
 
 
 FOOTPRINT_WORKLOADS: dict[str, Callable[[Session], Iterator[Row]]] = {
-    each.__name__: each for each in (burst, cycles)
+    each.__name__: each for each in (burst, subscribers, cycles)
 }

@@ -128,7 +128,8 @@ class Bench:
     def _window(self, trial: Trial) -> tuple[float, int, float]:
         """Seconds, events and CPU seconds, from the warm-up's end to near the last event."""
         endless = trial.subject in _WITHOUT_BROKER
-        most = float("inf") if endless else 0.95 * trial.traffic.events
+        deliveries = trial.traffic.events * max(1, trial.job.get("subscribers", 1))
+        most = float("inf") if endless else 0.95 * deliveries
         with self.running(trial, "none" if endless else self.topic(trial.traffic)) as running:
             running.wait_for(1)
             time.sleep(trial.warm_up)
@@ -138,7 +139,8 @@ class Bench:
                 samples.append((time.monotonic(), handled, running.cpu_seconds()))
                 time.sleep(_SAMPLE_EVERY)
             if handled >= most:
-                running.wait_for(trial.traffic.events)
+                # Counting the last events of a key that nobody wants would take a handler.
+                running.wait_for(int(0.99 * deliveries) if trial.traffic.kinds > 1 else deliveries)
         if len(samples) < 10:
             raise RuntimeError(f"{trial.subject} ran out of events too soon to be measured.")
         first, last = samples[0], samples[-1]

@@ -85,9 +85,18 @@ def noop(session: Session) -> Iterator[Row]:
             **{peer: Trial(peer, LONG, {"work": "noop"}) for peer in PEERS},
         }
     )
-    yield at_least("No-op typed handler", found["eventbus"], found["bare loop"], 0.5)
-    yield from against_best("The same, against the best framework", found, 1)
+    yield at_least("No-op typed handler", found["eventbus"], found["bare loop"], 0.55)
+    yield from against_best("The same, against the best framework", found, 1.3)
     yield at_least("No-op batch handler", found["eventbus, batch"], found["bare loop"], 0.7)
+
+
+def unwanted(session: Session) -> Iterator[Row]:
+    traffic, job = Traffic(LONG.events, kinds=10), {"work": "one_in_ten"}
+    found = session.rates(
+        {"eventbus": ours(traffic, **job), "bare loop": Trial("bare-filter", traffic, job)}
+    )
+    title = "A subscriber that wants one event in ten, in records read"
+    yield at_least(title, found["eventbus"], found["bare loop"], 0.8)
 
 
 def blocking(session: Session) -> Iterator[Row]:
@@ -105,7 +114,7 @@ def blocking(session: Session) -> Iterator[Row]:
     others = [found[name] for name in ("pyrallel-consumer", "bare loop") if name in found]
     ideal = partial(Figure, "ideal", "/s")
     title = "10 ms blocking handler, concurrency"
-    yield at_least(f"{title} 64", found["eventbus"], ideal([6400]), 0.9, *others)
+    yield at_least(f"{title} 64", found["eventbus"], ideal([6400]), 0.95, *others)
     yield at_least(f"{title} 256", found["eventbus at 256"], ideal([25_600]), 0.8)
     title = "The other keys, while 4 take a second an event"
     yield at_least(title, found["with 4 slow keys"], found["eventbus"], 0.85)
@@ -133,9 +142,7 @@ def orm(session: Session) -> Iterator[Row]:
             "Django loop": Trial("bare-orm", BACKLOG, {"work": "insert"}),
         }
     )
-    yield at_least(
-        "One insert an event, deduplicated", found["eventbus"], found["Django loop"], 0.7
-    )
+    yield at_least("One insert an event, deduplicated", found["eventbus"], found["Django loop"], 1)
     title = "The same with batch=500 and bulk_create"
     yield at_least(title, found["eventbus, batch"], found["Django loop"], 10)
 
@@ -166,8 +173,8 @@ def journal(session: Session) -> Iterator[Row]:
 
 def celery(session: Session) -> Iterator[Row]:
     for title, job, target in [
-        ("One Celery task an event", {"work": "task"}, 0.8),
-        ("Celery with batch=100", {"work": "task_batch", "batch": 100}, 0.7),
+        ("One Celery task an event", {"work": "task"}, 0.85),
+        ("Celery with batch=100", {"work": "task_batch", "batch": 100}, 0.75),
     ]:
         trials = {"eventbus": "eventbus", "bare Celery": "bare-celery"}
         found = session.rates({n: Trial(s, BACKLOG, job, warm_up=2) for n, s in trials.items()})
@@ -191,7 +198,7 @@ def idle(session: Session) -> Iterator[Row]:
     (samples,) = session.interleave(session.bench.idle_share, {"eventbus": trial}).values()
     figure = Figure("eventbus", "% of a core", samples)
     yield Row(
-        "Idle, with 10 subscribers", [figure], f"{figure.median:.1f}%", "2%", figure.median < 2
+        "Idle, with 10 subscribers", [figure], f"{figure.median:.1f}%", "1.5%", figure.median <= 1.5
     )
 
 
@@ -237,7 +244,7 @@ def processes(session: Session) -> Iterator[Row]:
 WORKLOADS: dict[str, Callable[[Session], Iterator[Row]]] = {
     each.__name__: each
     for each in (
-        *(noop, blocking, coroutines, orm, journal, sagas, celery),
+        *(noop, unwanted, blocking, coroutines, orm, journal, sagas, celery),
         *(latency, idle, memory, scaling, processes),
     )
 }

@@ -9,11 +9,13 @@ from eventbus.core.engine import Engine, EngineLimits, RecoveredState
 from eventbus.core.records import Partition, Record
 from eventbus.core.work import (
     Delivery,
+    DirectRoute,
     Failure,
     HandlerPolicy,
     Outcome,
     PoolSize,
     Progress,
+    RawEvent,
     Run,
     lane_key,
 )
@@ -35,7 +37,13 @@ def policy(name="h", **options):
 
 
 def offsets(run):
-    return [delivery.record.offset for delivery in run.deliveries]
+    return [each.record.offset for each in run.items]
+
+
+class BenchEvent(RawEvent):
+    @property
+    def record(self):
+        return self.source
 
 
 class Bench:
@@ -46,7 +54,7 @@ class Bench:
     ):
         self._handlers = handlers or [policy()]
         self._ordering = ordering
-        pools = {"thread": PoolSize(slots, chunks)}
+        pools = {"thread": PoolSize(slots, chunks, stretches=True)}
         self.random = Random(1)
         self.engine = Engine(
             self._handlers,
@@ -104,6 +112,18 @@ class Bench:
         self._next[partition] += len(keys)
         self.fetch([record(at, key, size, partition) for at, key in numbered], None, partition)
 
+    def feed_raw(self, keys, partition=P0):
+        """Like `feed`, from a broker that takes its shortcuts."""
+        numbered = enumerate(keys, self._next[partition])
+        self._next[partition] += len(keys)
+        events = [self.raw(record(at, key, 1, partition)) for at, key in numbered]
+        self.engine.fetched_raw(partition, events, self._next[partition])
+        self.step()
+
+    def raw(self, record):
+        route = DirectRoute(self._handlers[0].name, "", self._ordering, self.route)
+        return BenchEvent(route, record.offset, record.key, b"", record.size, record)
+
     def fetch(self, records, end=None, partition=P0):
         self.engine.fetched(partition, records, end)
         self.step()
@@ -135,7 +155,7 @@ class Bench:
     def succeed(self, *which, seconds=1.0):
         for offset in which:
             run = self.run_of(offset)
-            self.end(run, len(run.deliveries), seconds=seconds)
+            self.end(run, len(run.items), seconds=seconds)
 
     def fail(self, *which, failure=ERROR):
         for offset in which:
@@ -158,7 +178,7 @@ class Bench:
         while self.runs or self._advance(until):
             for run in list(self.runs):
                 failed = any(map(bad, offsets(run)))
-                self.end(run, 0 if failed else len(run.deliveries), ERROR if failed else None)
+                self.end(run, 0 if failed else len(run.items), ERROR if failed else None)
 
     def serve(self, keys, seconds, call=lambda key: 0.02):
         """Fetches `keys` unless paused, and lets each call take `call(key)`, for `seconds`.
