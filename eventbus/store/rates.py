@@ -1,4 +1,4 @@
-"""Books stretches of a shared rate, by the database's clock."""
+"""Books spans of time for a shared rate, by the database's clock."""
 
 from datetime import timedelta
 
