@@ -8,6 +8,7 @@ import msgspec
 
 Header = tuple[str, bytes | None]
 Headers = Sequence[Header]
+"""A record's headers: pairs of a name and its bytes or None."""
 
 TypeHeaders = tuple[bytes | None, bytes | None]
 """The headers `ce_type` and `content-type`, which settle the type of a binary CloudEvent."""
