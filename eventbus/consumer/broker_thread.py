@@ -238,11 +238,14 @@ class BrokerThread:
             while not self._is_closing:
                 while self._restarts:
                     self._restarts.pop(0)()
-                if batches := self._consumer.poll(self._timeout()):
-                    self._is_poll_wanted = False
-                    self._loop.post(partial(self._loop.fetched, batches))
+                self._poll()
                 self._serve_until(lambda: self._is_poll_wanted, _POLL_ANYWAY_AFTER)
             self.revoked(list(self._epochs), lost=False)
+
+    def _poll(self) -> None:
+        if batches := self._consumer.poll(self._timeout()):
+            self._is_poll_wanted = False
+            self._loop.post(partial(self._loop.fetched, batches))
 
     def _timeout(self) -> float:
         if not (self._is_poll_wanted and self._requests.empty()):

@@ -83,7 +83,8 @@ class Stretches:
         stretch = owner.stretch
         owner.acks.finish_untracked(len(events), events[-1].offset + 1)
         del stretch.events[: len(events)]
-        stretch.run = None
+        # Freed now, their memory serves the next poll while it is still in the processor's cache.
+        stretch.run, active.run.events = None, ()
         if not stretch.events:
             self._close(owner, stretch)
         self._intake.update_flow(owner)

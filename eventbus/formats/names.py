@@ -42,11 +42,11 @@ def respelling_test(names: Iterable[str]) -> Callable[[bytes], bool]:
     keys = [name + b":" for name in exact]
 
     def has_other_spelling(data: bytes) -> bool:
-        find = data.find
         # One flat object that has every name: the usual case, and the cheapest to see.
-        if find(b"{", 1) < 0:
+        if data.rfind(b"{") <= 0:
             for key in keys:
-                if find(key) < 0:
+                # From the end, since optional fields come last.
+                if data.rfind(key) < 0:
                     break
             else:
                 return False
