@@ -77,6 +77,15 @@ def cycles(session: Session) -> Iterator[Row]:
     yield Row(title, [tuned, usual], f"{ratio:.2f}x", "at most 1.1x", ratio <= 1.1)
 
 
+def compressed(session: Session) -> Iterator[Row]:
+    for codec in ("gzip", "zstd"):
+        traffic = Traffic(4000, keys=100, padding=900_000, compression=codec)
+        trials = {"eventbus": ours(traffic, "block")}
+        (samples,) = session.interleave(session.bench.peak_memory, trials).values()
+        title = f"Peak memory, with 900 kB events that are nearly all spaces, in {codec}"
+        yield at_most(title, Figure("eventbus", " MB", samples), 1200)
+
+
 FOOTPRINT_WORKLOADS: dict[str, Callable[[Session], Iterator[Row]]] = {
-    each.__name__: each for each in (burst, subscribers, cycles)
+    each.__name__: each for each in (burst, subscribers, cycles, compressed)
 }

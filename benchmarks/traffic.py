@@ -24,6 +24,9 @@ class Traffic:
     tenants: int = 0
     has_hot_key: bool = False
     """Key 0 gets every fifth event."""
+    padding: int = 0
+    """So many spaces follow each event's JSON."""
+    compression: str = "none"
 
 
 def encode(
@@ -50,6 +53,7 @@ class Writer:
                 "bootstrap.servers": kafka.bootstrap,
                 "enable.idempotence": True,
                 "linger.ms": linger_ms,
+                "compression.type": traffic.compression,
                 "log_level": 3,  # A new broker's warnings would break up the table.
             }
         )
@@ -73,6 +77,7 @@ class Writer:
     ) -> None:
         traffic, id = self._traffic, b"%s%012d" % (self._ids, next(self._count))
         key, value, headers = encode(number, step, id, (step + number) % traffic.kinds, sent)
+        value += b" " * traffic.padding
         if tenant is not None:
             headers.append(("tenant", tenant))
         while True:

@@ -13,7 +13,7 @@ from eventbus.core.records import Partition, Record
 from eventbus.core.timers import Timers
 from eventbus.core.work import Delivery, Route, RoutingDeferred
 
-_RECORDS_A_STEP = 2_000
+_RECORDS_A_STEP = 500
 _RESUME_BELOW = 0.75
 
 

@@ -21,7 +21,7 @@ from eventbus.core.work import HandlerPolicy, Tenant
 
 # Handing a run to a thread costs more than a quick call does, so a run holds a chunk of calls.
 CHUNK_SECONDS = 0.002
-SINGLE_LANE_CHUNK_SECONDS = 0.05
+SINGLE_LANE_CHUNK_SECONDS = 0.1
 """One lane's calls run in sequence anyway, so a run with no other lane may be longer."""
 MAX_CHUNK = 512
 

@@ -16,7 +16,7 @@ from eventbus.tracing.context import Call, Unit
 
 _SLOW_AFTER = 0.025
 """Seconds after which a run of several calls is taken to have met a slow event."""
-_ONE_LANE_SLOW_AFTER = 0.15
+_ONE_LANE_SLOW_AFTER = 0.3
 
 
 @dataclass(eq=False, slots=True)

@@ -22,7 +22,10 @@ Work = Callable[[], bool]
 """Returns whether all went well."""
 
 _LINGER = 0.05
-_LONGEST_SERIES = 1.0
+_TRY_MUTEX_EVERY = 0.0005
+_LONGEST_SERIES = 10.0
+"""With CONN_MAX_AGE = 0, each thread reconnects so often. That costs as much as ten inserts."""
+_CHECK_AFTER_IDLE = 1.0
 _LOOK_FOR_SHORTAGE_EVERY = 1.0
 _LONGEST_IDLE = 10.0
 _OVERDUE_AFTER = 2.0
@@ -52,6 +55,24 @@ def most_threads(size: int, queues: int = 1, replacing: int = 0) -> int:
 
 def _most_replacements(size: int) -> int:
     return max(size, _LEAST_REPLACEMENTS)
+
+
+class _Mutex:
+    """A lock that a thread only ever takes while it has the GIL.
+
+    One that waits on a plain lock gets it first, and then holds it while it waits for the GIL. So
+    beside a thread that computes, a queue for the lock would move once in 5 ms, and never end.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        while not self._lock.acquire(False):
+            time.sleep(_TRY_MUTEX_EVERY)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._lock.release()
 
 
 class WorkQueue:
@@ -99,7 +120,7 @@ class ThreadPool:
     work that is overdue, it gets its share on top of `size`. `most_threads` bounds that.
 
     A series of back-to-back work counts as one request: connections are recycled, as
-    CONN_MAX_AGE says, when it ends, fails, or has lasted a second. One from Django's pool is given
+    CONN_MAX_AGE says, when it ends, fails, or has lasted 10 s. One from Django's pool is given
     back after each piece of work, and so is any while the server has none to spare. A thread that
     stays idle closes its connections and ends.
     """
@@ -111,7 +132,7 @@ class ThreadPool:
         self._name = name
         self._numbers = itertools.count(1)
         self._prepare_thread = prepare_thread
-        self._mutex = threading.Lock()
+        self._mutex = _Mutex()
         self._open: weakref.WeakSet[WorkQueue] = weakref.WeakSet()
         self._waiting: list[WorkQueue] = []
         """The queues that have items. The one that was served last comes last."""
@@ -288,7 +309,7 @@ class ThreadPool:
         idle_since = time.monotonic()
         if (work := self._wait_for_work(worker, opened, idle_since + _LONGEST_IDLE)) is None:
             return False
-        if time.monotonic() - idle_since > _LONGEST_SERIES:
+        if time.monotonic() - idle_since > _CHECK_AFTER_IDLE:
             opened.recycle()
             opened.close_dropped()
         ends_at = time.monotonic() + _LONGEST_SERIES

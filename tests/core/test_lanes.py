@@ -85,13 +85,13 @@ def test_chunks_grow_to_two_milliseconds(seconds_each, sizes):
     assert chunk_sizes(MANY_LANES, seconds_each, 6)[1] == sizes
 
 
-@pytest.mark.parametrize(("seconds_each", "sizes"), [(0.009, [1, 4, 5, 5]), (0.03, [1, 1, 1, 1])])
-def test_one_lanes_backlog_goes_in_runs_of_fifty_milliseconds(seconds_each, sizes):
+@pytest.mark.parametrize(("seconds_each", "sizes"), [(0.018, [1, 4, 5, 5]), (0.06, [1, 1, 1, 1])])
+def test_one_lanes_backlog_goes_in_runs_of_a_hundred_milliseconds(seconds_each, sizes):
     assert chunk_sizes(ONE_LANE, seconds_each, 3)[1] == sizes
 
 
 def test_a_long_run_holds_one_lane_and_then_gives_the_others_their_turn():
-    bench, _ = chunk_sizes("aaaaaaabbbbbbc", 0.009, 4)
+    bench, _ = chunk_sizes("aaaaaaabbbbbbc", 0.018, 4)
     lanes = ["".join(each.lane for each in run.deliveries) for run in bench.said[Run]]
     assert lanes == ["a", "bbbb", "c", "aaaaa", "bb"]
 

@@ -26,6 +26,7 @@ def test_a_connection_dropped_while_idle_costs_no_attempt(rig, monkeypatch, kind
     """F21"""
     monkeypatch.setitem(connections.settings["default"], "CONN_MAX_AGE", None)
     monkeypatch.setattr(thread_pool, "_LONGEST_SERIES", 0)
+    monkeypatch.setattr(thread_pool, "_CHECK_AFTER_IDLE", 0)
     backends = []
 
     def work(event: Tick):

@@ -191,7 +191,13 @@ def test_the_others_do_the_work_of_a_thread_that_the_system_refuses(gates, monke
 
 
 def test_no_work_is_lost_or_doubled_while_threads_come_and_go(monkeypatch):
-    for name in ("_LINGER", "_LONGEST_IDLE", "_LONGEST_SERIES", "_OVERDUE_AFTER"):
+    for name in (
+        "_LINGER",
+        "_LONGEST_IDLE",
+        "_LONGEST_SERIES",
+        "_CHECK_AFTER_IDLE",
+        "_OVERDUE_AFTER",
+    ):
         monkeypatch.setattr(thread_pool, name, 0.0005)
     pool, chance, done, sizes = ThreadPool("p", 4), random.Random(1), [], set()
     queues = [pool.open_queue() for _ in range(3)]

@@ -23,7 +23,7 @@ from eventbus.brokers.kafka.admin import KafkaAdmin
 from eventbus.brokers.kafka.commit_readers import MemberReader
 from eventbus.brokers.kafka.commits import Commit, CommitSender, ReadPosition, Refusals
 from eventbus.brokers.kafka.errors import ErrorTranslator, KafkaUnreachable, NotAllowed, logger
-from eventbus.brokers.kafka.fetch_turns import FetchTurns
+from eventbus.brokers.kafka.fetch_turns import FetchTurns, backlog_turns
 from eventbus.brokers.kafka.messages import Jump, PartitionBatch, PollSizer, group_by_partition
 from eventbus.brokers.kafka.private_api import member_epoch
 from eventbus.brokers.kafka.session import GroupSession
@@ -67,6 +67,7 @@ class KafkaConsumer:
         self._group = group = membership.group
         self._topics = list(membership.topics)
         self._shortcuts = Shortcuts()
+        self._has_backlog = False
         self._classic, self._cooperative = settings.classic, settings.cooperative
         self._listener = listener
         self._watcher = watcher
@@ -137,15 +138,9 @@ class KafkaConsumer:
             if first is None:
                 self._turns.polled({}, is_full=False)
                 return []
-            size = self._poll_sizer.next_size(len(first))
-            # `consume` alone would wait out its timeout for a full batch.
-            messages = client.consume(size - 1, 0)
+            batches, is_full = self._take_with(first)
         except KafkaException as error:
             raise self._translator.explain(error.args[0], f"serve {self._group}") from None
-        messages.insert(0, first)
-        self._poll_sizer.took(messages)
-        is_full = len(messages) == size
-        batches = group_by_partition(messages, self._on_fetch_error, self._shortcuts)
         fetched: list[FetchResult] = []
         for partition, batch in batches.items():
             if partition in self._positions and partition not in self._needs_seek:
@@ -219,6 +214,16 @@ class KafkaConsumer:
         self._forbidden = self._watcher.forbidden
         if allowed := [each for each in self._topics if each not in self._forbidden]:
             self._subscribe(allowed)
+
+    def _take_with(self, first: Any) -> tuple[dict[Partition, PartitionBatch], bool]:
+        """That message and those behind it, and whether still more are waiting."""
+        size = self._poll_sizer.next_size(len(first))
+        with backlog_turns.get().take() if self._has_backlog else contextlib.nullcontext():
+            # `consume` alone would wait out its timeout for a full batch.
+            messages = [first, *self._client.consume(size - 1, 0)]
+            self._poll_sizer.took(messages)
+            self._has_backlog = is_full = len(messages) == size
+            return group_by_partition(messages, self._on_fetch_error, self._shortcuts), is_full
 
     def _accept(self, partition: Partition, batch: PartitionBatch) -> list[FetchResult]:
         """Advance the position. The batch is split wherever its offsets go back."""

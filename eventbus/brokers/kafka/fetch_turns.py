@@ -1,14 +1,13 @@
-"""Keeps one partition's backlog from taking every fetch.
+"""Makes backlogs take turns: those of a consumer's partitions, and those of a process's groups."""
 
-Each time that librdkafka's queue has been full, its next fetch lists the partitions in the same
-order. Kafka sends a batch that is larger than the fetch's limits only for the first partition that
-has records. So while we read more slowly than Kafka sends, the others' large batches never come.
-"""
-
+import contextlib
+import math
+import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
+from eventbus.brokers.forks import PerProcess
 from eventbus.brokers.kafka.messages import PartitionBatch
 from eventbus.core.records import Partition
 
@@ -16,10 +15,46 @@ _TURN = 1.0
 """Long, since a pause throws away what has been prefetched."""
 _FIRST_RECORD_WITHIN = 0.3
 _RETRY_AFTER = 10.0
+_LONGEST_WAIT = 1.0
+"""A consumer has to go back to its commits and proofs."""
+_STALLED_AFTER = 0.2
+
+
+class BacklogTurns:
+    """Lets one of the process's consumers at a time turn a backlog into records.
+
+    Threads that all want the GIL get no more done than one. They would fetch far ahead of their
+    handlers, and make every handler, commit and claim wait behind them all.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._stalled_at = math.inf
+
+    @contextlib.contextmanager
+    def take(self) -> Iterator[None]:
+        """Nobody waits for a turn that has stalled, as one does in a revoke's drain."""
+        wait = 0 if time.monotonic() >= self._stalled_at else _LONGEST_WAIT
+        if not self._lock.acquire(timeout=wait):
+            yield
+            return
+        self._stalled_at = time.monotonic() + _STALLED_AFTER
+        try:
+            yield
+        finally:
+            self._stalled_at = math.inf
+            self._lock.release()
+
+
+backlog_turns = PerProcess(BacklogTurns)
 
 
 class FetchTurns:
     """While a partition that is behind gets nothing, each turn's busiest one is made to rest.
+
+    Each time that librdkafka's queue has been full, its next fetch lists the partitions in the same
+    order. Kafka sends a batch that is larger than the fetch's limits only for the first of them
+    that has records. So while we read more slowly than Kafka sends, the others' would never come.
 
     `behind` returns the partitions that have records to fetch, and that the caller has not paused.
     """

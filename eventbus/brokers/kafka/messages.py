@@ -1,6 +1,5 @@
 """Turns librdkafka's messages into Records. This loop runs once for every event."""
 
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,8 +18,7 @@ from eventbus.core.work import RawEvent
 _headers_of = methodcaller("headers")
 
 
-_SMALL_BATCH, _LARGE_BATCH = 500, 2000
-_QUICK_RATE = 60_000
+_MESSAGES_A_POLL = 500
 _BYTES_A_POLL = 8 * 2**20
 _MEASURE_EVERY = 7
 _NO_SHORTCUTS = Shortcuts()
@@ -29,22 +27,17 @@ _NO_SHORTCUTS = Shortcuts()
 class PollSizer:
     """How many messages one poll takes.
 
-    A small batch stays in the processor's cache until it is handled. Slower polls mean that busy
-    handlers make this thread wait for the GIL, so each of its turns has to fetch more. Large
-    messages are taken a few at a time, since a poll copies them.
+    A small batch stays in the processor's cache until it is handled, and keeps the GIL from the
+    workers only briefly. Large messages are taken a few at a time, since a poll copies them.
     """
 
     def __init__(self) -> None:
-        self._size, self._taken_at = _SMALL_BATCH, 0.0
         self._usual_bytes = 0
 
     def next_size(self, first_bytes: int) -> int:
         """Counts the poll's first message, which has been taken already."""
-        before, self._taken_at = self._taken_at, time.monotonic()
-        is_quick = self._taken_at - before < self._size / _QUICK_RATE
-        self._size = _SMALL_BATCH if is_quick else _LARGE_BATCH
         fitting = _BYTES_A_POLL // max(first_bytes, self._usual_bytes, 1)
-        return max(2, min(self._size, fitting))
+        return max(2, min(_MESSAGES_A_POLL, fitting))
 
     def took(self, messages: list[Any]) -> None:
         sample = messages[::_MEASURE_EVERY]

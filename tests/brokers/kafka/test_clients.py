@@ -2,6 +2,7 @@
 
 import gc
 import os
+import threading
 import time
 import weakref
 
@@ -109,6 +110,31 @@ def test_a_poll_takes_about_8_mb_of_large_messages():
     assert sizer.next_size(0) == 9
     sizer.took([b"x" * 400] * 9)
     assert sizer.next_size(400) >= 500
+
+
+def test_backlogs_take_turns_but_nobody_waits_for_a_turn_that_has_stalled(monkeypatch):
+    monkeypatch.setattr(fetch_turns, "_LONGEST_WAIT", 600)
+    turns, order = fetch_turns.BacklogTurns(), []
+
+    def poll(name):
+        with turns.take():
+            order.append(name)
+
+    def polling(name):
+        thread = threading.Thread(target=poll, args=[name], daemon=True)
+        thread.start()
+        return thread
+
+    monkeypatch.setattr(fetch_turns, "_STALLED_AFTER", 600)
+    with turns.take():
+        second = polling("second")
+        second.join(0.05)
+        order.append("first")
+    second.join(20)
+    monkeypatch.setattr(fetch_turns, "_STALLED_AFTER", 0)
+    with turns.take():
+        polling("beside a stalled one").join(20)
+        assert order == ["first", "second", "beside a stalled one"]
 
 
 def test_the_fetch_limits_make_room_for_options_that_raise_them(open_world, kafka):
