@@ -87,7 +87,7 @@ class SagaRow:
                 raise
             name = self._definition.model.__name__
             raise SagaLocked(
-                f"Another transaction has this {name}: a slow step, perhaps."
+                f"Another transaction has this {name}, as is usual when two of its events meet."
             ) from error
 
     def load(self) -> Saga | None:

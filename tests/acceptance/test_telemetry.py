@@ -90,7 +90,8 @@ def test_with_no_broker_it_is_live_but_not_ready_and_the_outbox_shows(site):
     assert scraper.get("/live") == (200, "ok\n")
     assert scraper.get("/ready") == (
         503,
-        'shop has not joined its group.\nThe broker of "default" does not answer.\n',
+        "shop has not joined its group, or none of its topics exists.\n"
+        'The broker of "default" does not answer.\n',
     )
 
 

@@ -37,7 +37,7 @@ def policy(name="h", **options):
 
 
 def offsets(run):
-    return [each.record.offset for each in run.items]
+    return [each.record.offset for each in getattr(run, "events", ()) or run.deliveries]
 
 
 class BenchEvent(RawEvent):

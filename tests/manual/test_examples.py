@@ -75,17 +75,18 @@ def test_a_recipe_does_what_its_page_says(project, recipe):
     shutil.copy(CHECKS / "system.py", project.folder / "test_system.py")
 
     only_these = "--disable-plugin-autoload -p django -p eventbus"
-    output = project.run(f"python -m pytest {only_these} --no-migrations --eventbus-twice")
+    options = f"{only_these} --no-migrations --eventbus-twice"
+    output = project.run(f"python -m pytest {options} test_recipe.py test_system.py")
 
     assert re.search(r"test_recipe\.py \.+ ", output), output
 
 
-def test_the_sagas_guide_passes_its_own_tests(project):
+def test_the_sagas_guide_passes_its_own_tests_and_the_quickstarts(project):
     project.type_in("guides/sagas.md")
 
-    output = project.run("python manage.py makemigrations checkout\npython manage.py test checkout")
+    output = project.run("python manage.py makemigrations checkout\npython manage.py test")
 
-    assert "Ran 2 tests" in output
+    assert "Ran 3 tests" in output
 
 
 @pytest.mark.slow

@@ -17,4 +17,4 @@ def test_the_examples_do_what_their_pages_say(tmp_path, spawn):
     only_these = "--disable-plugin-autoload -p django -p eventbus"
     output = project.run(f"python -m pytest {only_these} --no-migrations")
 
-    assert "3 passed" in output
+    assert "4 passed" in output

@@ -203,12 +203,15 @@ def _gone(old: EventContract, lock: Lock, today: Lock) -> Finding:
 
 def _new_name(old: EventContract, new: EventContract) -> Finding:
     readers = f"The deployed code{_subscribers(old)}" if old.handled_by else "Any reader elsewhere"
+    how = "with a class for each name"
+    # An alias would have the old class read the new shape.
+    if not new.upgrade:
+        how = f'with name="{old.name}", aliases=["{new.name}"], or {how}'
     return Finding(
         event=new.name,
         who=f"{readers} passes over the events that today's code publishes, until it has the name.",
         problem=f'It was named "{old.name}".',
-        fix=f'First deploy every reader with name="{old.name}", aliases=["{new.name}"], or with a '
-        "class for each name. Then publish the new name.",
+        fix=f"First deploy every reader {how}. Then publish the new name.",
         is_break=bool(old.handled_by),
     )
 

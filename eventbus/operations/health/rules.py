@@ -248,7 +248,7 @@ def _draining(snapshot: SubscriberSnapshot) -> Health | None:
 
 def _healthy(snapshot: SubscriberSnapshot) -> Health:
     if missing := snapshot.missing_topics:
-        advice = "Check its name, or create it with manage.py eventbus topics apply."
+        advice = "Check its name, or declare it in TOPICS and run manage.py eventbus topics apply."
         if broker_for(snapshot.config.connection).capabilities.creates_topics:
             advice = "It appears when it is first published to or consumed."
         return Health(HealthStatus.UNKNOWN, f'The topic "{missing[0]}" does not exist.', advice)

@@ -91,11 +91,15 @@ def retrying(snapshot: SubscriberSnapshot) -> Health | None:
     if not (failing := [each for each in snapshot.blockers if is_retrying(each)]):
         return None
     first = failing[0]
-    when = f"is due in {duration(first.retry_in)}" if first.retry_in else "is under way"
+    when = "is under way"
+    if first.retry_in:
+        when = f"is due in {duration(max(1.0, first.retry_in))}"
+    error = first.error or ""
     return Health(
         HealthStatus.BACKING_OFF,
         f"{blocker_name(first)}{', among others,' if len(failing) > 1 else ''} has failed in "
-        f"{first.handler}. Attempt {first.attempt} of {first.attempts} {when}. {first.error}",
+        f"{first.handler}. Attempt {first.attempt} of {first.attempts} {when}. "
+        f"{error}{'' if error.endswith(('.', '!', '?', '…')) else '.'}",
         _ADVICE["retrying"],
     )
 

@@ -120,7 +120,7 @@ def _why_not_ready(snapshot: ConsumerSnapshot | None) -> str | None:
     if snapshot is None:
         return "does not answer"
     if snapshot.state is SubscriberState.JOINING:
-        return "has not joined its group"
+        return "has not joined its group, or none of its topics exists"
     if any(each.phase is Phase.CLAIMING for each in snapshot.engine.partitions):
         return "is waiting for the database"
     return snapshot.troubles[0].rstrip(".") if snapshot.troubles else None

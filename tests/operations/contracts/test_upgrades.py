@@ -109,6 +109,12 @@ def test_a_second_version_is_safe_in_two_releases(change):
         assert change(old, new).output.startswith("events.lock: no breaks.")
 
 
+def test_a_second_version_in_one_release_is_not_advised_to_use_an_alias(change):
+    second = placed("b: int", hook("data['b'] = data.pop('a')"), options=V2)
+    output = " ".join(change(placed("a: int"), second).output.split())
+    assert "First deploy every reader with a class for each name." in output
+
+
 def test_a_dropped_hook(change):
     result = change(placed(hook("pass"), options=V2), placed(options=V2))
     assert "upgrade() is gone" in result.output

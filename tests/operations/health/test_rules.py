@@ -138,7 +138,7 @@ def test_waiting_for_a_retry_is_backing_off_however_long_it_lasts():
     waiting = blocker(activity="retrying", attempt=4, retry_in=8, error="KeyError: 'vat'")
     assert health_of(after((5, 9), (5, 9), (5, 9), blockers=[waiting]))[:2] == (
         "backing_off",
-        "o-7 has failed in bill. Attempt 4 of 10 is due in 8 s. KeyError: 'vat'",
+        "o-7 has failed in bill. Attempt 4 of 10 is due in 8 s. KeyError: 'vat'.",
     )
 
 
