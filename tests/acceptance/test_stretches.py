@@ -115,7 +115,7 @@ def work(event: Stepped):
     records = []
     for order_id, step in interleaved(ORDERS, STEPS):
         key, value, headers = cloud_event(order_id, step)
-        if step == 90:
+        if order_id == "o-3":
             value = json.dumps({"orderId": order_id, "step": str(step)}).encode()
         if step == 95:
             headers = [(name.upper(), each) for name, each in headers]
@@ -126,5 +126,5 @@ def work(event: Stepped):
     site.run("consume", "--until-idle")
 
     assert site.steps("done") == in_sequence(ORDERS, STEPS)
-    assert site.seen("in-stretch")
+    assert "o-3" in site.steps("in-stretch")
     assert (site.stored(), kafka.committed(site.group(), site.topic)) == ([], {0: len(records)})
