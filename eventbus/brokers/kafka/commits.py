@@ -116,9 +116,19 @@ class ReadPosition:
         self.epoch = start.epoch
         self._start_epoch = start.epoch
         self._inherited_below = finished_below(start)
-        self._committed = start.level
+        self._committed = start
+        self._listed_below = self._inherited_below
+        """Like `_inherited_below`, but a seek starts again from the last commit."""
         self._lost_log: tuple[int, int | None] | None = None
         """`next` and `epoch` as they were when the log went back, until the commits follow it."""
+
+    @property
+    def needs_every_record(self) -> bool:
+        """Whether the commit that reading began from lists offsets that are still to come.
+
+        The caller trusts that list by the record at the level, and until the log goes back.
+        """
+        return self.next < self._listed_below
 
     def may_skip_new_records(self, offset: int, epoch: int | None) -> bool:
         """Whether a newer leader may have written over offsets that the first commit lists."""
@@ -135,19 +145,22 @@ class ReadPosition:
     def log_went_back(self, from_offset: int) -> None:
         end, epoch = self._lost_log or (from_offset, self.epoch)
         self._lost_log = max(end, from_offset), epoch
-        self.epoch, self._inherited_below = None, 0
+        self.epoch, self._inherited_below, self._listed_below = None, 0, 0
 
     def seek(self, offset: int) -> None:
         if offset > self.next:
             self.epoch = None
         self.next = offset
+        is_from_commit = offset == self._committed.level
+        self._listed_below = finished_below(self._committed) if is_from_commit else 0
 
     def commit_for(self, checkpoint: Checkpoint) -> Commit:
         level = checkpoint.level
         # After a truncation, the caller still finishes and commits what it read of the old log.
-        if self._lost_log and not self._committed <= level <= self._lost_log[0]:
+        if self._lost_log and not self._committed.level <= level <= self._lost_log[0]:
             self._lost_log = None
-        self._committed = level
-        if self._lost_log:
-            return Commit(level, checkpoint.metadata, self._lost_log[1])
-        return Commit(level, checkpoint.metadata, self.epoch if level <= self.next else None)
+        epoch = self.epoch if level <= self.next else None
+        self._committed = Commit(
+            level, checkpoint.metadata, self._lost_log[1] if self._lost_log else epoch
+        )
+        return self._committed

@@ -223,7 +223,13 @@ class KafkaConsumer:
             messages = [first, *self._client.consume(size - 1, 0)]
             self._poll_sizer.took(messages)
             self._has_backlog = is_full = len(messages) == size
-            return group_by_partition(messages, self._on_fetch_error, self._shortcuts), is_full
+            batches = group_by_partition(
+                messages, self._on_fetch_error, self._shortcuts, self._needs_every_record
+            )
+            return batches, is_full
+
+    def _needs_every_record(self, partition: Partition) -> bool:
+        return partition in self._positions and self._positions[partition].needs_every_record
 
     def _accept(self, partition: Partition, batch: PartitionBatch) -> list[FetchResult]:
         """Advance the position. The batch is split wherever its offsets go back."""

@@ -92,7 +92,10 @@ class PartitionBatch:
 
 
 def group_by_partition(
-    messages: list[Any], on_error: Callable[[Any], None], shortcuts: Shortcuts = _NO_SHORTCUTS
+    messages: list[Any],
+    on_error: Callable[[Any], None],
+    shortcuts: Shortcuts = _NO_SHORTCUTS,
+    needs_every_record: Callable[[Partition], bool] = lambda partition: False,
 ) -> dict[Partition, PartitionBatch]:
     """Empties `messages` as it goes, so that each reuses the memory of the one before.
 
@@ -119,7 +122,8 @@ def group_by_partition(
             topic, number = partition = Partition(message.topic(), message.partition())
             batch = batches[partition]
             batch.go_on_at(offset)
-            unwanted = shortcuts.unwanted.get(topic)
+            if (unwanted := shortcuts.unwanted.get(topic)) and needs_every_record(partition):
+                unwanted = None
             find_route = None if batch.records else shortcuts.route_finders.get(partition)
         expected, last = offset + 1, message
         try:

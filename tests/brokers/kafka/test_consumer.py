@@ -8,6 +8,8 @@ from confluent_kafka import Producer, TopicPartition
 from eventbus.brokers.base import BrokerUnavailable, OffsetRange, OutgoingRecord, TopicSpec
 from eventbus.brokers.kafka import admin as kafka_admin
 from eventbus.brokers.kafka import topic_watcher
+from eventbus.brokers.shortcuts import Shortcuts
+from eventbus.core import metadata
 from eventbus.core.records import Partition
 from tests.brokers.brokers import on, on_both_kafka_protocols
 from tests.brokers.contract.test_producing import JAVA_PARTITIONS
@@ -314,3 +316,32 @@ def test_a_header_name_that_is_not_utf_8_does_not_stop_the_partition(world, kafk
     world.reaches(member, partition, 102)
     headers = [list(each.headers) for each in member.records[partition][100:]]
     assert headers == [[("a", b"1"), ("c", b"3")], []]
+
+
+@on_kafka
+def test_nothing_is_left_out_where_the_commit_lists_finished_offsets(world):
+    """The engine trusts that list only if it sees the record at the level, and no rewind."""
+    partition = world.partition()
+    headers = [("ce_type", b"other"), ("content-type", b"application/json")]
+    unwanted = OutgoingRecord(partition.topic, b"key", b"{}", headers)
+    shortcuts = Shortcuts({partition.topic: {(b"other", b"application/json")}})
+
+    def finished(level, *ranges):
+        return metadata.encode(level, metadata.FinishedOffsets(ranges, 1), 1000)
+
+    world.send(*[unwanted] * 3)
+    first = world.join(partition)
+    world.reaches(first, partition, 3)
+    first.commit(partition, 0, finished(0, range(1, 3)))
+    world.leave(first)
+
+    member = world.join(partition)
+    member.consumer.take_shortcuts(shortcuts)
+    assert world.reaches(member, partition, 3) == [0, 1, 2]
+    world.send(*[unwanted] * 3)
+    assert world.reaches(member, partition, 6) == [0, 1, 2]
+
+    member.commit(partition, 3, finished(3, range(4, 6)))
+    member.consumer.seek(partition, 3)
+    member.ends.clear()
+    assert world.reaches(member, partition, 6) == [0, 1, 2, 3, 4, 5]
