@@ -126,7 +126,7 @@ def take_snapshot(
 ) -> EngineSnapshot:
     active_runs = dispatcher.active_runs.values()
     run_of = {lane: active for active in active_runs for lane in active.lanes}
-    run_counts = Counter(active.run.handler for active in active_runs)
+    run_counts = Counter(active.queue.policy.name for active in active_runs)
     # A long queue will be among a partition's oldest lanes, and so will its oldest record.
     share = max(1, _MOST_LANES_SEEN // max(1, sum(bool(owner.lanes) for owner in owners)))
     lengths: Counter[str] = Counter()

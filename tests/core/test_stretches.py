@@ -4,7 +4,8 @@ import pytest
 
 from eventbus.core.commands import CancelRun
 from eventbus.core.retry import RetryPolicy
-from tests.core.bench import ERROR, P0, P1, Bench, offsets, policy, record
+from eventbus.core.work import Delivery, DirectRoute
+from tests.core.bench import ERROR, P0, P1, Bench, BenchEvent, offsets, policy, record
 
 ONCE = RetryPolicy(attempts=1, detect_outages=False)
 QUICK = 1e-6
@@ -209,3 +210,26 @@ def test_records_that_were_left_out_are_committed_and_are_not_counted_as_missing
     assert bench.level == 100
     bench.succeed(103, seconds=QUICK)
     assert (bench.level, bench.engine.snapshot().acks.skipped) == (110, 1)
+
+
+class MixedBench(Bench):
+    """Each event goes to the handler that is named as its aggregate is."""
+
+    def route(self, record):
+        return [Delivery(record.key.decode(), record.key.decode(), record)]
+
+    def raw(self, record):
+        route = DirectRoute(record.key.decode(), "", "key", self.route)
+        return BenchEvent(route, record.offset, record.key, b"", record.size, record)
+
+
+def test_a_slow_call_in_a_mixed_run_is_reported_under_its_own_handler():
+    bench = MixedBench(policy("a"), policy("b"), chunks=True, least_stretch=4)
+    bench.feed("ab" * 50)
+    while bench.runs:
+        bench.end(bench.runs[0], len(bench.runs[0].items), seconds=QUICK)
+    bench.feed_raw("ab")
+    assert stretch_of(bench).is_mixed
+    bench.progress(101, done=1, hung=True)
+    handlers = bench.engine.snapshot().handlers
+    assert (handlers["a"].active_runs, handlers["b"].active_runs) == (0, 1)
