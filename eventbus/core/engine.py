@@ -325,7 +325,10 @@ class Engine:
     def has_pending(self) -> bool:
         """Whether a commit or a resume may soon be due."""
         return any(
-            each.acks.has_unfinished or each.is_fetch_paused or each.stretch
+            each.acks.has_unfinished
+            or each.is_fetch_paused
+            or each.stretch
+            or self._intake.buffer.waiting(each.partition)
             for each in self._partitions.values()
         )
 

@@ -35,6 +35,7 @@ def test_nothing_runs_until_the_holds_are_known():
     bench.engine.confirm({P0: 10})
     bench.fetch([record(0)], end=1)
     assert (bench.running, bench.level, bench.engine.is_idle(P0)) == ([], 0, False)
+    assert bench.engine.has_pending
     bench.engine.claimed(P0, 1, RecoveredState())
     bench.step()
     assert bench.running == [0]
