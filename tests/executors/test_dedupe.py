@@ -8,6 +8,7 @@ import pytest
 from django.contrib.auth.models import Group
 from django.core.management import call_command
 from django.db import IntegrityError, OperationalError, connection, connections, transaction
+from django.db.backends.postgresql.psycopg_any import IsolationLevel
 from django.db.backends.utils import CursorWrapper
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
@@ -187,7 +188,10 @@ def test_the_inbox_row_goes_with_the_begin_unless_someone_watches_the_cursor(
 
 @pytest.mark.postgres
 def test_a_deduplicated_handler_gets_the_projects_isolation_level(rig, monkeypatch):
-    options = {**connection.settings_dict["OPTIONS"], "isolation_level": 4}
+    options = {
+        **connection.settings_dict["OPTIONS"],
+        "isolation_level": IsolationLevel.SERIALIZABLE,
+    }
     monkeypatch.setitem(connections.settings["default"], "OPTIONS", options)
     levels = []
 
