@@ -73,6 +73,12 @@ def is_aborted(connection: BaseDatabaseWrapper) -> bool:
     return _postgresql_status(connection.connection) == _IN_FAILED_TRANSACTION
 
 
+def skip_to_last_result(cursor: Any) -> None:
+    """After several statements, psycopg 3 is at the first result. psycopg2 has only the last."""
+    while hasattr(cursor.cursor, "pgresult") and cursor.nextset():
+        pass
+
+
 def postgresql_value(connection: BaseDatabaseWrapper, statements: str) -> str | None:
     """Runs statements that take no parameters, and returns the first value of the last result.
 
@@ -82,9 +88,7 @@ def postgresql_value(connection: BaseDatabaseWrapper, statements: str) -> str | 
     if not _may_skip_cursor(connection, _IDLE):
         with connection.cursor() as cursor:
             cursor.execute(statements)
-            # psycopg2 has only the last statement's result.
-            while hasattr(cursor.cursor, "pgresult") and cursor.nextset():
-                pass
+            skip_to_last_result(cursor)
             value: str | None = cursor.fetchone()[0]
         return value
     with connection.wrap_database_errors:
@@ -115,8 +119,7 @@ def fetch_row(
             cursor.execute(connection.ops.compose_sql(statements, parameters))  # type: ignore[attr-defined]
         else:
             cursor.execute(statements, parameters)
-        while hasattr(cursor.cursor, "pgresult") and cursor.nextset():
-            pass
+        skip_to_last_result(cursor)
         row = cursor.fetchone() if cursor.description else None
     return None if row is None else tuple(row)
 

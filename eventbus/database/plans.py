@@ -10,6 +10,8 @@ from typing import Any
 
 from django.db import connections
 
+from eventbus.database.drivers import skip_to_last_result
+
 # JIT is off because a sort that cannot be avoided now looks costly enough to be compiled.
 _FOLLOW_ORDER = "SELECT " + ", ".join(
     f"set_config('{name}', 'off', true)"
@@ -30,7 +32,5 @@ def read_in_index_order(using: str, sql: str, parameters: Sequence[Any] = ()) ->
             # Several statements cannot take parameters.
             query = connection.ops.compose_sql(sql, parameters) if parameters else sql
             cursor.execute(f"{_FOLLOW_ORDER}; {query}")
-            # psycopg2 has only the last statement's result.
-            if hasattr(cursor.cursor, "pgresult"):
-                cursor.nextset()
+            skip_to_last_result(cursor)
         return list(cursor.fetchall())
