@@ -138,14 +138,14 @@ class KafkaConsumer:
             if first is None:
                 self._turns.polled({}, is_full=False)
                 return []
-            batches, is_full = self._take_with(first)
+            batches = self._take_with(first)
         except KafkaException as error:
             raise self._translator.explain(error.args[0], f"serve {self._group}") from None
         fetched: list[FetchResult] = []
         for partition, batch in batches.items():
             if partition in self._positions and partition not in self._needs_seek:
                 fetched += self._accept(partition, batch)
-        self._turns.polled(batches, is_full=is_full)
+        self._turns.polled(batches, is_full=self._has_backlog)
         self._needs_seek |= self._turns.resting & self._positions.keys()
         if fetched:
             self._all_brokers_down = False
@@ -215,18 +215,17 @@ class KafkaConsumer:
         if allowed := [each for each in self._topics if each not in self._forbidden]:
             self._subscribe(allowed)
 
-    def _take_with(self, first: Any) -> tuple[dict[Partition, PartitionBatch], bool]:
-        """That message and those behind it, and whether still more are waiting."""
+    def _take_with(self, first: Any) -> dict[Partition, PartitionBatch]:
+        """That message and those behind it. It notes whether still more are waiting."""
         size = self._poll_sizer.next_size(len(first))
         with backlog_turns.get().take() if self._has_backlog else contextlib.nullcontext():
             # `consume` alone would wait out its timeout for a full batch.
             messages = [first, *self._client.consume(size - 1, 0)]
             self._poll_sizer.took(messages)
-            self._has_backlog = is_full = len(messages) == size
-            batches = group_by_partition(
+            self._has_backlog = len(messages) == size
+            return group_by_partition(
                 messages, self._on_fetch_error, self._shortcuts, self._needs_every_record
             )
-            return batches, is_full
 
     def _needs_every_record(self, partition: Partition) -> bool:
         return partition in self._positions and self._positions[partition].needs_every_record
