@@ -91,9 +91,8 @@ def postgresql_value(connection: BaseDatabaseWrapper, statements: str) -> str | 
             skip_to_last_result(cursor)
             value: str | None = cursor.fetchone()[0]
         return value
-    with connection.wrap_database_errors:
-        query = b"%s; %s" % (_begin(connection.connection), statements.encode())
-        found = _run_in_libpq(connection, query).get_value(0, 0)
+    query = b"%s; %s" % (_begin(connection.connection), statements.encode())
+    found = _run_in_libpq(connection, statements, query).get_value(0, 0)
     return None if found is None else str(found, "ascii")
 
 
@@ -108,9 +107,10 @@ def fetch_row(
         with connection.wrap_database_errors:
             adapter = _adapter_of(connection)
             literals = [b"NULL" if p is None else adapter.as_literal(p) for p in parameters]
-            result = _run_in_libpq(connection, statements.encode() % tuple(literals))
-            if not result.ntuples:
-                return None
+        result = _run_in_libpq(connection, statements, statements.encode() % tuple(literals))
+        if not result.ntuples:
+            return None
+        with connection.wrap_database_errors:
             adapter.set_pgresult(result)
             return tuple(adapter.load_row(0, tuple))
     with connection.cursor() as cursor:
@@ -126,24 +126,33 @@ def fetch_row(
 
 def _adapter_of(connection: Any) -> Any:
     """psycopg's converter of values, as Django's cursors have it. A new one is slow to warm up."""
-    driver, adapter = vars(connection).get(_ADAPTER, (None, None))
-    if driver is not connection.connection:
+    made_for, adapter = vars(connection).get(_ADAPTER, (None, None))
+    if made_for != (connection.connection, connection.timezone):
         from psycopg.adapt import Transformer
 
         with connection.create_cursor() as cursor:
             adapter = Transformer(cursor)
-        setattr(connection, _ADAPTER, (connection.connection, adapter))
+        setattr(connection, _ADAPTER, ((connection.connection, connection.timezone), adapter))
     return adapter
 
 
-def _run_in_libpq(connection: Any, query: bytes) -> Any:
+def _run_in_libpq(connection: Any, statements: str, query: bytes) -> Any:
+    """Sends `query`. Our execute wrappers see `statements`, since they track writes and errors."""
     driver, psycopg = connection.connection, connection.Database
-    with driver.lock:
-        result = driver.pgconn.exec_(query)
-    if result.status not in (_COMMAND_OK, _TUPLES_OK):
-        error = psycopg.errors.error_from_result(result, encoding=driver.info.encoding)
-        raise error if error.sqlstate else psycopg.OperationalError(str(error))
-    return result
+
+    def send(*_: Any) -> Any:
+        with connection.wrap_database_errors:
+            with driver.lock:
+                result = driver.pgconn.exec_(query)
+            if result.status not in (_COMMAND_OK, _TUPLES_OK):
+                error = psycopg.errors.error_from_result(result, encoding=driver.info.encoding)
+                raise error if error.sqlstate else psycopg.OperationalError(str(error))
+        return result
+
+    execute: Callable[..., Any] = send
+    for wrapper in reversed(connection.execute_wrappers):
+        execute = functools.partial(wrapper, execute)
+    return execute(statements, None, False, {"connection": connection, "cursor": None})
 
 
 def _may_skip_cursor(connection: BaseDatabaseWrapper, status: int) -> bool:

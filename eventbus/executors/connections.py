@@ -93,9 +93,6 @@ class _WatchedConnection:
             self._is_read_only = False
             drivers.discard(self.connection)
 
-    def note_error(self, error: Error) -> None:
-        self._is_read_only |= is_read_only(error)
-
     def _commit(self, commit: Callable[[], None]) -> None:
         if (unit := handling.get()) is None:
             commit()
@@ -155,7 +152,7 @@ class _WatchedConnection:
             result = execute(sql, *more)
         except Error as error:
             self._query_has_failed |= connection.in_atomic_block
-            self.note_error(error)
+            self._is_read_only |= is_read_only(error)
             if is_mysql and error.args[:1] == (_MYSQL_DEADLOCK,) and not connection.autocommit:
                 self._was_rolled_back = True
             raise
@@ -212,12 +209,6 @@ class ThreadConnections:
     def in_atomic_blocks(self) -> list[BaseDatabaseWrapper]:
         return [each.connection for each in self.watched if each.connection.in_atomic_block]
 
-    def note_error(self, connection: BaseDatabaseWrapper, error: Error) -> None:
-        """For a statement that may have gone past the connection's cursor."""
-        for each in self.watched:
-            if each.connection is connection:
-                each.note_error(error)
-
     def begin_call(self) -> None:
         """In a Celery worker, a task that is not a handler may have left a transaction open."""
         if alias := _roll_back(self.watched):
@@ -269,8 +260,8 @@ class ThreadConnections:
             connection.execute_wrappers.insert(0, self._note_cursor)
 
     def _note_cursor(self, execute: Callable[..., Any], *arguments: Any) -> Any:
-        if self.cursors is not None:
-            self.cursors.add(arguments[-1]["cursor"])
+        if self.cursors is not None and (cursor := arguments[-1]["cursor"]) is not None:
+            self.cursors.add(cursor)
         return execute(*arguments)
 
 

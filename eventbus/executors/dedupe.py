@@ -69,7 +69,6 @@ def deduplicated(call: Call, handler: Handler, using: str) -> Call:
         except Error as error:
             if has_entered:
                 raise
-            opened.note_error(connection, error)
             if isinstance(error, NoAnswer):
                 raise NotBegun(str(error)) from error
             if not is_lock_timeout(error):

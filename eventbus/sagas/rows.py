@@ -27,9 +27,9 @@ from eventbus.sagas.model import Saga
 # The wait is short, because a worker thread waits it out for each saga that a frozen peer has.
 _LOCK = (
     "SELECT set_config('eventbus.lock_timeout', current_setting('lock_timeout'), true), "
-    "set_config('lock_timeout', '50ms', true), pg_advisory_xact_lock(%s), "
-    "set_config('lock_timeout', current_setting('eventbus.lock_timeout'), true)"
+    "set_config('lock_timeout', '50ms', true), pg_advisory_xact_lock(%s)"
 )
+_RESTORE_TIMEOUT = "set_config('lock_timeout', current_setting('eventbus.lock_timeout'), true)"
 _HAS_KEPT = f"SELECT EXISTS (SELECT 1 FROM {KeptEvent._meta.db_table} WHERE instance = %s)"
 _LOCKS = uuid.UUID("a3c1f0de-52b7-4e0c-8d55-7b9e1f4c6a20")
 _ROW_LOCKS = {"postgresql": " FOR NO KEY UPDATE NOWAIT", "sqlite": ""}
@@ -116,8 +116,9 @@ class SagaRow:
         parameters = self.instance, self.instance, self._key
         found = fetch_row(self._connection, self._sql.lock_and_select, parameters)
         if found is None:
-            return None, self._has_kept()
-        return self._saga_from(found[1:]), found[0]
+            found = fetch_row(self._connection, f"{_HAS_KEPT}, {_RESTORE_TIMEOUT}", [self.instance])
+            return None, found is not None and found[0]
+        return self._saga_from(found[2:]), found[0]
 
     def _saga_from(self, stored: Sequence[Any]) -> Saga:
         values = list(stored)
@@ -159,7 +160,9 @@ class _SagaStatements:
         compiler: Any = query.get_compiler(using)
         self.select: str = compiler.as_sql()[0] + _ROW_LOCKS.get(connection.vendor, " FOR UPDATE")
         # The second statement begins after the wait, so it sees what was committed meanwhile.
-        self.lock_and_select = f"{_LOCK}; {_HAS_KEPT},{self.select.removeprefix('SELECT')}"
+        # It locks its tables, which a migration may hold, before it restores the step's timeout.
+        row = self.select.removeprefix("SELECT")
+        self.lock_and_select = f"{_LOCK}; {_HAS_KEPT}, {_RESTORE_TIMEOUT},{row}"
         columns = [column for column, _, _ in compiler.select]
         self.attributes = [column.target.attname for column in columns]
         self.converters = compiler.get_converters(columns)

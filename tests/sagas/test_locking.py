@@ -1,14 +1,16 @@
 """Events of different topics that reach one saga at once, on real threads."""
 
+import contextlib
 import threading
 
 import pytest
-from django.db import transaction
+from django.contrib.auth.models import Group
+from django.db import IntegrityError, connection, transaction
 
 from eventbus import clock
 from eventbus.brokers.base import TopicSpec
 from eventbus.conf import get_connection
-from eventbus.models import DeadLetter, InboxEntry
+from eventbus.models import DeadLetter, InboxEntry, KeptEvent
 from eventbus.outbox.records import prepare_record
 from eventbus.sagas import on
 from tests.consumer.conftest import Rig
@@ -104,3 +106,66 @@ def test_a_step_waits_for_the_projects_own_lock_on_the_row_and_sees_its_change(r
 
     assert checkout.objects.values_list("state", "total").get() == ("shipping", 99)
     assert history() == [("paid", "paying", "shipping")]
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize("table", ["till_checkout", KeptEvent._meta.db_table])
+def test_a_step_waits_on_a_timer_while_a_migration_has_locked_a_table(rig, caplog, table):
+    checkout = saga(CheckoutSteps)
+    checkout.objects.create(key="s-1", state="paying")
+
+    with transaction.atomic(), connection.cursor() as cursor:
+        cursor.execute(f"LOCK TABLE {table}")
+        send(rig, Taken())
+        rig.start()
+        wait_until(lambda: "Another transaction has this Checkout" in caplog.text, 10)
+    rig.settle()
+
+    assert history() == [("paid", "paying", "shipping")]
+
+
+@pytest.mark.postgres
+def test_a_step_has_its_own_lock_timeout_whether_or_not_its_saga_exists(rig):
+    seen = []
+
+    @saga
+    class Checkout:
+        @on(Placed, starts=True)
+        def look(self, event: Placed) -> None:
+            with connection.cursor() as cursor:
+                cursor.execute("SHOW lock_timeout")
+                seen.append(cursor.fetchone()[0])
+
+    send(rig, Placed(), Placed())
+    rig.settle()
+
+    assert seen == ["0", "0"]
+
+
+def audits_carelessly(call_next):
+    def middleware(call):
+        with transaction.atomic():
+            call_next(call)
+            if call.envelopes[0].attempt == 1:
+                with contextlib.suppress(IntegrityError):
+                    Group.objects.create(name="audited")
+
+    return middleware
+
+
+@pytest.mark.row_locks
+def test_a_step_is_retried_if_an_error_that_middleware_caught_has_undone_it(rig):
+    rig.configure(MIDDLEWARE=[f"{__name__}.audits_carelessly"])
+    Group.objects.create(name="audited")
+
+    @saga
+    class Checkout:
+        @on(Placed, starts=True)
+        def count(self, event: Placed) -> None:
+            self.total += 1
+
+    Checkout.objects.create(key="s-1", state="paying")
+    send(rig, Placed())
+    rig.settle()
+
+    assert Checkout.objects.get().total == 1
