@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
 WITH_A_DATABASE = [
     *("tests/admin", "tests/consumer", "tests/database", "tests/operations", "tests/outbox"),
     *("tests/scheduler", "tests/store", "tests/testing", "tests/executors/test_calls.py"),
-    *("tests/executors/test_connections.py", "tests/executors/test_dedupe.py"),
+    *("tests/executors/test_connections.py", "tests/executors/test_dedupe.py", "tests/sagas"),
 ]
 ON_EACH_VERSION = [
     *("tests", "--ignore=tests/acceptance", "--ignore=tests/chaos", "--ignore=tests/library"),
