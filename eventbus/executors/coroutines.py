@@ -22,6 +22,7 @@ from eventbus.executors.shared_pool import open_queue
 from eventbus.executors.sync_threads import DefaultThreads, SyncCalls, SyncThreads, sync_calls
 from eventbus.tracing.context import current_run
 
+_LEAST_RECHECK = 0.02
 _starting = threading.Lock()
 
 
@@ -108,7 +109,7 @@ class CoroutineExecutor(InProcessExecutor):
             except IndexError:
                 break
             try:
-                await (call(unit) if timeout is None else _within(timeout, call(unit)))
+                await (call(unit) if timeout is None else _within(timeout, call(unit), synchronous))
             except BaseException as raised:
                 error = raised
             if synchronous.were_made:
@@ -130,11 +131,26 @@ class CoroutineExecutor(InProcessExecutor):
         self._finish(job, calls, error, time.monotonic() - started)
 
 
-async def _within(seconds: float, attempt: Awaitable[None]) -> None:
+async def _within(seconds: float, attempt: Awaitable[None], synchronous: SyncCalls) -> None:
+    """The wait for a thread does not count: another aggregate or subscriber may have them all."""
+    loop = asyncio.get_running_loop()
+    due_at = loop.time() + seconds
+    timer: asyncio.TimerHandle
+
+    def expire() -> None:
+        nonlocal timer
+        if (left := due_at + synchronous.seconds_queued() - loop.time()) > 0:
+            timer = loop.call_later(max(left, _LEAST_RECHECK), expire)
+        else:
+            limit.reschedule(due_at)
+
+    timer = loop.call_at(due_at, expire)
     try:
-        async with asyncio.timeout(seconds) as limit:
+        async with asyncio.timeout(None) as limit:
             await attempt
     except TimeoutError as error:
         if limit.expired():
             raise TimeoutError(f"The attempt took more than {seconds:g} s.") from error.__cause__
         raise
+    finally:
+        timer.cancel()

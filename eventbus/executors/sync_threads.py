@@ -6,6 +6,7 @@ Only this module relies on the inner workings of asgiref.
 import asyncio
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -36,7 +37,9 @@ class SyncCalls:
         "_changed",
         "_handler",
         "_has_failed",
+        "_queued_at",
         "_released",
+        "_seconds_queued",
         "_waiting",
         "abandoned",
         "has_ended",
@@ -59,6 +62,8 @@ class SyncCalls:
             self._waiting: deque[Work] = deque()
             self._released: Future[None] | None = None
             self._has_failed = False
+            self._queued_at: float | None = None
+            self._seconds_queued = 0.0
             self.were_made = True
         with self._changed:
             self._waiting.append(work)
@@ -67,7 +72,16 @@ class SyncCalls:
                 return False
             self._released = Future()
             self._released.set_running_or_notify_cancel()
+            self._queued_at = time.monotonic()
             return True
+
+    def seconds_queued(self) -> float:
+        """How long the calls have waited for a free thread, in all."""
+        if not self.were_made:
+            return 0.0
+        with self._changed:
+            since = self._queued_at
+            return self._seconds_queued + (0.0 if since is None else time.monotonic() - since)
 
     async def end(self, error: BaseException | None) -> BaseException | None:
         """Waits for the thread, which a cancelled coroutine leaves running.
@@ -89,6 +103,8 @@ class SyncCalls:
 
     def serve(self) -> bool:
         """Runs on the thread. Returns whether all went well."""
+        with self._changed:
+            self._seconds_queued, self._queued_at = self.seconds_queued(), None
         opened, went_well = of_this_thread(), True
         cursors = opened.collect_cursors()
         while True:

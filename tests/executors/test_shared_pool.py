@@ -238,3 +238,29 @@ def test_the_largest_setting_of_any_connection_counts(settings):
     assert [each.problem for each in configuration_errors()] == [
         'EVENTBUS["broken"]["THREADS"] has a wrong value.'
     ]
+
+
+def test_a_coroutines_timeout_leaves_out_its_wait_for_another_subscribers_threads(
+    rig, release, monkeypatch
+):
+    monkeypatch.setattr(thread_pool, "_OVERDUE_AFTER", 1.5)
+    rig.configure(THREADS=2)
+    hung, done = [], []
+
+    def hang(event):
+        hung.append(event)
+        release.wait(60)
+
+    @rig.handler(timeout=0.5, retry=ONCE)
+    async def work(event: Tick):
+        if event.clock == "late-0":
+            await sync_to_async(done.append)(event.clock)
+
+    declare("hung", hang)
+    send(rig, "early", 2)
+    rig.start("hung", "s")
+    wait_until(lambda: len(hung) == 2)
+    send(rig, "late", 1)
+
+    wait_until(lambda: done or DeadLetter.objects.exists())
+    assert (done, DeadLetter.objects.count()) == (["late-0"], 0)
