@@ -83,7 +83,7 @@ class KafkaConsumer:
         self._paused_in_client: set[Partition] = set()
         """Only `poll` pauses and resumes: the client may be busy with a commit at other times."""
         self._needs_seek: set[Partition] = set()
-        self._poll_sizer = PollSizer()
+        self._poll_sizer = PollSizer(settings.consumer(group))
         self._turns = FetchTurns(self._behind)
         self._announced = settings.classic
         self._in_group_since: float | None = None
@@ -216,13 +216,14 @@ class KafkaConsumer:
             self._subscribe(allowed)
 
     def _take_with(self, first: Any) -> dict[Partition, PartitionBatch]:
-        """That message and those behind it. It notes whether still more are waiting."""
+        """That message and those behind it. It notes whether they are part of a backlog."""
         size = self._poll_sizer.next_size(len(first))
         with backlog_turns.get().take() if self._has_backlog else contextlib.nullcontext():
             # `consume` alone would wait out its timeout for a full batch.
             messages = [first, *self._client.consume(size - 1, 0)]
             self._poll_sizer.took(messages)
-            self._has_backlog = len(messages) == size
+            count = len(messages)
+            self._has_backlog = count == size or self._poll_sizer.would_fill_queue(count)
             return group_by_partition(
                 messages, self._on_fetch_error, self._shortcuts, self._needs_every_record
             )

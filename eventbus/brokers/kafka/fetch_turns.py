@@ -66,14 +66,16 @@ class FetchTurns:
         self._unserved: set[Partition] = set()
         """Behind when this turn began, and given nothing since."""
         self._served: Counter[Partition] = Counter()
-        self._began_at = self._ends_at = 0.0
+        self._full_at = self._ends_at = 0.0
 
     def polled(self, batches: Mapping[Partition, PartitionBatch], *, is_full: bool) -> None:
-        """`is_full` means that the poll left messages in librdkafka's queue."""
+        """`is_full` means that the poll left messages in librdkafka's queue, or found it full."""
         for partition, batch in batches.items():
             self._served[partition] += batch.count
             self._unserved.discard(partition)
         now = time.monotonic()
+        if is_full:
+            self._full_at = now
         if is_full and now >= self._ends_at:
             behind = self._behind()
             if self._served and self._unserved & behind:
@@ -87,9 +89,9 @@ class FetchTurns:
             self._begin(set(), now, 0 if self._served else _RETRY_AFTER)
 
     def _expects_records(self, now: float) -> bool:
-        return bool(self._unserved) and now < self._began_at + _FIRST_RECORD_WITHIN
+        return bool(self._unserved) and now < self._full_at + _FIRST_RECORD_WITHIN
 
     def _begin(self, unserved: set[Partition], now: float, seconds: float) -> None:
         self._unserved = unserved
         self._served.clear()
-        self._began_at, self._ends_at = now, now + seconds
+        self._ends_at = now + seconds

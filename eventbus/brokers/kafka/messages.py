@@ -1,7 +1,7 @@
 """Turns librdkafka's messages into Records. This loop runs once for every event."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from operator import methodcaller
 from typing import Any, NamedTuple
@@ -31,8 +31,10 @@ class PollSizer:
     workers only briefly. Large messages are taken a few at a time, since a poll copies them.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, settings: Mapping[str, Any]) -> None:
         self._usual_bytes = 0
+        self._queue_messages = int(settings["queued.min.messages"])
+        self._queue_bytes = 1000 * int(settings["queued.max.messages.kbytes"])
 
     def next_size(self, first_bytes: int) -> int:
         """Counts the poll's first message, which has been taken already."""
@@ -42,6 +44,10 @@ class PollSizer:
     def took(self, messages: list[Any]) -> None:
         sample = messages[::_MEASURE_EVERY]
         self._usual_bytes = sum(map(len, sample)) // len(sample)
+
+    def would_fill_queue(self, count: int) -> bool:
+        """Whether so many messages do that to librdkafka's. Their size is only an estimate."""
+        return count >= self._queue_messages or 2 * count * self._usual_bytes >= self._queue_bytes
 
 
 class _KafkaEvent(RawEvent, gc=False, eq=False):

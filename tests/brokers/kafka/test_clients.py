@@ -5,12 +5,14 @@ import os
 import threading
 import time
 import weakref
+from types import SimpleNamespace
 
 import pytest
 from confluent_kafka import Consumer, Producer, TopicPartition
 
 from eventbus.brokers.kafka import commit_readers, fetch_turns, settings
-from eventbus.brokers.kafka.messages import PollSizer
+from eventbus.brokers.kafka.messages import PartitionBatch, PollSizer
+from eventbus.core.records import Partition
 from tests.brokers.brokers import on, on_both_kafka_protocols
 from tests.brokers.world import unique
 from tests.waiting import wait_until
@@ -104,7 +106,7 @@ def test_a_fetch_holds_few_events_that_are_large_once_decompressed(open_world, k
 
 
 def test_a_poll_takes_about_8_mb_of_large_messages():
-    sizer = PollSizer()
+    sizer = PollSizer(settings._CONSUMER)
     assert sizer.next_size(900_000) == 9
     sizer.took([b"x" * 900_000] * 9)
     assert sizer.next_size(0) == 9
@@ -150,19 +152,30 @@ def test_the_fetch_limits_make_room_for_options_that_raise_them(open_world, kafk
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("poll", "options"),
+    [
+        (10, {"queued.min.messages": 100}),
+        # In these, each poll empties the queue that one fetch has filled.
+        (500, {"queued.min.messages": 20}),
+        (500, {"queued.max.messages.kbytes": 20}),
+    ],
+    ids=str,
+)
 def test_a_backlog_that_is_read_slowly_does_not_keep_the_other_partitions_waiting(
-    open_world, kafka, monkeypatch
+    open_world, kafka, monkeypatch, poll, options
 ):
     monkeypatch.setattr(fetch_turns, "_TURN", 0.1)
-    monkeypatch.setattr(PollSizer, "next_size", lambda self, first_bytes: 10)
-    world = open_world(kafka.url, **{"queued.min.messages": 100})
+    monkeypatch.setattr(PollSizer, "next_size", lambda self, first_bytes: poll)
+    world = open_world(kafka.url, **options)
     partitions = world.topic(3)
     for partition in partitions:
         write(kafka, partition, 2000, os.urandom(1000), **{"batch.size": 50_000, "linger.ms": 500})
     member = world.join(*partitions)
 
     def read():
-        time.sleep(0.005)  # A slow reader, so that the queue is full after each fetch.
+        # A slow reader, so that the queue is full after each fetch.
+        time.sleep(0.005 if poll == 10 else 0.025)
         return sorted(len(member.records[each]) for each in partitions)
 
     world.until(lambda: read()[-1] >= 1500)
@@ -170,3 +183,18 @@ def test_a_backlog_that_is_read_slowly_does_not_keep_the_other_partitions_waitin
 
     for partition in partitions:
         assert world.reaches(member, partition, 2000) == list(range(2000))
+
+
+def test_a_rest_outlasts_a_poll_that_takes_only_the_end_of_a_fetch(monkeypatch):
+    now, (first, second, third) = 0, (Partition("orders", number) for number in range(3))
+    monkeypatch.setattr(fetch_turns, "time", SimpleNamespace(monotonic=lambda: now))
+    turns = fetch_turns.FetchTurns(lambda: {first, second, third})
+    for now, served, is_full in [  # noqa: B007
+        (0, first, True),
+        (1, first, True),
+        (1.5, second, True),
+        (1.6, second, False),
+        (2, second, True),
+    ]:
+        turns.polled({served: PartitionBatch(records=[None])}, is_full=is_full)
+    assert turns.resting == {first, second}
