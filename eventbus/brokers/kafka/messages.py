@@ -128,8 +128,7 @@ def group_by_partition(
             topic, number = partition = Partition(message.topic(), message.partition())
             batch = batches[partition]
             batch.go_on_at(offset)
-            if (unwanted := shortcuts.unwanted.get(topic)) and needs_every_record(partition):
-                unwanted = None
+            unwanted = None if needs_every_record(partition) else shortcuts.unwanted.get(topic)
             find_route = None if batch.records else shortcuts.route_finders.get(partition)
         expected, last = offset + 1, message
         try:

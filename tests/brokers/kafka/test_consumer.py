@@ -1,6 +1,7 @@
 """What only Kafka does: holes, retention, and other clients."""
 
 import itertools
+from unittest import mock
 
 import pytest
 from confluent_kafka import Producer, TopicPartition
@@ -8,6 +9,7 @@ from confluent_kafka import Producer, TopicPartition
 from eventbus.brokers.base import BrokerUnavailable, OffsetRange, OutgoingRecord, TopicSpec
 from eventbus.brokers.kafka import admin as kafka_admin
 from eventbus.brokers.kafka import topic_watcher
+from eventbus.brokers.kafka.messages import group_by_partition
 from eventbus.brokers.shortcuts import Shortcuts
 from eventbus.core import metadata
 from eventbus.core.records import Partition
@@ -345,3 +347,18 @@ def test_nothing_is_left_out_where_the_commit_lists_finished_offsets(world):
     member.consumer.seek(partition, 3)
     member.ends.clear()
     assert world.reaches(member, partition, 6) == [0, 1, 2, 3, 4, 5]
+
+
+def test_a_needed_record_is_kept_although_its_type_is_found_unwanted_during_the_poll():
+    partition, unwanted = Partition("orders", 0), {}
+
+    def headers():
+        unwanted[b"other", b"application/json"] = "other"
+        return [("ce_type", b"other"), ("content-type", b"application/json")]
+
+    answers = {"error": None, "topic": "orders", "partition": 0, "offset": 0, "key": None}
+    message = mock.MagicMock(**{f"{name}.return_value": each for name, each in answers.items()})
+    message.headers = headers
+    shortcuts = Shortcuts({"orders": unwanted})
+    batch = group_by_partition([message], pytest.fail, shortcuts, lambda _: True)[partition]
+    assert (len(batch.records), batch.left_out) == (1, [])
