@@ -31,6 +31,9 @@ State = DeadLetter.State
 REQUESTED = (State.REPLAYED, State.DISCARDED)
 _HOLDS = Q(state=State.FAILED, holds_lane=True)
 _WAITS = Q(state__in=(State.HELD, State.REPLAYED))
+# As a negation, so that it cannot use an index of states. Until PostgreSQL has analyzed a new
+# backlog, it would prefer that to the index of lanes, and read the whole backlog for each load.
+_HOLDS_OR_WAITS = ~Q(state=State.DISCARDED) & ~Q(state=State.FAILED, holds_lane=False)
 _NO_HANDLER = "NoHandler"
 # A handler's own exception of that name would have a traceback.
 _LACKS_HANDLER = _HOLDS & Q(error_type=_NO_HANDLER, traceback="")
@@ -193,7 +196,7 @@ class DeadLetterStore:
         while left:
             ids, left = left[:group_size], left[group_size:]
             limit = sum(counts[id] for id in ids) * (1 if len(ids) == 1 else _READ_AHEAD)
-            rows = self._table.filter(_HOLDS | _WAITS, lane_id__in=ids)
+            rows = self._table.filter(_HOLDS_OR_WAITS, lane_id__in=ids)
             rows = rows.order_by("lane_id", "offset", "index", "step", "pk")
             heads = list(map(_RowHead._make, rows.values_list(*_RowHead._fields)[:limit]))
             lanes = {id: list(own) for id, own in groupby(heads, attrgetter("lane_id"))}

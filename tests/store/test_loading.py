@@ -3,6 +3,7 @@
 from random import Random
 
 import pytest
+from django.db import connection, transaction
 
 from eventbus.consumer.config import subscriber_configs
 from eventbus.consumer.router import Router
@@ -61,6 +62,28 @@ def test_the_queries_do_not_grow_with_the_lanes(store, django_assert_max_num_que
     park(store, keys * 2)
     with django_assert_max_num_queries(2):
         assert len(load(store, keys, 4)) == 200
+
+
+@pytest.mark.postgres
+def test_a_load_reads_only_its_own_lanes_when_the_statistics_predate_the_backlog(store):
+    def rows_read():
+        cursor.execute(
+            "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = %s",
+            [DeadLetter._meta.db_table],
+        )
+        return cursor.fetchone()[0]
+
+    keys = [f"k{number}" for number in range(5000)]
+    with transaction.atomic(), connection.cursor() as cursor:
+        park(store, "x")
+        DeadLetter.objects.update(state="failed")
+        cursor.execute(f"ANALYZE {DeadLetter._meta.db_table}")
+        park(store, keys)
+        before = rows_read()
+
+        assert len(load(store, keys[:20], 4)) == 20
+
+        assert rows_read() - before < 100
 
 
 def test_the_next_owner_learns_each_lane_s_tenant_and_the_oldest_comes_first(store):
