@@ -271,7 +271,7 @@ class DeadLetterStore:
             "group": claim.group,
             "handler": delivery.handler,
             "peers": list(self.routes.peers(delivery)),
-            "state": State.HELD,
+            "state": State.HELD.value,
             "lane": identity.lane_text(delivery.lane),
             "lane_id": claim.lane_id(delivery.lane),
             "partition_id": claim.id,

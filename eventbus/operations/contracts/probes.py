@@ -130,6 +130,9 @@ def _python_type(shape: Shape) -> Any:
 def _enum_type(shape: Shape) -> Any:
     base: Any
     if shape.type == "flags":
+        if not all(isinstance(value, int) for value in shape.values):
+            # Only some versions of Python refuse them.
+            raise TypeError("Flags are integers")
         base = enum.IntFlag if shape.open else _ClosedFlag
     elif shape.open:
         base = _OpenEnum

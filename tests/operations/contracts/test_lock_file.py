@@ -201,7 +201,7 @@ BAD_FILES = {
     "conflict": ('{\n<<<<<<< HEAD\n"version": 1', "merge conflict"),
     "UTF-16": (SAMPLE.read_text().encode("utf-16"), "not a lock file"),
     "Latin-1": (SAMPLE.read_text().encode("latin-1"), "not a lock file"),
-    "deep": ('{"version": 1, "x": ' + "[" * 100_000, "nested too deeply"),
+    "deep": ('{"version": 1, "x": ' + "[" * 5_000_000, "nested too deeply"),
     "huge": (" " * 17 * 2**20, "larger than 16 MiB"),
     "unknown type": (with_field({"type": "os.system"}), "Invalid enum value"),
     "unknown key": (with_field({"type": "int", "requierd": False}), "`requierd`"),
