@@ -39,6 +39,7 @@ from eventbus.core.records import Checkpoint, Partition
 _STANDBY_AFTER = 2.0
 _CLOSE_TIMEOUT = 5.0
 # A poll cannot be woken, so it is this short while a look-up or a seek is under way.
+_LATEST_ANSWER = 120.0
 _SHORT_POLL = 0.01
 _TOPIC_ERRORS = {
     KafkaError.UNKNOWN_TOPIC_OR_PART,
@@ -83,6 +84,8 @@ class KafkaConsumer:
         self._paused_in_client: set[Partition] = set()
         """Only `poll` pauses and resumes: the client may be busy with a commit at other times."""
         self._needs_seek: set[Partition] = set()
+        self._rebalanced_at: dict[Partition, float] = {}
+        """For the partitions that were kept through a rebalance."""
         self._poll_sizer = PollSizer(settings.consumer(group))
         self._turns = FetchTurns(self._behind)
         self._announced = settings.classic
@@ -250,6 +253,10 @@ class KafkaConsumer:
             if start != expected:
                 batch.jumps.insert(0, Jump(0, expected, start))
             expected = batch.next_offset
+        if batch.jumps and self._may_be_false_reset(partition, batch.jumps):
+            del self._rebalanced_at[partition]
+            self._needs_seek.add(partition)
+            return []
         log_start = self._log_start(partition) if batch.jumps else -1
         for jump in batch.jumps:
             self._note_jump(partition, jump.expected, jump.found, log_start)
@@ -273,6 +280,22 @@ class KafkaConsumer:
             next_offset=position.next,
         )
         return [*pieces, last]
+
+    def _may_be_false_reset(self, partition: Partition, jumps: list[Jump]) -> bool:
+        """Whether to seek once more, before believing that the log went back.
+
+        A rebalance pauses and resumes every partition. librdkafka then asks for the log's start of
+        each that has had no record since its last seek, and a late answer undoes our next seek.
+        """
+        rebalanced_at = self._rebalanced_at.get(partition)
+        if rebalanced_at is None or time.monotonic() > rebalanced_at + _LATEST_ANSWER:
+            return False
+        end = self._watermarks(partition)[1]
+        return any(jump.found < jump.expected <= end for jump in jumps)
+
+    def _seek_after_rebalance(self) -> None:
+        self._needs_seek.update(self._positions)
+        self._rebalanced_at = dict.fromkeys(self._positions, time.monotonic())
 
     def _look_up_again(self, partitions: list[Partition]) -> None:
         """Revoke and reassign partitions whose log is no longer the one that was assigned."""
@@ -366,7 +389,7 @@ class KafkaConsumer:
         assign(starts)
         if self._closing:
             return
-        self._needs_seek.update(self._positions)
+        self._seek_after_rebalance()
         self._waiting.add(partitions)
         if self._waiting:
             self._session.learn_timeouts()
@@ -401,7 +424,7 @@ class KafkaConsumer:
         partitions = [Partition(each.topic, each.partition) for each in taken]
         self._waiting.remove(partitions)
         self._paused_in_client.difference_update(partitions)
-        self._needs_seek.update(self._positions)
+        self._seek_after_rebalance()
         with self._callback():
             self._release([each for each in partitions if each in self._positions], lost=lost)
 

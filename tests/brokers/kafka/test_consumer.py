@@ -4,7 +4,7 @@ import itertools
 from unittest import mock
 
 import pytest
-from confluent_kafka import Producer, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, Producer, TopicPartition
 
 from eventbus.brokers.base import BrokerUnavailable, OffsetRange, OutgoingRecord, TopicSpec
 from eventbus.brokers.kafka import admin as kafka_admin
@@ -362,3 +362,24 @@ def test_a_needed_record_is_kept_although_its_type_is_found_unwanted_during_the_
     shortcuts = Shortcuts({"orders": unwanted})
     batch = group_by_partition([message], pytest.fail, shortcuts, lambda _: True)[partition]
     assert (len(batch.records), batch.left_out) == (1, [])
+
+
+@on_both_kafka_protocols
+def test_a_reset_that_librdkafka_makes_late_after_a_rebalance_repeats_nothing(world, caplog):
+    partitions = world.topic(2)
+    for partition in partitions:
+        world.write(partition, 3)
+    first = world.join(*partitions)
+    world.until(lambda: len(first.ends) == 2)
+    second = world.join(*partitions)
+    world.until(lambda: len(second.ends) == 1)
+    (kept,) = first.owned
+    world.write(kept, 1)
+    world.reaches(first, kept, 4)
+
+    # What its answer to the question of the log's start does, if it comes after our seek.
+    first.consumer._client.seek(TopicPartition(*kept, OFFSET_BEGINNING))
+    world.write(kept, 1)
+
+    assert world.reaches(first, kept, 5) == [0, 1, 2, 3, 4]
+    assert "past the log's end" not in caplog.text
