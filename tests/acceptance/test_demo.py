@@ -77,7 +77,8 @@ def test_the_demo_shows_a_slow_and_a_broken_order_and_leaves_nothing_running(
         demo.wait_until(lambda: sql("SELECT 1 FROM eventbus_logcommit WHERE metadata != ''"))
     else:
         demo.wait_until(lambda: any(each.metadata for each in billing_commits(env)))
-    assert invoices("slow") == {("paid", False)}
+    # That commit may be another partition's.
+    demo.wait_until(lambda: invoices("slow") == {("paid", False)}, message="the slow one is unpaid")
 
     browser = build_opener(ProxyHandler({}), HTTPCookieProcessor())
     overview = submit(browser, browser.open(console).url, username=username, password=password)
