@@ -28,6 +28,13 @@ IDLE_TIMEOUT = 10
 _LONGEST_ANSWER_TIMEOUT = 640.0
 _SHORTAGE_LASTS = 3.0
 _CHECK_EVERY = 0.5
+# PostgreSQL expressions, for statements that run in a handler's transaction. The wait is short,
+# because a worker thread waits it out for each lock that a frozen peer has.
+SHORTEN_LOCK_TIMEOUT = (
+    "set_config('eventbus.lock_timeout', current_setting('lock_timeout'), true), "
+    "set_config('lock_timeout', '50ms', true)"
+)
+RESTORE_LOCK_TIMEOUT = "set_config('lock_timeout', current_setting('eventbus.lock_timeout'), true)"
 _LOCK_NOT_AVAILABLE, _DEADLOCK = "55P03", "40P01"
 _MYSQL_LOCK_ERRORS = (1205, 1213)
 _MYSQL_CONNECTION_LIMITS = (1040, 1203, 1226)

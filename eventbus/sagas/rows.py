@@ -17,20 +17,21 @@ from django.db.models.signals import post_save, pre_save
 from eventbus import clock
 from eventbus.database.drivers import fetch_row
 from eventbus.database.inserts import upsert
-from eventbus.database.waits import is_lock_timeout, mysql_timeouts
+from eventbus.database.waits import (
+    RESTORE_LOCK_TIMEOUT,
+    SHORTEN_LOCK_TIMEOUT,
+    is_lock_timeout,
+    mysql_timeouts,
+)
 from eventbus.executors.failures import NotBegun
 from eventbus.models import InboxEntry, KeptEvent, SagaHistoryEntry
 from eventbus.models.sagas import instance_id
 from eventbus.sagas.definition import SagaDefinition
 from eventbus.sagas.model import Saga
 
-# The wait is short, because a worker thread waits it out for each saga that a frozen peer has.
-_LOCK = (
-    "SELECT set_config('eventbus.lock_timeout', current_setting('lock_timeout'), true), "
-    "set_config('lock_timeout', '50ms', true), pg_advisory_xact_lock(%s)"
-)
-_RESTORE_TIMEOUT = "set_config('lock_timeout', current_setting('eventbus.lock_timeout'), true)"
+_LOCK = f"SELECT {SHORTEN_LOCK_TIMEOUT}, pg_advisory_xact_lock(%s)"
 _HAS_KEPT = f"SELECT EXISTS (SELECT 1 FROM {KeptEvent._meta.db_table} WHERE instance = %s)"
+_HAS_KEPT_AND_RESTORE = f"{_HAS_KEPT}, {RESTORE_LOCK_TIMEOUT}"
 _LOCKS = uuid.UUID("a3c1f0de-52b7-4e0c-8d55-7b9e1f4c6a20")
 _ROW_LOCKS = {"postgresql": " FOR NO KEY UPDATE NOWAIT", "sqlite": ""}
 
@@ -116,7 +117,7 @@ class SagaRow:
         parameters = self.instance, self.instance, self._key
         found = fetch_row(self._connection, self._sql.lock_and_select, parameters)
         if found is None:
-            found = fetch_row(self._connection, f"{_HAS_KEPT}, {_RESTORE_TIMEOUT}", [self.instance])
+            found = fetch_row(self._connection, _HAS_KEPT_AND_RESTORE, [self.instance])
             return None, found is not None and found[0]
         return self._saga_from(found[2:]), found[0]
 
@@ -162,7 +163,7 @@ class _SagaStatements:
         # The second statement begins after the wait, so it sees what was committed meanwhile.
         # It locks its tables, which a migration may hold, before it restores the step's timeout.
         row = self.select.removeprefix("SELECT")
-        self.lock_and_select = f"{_LOCK}; {_HAS_KEPT}, {_RESTORE_TIMEOUT},{row}"
+        self.lock_and_select = f"{_LOCK}; {_HAS_KEPT_AND_RESTORE},{row}"
         columns = [column for column, _, _ in compiler.select]
         self.attributes = [column.target.attname for column in columns]
         self.converters = compiler.get_converters(columns)

@@ -12,7 +12,7 @@ from django.utils import timezone
 
 from eventbus.core.work import Delivery
 from eventbus.database.drivers import postgresql_value
-from eventbus.database.waits import mysql_timeouts
+from eventbus.database.waits import RESTORE_LOCK_TIMEOUT, SHORTEN_LOCK_TIMEOUT, mysql_timeouts
 from eventbus.declare.envelope import delivery_uuid
 from eventbus.declare.handlers import Handler
 from eventbus.formats.context import event_id
@@ -20,8 +20,6 @@ from eventbus.models import InboxEntry
 
 # Below SQLite's limit on a statement's parameters.
 _ROWS_A_STATEMENT = 400
-# Short, because a worker thread waits it out for each lane that a frozen peer has locked.
-_LOCK_TIMEOUT = "50ms"
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
 
@@ -99,13 +97,10 @@ def _insert_on_postgresql(
     time = at.isoformat()
     rows = ", ".join(f"('{key.hex}', '{time}')" for key in keys)
     statements = (
-        "SELECT set_config('eventbus.lock_timeout', current_setting('lock_timeout'), true), "
-        f"set_config('lock_timeout', '{_LOCK_TIMEOUT}', true); "
+        f"SELECT {SHORTEN_LOCK_TIMEOUT}; "
         f"WITH written AS (INSERT INTO {InboxEntry._meta.db_table} (id, handled_at) "
         f"VALUES {rows} ON CONFLICT DO NOTHING RETURNING id) "
-        "SELECT string_agg(id::text, ' '), "
-        "set_config('lock_timeout', current_setting('eventbus.lock_timeout'), true) "
-        "FROM written"
+        f"SELECT string_agg(id::text, ' '), {RESTORE_LOCK_TIMEOUT} FROM written"
     )
     written = (postgresql_value(connection, statements) or "").split()
     return keys if len(written) == len(keys) else [UUID(key) for key in written]

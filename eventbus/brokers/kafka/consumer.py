@@ -39,8 +39,9 @@ from eventbus.core.records import Checkpoint, Partition
 _STANDBY_AFTER = 2.0
 _CLOSE_TIMEOUT = 5.0
 # A poll cannot be woken, so it is this short while a look-up or a seek is under way.
-_LATEST_ANSWER = 120.0
 _SHORT_POLL = 0.01
+_LATEST_ANSWER = 120.0
+"""Seconds after a rebalance within which librdkafka may still reset a partition."""
 _TOPIC_ERRORS = {
     KafkaError.UNKNOWN_TOPIC_OR_PART,
     KafkaError.UNKNOWN_TOPIC_ID,
