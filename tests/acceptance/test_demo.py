@@ -68,7 +68,8 @@ def test_the_demo_shows_a_slow_and_a_broken_order_and_leaves_nothing_running(
         for label in ("Console", "Username", "Password")
     )
 
-    letters = "SELECT substr(aggregate_id, 1, 6), state FROM eventbus_deadletter ORDER BY 2"
+    letters = "SELECT substr(aggregate_id, 1, 6), state FROM eventbus_deadletter"
+    letters += ' ORDER BY "offset", step'
     held = [("broken", "failed"), ("broken", "held"), ("broken", "held")]
     demo.wait_until(lambda: sql(letters) == held, message="the broken order is not held")
     demo.wait_until(lambda: ("paid", True) in invoices("o"), message="no invoice is rendered")

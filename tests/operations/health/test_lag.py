@@ -139,7 +139,7 @@ def test_queries_and_broker_calls_do_not_grow_with_partitions(
 
     assert f"with {partitions:,} events waiting" in text_of(page)
     assert calls == ["positions", "read"]
-    assert len(queries) <= 25
+    assert len(queries) <= (21 if connection.vendor == "mysql" else 20)
     assert len(page.content) < 100_000
 
 
